@@ -1,0 +1,269 @@
+#include "common/size.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <ostream>
+
+#include "common/errors.h"
+
+namespace trtcore {
+namespace {
+
+constexpr int kDeepestExpression = 2000;
+
+std::int64_t floor_quotient(std::int64_t a, std::int64_t b) {
+  if (b == 0) throw InputError("these input sizes make the model divide a size by zero");
+  return a / b - ((a % b != 0 && (a < 0) != (b < 0)) ? 1 : 0);
+}
+
+// Bounds multiply up quickly, so they saturate far below the point of overflow.
+std::int64_t saturated(long double value) {
+  constexpr long double kLimit = 1LL << 61;
+  return static_cast<std::int64_t>(std::clamp(value, -kLimit, kLimit));
+}
+
+template <class Combine>
+Interval over_corners(Interval a, Interval b, Combine combine) {
+  const auto at = [&](std::int64_t x, std::int64_t y) {
+    return saturated(combine(static_cast<long double>(x), static_cast<long double>(y)));
+  };
+  const auto [low, high] =
+      std::minmax({at(a.low, b.low), at(a.low, b.high), at(a.high, b.low), at(a.high, b.high)});
+  return {low, high};
+}
+
+Interval atom_bounds(const Size::Atom& atom, const SymbolRanges& ranges) {
+  if (atom.kind == Size::Kind::Symbol) return ranges.at(atom.text);
+  const Interval a = atom.operands[0].bounds(ranges);
+  const Interval b = atom.operands[1].bounds(ranges);
+  if (atom.kind == Size::Kind::Min) return {std::min(a.low, b.low), std::min(a.high, b.high)};
+  if (atom.kind == Size::Kind::Max) return {std::max(a.low, b.low), std::max(a.high, b.high)};
+  if (b.low <= 0 && b.high >= 0) return over_corners(a, {b.low < 0 ? -1 : 0, 1}, std::multiplies<>());
+  return over_corners(a, b, [](long double x, long double y) { return std::floor(x / y); });
+}
+
+std::int64_t atom_value(const Size::Atom& atom, const SymbolValues& values) {
+  if (atom.kind == Size::Kind::Symbol) {
+    const auto found = values.find(atom.text);
+    if (found == values.end()) throw LoadError("no input gives the size '", atom.text, "'");
+    return found->second;
+  }
+  const std::int64_t a = atom.operands[0].evaluate(values);
+  const std::int64_t b = atom.operands[1].evaluate(values);
+  if (atom.kind == Size::Kind::FloorDiv) return floor_quotient(a, b);
+  return atom.kind == Size::Kind::Min ? std::min(a, b) : std::max(a, b);
+}
+
+bool factors_before(const Size::Term& a, const Size::Term& b) {
+  return std::ranges::lexicographical_compare(a.factors, b.factors, {}, &Size::Atom::text, &Size::Atom::text);
+}
+
+std::string call(std::string_view function, const std::string& a, const std::string& b) {
+  return std::string(function) + "(" + a + "," + b + ")";
+}
+
+void expect(std::string_view& rest, char wanted) {
+  if (!rest.starts_with(wanted)) throw LoadError("a size expression lacks '", wanted, "' before '", rest, "'");
+  rest.remove_prefix(1);
+}
+
+Size parse_next(std::string_view& rest, int depth) {
+  const std::string_view word = rest.substr(0, rest.find_first_of("(),"));
+  if (word.empty() || depth > kDeepestExpression) throw LoadError("a size expression is malformed");
+  rest.remove_prefix(word.size());
+  if (!rest.starts_with('(')) {
+    std::int64_t number = 0;
+    const auto [end, error] = std::from_chars(word.begin(), word.end(), number);
+    return error == std::errc() && end == word.end() ? Size(number) : Size::symbol(std::string(word));
+  }
+  expect(rest, '(');
+  const Size a = parse_next(rest, depth + 1);
+  expect(rest, ',');
+  const Size b = parse_next(rest, depth + 1);
+  expect(rest, ')');
+  if (word == "add") return a + b;
+  if (word == "mul") return a * b;
+  if (word == "div") return floor_div(a, b);
+  if (word == "mod") return mod(a, b);
+  if (word == "min") return min(a, b);
+  if (word == "max") return max(a, b);
+  throw LoadError("a size expression uses the unknown function '", word, "'");
+}
+
+}  // namespace
+
+Size Size::atom(Kind kind, std::string text, std::vector<Size> operands) {
+  Size result;
+  result.add({1, {std::make_shared<const Atom>(Atom{kind, std::move(text), std::move(operands)})}});
+  return result;
+}
+
+Size Size::symbol(std::string name) { return atom(Kind::Symbol, std::move(name), {}); }
+
+Size Size::parse(std::string_view source) {
+  Size result = parse_next(source, 0);
+  if (!source.empty()) throw LoadError("a size expression ends in '", source, "'");
+  return result;
+}
+
+void Size::add(Term term) {
+  if (term.coefficient == 0) return;
+  const auto place = std::ranges::lower_bound(terms_, term, factors_before);
+  if (place == terms_.end() || factors_before(term, *place)) {
+    terms_.insert(place, std::move(term));
+    return;
+  }
+  place->coefficient += term.coefficient;
+  if (place->coefficient == 0) terms_.erase(place);
+}
+
+std::int64_t Size::value() const {
+  require(known(), "a size that must be fixed changes from call to call");
+  return offset_;
+}
+
+std::int64_t Size::evaluate(const SymbolValues& values) const {
+  std::int64_t sum = offset_;
+  for (const Term& term : terms_) {
+    std::int64_t product = term.coefficient;
+    for (const auto& factor : term.factors) product *= atom_value(*factor, values);
+    sum += product;
+  }
+  return sum;
+}
+
+Interval Size::bounds(const SymbolRanges& ranges) const {
+  Interval sum{offset_, offset_};
+  for (const Term& term : terms_) {
+    Interval product{term.coefficient, term.coefficient};
+    for (const auto& factor : term.factors) {
+      product = over_corners(product, atom_bounds(*factor, ranges), std::multiplies<>());
+    }
+    sum = over_corners(sum, product, std::plus<>());
+  }
+  return sum;
+}
+
+std::set<std::string> Size::symbols() const {
+  std::set<std::string> names;
+  for (const Term& term : terms_) {
+    for (const auto& factor : term.factors) {
+      if (factor->kind == Kind::Symbol) names.insert(factor->text);
+      for (const Size& operand : factor->operands) names.merge(operand.symbols());
+    }
+  }
+  return names;
+}
+
+std::string Size::str() const {
+  std::string sum = offset_ != 0 || known() ? std::to_string(offset_) : "";
+  for (const Term& term : terms_) {
+    std::string product = term.coefficient == 1 ? "" : std::to_string(term.coefficient);
+    for (const auto& factor : term.factors) {
+      product = product.empty() ? factor->text : call("mul", product, factor->text);
+    }
+    sum = sum.empty() ? product : call("add", product, sum);
+  }
+  return sum;
+}
+
+bool operator==(const Size& a, const Size& b) {
+  return a.offset_ == b.offset_ &&
+         std::ranges::equal(a.terms_, b.terms_, [](const Size::Term& x, const Size::Term& y) {
+           return x.coefficient == y.coefficient && !factors_before(x, y) && !factors_before(y, x);
+         });
+}
+
+Size operator+(const Size& a, const Size& b) {
+  Size sum = a;
+  sum.offset_ += b.offset_;
+  for (const Size::Term& term : b.terms_) sum.add(term);
+  return sum;
+}
+
+Size operator*(const Size& a, const Size& b) {
+  Size product(a.offset_ * b.offset_);
+  for (const Size::Term& y : b.terms_) product.add({a.offset_ * y.coefficient, y.factors});
+  for (const Size::Term& x : a.terms_) {
+    product.add({x.coefficient * b.offset_, x.factors});
+    for (const Size::Term& y : b.terms_) {
+      Size::Term term{x.coefficient * y.coefficient, {}};
+      std::ranges::merge(x.factors, y.factors, std::back_inserter(term.factors), {}, &Size::Atom::text,
+                         &Size::Atom::text);
+      product.add(std::move(term));
+    }
+  }
+  return product;
+}
+
+Size floor_div(const Size& a, const Size& b) {
+  if (!b.known()) return Size::atom(Size::Kind::FloorDiv, call("div", a.str(), b.str()), {a, b});
+  // Whole multiples of the divisor leave the division, which makes equal quotients look alike.
+  Size whole(floor_quotient(a.offset_, b.offset_));
+  Size rest(a.offset_ - whole.offset_ * b.offset_);
+  for (const Size::Term& term : a.terms_) {
+    if (term.coefficient % b.offset_ == 0) {
+      whole.add({term.coefficient / b.offset_, term.factors});
+    } else {
+      rest.add(term);
+    }
+  }
+  if (rest.known()) return whole;
+  return whole + Size::atom(Size::Kind::FloorDiv, call("div", rest.str(), b.str()), {rest, b});
+}
+
+Size min(const Size& a, const Size& b) {
+  if (a.known() && b.known()) return std::min(a.offset_, b.offset_);
+  if (const Size gap = a - b; gap.known()) return gap.offset_ < 0 ? a : b;
+  return Size::atom(Size::Kind::Min, call("min", a.str(), b.str()), {a, b});
+}
+
+Size max(const Size& a, const Size& b) {
+  if (a.known() && b.known()) return std::max(a.offset_, b.offset_);
+  if (const Size gap = a - b; gap.known()) return gap.offset_ > 0 ? a : b;
+  return Size::atom(Size::Kind::Max, call("max", a.str(), b.str()), {a, b});
+}
+
+Size operator-(const Size& a) { return a * -1; }
+
+Size operator-(const Size& a, const Size& b) { return a + -b; }
+
+Size mod(const Size& a, const Size& b) { return a - floor_div(a, b) * b; }
+
+Size ceil_div(const Size& a, const Size& b) { return floor_div(a + b - 1, b); }
+
+Size is_less(const Size& a, const Size& b) { return min(max(b - a, 0), 1); }
+
+bool known(const Shape& shape) { return std::ranges::all_of(shape, &Size::known); }
+
+Ints values(const Shape& shape) {
+  Ints result;
+  for (const Size& size : shape) result.push_back(size.value());
+  return result;
+}
+
+Ints evaluate(const Shape& shape, const SymbolValues& symbols) {
+  Ints result;
+  result.reserve(shape.size());
+  for (const Size& size : shape) result.push_back(size.evaluate(symbols));
+  return result;
+}
+
+Shape to_shape(const Ints& sizes) { return {sizes.begin(), sizes.end()}; }
+
+Size volume(const Shape& shape) {
+  Size product = 1;
+  for (const Size& size : shape) product = product * size;
+  return product;
+}
+
+std::ostream& operator<<(std::ostream& out, const Size& size) { return out << size.str(); }
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  out << '[';
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) out << (axis > 0 ? ", " : "") << shape[axis];
+  return out << ']';
+}
+
+}  // namespace trtcore

@@ -1,0 +1,123 @@
+#include "common/weights.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "common/errors.h"
+
+namespace trtcore {
+namespace {
+
+constexpr std::uint16_t kHalfSign = 0x8000;
+constexpr std::uint16_t kHalfInfinity = 0x7c00;
+constexpr std::uint16_t kHalfNaN = 0x7e00;
+
+// Drops the lowest bits, rounding to nearest and ties to even.
+std::uint32_t shift_rounded(std::uint32_t bits, int shift) {
+  return (bits + (1U << (shift - 1)) - 1 + ((bits >> shift) & 1U)) >> shift;
+}
+
+std::uint16_t to_float16(float value) {
+  const std::uint32_t sign = std::signbit(value) ? kHalfSign : 0;
+  const float size = std::abs(value);
+  if (std::isnan(value)) return kHalfNaN;
+  if (size >= 65520.0F) return sign | kHalfInfinity;
+  if (size < 0x1p-14F) return sign | static_cast<std::uint32_t>(std::nearbyint(size * 0x1p24F));
+  return sign | shift_rounded(std::bit_cast<std::uint32_t>(size * 0x1p-112F), 13);
+}
+
+float from_float16(std::uint16_t bits) {
+  const std::uint32_t rest = bits & 0x7fffU;
+  const float size = rest >= kHalfInfinity ? std::bit_cast<float>(0x7f800000U | (rest << 13))
+                                           : std::bit_cast<float>(rest << 13) * 0x1p112F;
+  return (bits & kHalfSign) != 0 ? -size : size;
+}
+
+std::uint16_t to_bfloat16(float value) {
+  return std::isnan(value) ? 0x7fc0 : shift_rounded(std::bit_cast<std::uint32_t>(value), 16);
+}
+
+template <class T>
+T read(const void* data, std::int64_t index) {
+  T value;
+  std::memcpy(&value, static_cast<const std::byte*>(data) + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+template <class T>
+void write(std::byte* place, T value) {
+  std::memcpy(place, &value, sizeof(T));
+}
+
+}  // namespace
+
+Scalar::Scalar(double value) : real_(value), integer_(std::numeric_limits<std::int64_t>::min()) {
+  if (value >= 0x1p63) {
+    integer_ = std::numeric_limits<std::int64_t>::max();
+  } else if (value > -0x1p63) {
+    integer_ = static_cast<std::int64_t>(value);
+  }
+}
+
+Scalar Weights::at(std::int64_t index) const {
+  switch (dtype_) {
+    case DType::Bool:
+    case DType::UInt8:
+      return read<std::uint8_t>(data(), index);
+    case DType::Int8:
+      return read<std::int8_t>(data(), index);
+    case DType::Int16:
+      return read<std::int16_t>(data(), index);
+    case DType::Int32:
+      return read<std::int32_t>(data(), index);
+    case DType::Int64:
+      return read<std::int64_t>(data(), index);
+    case DType::Float16:
+      return from_float16(read<std::uint16_t>(data(), index));
+    case DType::BFloat16:
+      return std::bit_cast<float>(std::uint32_t{read<std::uint16_t>(data(), index)} << 16);
+    case DType::Float32:
+      return read<float>(data(), index);
+    case DType::Float64:
+      return read<double>(data(), index);
+    default:
+      throw Unsupported("TensorRT has no ", dtype_);
+  }
+}
+
+void Weights::store(DType dtype, Scalar value, std::byte* place) {
+  const auto single = static_cast<float>(value.real());
+  switch (dtype) {
+    case DType::Bool:
+      return write(place, value.real() != 0);
+    case DType::UInt8:
+    case DType::Int8:
+      return write(place, static_cast<std::uint8_t>(value.integer()));
+    case DType::Int32:
+      return write(place, static_cast<std::int32_t>(value.integer()));
+    case DType::Int64:
+      return write(place, value.integer());
+    case DType::Float16:
+      return write(place, to_float16(single));
+    case DType::BFloat16:
+      return write(place, to_bfloat16(single));
+    case DType::Float32:
+      return write(place, single);
+    default:
+      throw Unsupported("TensorRT has no ", dtype);
+  }
+}
+
+Weights Weights::to(DType dtype) const {
+  if (dtype == dtype_) return *this;
+  const auto bytes = std::make_shared<std::vector<std::byte>>(count_ * item_size(dtype));
+  for (std::int64_t i = 0; i < count_; ++i) store(dtype, at(i), &(*bytes)[i * item_size(dtype)]);
+  return {dtype, count_, {bytes, bytes->data()}};
+}
+
+Scalar rounded_to(DType dtype, Scalar value) { return Weights::of(dtype, std::vector{value}).at(0); }
+
+}  // namespace trtcore
