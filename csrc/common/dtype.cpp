@@ -14,10 +14,10 @@ struct Traits {
 
 // In the order of the enumeration.
 constexpr auto kTraits = std::to_array<Traits>({
-    {"bool", 1},    {"uint8", 1},         {"int8", 1},        {"int16", 2},   {"int32", 4},
-    {"int64", 8},   {"float16", 2},       {"bfloat16", 2},    {"float32", 4}, {"float64", 8},
-    {"complex32", 4}, {"complex64", 8},   {"complex128", 16}, {"uint16", 2},  {"uint32", 4},
-    {"uint64", 8},  {"float8_e4m3fn", 1}, {"float8_e5m2", 1}, {"other", 1},
+    {"bool", 1},      {"uint8", 1},         {"int8", 1},        {"int16", 2},   {"int32", 4},
+    {"int64", 8},     {"float16", 2},       {"bfloat16", 2},    {"float32", 4}, {"float64", 8},
+    {"complex32", 4}, {"complex64", 8},     {"complex128", 16}, {"uint16", 2},  {"uint32", 4},
+    {"uint64", 8},    {"float8_e4m3fn", 1}, {"float8_e5m2", 1}, {"other", 1},
 });
 
 }  // namespace

@@ -28,8 +28,7 @@ Interval over_corners(Interval a, Interval b, Combine combine) {
   const auto at = [&](std::int64_t x, std::int64_t y) {
     return saturated(combine(static_cast<long double>(x), static_cast<long double>(y)));
   };
-  const auto [low, high] =
-      std::minmax({at(a.low, b.low), at(a.low, b.high), at(a.high, b.low), at(a.high, b.high)});
+  const auto [low, high] = std::minmax({at(a.low, b.low), at(a.low, b.high), at(a.high, b.low), at(a.high, b.high)});
   return {low, high};
 }
 
@@ -169,8 +168,7 @@ std::string Size::str() const {
 }
 
 bool operator==(const Size& a, const Size& b) {
-  return a.offset_ == b.offset_ &&
-         std::ranges::equal(a.terms_, b.terms_, [](const Size::Term& x, const Size::Term& y) {
+  return a.offset_ == b.offset_ && std::ranges::equal(a.terms_, b.terms_, [](const Size::Term& x, const Size::Term& y) {
            return x.coefficient == y.coefficient && !factors_before(x, y) && !factors_before(y, x);
          });
 }
