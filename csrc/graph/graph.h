@@ -1,0 +1,65 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "common/size.h"
+#include "common/weights.h"
+
+namespace trtcore::graph {
+
+// A tensor of the captured program, with the dtype and sizes that PyTorch gives it.
+struct Value {
+  DType dtype = DType::Other;
+  Shape shape;
+  std::optional<Weights> constant;
+  // Why no engine can hold this value, such as a size that depends on data. Empty for ordinary tensors.
+  std::string obstacle;
+};
+
+// An index into Graph::values.
+struct ValueRef {
+  int id;
+};
+
+// One argument of an operator. None is std::monostate, and every integer is a Size.
+struct Argument {
+  using List = std::vector<Argument>;
+  std::variant<std::monostate, bool, Size, double, std::string, DType, ValueRef, List> value;
+};
+
+// One call of an operator, with every argument of its schema.
+struct Node {
+  // Such as "aten.add.Tensor", or "aten.relu" for the default overload.
+  std::string op;
+  std::vector<std::pair<std::string, Argument>> arguments;
+  std::vector<int> outputs;
+  // The operator, module and source line, for messages.
+  std::string origin;
+  // Why the node stays in PyTorch whether it converts or not; usually empty.
+  std::string pinned;
+  // Whether its place among other such nodes matters, as for random numbers.
+  bool ordered = false;
+
+  // The named argument, or null.
+  const Argument* argument(std::string_view name) const;
+  // Every value that the arguments mention, once each.
+  std::vector<int> inputs() const;
+};
+
+// A program without side effects on tensors. Nodes come after those whose outputs they read.
+struct Graph {
+  std::vector<Value> values;
+  std::vector<Node> nodes;
+  std::vector<int> inputs;
+  std::vector<int> outputs;
+  SymbolRanges ranges;
+
+  int add(Value value);
+  // How many nodes and graph outputs read each value.
+  std::vector<int> use_counts() const;
+};
+
+}  // namespace trtcore::graph
