@@ -1,0 +1,144 @@
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "network/rules.h"
+
+namespace trtcore::net {
+namespace {
+
+constexpr std::int64_t kLargestTopK = 3840;
+// Up to this many elements, work on a constant is done here instead of in a layer.
+constexpr std::int64_t kSmallConstant = 4096;
+
+bool one_of(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::find(words, word) != words.end();
+}
+
+Scalar reduction_of_nothing(const std::string& operation) {
+  if (operation == "AVG") return std::numeric_limits<double>::quiet_NaN();
+  require(operation == "SUM" || operation == "PROD", "an empty tensor has no ", operation);
+  return operation == "SUM" ? 0 : 1;
+}
+
+}  // namespace
+
+Tensor cast(const Tensor& x, DType dtype) {
+  if (x.dtype == dtype) return x;
+  const auto weights = x.builder->weights(x);
+  if (weights && weights->count() <= kSmallConstant && (is_number(dtype) || dtype == DType::Bool)) {
+    return x.builder->constant(weights->to(dtype), values(x.shape));
+  }
+  return x.builder->add("cast", {x}, {}, {dtype, x.shape});
+}
+
+Tensor elementwise(const std::string& operation, const Tensor& a, const Tensor& b) {
+  require_same_dtype(operation, a, b);
+  if (one_of(operation, {"AND", "OR", "XOR"})) {
+    require_dtype(operation, a, a.dtype == DType::Bool);
+  } else if (operation != "EQUAL") {
+    require_dtype(operation, a, operation == "POW" ? is_float(a.dtype) : is_number(a.dtype));
+  }
+  const int rank = std::max(a.rank(), b.rank());
+  const DType dtype = one_of(operation, {"EQUAL", "GREATER", "LESS"}) ? DType::Bool : a.dtype;
+  return a.builder->add("elementwise", {with_rank(a, rank), with_rank(b, rank)}, {{"operation", operation}},
+                        {dtype, broadcast(a.shape, b.shape)});
+}
+
+Tensor unary(const std::string& operation, const Tensor& x) {
+  if (operation == "NOT") {
+    require_dtype(operation, x, x.dtype == DType::Bool);
+  } else {
+    require_dtype(operation, x, one_of(operation, {"ABS", "NEG", "SIGN"}) ? is_number(x.dtype) : is_float(x.dtype));
+  }
+  const DType dtype = one_of(operation, {"ISINF", "ISNAN"}) ? DType::Bool : x.dtype;
+  return x.builder->add("unary", {x}, {{"operation", operation}}, {dtype, x.shape});
+}
+
+Tensor activation(const std::string& function, const Tensor& x, double alpha, double beta) {
+  require_dtype(function, x, is_float(x.dtype));
+  return x.builder->add("activation", {x}, {{"function", function}, {"alpha", alpha}, {"beta", beta}},
+                        {x.dtype, x.shape});
+}
+
+Tensor select(const Tensor& condition, const Tensor& then, const Tensor& otherwise) {
+  require_dtype("select condition", condition, condition.dtype == DType::Bool);
+  require_same_dtype("select", then, otherwise);
+  const Shape shape = broadcast(condition.shape, broadcast(then.shape, otherwise.shape));
+  const int rank = static_cast<int>(shape.size());
+  return then.builder->add("select", {with_rank(condition, rank), with_rank(then, rank), with_rank(otherwise, rank)},
+                           {}, {then.dtype, shape});
+}
+
+Tensor softmax(const Tensor& x, int axis) {
+  require_dtype("softmax", x, is_float(x.dtype));
+  if (x.rank() < 2) return reshape(softmax(with_rank(x, 2), 1), x.shape);
+  require_axis(x, axis);
+  return x.builder->add("softmax", {x}, {{"axis", std::int64_t{axis}}}, {x.dtype, x.shape});
+}
+
+Tensor reduce(const std::string& operation, const Tensor& x, const Axes& axes, bool keep_axes) {
+  require_dtype("reduce", x, operation == "AVG" ? is_float(x.dtype) : is_number(x.dtype));
+  if (axes.empty()) return x;
+  for (const int axis : axes) require_axis(x, axis);
+  Shape shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (std::ranges::find(axes, axis) == axes.end()) {
+      shape.push_back(x.size(axis));
+    } else if (keep_axes) {
+      shape.emplace_back(1);
+    }
+  }
+  if (x.empty()) return full(*x.builder, shape, x.dtype, volume(shape) == 0 ? 0 : reduction_of_nothing(operation));
+  return x.builder->add("reduce", {x}, {{"operation", operation}, {"axes", to_ints(axes)}, {"keep", keep_axes}},
+                        {x.dtype, shape});
+}
+
+Tensor cumulative_sum(const Tensor& x, int axis) {
+  require_dtype("cumulative sum", x, is_number(x.dtype));
+  require_axis(x, axis);
+  return x.builder->add("cumulative", {x, x.builder->scalar(DType::Int32, axis)}, {}, {x.dtype, x.shape});
+}
+
+std::pair<Tensor, Tensor> top_k(const Tensor& x, const Size& k, int axis, bool largest) {
+  require_dtype("top-k", x, is_number(x.dtype));
+  require_axis(x, axis);
+  require(x.builder->bounds(k).high <= kLargestTopK, "TensorRT's top-k returns at most ", kLargestTopK, " values");
+  if (x.rank() == 1) {
+    const auto [values, indices] = top_k(unsqueeze(x, 0), k, 1, largest);
+    return {squeeze(values, 0), squeeze(indices, 0)};
+  }
+  Shape shape = x.shape;
+  shape[axis] = k;
+  const auto outputs =
+      x.builder->add_many("top_k", {x, k.known() ? Tensor{} : cast(x.builder->size(k), DType::Int32)},
+                          {{"k", k.known() ? k.value() : 1}, {"axis", std::int64_t{axis}}, {"largest", largest}},
+                          {{x.dtype, shape}, {DType::Int32, shape}});
+  return {outputs[0], cast(outputs[1], DType::Int64)};
+}
+
+Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
+  require_same_dtype("matrix multiply", a, b);
+  require_dtype("matrix multiply", a, is_float(a.dtype));
+  require(a.rank() >= 2 && b.rank() >= 2 && may_equal(a.size(-1), b.size(transpose_b ? -1 : -2)), "matrices of shapes ",
+          a.shape, " and ", b.shape, " do not multiply");
+  Shape shape = broadcast({a.shape.begin(), a.shape.end() - 2}, {b.shape.begin(), b.shape.end() - 2});
+  shape.push_back(a.size(-2));
+  shape.push_back(b.size(transpose_b ? -2 : -1));
+  if (a.empty() || b.empty()) return full(*a.builder, shape, a.dtype, 0);
+  const int rank = static_cast<int>(shape.size());
+  return a.builder->add("matmul", {with_rank(a, rank), with_rank(b, rank)}, {{"transpose_b", transpose_b}},
+                        {a.dtype, shape});
+}
+
+Tensor iota(Builder& builder, const Size& length) {
+  if (length.known() && length.value() <= kSmallConstant) {
+    Ints steps(length.value());
+    std::iota(steps.begin(), steps.end(), 0);
+    return builder.constant(Weights::of(DType::Int64, steps), {length.value()});
+  }
+  return builder.add("linspace", {builder.sizes({length}), builder.scalar(DType::Int64, 0), builder.sizes({1})}, {},
+                     {DType::Int64, {length}});
+}
+
+}  // namespace trtcore::net
