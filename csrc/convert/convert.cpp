@@ -1,0 +1,120 @@
+#include "convert/convert.h"
+
+#include <algorithm>
+
+#include "convert/families.h"
+#include "graph/passes.h"
+
+namespace trtcore::convert {
+namespace {
+
+// Converts nodes one after another into one network.
+class Conversion {
+ public:
+  Conversion(const graph::Graph& graph, const std::vector<int>& use_counts, const net::Limits& limits)
+      : graph_(graph), use_counts_(use_counts), builder_(graph.ranges, limits) {}
+
+  // Declares the inputs before any layer, so that their shapes can give the symbols.
+  void declare(const std::vector<int>& inputs) {
+    for (const int id : inputs) {
+      const graph::Value& value = held(id);
+      if (value.constant || !is_bound(value)) continue;
+      tensors_[id] = across_boundary(builder_.input(value.dtype, value.shape), carrier(value.dtype));
+    }
+  }
+
+  void convert(const graph::Node& node) {
+    const auto converter = registry().all().find(node.op);
+    require(converter != registry().all().end(), "it has no converter");
+    builder_.set_origin(node.origin);
+    Op op(graph_, node, use_counts_, builder_, [this](int id) { return tensor(id); });
+    const auto needed = [&](int output) { return op.wants(output) && is_bound(held(node.outputs[output])); };
+    const Axes outputs = net::axis_range(0, op.output_count());
+    if (std::ranges::none_of(outputs, needed)) return;
+
+    const Results results = converter->second(op);
+    op.require_all_read();
+    for (const int output : outputs) {
+      if (!needed(output)) continue;
+      require(output < std::ssize(results) && results[output].present(), "its result ", output, " does not convert");
+      tensors_[node.outputs[output]] = expand(convert_dtype(results[output], op.dtype(output)), op.shape(output));
+    }
+  }
+
+  net::Network finish() {
+    std::vector<Tensor> outputs;
+    for (const int id : graph_.outputs) {
+      if (is_bound(held(id))) outputs.push_back(across_boundary(tensor(id), held(id).dtype));
+    }
+    return builder_.finish(outputs);
+  }
+
+  // The value, if an engine can hold it.
+  const graph::Value& held(int id) const {
+    const graph::Value& value = graph_.values.at(id);
+    require(value.obstacle.empty(), value.obstacle);
+    require(fits_engine(value.dtype), "TensorRT has no ", value.dtype);
+    return value;
+  }
+
+ private:
+  // Classic TensorRT casts uint8 only to and from floats.
+  static Tensor across_boundary(const Tensor& x, DType dtype) {
+    const bool bytes = x.dtype == DType::UInt8 || dtype == DType::UInt8;
+    return cast(bytes ? cast(x, DType::Float32) : x, dtype);
+  }
+
+  Tensor tensor(int id) {
+    if (const auto found = tensors_.find(id); found != tensors_.end()) return found->second;
+    const graph::Value& value = held(id);
+    const DType dtype = carrier(value.dtype);
+    if (!is_bound(value)) return full(builder_, value.shape, dtype, 0);
+    if (!value.constant) throw std::logic_error("a value is read before it is computed");
+    return tensors_[id] = builder_.constant(value.constant->to(dtype), values(value.shape));
+  }
+
+  const graph::Graph& graph_;
+  const std::vector<int>& use_counts_;
+  net::Builder builder_;
+  std::map<int, Tensor> tensors_;
+};
+
+}  // namespace
+
+const Registry& registry() {
+  static const Registry all = every_family();
+  return all;
+}
+
+bool is_bound(const graph::Value& value) { return volume(value.shape) != 0; }
+
+std::vector<std::string> refusals(const graph::Graph& graph, const net::Limits& limits) {
+  const std::vector<int> use_counts = graph.use_counts();
+  std::vector<std::string> reasons;
+  for (const graph::Node& node : graph.nodes) {
+    try {
+      require(node.pinned.empty(), node.pinned);
+      Conversion trial(graph, use_counts, limits);
+      for (const int id : node.outputs) {
+        if (use_counts[id] > 0) trial.held(id);
+      }
+      trial.declare(node.inputs());
+      trial.convert(node);
+      reasons.emplace_back();
+    } catch (const Unsupported& refusal) {
+      reasons.push_back(refusal.message());
+    }
+  }
+  return reasons;
+}
+
+net::Network to_network(graph::Graph graph, const net::Limits& limits) {
+  graph::fold_batch_norms(graph);
+  const std::vector<int> use_counts = graph.use_counts();
+  Conversion conversion(graph, use_counts, limits);
+  conversion.declare(graph.inputs);
+  for (const graph::Node& node : graph.nodes) conversion.convert(node);
+  return conversion.finish();
+}
+
+}  // namespace trtcore::convert
