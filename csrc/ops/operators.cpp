@@ -1,0 +1,83 @@
+// The operators that compiled modules call. Their schemas are frozen, since saved files hold them.
+#include <torch/csrc/stable/library.h>
+
+#include "common/errors.h"
+#include "ops/hooks.h"
+#include "ops/registry.h"
+
+namespace trtcore::ops {
+namespace {
+
+using runtime::Binding;
+using runtime::Signature;
+
+// Checks the call, and warns once if an input has to move.
+SymbolValues admit(Site& site, const std::vector<Tensor>& inputs, const Ints& sizes) {
+  const Signature& signature = site.signature();
+  std::vector<runtime::Argument> arguments;
+  arguments.reserve(inputs.size());
+  for (const Tensor& input : inputs) {
+    const auto shape = input.sizes();
+    arguments.push_back({dtype_of(input), {shape.data(), shape.size()}});
+  }
+  SymbolValues symbols = signature.check(arguments, sizes);
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    const Binding& binding = signature.inputs[index];
+    if (inputs[index].layout() != torch::headeronly::Layout::Strided) {
+      throw InputError("input '", binding.name, "' must be dense, but is sparse. Convert it with .to_dense().");
+    }
+    const auto device = device_of(inputs[index]);
+    if (!binding.bound || device == signature.device || !site.first_move()) continue;
+    warn(text("input '", binding.name, "' is on ", device ? text(*device) : "another device", " and is copied to ",
+              signature.device, " in every call. Move it there to save the copy."));
+  }
+  return symbols;
+}
+
+// NOLINTBEGIN(performance-unnecessary-value-param): the stable ABI boxes kernels that take values
+std::vector<Tensor> execute(Tensor plan, std::string signature_text, std::vector<Tensor> inputs, Ints sizes) {
+  const auto site = site_for(plan, signature_text);
+  const Signature& signature = site->signature();
+  const SymbolValues symbols = admit(*site, inputs, sizes);
+  runtime::Engine& engine = site->engine(plan);
+  const runtime::Device memory = engine.memory();
+
+  std::vector<void*> sources(inputs.size());
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (!signature.inputs[index].bound) continue;
+    inputs[index] = conform(inputs[index], signature.inputs[index].dtype, memory);
+    sources[index] = inputs[index].data_ptr();
+  }
+  std::vector<Tensor> outputs;
+  std::vector<void*> destinations;
+  for (const Binding& output : signature.outputs) {
+    outputs.push_back(allocate(evaluate(output.shape, symbols), output.dtype, memory));
+    destinations.push_back(outputs.back().data_ptr());
+  }
+  engine.run(sources, destinations, symbols, current_stream(memory));
+  if (memory != signature.device) {
+    for (Tensor& output : outputs) output = conform(output, dtype_of(output), signature.device);
+  }
+  return outputs;
+}
+
+// The checks alone, for the entry of a program that is more than one engine. `anchor` is any byte of the
+// program's own, which the parsed signature lives and dies with.
+void check(Tensor anchor, std::string signature_text, std::vector<Tensor> inputs) {
+  admit(*site_for(anchor, signature_text), inputs, {});
+}
+// NOLINTEND(performance-unnecessary-value-param)
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(trtcore, library) {
+  library.def("execute(Tensor plan, str signature, Tensor[] inputs, SymInt[] sizes) -> Tensor[]");
+  library.def("check(Tensor anchor, str signature, Tensor[] inputs) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(trtcore, CompositeExplicitAutograd, library) {
+  library.impl("execute", TORCH_BOX(&execute));
+  library.impl("check", TORCH_BOX(&check));
+}
+
+}  // namespace trtcore::ops

@@ -1,0 +1,34 @@
+// Ties loaded engines to the plan tensors that the operators are called with.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "ops/tensors.h"
+#include "runtime/engine.h"
+
+namespace trtcore::ops {
+
+// What is kept for one plan tensor and one signature.
+class Site {
+ public:
+  explicit Site(const std::string& signature);
+
+  const runtime::Signature& signature() const { return *signature_; }
+  // Loads the plan on first use, or shares an engine that has the same digest and signature.
+  runtime::Engine& engine(const Tensor& plan);
+  // True the first time only.
+  bool first_move() { return !moved_.exchange(true); }
+
+ private:
+  std::string text_;
+  std::shared_ptr<const runtime::Signature> signature_;
+  std::mutex loading_;
+  std::shared_ptr<runtime::Engine> engine_;
+  std::atomic<bool> moved_ = false;
+};
+
+// The site lives until the tensor's storage is freed.
+std::shared_ptr<Site> site_for(const Tensor& plan, const std::string& signature);
+
+}  // namespace trtcore::ops

@@ -1,0 +1,124 @@
+#include "runtime/context.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "common/errors.h"
+
+namespace trtcore::runtime {
+namespace {
+
+constexpr std::size_t kAlignment = 256;
+
+bool same_shapes(const std::vector<Buffer>& a, const std::vector<Buffer>& b) {
+  return std::ranges::equal(a, b, {}, &Buffer::shape, &Buffer::shape);
+}
+
+}  // namespace
+
+void bind_checked(DriverContext& context, const Call& call, void* scratch) {
+  const std::vector<Ints> shapes = context.bind(call.inputs, call.outputs, scratch);
+  for (std::size_t index = 0; index < call.outputs.size(); ++index) {
+    const Buffer& output = call.outputs[index];
+    if (shapes.at(index) == output.shape) continue;
+    throw ExecutionError("the engine gives '", output.binding->name, "' the shape ", to_shape(shapes[index]),
+                         ", where the model gives ", to_shape(output.shape));
+  }
+}
+
+Context::Context(Driver& driver, std::size_t profile, Use use, Allocator allocate)
+    : use_(use), allocate_(std::move(allocate)), driver_(driver.create_context(profile, use, own_stream_.get())) {
+  scratch_ = allocate_(std::max(driver_->scratch_bytes(), kAlignment));
+}
+
+bool Context::is_warm_for(const Call& call) const { return bound_ && same_shapes(bound_->inputs, call.inputs); }
+
+// The address that the engine uses for a buffer: the caller's where it may, else that of a block of its own.
+void* Context::place(const Buffer& buffer, std::size_t slot) {
+  const auto address = reinterpret_cast<std::uintptr_t>(buffer.address);
+  if (use_ == Use::Direct && address != 0 && address % kAlignment == 0) return buffer.address;
+  Block& block = blocks_[slot];
+  if (!block.memory || block.bytes < buffer.bytes()) {
+    drain();
+    // Doubling keeps addresses, and so the driver's graphs, steady while sizes creep up.
+    const std::size_t bytes = std::max({buffer.bytes(), 2 * block.bytes, kAlignment});
+    block = {};
+    block = {allocate_(bytes), bytes};
+  }
+  return block.memory.get();
+}
+
+void Context::bind(const Call& call) {
+  if (use_ != Use::Direct && is_warm_for(call)) return;
+  const std::optional<Call> previous = std::exchange(bound_, std::nullopt);
+  Call placed = call;
+  blocks_.resize(call.inputs.size() + call.outputs.size());
+  std::size_t slot = 0;
+  for (Buffer& input : placed.inputs) input.address = place(input, slot++);
+  for (Buffer& output : placed.outputs) output.address = place(output, slot++);
+  if (!previous || previous->inputs != placed.inputs || previous->outputs != placed.outputs) {
+    bind_checked(*driver_, placed, scratch_.get());
+  }
+  bound_ = std::move(placed);
+}
+
+void Context::copy_in(const Call& call, Stream stream) const {
+  for (std::size_t index = 0; index < call.inputs.size(); ++index) {
+    const Buffer& input = call.inputs[index];
+    void* const own = bound_->inputs[index].address;
+    if (input.address != nullptr && input.address != own) cuda::copy(own, input.address, input.bytes(), stream);
+  }
+}
+
+void Context::copy_out(const Call& call, Stream stream) const {
+  for (std::size_t index = 0; index < call.outputs.size(); ++index) {
+    const Buffer& output = call.outputs[index];
+    const void* const own = bound_->outputs[index].address;
+    if (output.address != own) cuda::copy(output.address, own, output.bytes(), stream);
+  }
+}
+
+// TensorRT blocks the host on the default stream, and may capture the stream it gets, so it gets a private
+// one.
+void Context::enqueue_after(Stream stream) {
+  cuda::record(handover_, stream);
+  cuda::wait(own_stream_.get(), handover_);
+  driver_->enqueue(own_stream_.get());
+  cuda::record(handover_, own_stream_.get());
+  cuda::wait(stream, handover_);
+}
+
+void Context::run(const Call& call, Stream stream) {
+  if (last_stream_ && *last_stream_ != stream) cuda::wait(stream, finished_);
+  last_stream_ = stream;
+  bind(call);
+  copy_in(call, stream);
+  if (graph_) {
+    cuda::launch(*graph_, stream);
+  } else {
+    enqueue_after(stream);
+  }
+  copy_out(call, stream);
+  cuda::record(finished_, stream);
+
+  if (use_ == Use::Captured && !std::exchange(capture_tried_, true) && driver_->capturable(own_stream_.get())) {
+    graph_ = cuda::capture(own_stream_.get(), [this] { driver_->enqueue(own_stream_.get()); });
+  }
+}
+
+void Context::warm_up(const Call& call) {
+  bind(call);
+  for (const Block& block : blocks_) cuda::zero(block.memory.get(), block.bytes, own_stream_.get());
+  driver_->enqueue(own_stream_.get());
+  cuda::record(finished_, own_stream_.get());
+}
+
+void Context::record(const Call& call, Stream stream) {
+  if (!driver_->capturable(stream)) throw ExecutionError("TensorRT cannot record this engine in a CUDA graph");
+  copy_in(call, stream);
+  driver_->enqueue(stream);
+  copy_out(call, stream);
+}
+
+}  // namespace trtcore::runtime

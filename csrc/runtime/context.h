@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+
+#include "runtime/cuda.h"
+#include "runtime/driver.h"
+
+namespace trtcore::runtime {
+
+// Gives device memory that is aligned for TensorRT and lives as long as the pointer.
+using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes)>;
+
+// The tensors of one call, in the caller's memory. An input with no address is one whose elements are not
+// read.
+struct Call {
+  std::vector<Buffer> inputs;
+  std::vector<Buffer> outputs;
+};
+
+// Binds the call, and throws if the engine's outputs would not have the shapes that the caller allocated.
+void bind_checked(DriverContext& context, const Call& call, void* scratch);
+
+// A driver's context on a GPU, with the memory and the CUDA graph that go with it. Not thread-safe, and its
+// device must be current.
+class Context {
+ public:
+  Context(Driver& driver, std::size_t profile, Use use, Allocator allocate);
+
+  // Runs the call in the order of the stream. Once warm, it never blocks the host.
+  void run(const Call& call, Stream stream);
+  // Makes the context ready for `record`, using zeros as inputs.
+  void warm_up(const Call& call);
+  // Puts the call into the capture that is under way on the stream.
+  void record(const Call& call, Stream stream);
+  // Whether it has run calls of these shapes last.
+  bool is_warm_for(const Call& call) const;
+  // Blocks until the last `run` has finished.
+  void drain() const { cuda::synchronize(finished_); }
+
+ private:
+  struct Block {
+    std::shared_ptr<void> memory;
+    std::size_t bytes = 0;
+  };
+
+  void bind(const Call& call);
+  void* place(const Buffer& buffer, std::size_t slot);
+  void copy_in(const Call& call, Stream stream) const;
+  void copy_out(const Call& call, Stream stream) const;
+  void enqueue_after(Stream stream);
+
+  Use use_;
+  Allocator allocate_;
+  cuda::Handle own_stream_ = cuda::create_stream();
+  cuda::Handle handover_ = cuda::create_event();
+  cuda::Handle finished_ = cuda::create_event();
+  std::optional<Stream> last_stream_;
+  std::shared_ptr<void> scratch_;
+  std::vector<Block> blocks_;
+  std::unique_ptr<DriverContext> driver_;
+  // Where the engine reads and writes; nothing until the first call.
+  std::optional<Call> bound_;
+  std::optional<cuda::Handle> graph_;
+  bool capture_tried_ = false;
+};
+
+}  // namespace trtcore::runtime

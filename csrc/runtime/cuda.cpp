@@ -1,0 +1,153 @@
+#include "runtime/cuda.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+
+#include "common/errors.h"
+
+namespace trtcore::runtime::cuda {
+namespace {
+
+constexpr int kOutOfMemory = 2;
+constexpr unsigned kNonBlockingStream = 1;
+constexpr unsigned kEventWithoutTiming = 2;
+constexpr int kThreadLocalCapture = 1;
+constexpr int kRelaxedCapture = 2;
+
+void* find(const char* name) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* const symbol = library != nullptr ? dlsym(library, name) : nullptr;
+  if (symbol == nullptr) throw LoadError("this engine needs an NVIDIA GPU and its driver, but libcuda lacks ", name);
+  return symbol;
+}
+
+// A driver function. Calling it checks the status; `unchecked` is for destructors.
+template <class... Parameters>
+struct Function {
+  explicit Function(const char* symbol)
+      : name(symbol), unchecked(reinterpret_cast<int (*)(Parameters...)>(find(symbol))) {}
+
+  void operator()(Parameters... arguments) const {
+    const int status = unchecked(arguments...);
+    if (status == 0) return;
+    const char* reason = "unknown error";
+    Function<int, const char**>("cuGetErrorString").unchecked(status, &reason);
+    throw Error(status == kOutOfMemory ? "OutOfMemoryError" : "Error", text(name, " failed: ", reason));
+  }
+
+  const char* name;
+  int (*unchecked)(Parameters...);
+};
+
+struct Api {
+  Function<unsigned> init{"cuInit"};
+  Function<int*, int> device_get{"cuDeviceGet"};
+  Function<void**, int> primary_context{"cuDevicePrimaryCtxRetain"};
+  Function<void*> context_push{"cuCtxPushCurrent_v2"};
+  Function<void**> context_pop{"cuCtxPopCurrent_v2"};
+  Function<> context_synchronize{"cuCtxSynchronize"};
+  Function<void**, unsigned> stream_create{"cuStreamCreate"};
+  Function<void*> stream_destroy{"cuStreamDestroy_v2"};
+  Function<void*, void*, unsigned> stream_wait{"cuStreamWaitEvent"};
+  Function<void*, int*> stream_is_capturing{"cuStreamIsCapturing"};
+  Function<void*, int> begin_capture{"cuStreamBeginCapture_v2"};
+  Function<void*, void**> end_capture{"cuStreamEndCapture"};
+  Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
+  Function<void**, unsigned> event_create{"cuEventCreate"};
+  Function<void*> event_destroy{"cuEventDestroy_v2"};
+  Function<void*, void*> event_record{"cuEventRecord"};
+  Function<void*> event_synchronize{"cuEventSynchronize"};
+  Function<void**, void*, unsigned long long> graph_instantiate{"cuGraphInstantiateWithFlags"};
+  Function<void*> graph_destroy{"cuGraphDestroy"};
+  Function<void*> executable_destroy{"cuGraphExecDestroy"};
+  Function<void*, void*> graph_launch{"cuGraphLaunch"};
+  Function<void*, const void*, std::size_t, void*> copy{"cuMemcpyDtoDAsync_v2"};
+  Function<void*, unsigned char, std::size_t, void*> fill{"cuMemsetD8Async"};
+};
+
+const Api& api() {
+  static const Api functions;
+  return functions;
+}
+
+// The context that PyTorch and TensorRT use for the device. It is retained for good.
+void* primary_context(int index) {
+  static std::mutex mutex;
+  static auto* const contexts = new std::map<int, void*>;
+  const std::scoped_lock lock(mutex);
+  void*& context = (*contexts)[index];
+  if (context == nullptr) {
+    int device = 0;
+    api().init(0);
+    api().device_get(&device, index);
+    api().primary_context(&context, device);
+  }
+  return context;
+}
+
+}  // namespace
+
+DeviceScope::DeviceScope(int index) { api().context_push(primary_context(index)); }
+
+DeviceScope::~DeviceScope() {
+  void* popped = nullptr;
+  api().context_pop.unchecked(&popped);
+}
+
+RelaxedCapture::RelaxedCapture() : mode_(kRelaxedCapture) { api().exchange_capture_mode(&mode_); }
+
+RelaxedCapture::~RelaxedCapture() { api().exchange_capture_mode.unchecked(&mode_); }
+
+Handle create_stream() {
+  void* stream = nullptr;
+  api().stream_create(&stream, kNonBlockingStream);
+  return {stream, api().stream_destroy.unchecked};
+}
+
+Handle create_event() {
+  void* event = nullptr;
+  api().event_create(&event, kEventWithoutTiming);
+  return {event, api().event_destroy.unchecked};
+}
+
+void record(const Handle& event, Stream stream) { api().event_record(event.get(), stream); }
+
+void wait(Stream stream, const Handle& event) { api().stream_wait(stream, event.get(), 0); }
+
+void synchronize(const Handle& event) { api().event_synchronize(event.get()); }
+
+void synchronize_device() { api().context_synchronize(); }
+
+bool is_capturing(Stream stream) {
+  int status = 0;
+  if (stream != nullptr) api().stream_is_capturing(stream, &status);
+  return status != 0;
+}
+
+void copy(void* destination, const void* source, std::size_t bytes, Stream stream) {
+  if (bytes > 0) api().copy(destination, source, bytes, stream);
+}
+
+void zero(void* destination, std::size_t bytes, Stream stream) { api().fill(destination, 0, bytes, stream); }
+
+Handle capture(Stream stream, const std::function<void()>& work) {
+  void* graph = nullptr;
+  api().begin_capture(stream, kThreadLocalCapture);
+  try {
+    work();
+  } catch (...) {
+    if (api().end_capture.unchecked(stream, &graph) == 0) api().graph_destroy.unchecked(graph);
+    throw;
+  }
+  api().end_capture(stream, &graph);
+  const Handle recorded(graph, api().graph_destroy.unchecked);
+  void* executable = nullptr;
+  api().graph_instantiate(&executable, graph, 0);
+  return {executable, api().executable_destroy.unchecked};
+}
+
+void launch(const Handle& graph, Stream stream) { api().graph_launch(graph.get(), stream); }
+
+}  // namespace trtcore::runtime::cuda

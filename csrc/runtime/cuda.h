@@ -1,0 +1,53 @@
+// The few CUDA driver calls that the runtime makes. They are looked up on first use, so nothing links CUDA.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+
+#include "runtime/driver.h"
+
+namespace trtcore::runtime::cuda {
+
+// Owns a stream, an event or an executable graph.
+using Handle = std::unique_ptr<void, int (*)(void*)>;
+
+// Makes a device current on this thread for a scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+};
+
+// Lets this thread allocate and wait, for a scope, without breaking a capture that is under way.
+class RelaxedCapture {
+ public:
+  RelaxedCapture();
+  ~RelaxedCapture();
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  int mode_;
+};
+
+// A stream that does not wait for the default stream.
+Handle create_stream();
+Handle create_event();
+void record(const Handle& event, Stream stream);
+// Makes later work on the stream wait for the event.
+void wait(Stream stream, const Handle& event);
+// Blocks this thread until the event has passed.
+void synchronize(const Handle& event);
+// Blocks this thread until the device is idle.
+void synchronize_device();
+bool is_capturing(Stream stream);
+void copy(void* destination, const void* source, std::size_t bytes, Stream stream);
+void zero(void* destination, std::size_t bytes, Stream stream);
+// Records what `work` puts on the stream, without disturbing other threads.
+Handle capture(Stream stream, const std::function<void()>& work);
+void launch(const Handle& graph, Stream stream);
+
+}  // namespace trtcore::runtime::cuda

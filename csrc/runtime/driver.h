@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/plan.h"
+#include "runtime/signature.h"
+
+namespace trtcore::runtime {
+
+// A CUDA stream. Null is CUDA's default stream.
+using Stream = void*;
+
+// One tensor of an engine, for one call.
+struct Buffer {
+  const Binding* binding = nullptr;
+  Ints shape;
+  void* address = nullptr;
+
+  std::size_t bytes() const;
+  bool operator==(const Buffer&) const = default;
+};
+
+// An execution context of a driver. One thread uses it at a time.
+class DriverContext {
+ public:
+  virtual ~DriverContext() = default;
+
+  // The device memory that it needs for intermediate results.
+  virtual std::size_t scratch_bytes() = 0;
+  // Sets shapes and addresses, and gives the shapes that the engine works out for its outputs.
+  virtual std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
+                                 void* scratch) = 0;
+  virtual void enqueue(Stream stream) = 0;
+  // Whether `enqueue` may be recorded in a CUDA graph.
+  virtual bool capturable(Stream stream) = 0;
+};
+
+// How a context is going to be used.
+enum class Use : std::uint8_t {
+  // Enqueued, with addresses that change.
+  Direct,
+  // Enqueued, with addresses that stay. The driver may keep CUDA graphs of its own.
+  Staged,
+  // Recorded in a CUDA graph, after which its kernels must stay.
+  Captured,
+};
+
+// A loaded engine. This and DriverContext are all that differs between ways of reaching TensorRT.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+  virtual std::unique_ptr<DriverContext> create_context(std::size_t profile, Use use, Stream stream) = 0;
+};
+
+using DriverFactory = std::function<std::unique_ptr<Driver>(const Plan&, const Signature&)>;
+
+// The driver that signatures name for the reference executor. It alone takes host memory.
+inline constexpr std::string_view kReferenceDriver = "reference";
+
+// Adds or replaces a driver; an empty factory removes it.
+void register_driver(const std::string& name, DriverFactory factory);
+// Loads the plan with the driver that the signature names.
+std::unique_ptr<Driver> load_driver(const Plan& plan, const Signature& signature);
+
+}  // namespace trtcore::runtime

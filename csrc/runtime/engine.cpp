@@ -1,0 +1,98 @@
+#include "runtime/engine.h"
+
+#include <algorithm>
+
+#include "common/errors.h"
+
+namespace trtcore::runtime {
+namespace {
+
+std::vector<Buffer> buffers(const std::vector<Binding>& bindings, std::span<void* const> addresses,
+                            const SymbolValues& symbols) {
+  std::vector<Buffer> result;
+  result.reserve(bindings.size());
+  for (std::size_t index = 0; index < bindings.size(); ++index) {
+    const Binding& binding = bindings[index];
+    if (binding.bound) result.push_back({&binding, evaluate(binding.shape, symbols), addresses[index]});
+  }
+  return result;
+}
+
+}  // namespace
+
+Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, Allocator allocate)
+    : signature_(std::move(signature)),
+      allocate_(std::move(allocate)),
+      on_host_(signature_->driver == kReferenceDriver),
+      contexts_(signature_->profile_count()) {
+  // A recorded graph goes stale when its context changes shape, so dynamic engines leave graphs to the
+  // driver.
+  if (signature_->cuda_graphs) use_ = signature_->symbols.empty() ? Use::Captured : Use::Staged;
+  if (std::ranges::none_of(signature_->outputs, &Binding::bound)) return;
+  if (on_host_) {
+    driver_ = load_driver(plan, *signature_);
+    return;
+  }
+  if (signature_->device.type != Device::Type::Cuda) throw LoadError("TensorRT runs engines on a GPU only");
+  const cuda::DeviceScope scope(signature_->device.index);
+  const cuda::RelaxedCapture relaxed;
+  driver_ = load_driver(plan, *signature_);
+}
+
+Engine::~Engine() {
+  if (on_host_ || !driver_) return;
+  try {
+    const cuda::DeviceScope scope(signature_->device.index);
+    const cuda::RelaxedCapture relaxed;
+    for (const auto& context : contexts_) {
+      if (context) context->drain();
+    }
+    if (!captured_.empty()) cuda::synchronize_device();
+    captured_.clear();
+    contexts_.clear();
+    driver_.reset();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the device has failed, or CUDA has shut down
+  }
+}
+
+void Engine::run(std::span<void* const> inputs, std::span<void* const> outputs, const SymbolValues& symbols,
+                 Stream stream) {
+  Call call{buffers(signature_->inputs, inputs, symbols), buffers(signature_->outputs, outputs, symbols)};
+  if (std::ranges::all_of(call.outputs, [](const Buffer& output) { return output.bytes() == 0; })) return;
+  for (const Binding& ruler : signature_->rulers) {
+    call.inputs.push_back({&ruler, evaluate(ruler.shape, symbols), nullptr});
+  }
+  if (on_host_) return run_on_host(call);
+
+  const std::size_t profile = signature_->profile_for(symbols);
+  const cuda::DeviceScope scope(signature_->device.index);
+  const std::scoped_lock lock(mutex_);
+  if (cuda::is_capturing(stream)) return context_for_capture(call, profile).record(call, stream);
+  auto& context = contexts_[profile];
+  if (!context) context = std::make_unique<Context>(*driver_, profile, use_, allocate_);
+  context->run(call, stream);
+}
+
+void Engine::run_on_host(const Call& call) {
+  const auto context = driver_->create_context(0, Use::Direct, nullptr);
+  bind_checked(*context, call, nullptr);
+  context->enqueue(nullptr);
+}
+
+Context& Engine::context_for_capture(const Call& call, std::size_t profile) {
+  for (const auto& context : captured_) {
+    if (context->is_warm_for(call)) return *context;
+  }
+  const cuda::RelaxedCapture relaxed;
+  std::unique_ptr<Context> context;
+  if (use_ == Use::Captured && contexts_[profile] && contexts_[profile]->is_warm_for(call)) {
+    context = std::move(contexts_[profile]);
+  } else {
+    context = std::make_unique<Context>(*driver_, profile, Use::Captured, allocate_);
+    context->warm_up(call);
+  }
+  context->drain();
+  return *captured_.emplace_back(std::move(context));
+}
+
+}  // namespace trtcore::runtime

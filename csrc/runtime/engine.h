@@ -1,0 +1,41 @@
+#pragma once
+
+#include <mutex>
+
+#include "runtime/context.h"
+
+namespace trtcore::runtime {
+
+// A loaded plan with its contexts. Any thread and any stream may run it.
+class Engine {
+ public:
+  Engine(const Plan& plan, std::shared_ptr<const Signature> signature, Allocator allocate);
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  // Where the tensors given to `run` must be: the host for the reference executor, else the signature's
+  // device.
+  Device memory() const { return on_host_ ? Device{} : signature_->device; }
+
+  // Runs a call that passed the signature's checks. There is an address for each of its inputs and outputs,
+  // and the tensors are contiguous.
+  void run(std::span<void* const> inputs, std::span<void* const> outputs, const SymbolValues& symbols, Stream stream);
+
+ private:
+  void run_on_host(const Call& call);
+  Context& context_for_capture(const Call& call, std::size_t profile);
+
+  std::shared_ptr<const Signature> signature_;
+  Allocator allocate_;
+  bool on_host_;
+  Use use_ = Use::Direct;
+  std::mutex mutex_;
+  std::unique_ptr<Driver> driver_;
+  // One for each profile, made on first use.
+  std::vector<std::unique_ptr<Context>> contexts_;
+  // Those that callers' own CUDA graphs refer to. They keep their shapes and addresses for good.
+  std::vector<std::unique_ptr<Context>> captured_;
+};
+
+}  // namespace trtcore::runtime

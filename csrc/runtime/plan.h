@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+
+namespace trtcore::runtime {
+
+using Bytes = std::span<const std::byte>;
+
+// The parts of a plan, which point into its bytes. docs/architecture.md has the layout.
+struct Plan {
+  static constexpr std::size_t kDigestBytes = 32;
+
+  // Throws LoadError unless `bytes` is a whole plan of a known version.
+  static Plan parse(Bytes bytes);
+  // The number of bytes that `write` fills.
+  std::size_t size() const;
+  void write(std::span<std::byte> destination) const;
+
+  // SHA-256 of the sections. Plans with one digest share an engine.
+  std::string digest;
+  // JSON that says what built the engine.
+  Bytes about;
+  // What TensorRT serialised.
+  Bytes engine;
+  // The network as JSON and its weights as safetensors, from which the engine can be built again.
+  Bytes network;
+  Bytes weights;
+};
+
+}  // namespace trtcore::runtime

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/dtype.h"
+#include "common/size.h"
+
+namespace trtcore::runtime {
+
+struct Device {
+  enum class Type : std::uint8_t { Cpu, Cuda };
+  Type type = Type::Cpu;
+  int index = 0;
+
+  bool operator==(const Device&) const = default;
+};
+std::ostream& operator<<(std::ostream& out, const Device& device);
+
+// An input or output of a call. Its name is also that of the engine's tensor.
+struct Binding {
+  std::string name;
+  DType dtype = DType::Other;
+  Shape shape;
+  // False for one that the engine does not have, because it is never read or always empty.
+  bool bound = true;
+};
+
+// A size that changes between calls.
+struct Symbol {
+  std::string name;
+  Interval range{};
+  // The size that each profile was tuned for.
+  Ints optimal;
+};
+
+// An axis of an input whose size is `scale * symbol + offset`, from which the symbol is found.
+struct SymbolSource {
+  std::size_t symbol;
+  std::size_t input;
+  std::size_t axis;
+  std::int64_t scale;
+  std::int64_t offset;
+};
+
+// What the checks see of an argument.
+struct Argument {
+  DType dtype;
+  std::span<const std::int64_t> sizes;
+};
+
+// Everything about a call but the engine: its inputs, outputs and options. docs/architecture.md has the text
+// form.
+struct Signature {
+  // Throws LoadError for text that is malformed or of a later version.
+  static Signature parse(const std::string& source);
+
+  // Throws InputError unless the call fits, and gives the symbols' values. Dtypes are checked first.
+  SymbolValues check(std::span<const Argument> arguments, std::span<const std::int64_t> sizes) const;
+  // Whether the guards hold.
+  bool admits(const SymbolValues& values) const;
+  // The profile that was tuned for sizes nearest to these.
+  std::size_t profile_for(const SymbolValues& values) const;
+  std::size_t profile_count() const { return symbols.empty() ? 1 : symbols.front().optimal.size(); }
+
+  Device device;
+  std::string driver;
+  bool cuda_graphs = true;
+  bool cast_inputs = false;
+  std::vector<Symbol> symbols;
+  std::vector<Binding> inputs;
+  std::vector<Binding> outputs;
+  // Symbols whose values the operator gets in `sizes`, in order.
+  std::vector<std::string> passed;
+  // Engine inputs that carry a symbol as their length, and whose elements are never read.
+  std::vector<Binding> rulers;
+  // Each must not be 0.
+  std::vector<Size> guards;
+  std::vector<SymbolSource> sources;
+};
+
+}  // namespace trtcore::runtime
