@@ -1,0 +1,7 @@
+#include "bindings/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  trtcore::bindings::bind_compiler(module);
+  trtcore::bindings::bind_runtime(module);
+  trtcore::bindings::bind_drivers(module);
+}

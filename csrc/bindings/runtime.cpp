@@ -1,0 +1,93 @@
+// Signatures and plans.
+#include <pybind11/numpy.h>
+
+#include "bindings/bindings.h"
+#include "common/errors.h"
+#include "runtime/plan.h"
+#include "runtime/signature.h"
+
+namespace trtcore::bindings {
+namespace {
+
+using runtime::Binding;
+using runtime::Plan;
+using runtime::Signature;
+using ByteArray = py::array_t<std::uint8_t, py::array::c_style>;
+
+runtime::Bytes bytes_of(const ByteArray& array) {
+  return std::as_bytes(std::span(array.data(), static_cast<std::size_t>(array.size())));
+}
+
+ByteArray pack_plan(const py::bytes& digest, const std::array<ByteArray, 4>& sections) {
+  const Plan plan{digest, bytes_of(sections[0]), bytes_of(sections[1]), bytes_of(sections[2]), bytes_of(sections[3])};
+  ByteArray packed(static_cast<py::ssize_t>(plan.size()));
+  plan.write(std::as_writable_bytes(std::span(packed.mutable_data(), plan.size())));
+  return packed;
+}
+
+py::tuple unpack_plan(const ByteArray& packed) {
+  const Plan plan = Plan::parse(bytes_of(packed));
+  py::list sections;
+  for (const runtime::Bytes section : {plan.about, plan.engine, plan.network, plan.weights}) {
+    sections.append(ByteArray(std::ssize(section), reinterpret_cast<const std::uint8_t*>(section.data()), packed));
+  }
+  return py::make_tuple(py::bytes(plan.digest), sections);
+}
+
+using Described = std::vector<std::pair<DType, Ints>>;
+
+SymbolValues check(const Signature& signature, const Described& tensors) {
+  std::vector<runtime::Argument> arguments;
+  arguments.reserve(tensors.size());
+  for (const auto& [dtype, sizes] : tensors) arguments.push_back({dtype, sizes});
+  return signature.check(arguments, {});
+}
+
+bool accepts(const Signature& signature, const Described& tensors) {
+  try {
+    check(signature, tensors);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+std::vector<SymbolValues> optimal(const Signature& signature) {
+  std::vector<SymbolValues> profiles(signature.profile_count());
+  for (const runtime::Symbol& symbol : signature.symbols) {
+    for (std::size_t index = 0; index < profiles.size(); ++index) profiles[index][symbol.name] = symbol.optimal[index];
+  }
+  return profiles;
+}
+
+auto sources(const Signature& signature) {
+  std::map<std::string, std::tuple<std::size_t, std::size_t, std::int64_t, std::int64_t>> by_symbol;
+  for (const auto& source : signature.sources) {
+    by_symbol[signature.symbols[source.symbol].name] = {source.input, source.axis, source.scale, source.offset};
+  }
+  return by_symbol;
+}
+
+}  // namespace
+
+void bind_runtime(py::module_& module) {
+  py::class_<Binding>(module, "Binding")
+      .def_readonly("name", &Binding::name)
+      .def_readonly("dtype", &Binding::dtype)
+      .def_readonly("shape", &Binding::shape)
+      .def_readonly("bound", &Binding::bound);
+  py::class_<Signature>(module, "Signature")
+      .def(py::init(&Signature::parse))
+      .def_readonly("inputs", &Signature::inputs)
+      .def_readonly("outputs", &Signature::outputs)
+      .def_readonly("passed", &Signature::passed)
+      .def_property_readonly("device", [](const Signature& signature) { return text(signature.device); })
+      .def_property_readonly("sources", sources)
+      .def_property_readonly("optimal", optimal)
+      .def("check", check)
+      .def("accepts", accepts);
+  module.def("pack_plan", pack_plan);
+  module.def("unpack_plan", unpack_plan);
+}
+
+}  // namespace trtcore::bindings

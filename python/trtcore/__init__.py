@@ -1,0 +1,25 @@
+"""Compiles PyTorch models into TensorRT engines that are called like the original."""
+
+import torch as _torch  # noqa: F401  (loads the libraries that the C++ core links)
+
+from trtcore._api import compile, explain
+from trtcore._errors import AccuracyError, BuildError, Error, InputError, LoadError, UnsupportedError
+from trtcore._input import Input
+from trtcore._module import CompiledModule
+from trtcore._report import Report
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccuracyError",
+    "BuildError",
+    "CompiledModule",
+    "Error",
+    "Input",
+    "InputError",
+    "LoadError",
+    "Report",
+    "UnsupportedError",
+    "compile",
+    "explain",
+]

@@ -1,0 +1,1 @@
+"""From a captured graph to plans and the program that runs them."""

@@ -1,0 +1,210 @@
+"""Turns the segments of a lowered graph into a program: an FX graph of engines and PyTorch operators."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node, Proxy
+from torch.fx.node import map_aggregate
+
+from trtcore import _C
+from trtcore._capture.lowering import Lowered
+from trtcore._dtypes import torch_dtype
+from trtcore._network import Network
+from trtcore._options import Options, Placement
+from trtcore._report import EngineInfo
+from trtcore._runtime.operators import check, execute
+from trtcore._runtime.program import Program
+from trtcore._runtime.signature import Binding, Signature, printable, solve
+from trtcore._sizes import Size, evaluate
+from trtcore._structure import leaf_paths
+
+aten = torch.ops.aten
+
+
+@dataclasses.dataclass(frozen=True)
+class EnginePart:
+    """An engine before it is built. `inputs` and `outputs` are the core's values, in the signature's order."""
+
+    network: Network
+    signature: Signature
+    inputs: list[int]
+    outputs: list[int]
+    operators: int
+
+    def info(self, size_bytes: int | None) -> EngineInfo:
+        inputs, outputs = (
+            [self.signature.describe(each) for each in bindings if each.bound]
+            for bindings in (self.signature.inputs, self.signature.outputs)
+        )
+        return EngineInfo(self.operators, len(self.network.layers), inputs, outputs, size_bytes)
+
+
+def is_whole(lowered: Lowered) -> bool:
+    """Whether the program is one engine that takes the call's tensors and returns all its results."""
+    capture = lowered.variant.capture
+    if [segment.engine for segment in lowered.segments] != [True] or capture.mutated:
+        return False
+    given = {lowered.values[node] for node in capture.inputs}
+    results = capture.outputs
+    return set(lowered.segments[0].inputs) <= given and all(each in lowered.values for each in results)
+
+
+def engine_part(lowered: Lowered, segment: Any, options: Options) -> EnginePart:
+    core, capture, call = lowered.core, lowered.variant.capture, lowered.variant.signature
+    given = {lowered.values[node]: binding for node, binding in zip(capture.inputs, call.inputs, strict=True)}
+    results = capture.outputs
+    names = {
+        lowered.values.get(node): printable(path)
+        for node, path in zip(results[len(capture.mutated) :], leaf_paths(capture.result, "output"), strict=True)
+    }
+    taken = {binding.name for binding in call.inputs}
+
+    def binding(value: int) -> Binding:
+        if value in given:
+            return dataclasses.replace(given[value], bound=value in segment.inputs and core.is_bound(value))
+        name = names.get(value, f"%{value}")
+        return Binding(f"{name}%{value}" if name in taken else name, core.dtype(value), core.shape(value), core.is_bound(value))
+
+    converted = core.to_network(segment, lowered.limits)
+    rulers = [Binding(f"%size:{name}", "int32", [name]) for name in converted.size_inputs]
+    whole = is_whole(lowered)
+    values = list(given) if whole else segment.inputs
+    inputs, outputs = [binding(each) for each in values], [binding(each) for each in segment.outputs]
+    if whole:
+        signature = dataclasses.replace(call, inputs=inputs, cast_inputs=options.cast_inputs)
+    else:
+        used = {name for each in (*inputs, *rulers, *outputs) for size in each.shape for name in _C.size_symbols(size)}
+        symbols = [symbol for symbol in call.symbols if symbol.name in used]
+        signature = Signature(inputs, symbols=symbols, passed=[symbol.name for symbol in symbols])
+    signature = dataclasses.replace(signature, outputs=outputs, rulers=rulers, cuda_graphs=options.cuda_graphs)
+    ports = [each for each in inputs if each.bound] + rulers, [each for each in outputs if each.bound]
+    network = Network.of(converted, *ports, signature.symbols)
+    return EnginePart(network, signature, values, segment.outputs, len(segment.nodes))
+
+
+class Assembly:
+    """Writes the FX graph. `state` holds the buffers that calls change, shared by all programs of a module."""
+
+    def __init__(self, lowered: Lowered, options: Options, placement: Placement, state: Mapping[str, torch.Tensor]) -> None:
+        self._lowered = lowered
+        self._options = options
+        self._placement = placement
+        self._state = state
+        self._capture = lowered.variant.capture
+        self._root = torch.nn.Module()
+        self._graph = torch.fx.Graph()
+        self._arguments = [self._graph.placeholder(f"input_{index}") for index in range(len(self._capture.inputs))]
+        self._nodes: dict[int, Node] = {}
+        self._symbols: dict[str, Proxy] = {}
+        self._views: set[int] = set()
+
+    def program(self, make_plan: Callable[[EnginePart], torch.Tensor]) -> Program:
+        lowered = self._lowered
+        signature = self._enter() if not is_whole(lowered) else None
+        if signature is None:
+            self._nodes = dict(zip((lowered.values[node] for node in self._capture.inputs), self._arguments, strict=True))
+        for segment in lowered.segments:
+            if segment.engine:
+                part = engine_part(lowered, segment, self._options)
+                text = self._add_engine(part, make_plan(part))
+                signature = signature or text
+            else:
+                for index in segment.nodes:
+                    self._add_operator(lowered.nodes[index])
+        self._leave()
+        self._graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.copy_.default)
+        return Program(torch.fx.GraphModule(self._root, self._graph), str(signature), self._capture.result)
+
+    def _hold(self, kind: str, tensor: torch.Tensor) -> Node:
+        name = f"{kind}_{len(self._root._buffers)}"
+        self._root.register_buffer(name, tensor, persistent=False)
+        return self._graph.get_attr(name)
+
+    def _enter(self) -> str:
+        """Checks the call once, and brings every input to the captured graph's dtype and the program's device."""
+        call = dataclasses.replace(self._lowered.variant.signature, cast_inputs=self._options.cast_inputs)
+        text = call.text(self._placement)
+        self._graph.call_function(check, (self._hold("anchor", torch.zeros(1, dtype=torch.uint8, device="cpu")), text, self._arguments))
+        self._symbols = solve(text, [_Sizes(argument) for argument in self._arguments])
+        for node, argument, binding in zip(self._capture.inputs, self._arguments, call.inputs, strict=True):
+            moved = self._graph.call_function(aten.to.device, (argument, self._placement.device, torch_dtype(binding.dtype)))
+            self._nodes[self._lowered.values[node]] = moved
+        for node, (name, _) in self._capture.held.items():
+            if name in self._state:
+                self._nodes[self._lowered.values[node]] = self._hold("state", self._state[name])
+        return text
+
+    def _value(self, value: int) -> Node:
+        if value not in self._nodes:
+            constant = self._lowered.constants[value].to(self._placement.device, copy=True)
+            self._nodes[value] = self._hold("constant", constant)
+        return self._nodes[value]
+
+    def _size(self, size: Size) -> Any:
+        result = evaluate(size, self._symbols)
+        return result.node if isinstance(result, Proxy) else result
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return self._placement.device
+        if not isinstance(value, Node):
+            return value
+        if value in self._lowered.sizes:
+            return self._size(self._lowered.sizes[value])
+        if value.op == "get_attr":  # a branch or body of torch.cond and its kin
+            name = f"subgraph_{len(self._root._modules)}"
+            self._root.add_module(name, self._capture.module.get_submodule(str(value.target)))
+            return self._graph.get_attr(name)
+        ids = self._lowered.values[value]
+        return [self._value(each) for each in ids] if isinstance(ids, list) else self._value(ids)
+
+    def _unpack(self, call: Node, values: list[int]) -> None:
+        for index, value in enumerate(values):
+            self._nodes[value] = self._graph.call_function(operator.getitem, (call, index))
+
+    def _add_engine(self, part: EnginePart, plan: torch.Tensor) -> str:
+        text = part.signature.text(self._placement)
+        inputs = [self._value(value) for value in part.inputs]
+        sizes = [self._size(name) for name in part.signature.passed]
+        self._unpack(self._graph.call_function(execute, (self._hold("plan", plan), text, inputs, sizes)), part.outputs)
+        return text
+
+    def _add_operator(self, node: Node) -> None:
+        # Tensors from engines and callers need not have the strides that were traced, which a view relies on.
+        target: Any = aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
+        args, kwargs = map_aggregate((node.args, node.kwargs), self._argument)
+        call = self._graph.call_function(target, args, kwargs)
+        values = self._lowered.values[node]
+        if isinstance(values, list):
+            self._unpack(call, values)
+        else:
+            self._nodes[values] = call
+        if getattr(node.target, "is_view", False):
+            self._views.update(values if isinstance(values, list) else [values])
+
+    def _leave(self) -> None:
+        def owned(result: Any) -> Any:
+            node = self._argument(result)
+            # A view may show an input, a constant or the state.
+            borrowed = isinstance(result, Node) and self._lowered.values.get(result) in self._views
+            return self._graph.call_function(aten.clone.default, (node,)) if borrowed else node
+
+        results = [owned(result) for result in self._capture.outputs]
+        arguments = dict(zip(self._capture.inputs, self._arguments, strict=True))
+        for node, value in zip(self._capture.mutated, results, strict=False):
+            destination = arguments[node] if node in arguments else self._value(self._lowered.values[node])
+            self._graph.call_function(aten.copy_.default, (destination, value))
+        self._graph.output(results[len(self._capture.mutated) :])
+
+
+class _Sizes:
+    """Indexes the shape of a tensor in an FX graph."""
+
+    def __init__(self, tensor: Node) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, axis: int) -> Proxy:
+        return Proxy(self._tensor.graph.call_function(aten.sym_size.int, (self._tensor, axis)))

@@ -1,0 +1,186 @@
+"""Replays a network on TensorRT's bindings: one function for each kind of layer."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from trtcore._network import ABSENT, Layer, Network
+from trtcore._tensorrt import TensorRT
+
+
+def _mask(axes: Sequence[int]) -> int:
+    return sum(1 << axis for axis in axes)
+
+
+def _set(layer: Any, **attributes: Any) -> Any:
+    for name, value in attributes.items():
+        setattr(layer, name, value)
+    return layer
+
+
+def _feed(layer: Any, first: int, *tensors: Any) -> Any:
+    """Sets those of the layer's optional inputs that are given."""
+    for index, tensor in enumerate(tensors, first):
+        if tensor is not None:
+            layer.set_input(index, tensor)
+    return layer
+
+
+class Replay:
+    """Each method is named for a kind of layer, takes its inputs and attributes, and returns TensorRT's layer."""
+
+    def __init__(self, tensorrt: TensorRT, definition: Any, network: Network) -> None:
+        self._tensorrt = tensorrt
+        self._api = tensorrt.api
+        self._net = definition
+        self._network = network
+        self._constants: dict[Any, Any] = {}
+        self._dtype: Any = None
+        self.tensors: dict[int, Any] = {ABSENT: None}
+
+    def add(self, layer: Layer, name: str) -> None:
+        self._dtype = self._tensorrt.dtype(layer.dtype)
+        method: Callable[..., Any] = getattr(self, layer.kind)
+        added = method(*(self.tensors[tensor] for tensor in layer.inputs), **layer.attributes)
+        added.name = name
+        for index, tensor in enumerate(layer.outputs):
+            self.tensors[tensor] = added.get_output(index)
+
+    def constant(self, *, shape: list[int], weights: str) -> Any:
+        data, count = self._network.weights[weights], math.prod(shape)
+        values = self._api.Weights(self._dtype, data.ctypes.data, count) if count else self._api.Weights(self._dtype)
+        layer = self._net.add_constant(shape, values)
+        self._constants[layer.get_output(0)] = values
+        return layer
+
+    def identity(self, x: Any) -> Any:
+        return self._net.add_identity(x)
+
+    def shape(self, x: Any) -> Any:
+        return self._net.add_shape(x)
+
+    def cast(self, x: Any) -> Any:
+        return self._net.add_cast(x, self._dtype)
+
+    def elementwise(self, a: Any, b: Any, *, operation: str) -> Any:
+        return self._net.add_elementwise(a, b, getattr(self._api.ElementWiseOperation, operation))
+
+    def unary(self, x: Any, *, operation: str) -> Any:
+        return self._net.add_unary(x, getattr(self._api.UnaryOperation, operation))
+
+    def activation(self, x: Any, *, function: str, alpha: float, beta: float) -> Any:
+        return _set(self._net.add_activation(x, getattr(self._api.ActivationType, function)), alpha=alpha, beta=beta)
+
+    def select(self, condition: Any, then: Any, otherwise: Any) -> Any:
+        return self._net.add_select(condition, then, otherwise)
+
+    def softmax(self, x: Any, *, axis: int) -> Any:
+        return _set(self._net.add_softmax(x), axes=1 << axis)
+
+    def reduce(self, x: Any, *, operation: str, axes: list[int], keep: bool) -> Any:
+        return self._net.add_reduce(x, getattr(self._api.ReduceOperation, operation), _mask(axes), keep)
+
+    def cumulative(self, x: Any, axis: Any) -> Any:
+        return self._net.add_cumulative(x, axis, self._api.CumulativeOperation.SUM, False, False)
+
+    def top_k(self, x: Any, computed_k: Any, *, k: int, axis: int, largest: bool) -> Any:
+        operation = self._api.TopKOperation.MAX if largest else self._api.TopKOperation.MIN
+        return _feed(self._net.add_topk(x, operation, k, 1 << axis), 1, computed_k)
+
+    def matmul(self, a: Any, b: Any, *, transpose_b: bool) -> Any:
+        plain, transposed = self._api.MatrixOperation.NONE, self._api.MatrixOperation.TRANSPOSE
+        return self._net.add_matrix_multiply(a, plain, b, transposed if transpose_b else plain)
+
+    def linspace(self, shape: Any, start: Any, step: Any) -> Any:
+        return _feed(self._net.add_fill([1], self._api.FillOperation.LINSPACE, self._dtype), 0, shape, start, step)
+
+    def reshape(self, x: Any, computed: Any = None, *, shape: list[int] | None = None) -> Any:
+        layer = _set(self._net.add_shuffle(x), zero_is_placeholder=False)
+        return _feed(layer, 1, computed) if shape is None else _set(layer, reshape_dims=shape)
+
+    def permute(self, x: Any, *, order: list[int]) -> Any:
+        return _set(self._net.add_shuffle(x), first_transpose=order)
+
+    def slice(self, x: Any, *computed: Any, start: list[int], size: list[int], stride: list[int], mode: str) -> Any:
+        layer = _set(self._net.add_slice(x, start, size, stride), mode=getattr(self._api.SampleMode, mode))
+        return _feed(layer, 1, *computed)
+
+    def concat(self, *parts: Any, axis: int) -> Any:
+        return _set(self._net.add_concatenation(list(parts)), axis=axis)
+
+    def gather(self, x: Any, indices: Any, *, axis: int) -> Any:
+        return self._net.add_gather(x, indices, axis)
+
+    def gather_elements(self, x: Any, indices: Any, *, axis: int) -> Any:
+        return _set(self._net.add_gather_v2(x, indices, self._api.GatherMode.ELEMENT), axis=axis)
+
+    def scatter_elements(self, x: Any, indices: Any, updates: Any, *, axis: int) -> Any:
+        return _set(self._net.add_scatter(x, indices, updates, self._api.ScatterMode.ELEMENT), axis=axis)
+
+    def scatter_nd(self, x: Any, indices: Any, updates: Any) -> Any:
+        return self._net.add_scatter(x, indices, updates, self._api.ScatterMode.ND)
+
+    def _convolve(
+        self,
+        add: Callable[..., Any],
+        x: Any,
+        kernel: Any,
+        bias: Any,
+        *,
+        channels: int,
+        size: list[int],
+        groups: int,
+        stride: list[int],
+        pad_before: list[int],
+        pad_after: list[int],
+        dilation: list[int],
+    ) -> Any:
+        # TensorRT fuses best with constants given as weights; anything else goes in as an input.
+        constant = kernel in self._constants and (bias is None or bias in self._constants)
+        weights = [self._constants[each] if constant and each else self._api.Weights(x.dtype) for each in (kernel, bias)]
+        layer = add(x, channels, size, *weights)
+        if not constant:
+            _feed(layer, 1, kernel, bias)
+        return _set(
+            layer, num_groups=groups, stride_nd=stride, pre_padding=pad_before, post_padding=pad_after, dilation_nd=dilation
+        )
+
+    def convolution(self, *inputs: Any, **attributes: Any) -> Any:
+        return self._convolve(self._net.add_convolution_nd, *inputs, **attributes)
+
+    def deconvolution(self, *inputs: Any, **attributes: Any) -> Any:
+        return self._convolve(self._net.add_deconvolution_nd, *inputs, **attributes)
+
+    def pooling(self, x: Any, *, type: str, size: list[int], exclude_padding: bool, **window: list[int]) -> Any:
+        return _set(
+            self._net.add_pooling_nd(x, getattr(self._api.PoolingType, type), size),
+            stride_nd=window["stride"],
+            pre_padding=window["pad_before"],
+            post_padding=window["pad_after"],
+            average_count_excludes_padding=exclude_padding,
+        )
+
+    def normalization(self, x: Any, scale: Any, bias: Any, *, axes: list[int], epsilon: float) -> Any:
+        return _set(self._tensorrt.add_normalization(self._net, x, scale, bias, _mask(axes)), epsilon=epsilon)
+
+    def resize(self, x: Any, shape: Any, *, mode: str, coordinates: str) -> Any:
+        return _set(
+            _feed(self._net.add_resize(x), 1, shape),
+            resize_mode=getattr(self._api.InterpolationMode, mode),
+            coordinate_transformation=getattr(self._api.ResizeCoordinateTransformation, coordinates),
+            nearest_rounding=self._api.ResizeRoundMode.FLOOR,
+        )
+
+    def grid_sample(self, x: Any, grid: Any, *, mode: str, outside: str, align_corners: bool) -> Any:
+        return _set(
+            self._net.add_grid_sample(x, grid),
+            interpolation_mode=getattr(self._api.InterpolationMode, mode),
+            sample_mode=getattr(self._api.SampleMode, outside),
+            align_corners=align_corners,
+        )
+
+    grid_sample_3d = grid_sample
+
+    def attention(self, query: Any, key: Any, value: Any, mask: Any, *, causal: bool) -> Any:
+        layer = _set(self._tensorrt.add_attention(self._net, query, key, value, causal), decomposable=True)
+        return layer if mask is None else _set(layer, mask=mask)

@@ -1,0 +1,124 @@
+"""Binds a call to the model's own signature, and reduces it to a flat list of tensors."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from trtcore._errors import InputError
+from trtcore._structure import Constant, Leaf, Structure, describe, match, rebuild
+
+_Kind = inspect.Parameter
+_VARIADIC = (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)
+
+
+@dataclasses.dataclass
+class CallForm:
+    """The arguments that a model was compiled for."""
+
+    # The names that positional arguments take, in order.
+    positional: list[str]
+    # The name of the model's *args, if it has one.
+    star: str | None
+    # Every argument by name, defaults included, in the order of the flat tensors.
+    arguments: dict[str, Structure]
+    # Those that a call may leave out, because the model's default is what was baked in.
+    optional: set[str]
+    # Those given when compiling: first the positional ones, then the keywords.
+    given: list[str]
+    positional_count: int
+
+    def __post_init__(self) -> None:
+        self._orders: dict[tuple[Any, ...], list[int]] = {}
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple["CallForm", list[tuple[str, Any]]]:
+        """The form of this call, and its leaves with their paths."""
+        signature = _signature(function)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InputError(
+                f"the inputs do not fit the model's signature: {error}. `inputs` holds the positional arguments, "
+                "so a model that takes one list needs ([a, b],); keywords go in kwargs={...}."
+            ) from None
+        parameters = signature.parameters.values()
+        positional = [each.name for each in parameters if each.kind <= _Kind.POSITIONAL_OR_KEYWORD]
+        star = next((each.name for each in parameters if each.kind == _Kind.VAR_POSITIONAL), None)
+        form = cls(positional, star, {}, set(), [], len(args))
+        values = form._named(args, kwargs)
+        form.given = list(values)
+
+        leaves: list[tuple[str, Any]] = []
+        declared = [each.name for each in parameters if each.name in values and each.kind not in _VARIADIC]
+        for name in dict.fromkeys([*declared, *values]):
+            form.arguments[name] = describe(values[name], name, leaves)
+        for parameter in parameters:
+            if parameter.default is not _Kind.empty:
+                form._add_default(parameter.name, parameter.default)
+        return form, leaves
+
+    def _add_default(self, name: str, default: Any) -> None:
+        tensors: list[torch.Tensor] = []
+        try:
+            match(self.arguments.setdefault(name, Constant(default)), default, name, tensors)
+        except InputError:
+            return
+        if not tensors:
+            self.optional.add(name)
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        extra = len(args) - len(self.positional)
+        if extra > 0 and self.star is None:
+            raise InputError(
+                f"the model takes at most {len(self.positional)} positional arguments "
+                f"({', '.join(self.positional)}), but got {len(args)}. {self._remedy()}"
+            )
+        names = [*self.positional, *(f"{self.star}[{index}]" for index in range(extra))]
+        values = dict(zip(names, args, strict=False))
+        for name in values.keys() & kwargs.keys():
+            raise InputError(f"argument '{name}' is given both by position and by keyword. {self._remedy()}")
+        return values | dict(kwargs)
+
+    def _remedy(self) -> str:
+        return f"Call it with the arguments it was compiled for: {', '.join(self.given) or 'none'}."
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+        """The call's tensors. Raises InputError if anything else about it differs from the compiled call."""
+        values = [*args, *kwargs.values()]
+        layout = (len(args), *kwargs)
+        order = self._orders.get(layout)
+        if order is not None and all(isinstance(value, torch.Tensor) for value in values):
+            return [values[index] for index in order]
+
+        named = self._named(args, kwargs)
+        for name, value in named.items():
+            if name not in self.arguments and value is not None:
+                raise InputError(f"argument '{name}' was not given when compiling. {self._remedy()}")
+        tensors: list[torch.Tensor] = []
+        for name, structure in self.arguments.items():
+            if name in named:
+                match(structure, named[name], name, tensors)
+            elif name not in self.optional:
+                raise InputError(f"argument '{name}' is missing. {self._remedy()}")
+        if all(isinstance(self.arguments.get(name), Leaf) for name in named):
+            self._orders[layout] = [list(named).index(name) for name in self.arguments if name in named]
+        return tensors
+
+    def unflatten(self, tensors: Iterable[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """The compiled call, around other tensors."""
+        leaves = iter(tensors)
+        values = {name: rebuild(structure, leaves) for name, structure in self.arguments.items()}
+        count = self.positional_count
+        return [values[name] for name in self.given[:count]], {name: values[name] for name in self.given[count:]}
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # PyTorch's built-in functions declare none
+        return inspect.signature(lambda *args, **kwargs: None)

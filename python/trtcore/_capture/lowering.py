@@ -1,0 +1,136 @@
+"""Hands a captured graph to the C++ core, which decides what goes into engines."""
+
+import operator
+from collections.abc import Set
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trtcore import _C
+from trtcore._capture.coverage import Variant
+from trtcore._capture.nodes import is_random, module_of, named_arguments, op_name, source_of
+from trtcore._capture.selection import Selection
+from trtcore._capture.simplify import simplify
+from trtcore._dtypes import dtype_name, raw_bytes
+from trtcore._report import Fallback, describe_place
+from trtcore._sizes import Size
+
+_FROM_DATA = "it has a size or a number that depends on data"
+_FROM_SIZES = "it takes a number that is computed from sizes in floating point"
+
+
+class Lowered:
+    """The core's graph for one variant, its segments, and the way from them back to FX nodes."""
+
+    def __init__(self, variant: Variant, state: Set[str], in_torch: Selection, limits: Any) -> None:
+        self.variant = variant
+        self.limits = limits
+        self.core = _C.Graph()
+        # The FX node of each of the core's nodes.
+        self.nodes: list[Node] = []
+        # The core's value for an FX node, or a list of them for one with several results.
+        self.values: dict[Node, Any] = {}
+        # Nodes that compute a size from the inputs' sizes. The core has no nodes for them.
+        self.sizes: dict[Node, Size] = {}
+        self.constants: dict[int, torch.Tensor] = {}
+        self._translator = variant.capture.translator
+        self._in_torch = in_torch
+
+        for symbol in variant.signature.symbols:
+            self.core.add_symbol(symbol.name, symbol.low, symbol.high)
+        self._lower(variant.capture.module.graph, simplify(variant.capture, state, in_torch))
+        self._refusals = self.core.refusals(limits)
+        self.segments = self.core.partition([not reason for reason in self._refusals])
+
+    def fallbacks(self) -> list[Fallback]:
+        """Arithmetic on Python numbers, and assertions about them, are not listed."""
+        return [
+            Fallback(".".join(op_name(node.target).split(".")[:2]), reason, module_of(node), source_of(node))
+            for node, reason in zip(self.nodes, self._refusals, strict=True)
+            if reason and (isinstance(node.meta.get("val"), torch.Tensor | tuple | list) or _reads_data(node))
+        ]
+
+    def _lower(self, graph: torch.fx.Graph, constants: dict[Node, Any]) -> None:
+        needed = _needed(graph, constants)
+        for node in graph.nodes:
+            example = node.meta.get("val")
+            if node in constants:
+                self.values[node] = self._add_constant(constants[node])
+            elif node.op == "placeholder":
+                self.values[node] = self._add_value(example)
+            elif node.op != "call_function" or node not in needed:
+                continue
+            elif isinstance(example, torch.SymInt | int) and (size := self._translator.size(example)) is not None:
+                self.sizes[node] = size
+            elif node.target is operator.getitem and isinstance(self.values[node.all_input_nodes[0]], list):
+                self.values[node] = self.values[node.all_input_nodes[0]][node.args[1]]
+            else:
+                self._add_node(node, example)
+        self.core.outputs = [self.values[each] for each in graph.output_node().all_input_nodes if each in self.values]
+
+    def _add_constant(self, tensor: torch.Tensor) -> int:
+        if tensor.layout == torch.strided and not tensor.is_quantized and _C.fits_engine(dtype_name(tensor.dtype)):
+            value = self.core.add_constant(dtype_name(tensor.dtype), list(tensor.shape), raw_bytes(tensor))
+        else:
+            value = self._add_value(tensor)
+        self.constants[value] = tensor
+        return value
+
+    def _add_value(self, example: Any) -> int:
+        if not isinstance(example, torch.Tensor):
+            from_data = not hasattr(example, "node") or example.node.hint is None
+            return self.core.add_opaque(_FROM_DATA if from_data else _FROM_SIZES)
+        if example.layout != torch.strided:
+            return self.core.add_opaque("TensorRT has no sparse tensors")
+        if not _C.fits_engine(dtype_name(example.dtype)):
+            return self.core.add_opaque(f"TensorRT has no {dtype_name(example.dtype)}")
+        shape = [self._translator.size(size) for size in example.shape]
+        if None in shape:
+            return self._add_value(example.shape[shape.index(None)])
+        return self.core.add_tensor(dtype_name(example.dtype), shape)
+
+    def _add_node(self, node: Node, example: Any) -> None:
+        several = isinstance(example, tuple | list)
+        outputs = [self._add_value(each) for each in (example if several else [example])]
+        self.values[node] = outputs if several else outputs[0]
+        arguments = {name: self._argument(value) for name, value in named_arguments(node).items()}
+        random = is_random(node)
+        pinned = ""
+        if node in self._in_torch:
+            pinned = "run_in_torch names it"
+        elif random:
+            pinned = "it draws random numbers from PyTorch's generator"
+        name = op_name(node.target)
+        origin = describe_place(name, module_of(node), source_of(node))
+        self.core.add_node(name, arguments, outputs, origin, pinned, random or node.is_impure())
+        self.nodes.append(node)
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [self._argument(each) for each in value]
+        if isinstance(value, dict):
+            return self._argument(list(value.values()))
+        if isinstance(value, Node) and value in self.sizes:
+            return "size", self.sizes[value]
+        if isinstance(value, Node) and value in self.values:
+            ids = self.values[value]
+            return [("value", each) for each in ids] if isinstance(ids, list) else ("value", ids)
+        if isinstance(value, torch.dtype):
+            return "dtype", dtype_name(value)
+        if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
+            return float(value)
+        return value if value is None or isinstance(value, bool | int | float | str) else str(value)
+
+
+def _reads_data(node: Node) -> bool:
+    return node.target is torch.ops.aten._local_scalar_dense.default or node.target is torch.ops.aten.item.default
+
+
+def _needed(graph: torch.fx.Graph, constants: dict[Node, Any]) -> set[Node]:
+    """The nodes that results and effects depend on, short of constants."""
+    needed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node not in constants and (node.is_impure() or any(user in needed for user in node.users)):
+            needed.add(node)
+    return needed

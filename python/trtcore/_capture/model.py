@@ -1,0 +1,169 @@
+"""Brings every kind of model to one form: a module from flat tensors to flat results."""
+
+import dataclasses
+import itertools
+import os
+import sys
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx.traceback import annotate
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from trtcore._call import CallForm
+from trtcore._capture.space import ShapeSpace
+from trtcore._errors import InputError, UnsupportedError, is_library_file, warn
+from trtcore._input import Input
+from trtcore._structure import Structure, describe, match
+
+SOURCE_KEY = "trtcore_source"
+
+
+class FlatModel(torch.nn.Module):
+    """Calls the model as `form` says. After a call, `result` has the structure of what it returned."""
+
+    # How the names of the model's submodules and buffers begin here.
+    PREFIX = "model"
+
+    def __init__(self, function: Callable[..., Any], form: CallForm) -> None:
+        super().__init__()
+        owner = function if isinstance(function, torch.nn.Module) else getattr(function, "__self__", None)
+        self.model = owner if isinstance(owner, torch.nn.Module) else None
+        self._function = None if function is self.model else function
+        self.form = form
+        # In an object of its own, since export undoes changes to attributes and their containers.
+        self._last = types.SimpleNamespace()
+
+    @property
+    def result(self) -> Structure:
+        return self._last.result
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        args, kwargs = self.form.unflatten(tensors)
+        with _SourceLines():
+            returned = (self._function or self.model)(*args, **kwargs)  # type: ignore[misc]
+        self._warn_of_changed_containers([*args, *kwargs.values()], tensors)
+        leaves: list[tuple[str, Any]] = []
+        self._last.result = describe(returned, "output", leaves)
+        return tuple(leaf for _, leaf in leaves)
+
+    def call_eagerly(self, tensors: list[torch.Tensor]) -> Any:
+        args, kwargs = self.form.unflatten(tensors)
+        return (self._function or self.model)(*args, **kwargs)  # type: ignore[misc]
+
+    def _warn_of_changed_containers(self, values: list[Any], tensors: tuple[torch.Tensor, ...]) -> None:
+        for name, value in zip(self.form.given, values, strict=True):
+            found: list[torch.Tensor] = []
+            try:
+                match(self.form.arguments[name], value, name, found)
+                if {id(each) for each in found} <= {id(each) for each in tensors}:
+                    continue
+            except InputError:
+                pass
+            warn(f"the model assigns to items of its argument '{name}'; the compiled module leaves them as they were")
+
+
+class _SourceLines(TorchFunctionMode):
+    """Marks each traced operator with the innermost line of the user's that led to it."""
+
+    def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frame: Any = sys._getframe(1)
+        chosen = frame
+        while frame is not None and frame.f_code is not FlatModel.forward.__code__:
+            if not is_library_file(frame.f_code.co_filename):
+                chosen = frame
+                break
+            frame = frame.f_back
+        with annotate({SOURCE_KEY: f"{chosen.f_code.co_filename}:{chosen.f_lineno}"}):
+            return func(*args, **(kwargs or {}))
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A model with the call to compile it for. `device` is where it is traced and run eagerly."""
+
+    flat: FlatModel
+    space: ShapeSpace
+    device: torch.device
+
+    @classmethod
+    def of(cls, model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> "Subject":
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise InputError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
+        if isinstance(model, str | os.PathLike):
+            model = _load(os.fspath(model))
+        if isinstance(model, torch.export.ExportedProgram):
+            if inputs is None and kwargs is None:
+                inputs, kwargs = _own_inputs(model)
+            model = model.module()
+        if not callable(model) or isinstance(model, type):
+            raise InputError(f"model must be a module, a function or an ExportedProgram, not {type(model).__name__}")
+        if inputs is None and kwargs is None:
+            raise InputError("compile needs example inputs: trtcore.compile(model, (x,)), or kwargs={...}")
+
+        args = () if inputs is None else inputs if type(inputs) in (tuple, list) else (inputs,)
+        function = model.forward if isinstance(model, torch.nn.Module) else model
+        form, leaves = CallForm.of(function, args, kwargs or {})
+        flat, space = FlatModel(model, form), ShapeSpace.of(leaves)
+        examples = (spec.example for spec in space.specs if spec.example is not None)
+        first = next(itertools.chain(flat.parameters(), flat.buffers(), examples), None)
+        if first is not None and first.is_meta:
+            raise InputError("the model's weights are on the meta device; load them before compiling")
+        return cls(flat, space, torch.device("cpu") if first is None else first.device)
+
+    def attributes(self) -> dict[str, Any]:
+        """What pipelines read from a model."""
+        model: Any = self.flat.model
+        tensors = itertools.chain(self.flat.parameters(), self.flat.buffers(), self.space.specs)
+        dtype = next((each.dtype for each in tensors if each.dtype.is_floating_point), torch.float32)  # type: ignore[attr-defined]
+        return {"dtype": dtype} | ({"config": model.config} if hasattr(model, "config") else {})
+
+
+def _load(path: str) -> Any:
+    if not os.path.isfile(path):
+        raise InputError(f"there is no model file '{path}'")
+    if not path.lower().endswith(".pt2"):
+        raise UnsupportedError(f"'{path}' is not a .pt2 file from torch.export.save; load the model and pass that")
+    try:
+        return torch.export.load(path)
+    except Exception as error:
+        raise InputError(f"'{path}' does not load as an exported program: {error}") from error
+
+
+def _own_inputs(program: torch.export.ExportedProgram) -> tuple[Any, Any]:
+    """The program's example inputs, with its dynamic sizes as ranges."""
+    if program.example_inputs is None:
+        raise InputError("this ExportedProgram holds no example inputs; pass inputs")
+    leaves, tree = tree_flatten(program.example_inputs)
+    nodes = program.graph.find_nodes(op="placeholder")
+    specs = program.graph_signature.input_specs
+    given = [node for node, spec in zip(nodes, specs, strict=True) if spec.kind.name == "USER_INPUT"]
+    for index, (leaf, node) in enumerate(zip(leaves, given, strict=True)):
+        if not isinstance(leaf, torch.Tensor):
+            continue
+        sizes = [size.node.expr if isinstance(size, torch.SymInt) else size for size in node.meta["val"].shape]
+        ranges = [_range(program, node.name, size) for size in sizes]
+        leaves[index] = Input(
+            min_shape=[low for low, _ in ranges],
+            max_shape=[high for _, high in ranges],
+            example=leaf,
+            names=[None if isinstance(size, int) else str(size) for size in sizes],
+        )
+    return tree_unflatten(leaves, tree)
+
+
+def _range(program: torch.export.ExportedProgram, name: str, size: Any) -> tuple[int, int]:
+    if isinstance(size, int) or size.is_number:
+        return int(size), int(size)
+    ranges = {symbol: program.range_constraints[symbol] for symbol in size.free_symbols}
+    if not all(each.upper.is_Integer for each in ranges.values()):
+        raise InputError(
+            f"a size of input '{name}' has no upper bound, and TensorRT needs one. Export with Dim(..., max=...), "
+            "or pass trtcore.Input(min_shape=..., opt_shape=..., max_shape=...) as inputs."
+        )
+    # Export records a lower bound of 1 as 2, and its own module accepts 1 for it.
+    low = size.subs({symbol: 1 if each.lower <= 2 else each.lower for symbol, each in ranges.items()})
+    return int(low), int(size.subs({symbol: each.upper for symbol, each in ranges.items()}))

@@ -1,0 +1,76 @@
+"""Prepares a captured graph for lowering: no dead code, constants folded, results that the caller can own."""
+
+from collections.abc import Set
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+from torch.utils._pytree import tree_leaves
+
+from trtcore._capture.export import Capture
+from trtcore._capture.nodes import is_random, op_name
+from trtcore._capture.selection import Selection
+
+aten = torch.ops.aten
+
+# Folding may make a constant this large, or as large as what it was made from.
+_SMALL_CONSTANT = 1 << 18
+# Engines cannot raise, and the metadata was checked while tracing.
+_DROPPED = (aten._assert_tensor_metadata.default, aten._assert_async.default, aten._assert_async.msg)
+_SIZE_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
+
+
+def simplify(capture: Capture, state: Set[str], in_torch: Selection) -> dict[Node, Any]:
+    """Changes the graph, and gives the value of each node that is the same in every call.
+
+    `state` names the buffers that some capture of this model changes, which are therefore not constant.
+    """
+    graph = capture.module.graph
+    for node in list(graph.nodes):
+        if node.target in _DROPPED or (node.target in _SIZE_ASSERTIONS and _is_guarded(capture, node.args[0])):
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+
+    constants: dict[Node, Any] = {node: value for node, (name, value) in capture.held.items() if name not in state}
+    for node in graph.nodes:
+        if node not in in_torch and _is_foldable(node, constants):
+            args, kwargs = map_arg((node.args, node.kwargs), constants.__getitem__)
+            with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                constants[node] = node.target(*args, **kwargs)
+    _copy_borrowed_results(graph, constants)
+    return {node: value for node, value in constants.items() if any(user not in constants for user in node.users)}
+
+
+def _is_guarded(capture: Capture, condition: Any) -> bool:
+    """Whether an assertion is about input sizes only, so that the signature's guards make it."""
+    return not isinstance(condition, Node) or capture.translator.size(condition.meta["val"]) is not None
+
+
+def _is_foldable(node: Node, constants: dict[Node, Any]) -> bool:
+    if node.op != "call_function" or not all(each in constants for each in node.all_input_nodes):
+        return False
+    name = op_name(node.target)
+    if name == "getitem":
+        return True
+    if not name.startswith(("aten.", "prims.")) or name.startswith("aten.empty") or is_random(node):
+        return False
+    results = tree_leaves(node.meta.get("val"))
+    if not all(isinstance(each, torch.Tensor) and isinstance(each.numel(), int) for each in results):
+        return False
+    sources = tree_leaves([constants[each] for each in node.all_input_nodes])
+    return sum(each.numel() for each in results) <= max(_SMALL_CONSTANT, sum(each.numel() for each in sources))
+
+
+def _copy_borrowed_results(graph: torch.fx.Graph, constants: dict[Node, Any]) -> None:
+    output = graph.output_node()
+
+    def owned(result: Any) -> Any:
+        if not isinstance(result, Node) or not (result.op == "placeholder" or result in constants):
+            return result
+        with graph.inserting_before(output):
+            copy = graph.call_function(aten.clone.default, (result,))
+        copy.meta = dict(result.meta)
+        return copy
+
+    output.args = (map_aggregate(output.args[0], owned),)

@@ -1,0 +1,141 @@
+"""The way of a model, from capture to a verified module."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from trtcore import _tensorrt
+from trtcore._build.assembly import Assembly, EnginePart, engine_part
+from trtcore._build.engine import BuildSettings
+from trtcore._build.plan import engine_bytes, make_plan
+from trtcore._capture.coverage import Coverage, Variant, cover, variant_at
+from trtcore._capture.export import Capture, CaptureError, capture
+from trtcore._capture.lowering import Lowered
+from trtcore._capture.model import Subject
+from trtcore._capture.selection import Selection
+from trtcore._capture.space import Point, ShapeSpace
+from trtcore._errors import InputError, UnsupportedError, warn
+from trtcore._module import CompiledModule
+from trtcore._options import Options, place
+from trtcore._progress import Step, log
+from trtcore._report import Report
+from trtcore._runtime.program import Program, describe_tensors
+from trtcore._runtime.signature import Signature, parsed
+from trtcore._verify import verify
+
+_MOST_FALLBACKS_LISTED = 20
+
+
+class Compilation:
+    def __init__(self, subject: Subject, options: Options, step: Step) -> None:
+        self._subject = subject
+        self._options = options
+        self._step = step
+        self._placement = place(options.device, options.executor, subject.device)
+        self._in_torch = Selection(options.run_in_torch, subject.flat.model)
+        self._tensorrt = _tensorrt.find()
+        self._tensorrt.check_target(options.target)
+        self._settings = BuildSettings(
+            options.target or self._tensorrt.default_target(self._placement.device),
+            options.optimization_level,
+            options.workspace_bytes,
+            tf32=torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+        )
+        self._report = Report(self._placement.executor, self._tensorrt.name)
+        # The compiled module's own copies of the buffers that calls change.
+        self._state: dict[str, torch.Tensor] = {}
+
+    def explanation(self) -> Report:
+        for variant in self._cover().variants:
+            lowered = self._lower(variant)
+            parts = [engine_part(lowered, each, self._options) for each in lowered.segments if each.engine]
+            self._report.engines += [part.info(None) for part in parts]
+        return self._report
+
+    def module(self) -> CompiledModule:
+        coverage = self._cover()
+        programs = [self._build(variant) for variant in coverage.variants]
+        space, device = coverage.space, self._placement.device
+        entry = Signature(space.bindings, symbols=space.symbols, cast_inputs=self._options.cast_inputs)
+        fast = CompiledModule(
+            self._subject.flat.form,
+            entry.text(self._placement),
+            programs,
+            self._report,
+            self._subject.attributes() | {"device": device},
+            self._recapture if coverage.unfinished else None,
+        )
+        if self._options.verify:
+            self._verify(fast, coverage, programs)
+        if coverage.unfinished:
+            # Later captures must see the model as it is now.
+            self._subject, self._step = copy.deepcopy(self._subject), log.info
+        if self._placement.executor == "reference" and self._options.executor == "auto":
+            warn(
+                "there is no GPU, so the engines were built but results come from the slow reference executor. "
+                "Pass executor='reference' to silence this."
+            )
+        return fast
+
+    def _capture(self, space: ShapeSpace, point: Point) -> Capture:
+        self._step(f"Capturing the model for shapes {space.shapes(point)}")
+        return capture(dataclasses.replace(self._subject, space=space), point, self._in_torch)
+
+    def _cover(self) -> Coverage:
+        coverage = cover(self._subject.space, self._capture)
+        self._subject = dataclasses.replace(self._subject, space=coverage.space)
+        for variant in coverage.variants:
+            for name, value in _changed_buffers(variant.capture).items():
+                self._state[name] = value.to(self._placement.device, copy=True)
+        return coverage
+
+    def _lower(self, variant: Variant) -> Lowered:
+        self._step("Converting")
+        lowered = Lowered(variant, self._state.keys(), self._in_torch, self._tensorrt.limits(self._settings.target))
+        # Another capture of the same model repeats the fallbacks of the first.
+        listed = set(self._report.fallbacks)
+        self._report.fallbacks += [each for each in lowered.fallbacks() if each not in listed]
+        return lowered
+
+    def _build(self, variant: Variant) -> Program:
+        lowered = self._lower(variant)
+        refused = [each for each in lowered.fallbacks() if not each.reason.startswith("run_in_torch")]
+        if refused and not self._options.fallback:
+            listed = "".join(f"\n  {each}" for each in refused[:_MOST_FALLBACKS_LISTED])
+            raise UnsupportedError(
+                f"fallback=False, but {len(refused)} of the model's operators cannot run in TensorRT "
+                f"(trtcore.explain lists them all):{listed}"
+            )
+        return Assembly(lowered, self._options, self._placement, self._state).program(self._plan)
+
+    def _plan(self, part: EnginePart) -> torch.Tensor:
+        self._step(f"Building engine {len(self._report.engines)} ({len(part.network.layers)} layers)")
+        plan = make_plan(self._tensorrt, part.network, self._settings, self._placement.device)
+        self._report.engines.append(part.info(engine_bytes(plan).size))
+        return plan
+
+    def _verify(self, fast: CompiledModule, coverage: Coverage, programs: Sequence[Program]) -> None:
+        for point in coverage.trials:
+            shapes = coverage.space.shapes(point)
+            self._step(f"Verifying for shapes {shapes}")
+            call = [(binding.dtype, shape) for binding, shape in zip(coverage.space.bindings, shapes, strict=True)]
+            index = next(index for index, each in enumerate(programs) if parsed(each.signature).accepts(call))
+            verify(fast, self._subject, coverage.variants[index].capture, point, list(self._state.values()))
+
+    def _recapture(self, tensors: Sequence[torch.Tensor]) -> Program:
+        space = self._subject.space
+        with torch.inference_mode(False):
+            try:
+                late = self._capture(space, space.point_of(tensors))
+            except CaptureError as error:
+                shapes = [shape for _, shape in describe_tensors(tensors)]
+                raise InputError(f"the model does not work for the shapes {shapes}: {error}") from error
+            for name in _changed_buffers(late).keys() - self._state.keys():
+                raise UnsupportedError(f"at these sizes the model changes '{name}', which other sizes have baked in")
+            return self._build(variant_at(space, late))
+
+
+def _changed_buffers(capture: Capture) -> dict[str, torch.Tensor]:
+    return dict(capture.held[node] for node in capture.mutated if node in capture.held)

@@ -1,0 +1,113 @@
+"""A converted network in a form that can be stored, built by any TensorRT, and run by the reference executor."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from trtcore import _C
+from trtcore._runtime.signature import Binding, Symbol
+from trtcore._sizes import evaluate
+
+# In a layer's inputs, an optional one that is not given.
+ABSENT = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """The kinds and their attributes are those of csrc/network/layers.h. A constant names its weights."""
+
+    kind: str
+    inputs: list[int]
+    outputs: list[int]
+    # The dtype of the first output.
+    dtype: str
+    attributes: dict[str, Any]
+    origin: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An input or output of the network, with its smallest, optimal and largest shapes."""
+
+    tensor: int
+    name: str
+    dtype: str
+    smallest: list[int]
+    optimal: list[list[int]]
+    largest: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    layers: list[Layer]
+    inputs: list[Port]
+    outputs: list[Port]
+    # The raw bytes of each constant.
+    weights: dict[str, np.ndarray]
+
+    @classmethod
+    def of(
+        cls, core: Any, inputs: Sequence[Binding], outputs: Sequence[Binding], symbols: Sequence[Symbol]
+    ) -> "Network":
+        """Takes over a network from the C++ core. The bindings are those of its inputs and outputs."""
+        types = core.tensors
+        layers, weights, names = [], {}, dict[tuple[int, int], str]()
+        for layer in core.layers:
+            attributes = layer.attributes
+            if (data := layer.weights) is not None:
+                attributes["weights"] = names.setdefault((data.ctypes.data, data.size), str(len(names)))
+                weights[attributes["weights"]] = data
+            dtype = types[layer.outputs[0]].dtype
+            layers.append(Layer(layer.kind, layer.inputs, layer.outputs, dtype, attributes, layer.origin))
+        return cls(
+            layers,
+            [_port(tensor, binding, symbols) for tensor, binding in zip(core.inputs, inputs, strict=True)],
+            [_port(tensor, binding, symbols) for tensor, binding in zip(core.outputs, outputs, strict=True)],
+            weights,
+        )
+
+    def serialize(self) -> tuple[bytes, bytes]:
+        """The layers as JSON, and the weights as safetensors."""
+        parts = {name: [vars(each) for each in getattr(self, name)] for name in ("layers", "inputs", "outputs")}
+        return json.dumps(parts, separators=(",", ":")).encode(), safetensors.numpy.save(self.weights)
+
+    @classmethod
+    def deserialize(cls, description: bytes, weights: bytes) -> "Network":
+        parts = json.loads(description)
+        return cls(
+            [Layer(**layer) for layer in parts["layers"]],
+            [Port(**port) for port in parts["inputs"]],
+            [Port(**port) for port in parts["outputs"]],
+            safetensors.numpy.load(weights),
+        )
+
+
+def _port(tensor: int, binding: Binding, symbols: Sequence[Symbol]) -> Port:
+    def shape_at(values: Sequence[int]) -> list[int]:
+        point = {symbol.name: value for symbol, value in zip(symbols, values, strict=True)}
+        return [evaluate(size, point) for size in binding.shape]
+
+    smallest, largest = shape_at([each.low for each in symbols]), shape_at([each.high for each in symbols])
+    optimal = [shape_at(profile) for profile in zip(*(each.optimal for each in symbols), strict=True)] or [largest]
+    for axis, size in enumerate(binding.shape):
+        if not _grows_with_symbols(size, symbols):
+            low, high = _C.size_bounds(size, {each.name: (each.low, each.high) for each in symbols})
+            smallest[axis], largest[axis] = max(low, 0), high
+    return Port(tensor, binding.name, binding.dtype, smallest, optimal, largest)
+
+
+def _grows_with_symbols(size: int | str, symbols: Sequence[Symbol]) -> bool:
+    """Whether the ends of the symbols' ranges give the ends of the size's. They do not for a remainder."""
+    if isinstance(size, int) or "-" not in size:
+        return True
+    for corner in ({each.name: each.low for each in symbols}, {each.name: each.high for each in symbols}):
+        for symbol in symbols:
+            steps = range(symbol.low, min(symbol.high, symbol.low + 1024) + 1)
+            values = [evaluate(size, corner | {symbol.name: step}) for step in steps]
+            if values != sorted(values):
+                return False
+    return True

@@ -1,0 +1,31 @@
+"""Tells what a compile is doing: always to `logging`, and to the terminal if there is one."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+log = logging.getLogger("trtcore")
+log.addHandler(logging.NullHandler())
+
+Step = Callable[[str], None]
+
+
+@contextlib.contextmanager
+def progress(wanted: bool) -> Iterator[Step]:
+    """Gives a function that announces the next step. The display erases itself at the end."""
+    if not (wanted and sys.stderr is not None and sys.stderr.isatty()):
+        yield log.info
+        return
+    columns = SpinnerColumn(), TextColumn("trtcore: {task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
+        task = display.add_task("Starting", total=None)
+
+        def step(description: str) -> None:
+            log.info(description)
+            display.update(task, description=description, refresh=True)
+
+        yield step

@@ -1,0 +1,1 @@
+"""The reference executor, which runs a network layer by layer on the CPU."""

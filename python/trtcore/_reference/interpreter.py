@@ -1,0 +1,37 @@
+"""Runs a network layer by layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from trtcore._dtypes import torch_dtype
+from trtcore._network import ABSENT, Layer, Network
+from trtcore._reference import layers
+
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+def run_network(network: Network, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    values: dict[int, Any] = {port.tensor: tensor for port, tensor in zip(network.inputs, inputs, strict=True)}
+    values[ABSENT] = None
+    last_reader = {tensor: layer for layer in network.layers for tensor in layer.inputs}
+    for layer in network.layers:
+        results = _run_layer(network, layer, [values[tensor] for tensor in layer.inputs])
+        values.update(zip(layer.outputs, results, strict=True))
+        for tensor in {*layer.inputs} - {ABSENT}:
+            if last_reader[tensor] is layer:
+                del values[tensor]
+    return [values[port.tensor] for port in network.outputs]
+
+
+def _run_layer(network: Network, layer: Layer, inputs: list[Any]) -> list[torch.Tensor]:
+    dtype = torch_dtype(layer.dtype)
+    if layer.kind == "constant":
+        data, shape = network.weights[layer.attributes["weights"]], layer.attributes["shape"]
+        return [torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.zeros(shape, dtype=dtype)]
+    # A layer of a half type computes in float32 and rounds once.
+    widened = [x.float() if x is not None and x.dtype in _HALF_TYPES else x for x in inputs]
+    result = getattr(layers, layer.kind)(*widened, **layer.attributes)
+    first, *others = result if isinstance(result, tuple) else (result,)
+    return [first.to(dtype), *others]

@@ -1,0 +1,33 @@
+"""Completes the C++ operators with what only Python can register: tracing rules and drivers."""
+
+from collections.abc import Sequence
+
+import torch
+
+from trtcore import _C
+from trtcore._reference.driver import ReferenceDriver
+from trtcore._runtime.signature import parsed, solve, zeros
+from trtcore._runtime.tensorrt_driver import TensorRTDriver
+
+execute = torch.ops.trtcore.execute.default
+check = torch.ops.trtcore.check.default
+torch.fx.node.has_side_effect(check)
+
+
+def _fake_execute(
+    plan: torch.Tensor, signature: str, inputs: Sequence[torch.Tensor], sizes: Sequence[int]
+) -> list[torch.Tensor]:
+    call = parsed(signature)
+    symbols = solve(signature, [tensor.shape for tensor in inputs]) | dict(zip(call.passed, sizes, strict=True))
+    return [zeros(output, symbols, call.device) for output in call.outputs]
+
+
+_library = torch.library.Library("trtcore", "FRAGMENT")
+torch.library.register_fake(execute, _fake_execute, lib=_library)
+torch.library.register_fake(check, lambda anchor, signature, inputs: None, lib=_library)
+# Results never require grad.
+for _name in ("execute", "check"):
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+
+_C.register_driver("tensorrt", TensorRTDriver)
+_C.register_driver("reference", ReferenceDriver)

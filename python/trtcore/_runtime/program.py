@@ -1,0 +1,69 @@
+"""A program: engines, and the PyTorch operators between them, for one capture of a model."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from trtcore._dtypes import dtype_name
+from trtcore._errors import restoring
+from trtcore._runtime.operators import execute
+from trtcore._runtime.signature import parsed, zeros
+from trtcore._structure import Structure
+
+
+class Program(torch.nn.Module):
+    """`graph` maps the call's flat tensors to the leaves of `result`. `signature` says which calls it takes."""
+
+    def __init__(self, graph: torch.fx.GraphModule, signature: str, result: Structure) -> None:
+        super().__init__()
+        self.graph = graph
+        self.signature = signature
+        self.result = result
+        self._device_type = torch.device(parsed(signature).device).type
+        engines = self._engine_nodes()
+        # A program that is one engine is one operator call, without the graph around it.
+        self._whole = None
+        if len(engines) == 1 and engines[0].args[1] == signature:
+            results: Any = graph.graph.output_node().args[0]
+            self._whole = getattr(graph, engines[0].args[0].target), [each.args[1] for each in results]
+
+    def _engine_nodes(self) -> list[Any]:
+        return self.graph.graph.find_nodes(op="call_function", target=execute)
+
+    def run(self, tensors: list[torch.Tensor]) -> Sequence[Any]:
+        if self._whole is not None:
+            plan, picks = self._whole
+            outputs = execute(plan, self.signature, tensors, ())
+            return [outputs[pick] for pick in picks]
+        # The types at every boundary are the captured graph's, whatever mode the caller is in.
+        with torch.no_grad(), torch.autocast(self._device_type, enabled=False):
+            return self.graph.forward(*tensors)
+
+    def warm_up(self) -> None:
+        """Runs each engine on zeros, once for each profile. No state changes."""
+        for node in self._engine_nodes():
+            plan, text = getattr(self.graph, node.args[0].target), node.args[1]
+            call = parsed(text)
+            for symbols in call.optimal:
+                inputs = [zeros(binding, symbols, call.device) for binding in call.inputs]
+                with restoring():
+                    execute(plan, text, inputs, [symbols[name] for name in call.passed])
+
+
+def describe_tensors(tensors: Sequence[torch.Tensor]) -> list[tuple[str, list[int]]]:
+    """What a signature checks."""
+    return [(dtype_name(tensor.dtype), list(tensor.shape)) for tensor in tensors]
+
+
+@contextlib.contextmanager
+def preserving(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Puts the tensors' values back afterwards."""
+    saved = [tensor.detach().clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for tensor, value in zip(tensors, saved, strict=True):
+                tensor.copy_(value)

@@ -1,0 +1,96 @@
+"""Writes the text form of a signature, which the C++ runtime reads."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from trtcore import _C
+from trtcore._options import Placement
+from trtcore._sizes import Size, evaluate
+
+_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """An input or output. `bound` is False for one that the engine does not have."""
+
+    name: str
+    dtype: str
+    shape: Sequence[Size]
+    bound: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Symbol:
+    """A size that changes between calls, with the size that each profile is tuned for."""
+
+    name: str
+    low: int
+    high: int
+    optimal: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """The parts are those of `Signature` in csrc/runtime/signature.h."""
+
+    inputs: Sequence[Binding]
+    outputs: Sequence[Binding] = ()
+    symbols: Sequence[Symbol] = ()
+    passed: Sequence[str] = ()
+    rulers: Sequence[Binding] = ()
+    guards: Sequence[Size] = ()
+    cast_inputs: bool = False
+    cuda_graphs: bool = True
+
+    def text(self, placement: Placement) -> str:
+        device = placement.device
+        lines: list[Sequence[object]] = [
+            ("trtcore", _VERSION),
+            ("device", "cpu") if device.type == "cpu" else ("device", device.type, device.index),
+            ("driver", placement.executor),
+            ("cuda_graphs", int(self.cuda_graphs)),
+            ("cast_inputs", int(self.cast_inputs)),
+            *(("symbol", each.name, each.low, each.high, *each.optimal) for each in self.symbols),
+            *(("passed", name) for name in self.passed),
+            *(("guard", guard) for guard in self.guards),
+        ]
+        for key, bindings in (("input", self.inputs), ("ruler", self.rulers), ("output", self.outputs)):
+            lines += [(key, each.dtype, int(each.bound), len(each.shape), *each.shape, each.name) for each in bindings]
+        return "\n".join(" ".join(map(str, line)) for line in lines)
+
+    def describe(self, binding: Binding) -> str:
+        """Such as "float16[1..8, 3, 224, 224]"."""
+        ranges = {symbol.name: (symbol.low, symbol.high) for symbol in self.symbols}
+        bounds = (_C.size_bounds(size, ranges) for size in binding.shape)
+        return f"{binding.dtype}[{', '.join(str(a) if a == b else f'{a}..{b}' for a, b in bounds)}]"
+
+
+def printable(name: str) -> str:
+    """A name that fits on one line of a signature, and that TensorRT takes."""
+    return name.encode("unicode_escape").decode().strip() or "_"
+
+
+@functools.lru_cache(maxsize=1024)
+def parsed(text: str) -> Any:
+    """The C++ form of a signature."""
+    return _C.Signature(text)
+
+
+def solve(text: str, shapes: Sequence[Any]) -> dict[str, Any]:
+    """The symbols that the inputs' shapes give. Sizes may be ints, SymInts or FX proxies."""
+    symbols = {}
+    for name, (index, axis, scale, offset) in parsed(text).sources.items():
+        size = shapes[index][axis]
+        symbols[name] = size if (scale, offset) == (1, 0) else (size - offset) // scale
+    return symbols
+
+
+def zeros(binding: Any, symbols: dict[str, Any], device: torch.device | str) -> torch.Tensor:
+    """A tensor that fits the binding."""
+    shape = [evaluate(size, symbols) for size in binding.shape]
+    return torch.zeros(shape, dtype=getattr(torch, binding.dtype), device=device)

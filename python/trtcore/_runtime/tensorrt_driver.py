@@ -1,0 +1,120 @@
+"""The runtime's driver on NVIDIA's Python bindings. A call that replays a CUDA graph does not reach it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from trtcore import _tensorrt
+from trtcore._errors import Error, LoadError
+
+# A tensor's name in the engine, its shape and its address.
+Buffer = tuple[str, list[int], int]
+
+
+def _error_recorder(api: Any) -> Any:
+    class Recorder(api.IErrorRecorder):
+        def __init__(self) -> None:
+            api.IErrorRecorder.__init__(self)
+            self.errors: list[tuple[Any, str]] = []
+
+        def report_error(self, code: Any, description: str) -> bool:
+            self.errors.append((code, description))
+            return False
+
+        def num_errors(self) -> int:
+            return len(self.errors)
+
+        def get_error_code(self, index: int) -> Any:
+            return self.errors[index][0]
+
+        def get_error_desc(self, index: int) -> str:
+            return self.errors[index][1]
+
+        def has_overflowed(self) -> bool:
+            return False
+
+        def clear(self) -> None:
+            self.errors.clear()
+
+    return Recorder()
+
+
+class TensorRTDriver:
+    def __init__(self, sections: Sequence[memoryview], signature: Any) -> None:
+        about, engine, _, _ = sections
+        self.tensorrt = _tensorrt.find()
+        self._device = signature.device
+        self._built_by = json.loads(bytes(about))["builder"]
+        self._recorder = _error_recorder(self.tensorrt.api)
+        self._runtime = self.tensorrt.api.Runtime(self.tensorrt.runtime_logger)
+        self._runtime.error_recorder = self._recorder
+        self.engine = self._runtime.deserialize_cuda_engine(engine)
+        self._require_loaded(self.engine)
+
+    def __del__(self) -> None:
+        # TensorRT wants an engine destroyed before its runtime, and both before their recorder.
+        self.engine = None
+        self._runtime = None
+
+    def create_context(self, profile: int, use: Any, stream: int) -> "_Context":
+        context, config = self.tensorrt.create_context(self.engine, use)
+        self._require_loaded(context)
+        if profile > 0:
+            self.require(context.set_optimization_profile_async(profile, stream), "select a profile")
+        return _Context(self, context, config, self.engine.get_device_memory_size_for_profile_v2(profile))
+
+    def _take_errors(self) -> str:
+        reasons = "; ".join(description for _, description in self._recorder.errors) or "it gave no reason"
+        self._recorder.clear()
+        if "out of memory" in reasons.lower() or "OutOfMemory" in reasons:
+            raise torch.OutOfMemoryError(f"TensorRT ran out of GPU memory: {reasons}")
+        return reasons
+
+    def _require_loaded(self, loaded: Any) -> None:
+        if loaded is not None:
+            return
+        reasons = self._take_errors()
+        gpu = torch.cuda.get_device_properties(self._device)
+        raise LoadError(
+            f"{self.tensorrt.name} refuses to run this engine (built by {self._built_by}) on {gpu.name}, compute "
+            f"capability {gpu.major}.{gpu.minor}: {reasons}. Compile again on this machine with a TensorRT that "
+            f"supports the GPU: {_tensorrt.INSTALL_HINT}."
+        )
+
+    def require(self, succeeded: bool, action: str) -> None:
+        if not succeeded:
+            raise Error(f"TensorRT failed to {action}: {self._take_errors()}")
+
+
+class _Context:
+    def __init__(self, driver: TensorRTDriver, context: Any, config: Any, scratch_bytes: int) -> None:
+        self._context = context
+        self._config = config
+        self._driver = driver
+        self._scratch_bytes = scratch_bytes
+
+    def __del__(self) -> None:
+        self._context = None
+        self._config = None
+
+    def scratch_bytes(self) -> int:
+        return self._scratch_bytes
+
+    def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scratch: int) -> list[list[int]]:
+        context, require = self._context, self._driver.require
+        context.set_device_memory(scratch, self._scratch_bytes)
+        for name, shape, _ in inputs:
+            require(context.set_input_shape(name, shape), "take the shape of an input")
+        for name, _, address in (*inputs, *outputs):
+            require(context.set_tensor_address(name, address), "take the address of a tensor")
+        shapes = [context.get_tensor_shape(name) for name, _, _ in outputs]
+        require(all(shape.__len__() >= 0 for shape in shapes), "work out the shapes of the outputs")
+        return [list(shape) for shape in shapes]
+
+    def enqueue(self, stream: int) -> None:
+        self._driver.require(self._context.execute_async_v3(stream), "run the engine")
+
+    def capturable(self, stream: int) -> bool:
+        return self._driver.tensorrt.capturable(self._context, stream)

@@ -1,0 +1,138 @@
+"""Finds TensorRT. Every difference between TensorRT-RTX and classic TensorRT is in this file."""
+
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from trtcore import _C
+from trtcore._errors import BuildError, InputError
+
+_DTYPES = {
+    "bool": "BOOL",
+    "uint8": "UINT8",
+    "int8": "INT8",
+    "int32": "INT32",
+    "int64": "INT64",
+    "float16": "HALF",
+    "bfloat16": "BF16",
+    "float32": "FLOAT",
+}
+# Layers that some releases lack, with the method that adds each.
+_LATER_LAYERS = {"attention": "add_attention", "cumulative": "add_cumulative"}
+_FIRST_WITH_BFLOAT16 = 80
+INSTALL_HINT = (
+    "pip install 'tensorrt-rtx>=1.6.1,<1.7' for RTX GPUs (Turing or later), or 'tensorrt>=10.3' for data-centre "
+    "GPUs and Jetson"
+)
+
+
+class TensorRT:
+    """One of NVIDIA's two Python modules, as `api`."""
+
+    def __init__(self, api: Any) -> None:
+        self.api = api
+        self.is_rtx = hasattr(api, "ComputeCapability")
+        self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {api.__version__}"
+        # Runtimes log from threads of their own, which must not wait for the GIL, so their logger is not a
+        # Python one. TensorRT also keeps the first logger it sees for good; this runtime makes it this one.
+        self.runtime_logger = api.Logger(api.Logger.INTERNAL_ERROR)
+        self._first_runtime = api.Runtime(self.runtime_logger)
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.api.DataType, _DTYPES[name])
+
+    def limits(self, target: Sequence[int]) -> Any:
+        """What this release lacks when it builds for these compute capabilities."""
+        layers = {kind for kind, method in _LATER_LAYERS.items() if not hasattr(self.api.INetworkDefinition, method)}
+        if not self.is_rtx:
+            layers.add("grid_sample_3d")
+        dtypes = {name for name, member in _DTYPES.items() if not hasattr(self.api.DataType, member)}
+        if any(capability < _FIRST_WITH_BFLOAT16 for capability in target):
+            dtypes.add("bfloat16")
+        return _C.Limits(self.name + "".join(f" for SM{each}" for each in sorted(target)[:1]), layers, dtypes)
+
+    def default_target(self, device: torch.device) -> tuple[int, ...]:
+        """No target gives RTX engines for Ampere and later, so only an older GPU needs one."""
+        if device.type != "cuda":
+            return ()
+        major, minor = torch.cuda.get_device_capability(device)
+        return (10 * major + minor,) if 10 * major + minor < _FIRST_WITH_BFLOAT16 else ()
+
+    def create_network(self, builder: Any) -> Any:
+        flag = None if self.is_rtx else getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        return builder.create_network(0 if flag is None else 1 << int(flag))
+
+    def configure(self, config: Any, target: Sequence[int]) -> None:
+        if hasattr(self.api.BuilderFlag, "STRICT_NANS"):
+            config.set_flag(self.api.BuilderFlag.STRICT_NANS)
+        if not self.is_rtx:
+            return
+        # Without this, a context cannot be recorded in a CUDA graph.
+        config.set_flag(self.api.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        if target:
+            config.num_compute_capabilities = len(target)
+        for index, capability in enumerate(target):
+            config.set_compute_capability(getattr(self.api.ComputeCapability, f"SM{capability}"), index)
+
+    def check_target(self, target: Sequence[int]) -> None:
+        if target and not self.is_rtx:
+            raise InputError(f"{self.name} builds for the GPU that is present only; target needs tensorrt-rtx")
+        for capability in target:
+            known = [name for name in self.api.ComputeCapability.__members__ if name.startswith("SM")]
+            if f"SM{capability}" not in known:
+                raise InputError(f"{self.name} has no target SM{capability}; it has {', '.join(known)}")
+
+    def add_normalization(self, network: Any, *arguments: Any) -> Any:
+        return getattr(network, "add_normalization_v2", network.add_normalization)(*arguments)
+
+    def add_attention(self, network: Any, query: Any, key: Any, value: Any, causal: bool) -> Any:
+        softmax = self.api.AttentionNormalizationOp.SOFTMAX
+        if not hasattr(network, "add_attention_v2"):
+            return network.add_attention(query, key, value, softmax, causal)
+        kinds = self.api.CausalMaskKind
+        return network.add_attention_v2(query, key, value, softmax, kinds.UPPER_LEFT if causal else kinds.NONE)
+
+    def create_context(self, engine: Any, use: Any) -> tuple[Any, Any]:
+        """A context whose memory the caller provides, and an object that must outlive it."""
+        user_managed = self.api.ExecutionContextAllocationStrategy.USER_MANAGED
+        if not self.is_rtx:
+            return engine.create_execution_context(user_managed), None
+        config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(user_managed)
+        if use == _C.Use.STAGED:
+            config.cuda_graph_strategy = self.api.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        if use == _C.Use.CAPTURED:
+            # By default RTX swaps the kernels of a dynamic engine in the background.
+            strategies = self.api.DynamicShapesKernelSpecializationStrategy
+            config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+        return engine.create_execution_context(config), config
+
+    def capturable(self, context: Any, stream: int) -> bool:
+        return not self.is_rtx or bool(context.is_stream_capturable(stream))
+
+
+def find() -> TensorRT:
+    """The module that TRTCORE_TENSORRT names; else classic TensorRT if it imports and there is a GPU; else RTX."""
+    chosen = os.environ.get("TRTCORE_TENSORRT")
+    failures = []
+    for name in [chosen] if chosen else ["tensorrt"] * torch.cuda.is_available() + ["tensorrt_rtx"]:
+        try:
+            return _load(name)
+        except (ImportError, OSError) as error:
+            failures.append(f"{name}: {error}")
+    named = f" TRTCORE_TENSORRT is '{chosen}'." if chosen else ""
+    raise BuildError(f"TensorRT does not import ({'; '.join(failures)}).{named} Install it: {INSTALL_HINT}.")
+
+
+@functools.cache
+def _load(name: str) -> TensorRT:
+    api = importlib.import_module(name)
+    if not hasattr(api, "Builder"):
+        raise ImportError("it is not a TensorRT module")
+    if not hasattr(api, "ComputeCapability") and tuple(map(int, api.__version__.split(".")[:2])) < (10, 3):
+        raise ImportError(f"version {api.__version__} is older than 10.3")
+    return TensorRT(api)
