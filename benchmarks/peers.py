@@ -1,0 +1,109 @@
+"""The ways to run a model that are compared. Each takes a model and its inputs, and returns a call."""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Call = Callable[[], torch.Tensor]
+Inputs = tuple[torch.Tensor, ...]
+
+
+def _replayed(work: Call) -> Call:
+    """A raw CUDA graph replay: no checks, no copies, and a fixed output buffer."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            work()
+    with torch.cuda.graph(graph, stream=stream):
+        output = work()
+
+    def call(keep_alive: Call = work) -> torch.Tensor:
+        graph.replay()
+        return output
+
+    return call
+
+
+def eager(model: torch.nn.Module, inputs: Inputs) -> Call:
+    return functools.partial(model, *inputs)
+
+
+def eager_graph(model: torch.nn.Module, inputs: Inputs) -> Call:
+    return _replayed(eager(model, inputs))
+
+
+def inductor(model: torch.nn.Module, inputs: Inputs) -> Call:
+    return functools.partial(torch.compile(model, mode="reduce-overhead"), *inputs)
+
+
+def _torch_tensorrt_module(model: torch.nn.Module, inputs: Inputs) -> Any:
+    import torch_tensorrt
+
+    return torch_tensorrt.dynamo.compile(torch.export.export(model, inputs), list(inputs), min_block_size=1)
+
+
+def torch_trt(model: torch.nn.Module, inputs: Inputs) -> Call:
+    return functools.partial(_torch_tensorrt_module(model, inputs), *inputs)
+
+
+def torch_trt_graph(model: torch.nn.Module, inputs: Inputs) -> Call:
+    import torch_tensorrt
+
+    module = _torch_tensorrt_module(model, inputs)
+    scope = torch_tensorrt.runtime.runtime_config(module, cuda_graph_strategy="whole_graph_capture")
+    scope.__enter__()  # for the rest of this process
+    return lambda keep_alive=scope: module(*inputs)
+
+
+def bare_engine(model: torch.nn.Module, inputs: Inputs) -> Call:
+    """torch.onnx.export, TensorRT's parser, and a raw replay."""
+    import tensorrt_rtx as trt
+
+    logger = trt.Logger(trt.Logger.ERROR)
+    builder = trt.Builder(logger)
+    network, config = builder.create_network(0), builder.create_builder_config()
+    config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+    parser = trt.OnnxParser(network, logger)
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "model.onnx"))
+        torch.onnx.export(model, inputs, path, verbose=False)
+        if not parser.parse_from_file(path):
+            raise RuntimeError(str(parser.get_error(0)))
+    runtime = trt.Runtime(logger)
+    engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(network, config))
+    settings = engine.create_runtime_config()
+    settings.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+    context = engine.create_execution_context(settings)
+    scratch = torch.empty(engine.device_memory_size_v2 + 256, dtype=torch.uint8, device="cuda")
+    context.set_device_memory(scratch.data_ptr(), scratch.numel())
+    output = torch.empty_like(model(*inputs), memory_format=torch.contiguous_format)
+    for index, tensor in enumerate((*inputs, output)):
+        context.set_tensor_address(engine.get_tensor_name(index), tensor.data_ptr())
+
+    def enqueue(keep_alive: Any = (logger, runtime, engine, settings, scratch)) -> torch.Tensor:
+        if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
+            raise RuntimeError("TensorRT did not run the engine")
+        return output
+
+    return _replayed(enqueue)
+
+
+def ours(model: torch.nn.Module, inputs: Inputs) -> Call:
+    import trtcore
+
+    return functools.partial(trtcore.compile(model, inputs), *inputs)
+
+
+PEERS: dict[str, Callable[[torch.nn.Module, Inputs], Call]] = {
+    "eager": eager,
+    "eager-graph": eager_graph,
+    "inductor": inductor,
+    "torch-trt": torch_trt,
+    "torch-trt-graph": torch_trt_graph,
+    "bare-engine": bare_engine,
+    "trtcore": ours,
+}

@@ -1,0 +1,97 @@
+#include <array>
+
+#include "runtime/engine.h"
+#include "support.h"
+
+namespace trtcore::runtime {
+namespace {
+
+constexpr const char* kSignature = R"(trtcore 1
+device cpu
+driver reference
+symbol n 1 8 2 7
+guard min(1,max(0,mul(add(n,-5),add(n,-5))))
+input float32 1 2 n 3 first input
+input int64 0 1 mul(2,n) second
+output float32 1 1 add(n,1) output)";
+
+SymbolValues check(const Ints& first, const Ints& second, DType dtype = DType::Float32) {
+  const std::array arguments{Argument{dtype, first}, Argument{DType::Int64, second}};
+  return Signature::parse(kSignature).check(arguments, {});
+}
+
+TEST(Signature, FindsSymbolsAndProfiles) {
+  EXPECT_EQ(check({4, 3}, {8}), (SymbolValues{{"n", 4}}));
+  EXPECT_EQ(Signature::parse(kSignature).profile_for({{"n", 1}}), 0);
+  EXPECT_EQ(Signature::parse(kSignature).profile_for({{"n", 6}}), 1);
+}
+
+TEST(Signature, NamesTheInputWhatWasExpectedWhatCameAndTheRemedy) {
+  EXPECT_TRUE(fails_with<InputError>([] { check({4, 3}, {8}, DType::Float16); },
+                                     {"'first input'", "float32", "float16", "cast_inputs=True"}));
+  EXPECT_TRUE(fails_with<InputError>([] { check({3}, {8}); }, {"[1..8, 3]", "[3]", "2 axes"}));
+  EXPECT_TRUE(fails_with<InputError>([] { check({9, 3}, {18}); }, {"[1..8, 3]", "[9, 3]", "max_shape"}));
+  EXPECT_TRUE(fails_with<InputError>([] { check({4, 4}, {8}); }, {"[1..8, 3]", "[4, 4]", "axis 1"}));
+  EXPECT_TRUE(fails_with<InputError>([] { check({4, 3}, {7}); }, {"'second'", "size 8", "'first input'"}));
+  EXPECT_TRUE(fails_with<InputError>([] { check({5, 3}, {10}); }, {"another path", "[5, 3]"}));
+  EXPECT_TRUE(fails_with<InputError>([] { Signature::parse(kSignature).check({}, {}); }, {"2 tensors", "got 0"}));
+}
+
+TEST(Signature, RefusesTextThatItCannotTrust) {
+  for (const char* source : {"", "other 1", "trtcore 99", "trtcore 1\nnews 1", "trtcore 1\nsymbol n 1 8 2",
+                             "trtcore 1\ninput float32 1 2 4"}) {
+    EXPECT_THROW(Signature::parse(source), LoadError) << source;
+  }
+}
+
+TEST(Plan, RoundTripsAndRefusesEveryTruncation) {
+  const std::array engine{std::byte{1}, std::byte{2}, std::byte{3}};
+  Plan plan;
+  plan.digest.assign(Plan::kDigestBytes, 'd');
+  plan.engine = engine;
+  std::vector<std::byte> bytes(plan.size());
+  plan.write(bytes);
+  EXPECT_TRUE(std::ranges::equal(Plan::parse(bytes).engine, engine));
+  EXPECT_EQ(Plan::parse(bytes).digest, plan.digest);
+  for (std::size_t size = 0; size < bytes.size(); ++size) EXPECT_THROW(Plan::parse({bytes.data(), size}), LoadError);
+}
+
+// Fills its output with the number of inputs that were bound, and claims the length that it is told to.
+struct CountingDriver : Driver, DriverContext {
+  explicit CountingDriver(std::int64_t length) : claimed_length(length) {}
+
+  std::unique_ptr<DriverContext> create_context(std::size_t /*profile*/, Use /*use*/, Stream /*stream*/) override {
+    return std::make_unique<CountingDriver>(claimed_length);
+  }
+  std::size_t scratch_bytes() override { return 0; }
+  std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
+                         void* /*scratch*/) override {
+    call = {inputs, outputs};
+    return {{claimed_length}};
+  }
+  void enqueue(Stream /*stream*/) override {
+    std::fill_n(static_cast<float*>(call.outputs[0].address), claimed_length, call.inputs.size());
+  }
+  bool capturable(Stream /*stream*/) override { return false; }
+
+  std::int64_t claimed_length;
+  Call call;
+};
+
+std::array<float, 3> run_with_claimed_length(std::int64_t length) {
+  register_driver("reference", [=](const Plan&, const Signature&) { return std::make_unique<CountingDriver>(length); });
+  Engine engine({}, std::make_shared<Signature>(Signature::parse(kSignature)), nullptr);
+  std::array<float, 6> input{};
+  std::array<float, 3> output{};
+  engine.run(std::array<void*, 2>{input.data(), nullptr}, std::array<void*, 1>{output.data()}, {{"n", 2}}, nullptr);
+  return output;
+}
+
+TEST(Engine, BindsOnlyTheInputsThatTheEngineHas) { EXPECT_EQ(run_with_claimed_length(3), (std::array{1.F, 1.F, 1.F})); }
+
+TEST(Engine, NeverRunsAnEngineThatWouldOverrunItsOutput) {
+  EXPECT_TRUE(fails_with<ExecutionError>([] { run_with_claimed_length(4); }, {"'output'", "[4]", "[3]"}));
+}
+
+}  // namespace
+}  // namespace trtcore::runtime
