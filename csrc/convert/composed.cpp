@@ -35,6 +35,24 @@ Tensor extreme_along(const std::string& operation, const Tensor& x, const Axes& 
   return may_hold_nan(x) ? select(any_along(is_nan(x), axes, keep_axes), like(x, kNaN), result) : result;
 }
 
+Tensor combined(const std::string& operation, const Tensor& a, const Tensor& b) {
+  return operation == "MIN" || operation == "MAX" ? extreme(operation, a, b) : elementwise(operation, a, b);
+}
+
+Tensor neutral(const std::string& operation, const Tensor& x) {
+  if (operation == "SUM" || operation == "PROD") return like(x, operation == "SUM" ? 0 : 1);
+  if (is_float(x.dtype)) return like(x, operation == "MAX" ? -kInfinity : kInfinity);
+  const std::int64_t largest =
+      x.dtype == DType::Int32 ? std::numeric_limits<std::int32_t>::max() : std::numeric_limits<std::int64_t>::max();
+  return like(x, operation == "MAX" ? -largest - 1 : largest);
+}
+
+Tensor delayed(const Tensor& x, int axis, std::int64_t distance, const Tensor& fill) {
+  Shape start(x.rank(), 0);
+  start[axis] = -distance;
+  return slice(x, start, x.shape, Shape(x.rank(), 1), "FILL", fill);
+}
+
 Tensor any_along(const Tensor& x, const Axes& axes, bool keep_axes) {
   return reduce(x.empty() ? "SUM" : "MAX", numeric(cast(x, DType::Bool)), axes, keep_axes) > 0;
 }

@@ -20,6 +20,12 @@ Tensor is_nan(const Tensor& x);
 Tensor extreme(const std::string& operation, const Tensor& a, const Tensor& b);
 // "MIN" or "MAX" along axes, for any type. A NaN wins.
 Tensor extreme_along(const std::string& operation, const Tensor& x, const Axes& axes, bool keep_axes);
+// "SUM", "PROD", "MIN" or "MAX" of two tensors. A NaN wins.
+Tensor combined(const std::string& operation, const Tensor& a, const Tensor& b);
+// The constant, with the type of x, that one of those operations leaves every value unchanged by.
+Tensor neutral(const std::string& operation, const Tensor& x);
+// x moved `distance` places along an axis, with `fill` in the gap.
+Tensor delayed(const Tensor& x, int axis, std::int64_t distance, const Tensor& fill);
 // Whether any element along the axes is not zero.
 Tensor any_along(const Tensor& x, const Axes& axes, bool keep_axes);
 // log(1 + x), accurate near 0.

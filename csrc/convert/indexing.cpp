@@ -1,7 +1,98 @@
+// Operators that read elements at computed positions.
+#include "convert/indexing.h"
+
+#include <algorithm>
+
+#include "convert/composed.h"
 #include "convert/families.h"
 
 namespace trtcore::convert {
 
-void add_indexing(Registry& /*registry*/) {}
+Addressed address(const Tensor& x, const std::vector<Tensor>& indices) {
+  Addressed result;
+  for (int axis = 0; axis < std::ssize(indices); ++axis) {
+    if (!indices[axis].present()) continue;
+    require(indices[axis].dtype != DType::Bool, "the number of elements that its mask picks depends on data");
+    const Tensor index = cast(indices[axis], DType::Int64);
+    const Tensor length = x.builder->size(x.size(axis));
+    const Tensor place = select(index < 0, index + length, index);
+    result.places = result.axes.empty() ? place : result.places * length + place;
+    result.axes.push_back(axis);
+  }
+  require(!result.axes.empty(), "it has no index");
+  return result;
+}
+
+Axes leading(const Axes& axes, int rank) {
+  Axes order = axes;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (std::ranges::find(axes, axis) == axes.end()) order.push_back(axis);
+  }
+  return order;
+}
+
+Axes inverse(const Axes& order) {
+  Axes result(order.size());
+  for (int axis = 0; axis < std::ssize(order); ++axis) result[order[axis]] = axis;
+  return result;
+}
+
+Shape sizes_of(const Tensor& x, int first, int last) { return {x.shape.begin() + first, x.shape.begin() + last}; }
+
+Tensor flatten(const Tensor& x, int first, int last) {
+  Shape shape = sizes_of(x, 0, first);
+  shape.push_back(volume(sizes_of(x, first, last)));
+  shape.insert(shape.end(), x.shape.begin() + last, x.shape.end());
+  return reshape(x, shape);
+}
+
+Tensor corner(const Tensor& x, const Shape& shape) { return slice(x, Shape(x.rank(), 0), shape, Shape(x.rank(), 1)); }
+
+Tensor held_within(const Tensor& places, const Size& length) {
+  const Tensor last = cast(places.builder->size(length - 1), places.dtype);
+  return elementwise("MAX", elementwise("MIN", places, last), like(places, 0));
+}
+
+namespace {
+
+Tensor embedding(Op& op) {
+  op.ignore({"padding_idx", "scale_grad_by_freq", "sparse"});
+  return gather(op.tensor("weight"), op.tensor("indices"), 0);
+}
+
+Tensor index_select(Op& op) {
+  const Tensor x = op.tensor("self");
+  return reshape(gather(with_rank(x, 1), with_rank(op.tensor("index"), 1), op.axis("dim", x.rank())), op.shape());
+}
+
+Tensor index(Op& op) {
+  Tensor x = op.tensor("self");
+  const std::vector<Tensor> indices = op.tensors("indices");
+  const Addressed addressed = address(x, indices);
+  const int count = static_cast<int>(addressed.axes.size());
+  const int position = addressed.position();
+  if (count == 1) return gather(x, indices[position], position);
+  if (position == 0) x = permute(x, leading(addressed.axes, x.rank()));
+  return gather(flatten(x, position, position + count), addressed.places, position);
+}
+
+Tensor gathered(Op& op) {
+  op.ignore({"sparse_grad"});
+  const Tensor x = with_rank(op.tensor("self"), 1);
+  const Tensor indices = with_rank(op.tensor("index"), 1);
+  const int axis = op.axis("dim", x.rank());
+  Shape reach = indices.shape;
+  reach[axis] = x.size(axis);
+  return reshape(gather_elements(corner(x, reach), indices, axis), op.shape());
+}
+
+}  // namespace
+
+void add_indexing(Registry& registry) {
+  registry.add({"embedding"}, embedding);
+  registry.add({"index_select"}, index_select);
+  registry.add({"index.Tensor"}, index);
+  registry.add({"gather"}, gathered);
+}
 
 }  // namespace trtcore::convert
