@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.fx.traceback import annotate
+from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -77,7 +77,7 @@ class _SourceLines(TorchFunctionMode):
                 chosen = frame
                 break
             frame = frame.f_back
-        with annotate({SOURCE_KEY: f"{chosen.f_code.co_filename}:{chosen.f_lineno}"}):
+        with preserve_node_meta(), annotate({SOURCE_KEY: f"{chosen.f_code.co_filename}:{chosen.f_lineno}"}):
             return func(*args, **(kwargs or {}))
 
 
