@@ -69,6 +69,7 @@ Tensor convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias, co
 // Padding crops the result. The kernel's axes are (in, out / groups, ...).
 Tensor deconvolution(const Tensor& x, const Tensor& kernel, const Tensor& bias, const Window& window,
                      std::int64_t groups);
+inline constexpr std::int64_t kLargestPoolingWindow = 100000;
 // MAX, which may drop a NaN, or AVERAGE. Sizes round down, and there is no dilation.
 Tensor pooling(const std::string& type, const Tensor& x, const Ints& size, const Window& window, bool exclude_padding);
 // Normalises over `axes`. Scale and bias have the rank of x.

@@ -5,8 +5,6 @@
 namespace trtcore::net {
 namespace {
 
-constexpr std::int64_t kLargestPoolingWindow = 100000;
-
 void require_image(std::string_view layer, const Tensor& x) {
   require_dtype(layer, x, is_float(x.dtype));
   require(x.rank() == 4 || x.rank() == 5, "TensorRT's ", layer, " takes 2 or 3 spatial axes, not shape ", x.shape);

@@ -169,6 +169,10 @@ class Replay:
             resize_mode=getattr(self._api.InterpolationMode, mode),
             coordinate_transformation=getattr(self._api.ResizeCoordinateTransformation, coordinates),
             nearest_rounding=self._api.ResizeRoundMode.FLOOR,
+            # With aligned corners, the formula for a single pixel divides by zero.
+            selector_for_single_pixel=getattr(
+                self._api.ResizeSelector, "UPPER" if coordinates == "ALIGN_CORNERS" else "FORMULA"
+            ),
         )
 
     def grid_sample(self, x: Any, grid: Any, *, mode: str, outside: str, align_corners: bool) -> Any:
