@@ -118,7 +118,12 @@ std::optional<Weights> Builder::weights(const Tensor& tensor) const {
 Network Builder::finish(const std::vector<Tensor>& outputs) {
   // TensorRT refuses an input as an output, and one tensor as two outputs.
   for (const Tensor& output : outputs) {
-    network_.outputs.push_back(add("identity", {output}, {}, {output.dtype, output.shape}).id);
+    // A uint8 tensor may not lie inside the network, so its cast is repeated as the last layer.
+    const Layer* source = producer(output);
+    const bool bytes = output.dtype == DType::UInt8 && source != nullptr && source->kind == "cast";
+    Tensor read = output;
+    if (bytes) read.id = source->inputs.front();
+    network_.outputs.push_back(add(bytes ? "cast" : "identity", {read}, {}, {output.dtype, output.shape}).id);
   }
   std::set<int> needed(network_.outputs.begin(), network_.outputs.end());
   std::vector<Layer> kept;
