@@ -142,7 +142,8 @@ Tensor interpolate(Op& op, int radius, bool antialias) {
   const bool align_corners = op.flag("align_corners");
   const std::vector<Stretch> all = stretches(op, x, align_corners);
   if (!antialias && std::ranges::all_of(all, follows_sizes)) {
-    return resize_layer(x, op.shape(), radius == 1 ? "LINEAR" : "CUBIC", align_corners ? "ALIGN_CORNERS" : "HALF_PIXEL");
+    return resize_layer(x, op.shape(), radius == 1 ? "LINEAR" : "CUBIC",
+                        align_corners ? "ALIGN_CORNERS" : "HALF_PIXEL");
   }
   x = widened(x);
   for (const Stretch& stretch : all) {
@@ -157,8 +158,9 @@ Tensor sample_grid(Op& op) {
   static const std::array<std::string, 3> modes{"LINEAR", "NEAREST", "CUBIC"};
   static const std::array<std::string, 3> outside{"FILL", "CLAMP", "REFLECT"};
   // Half precision cannot tell neighbouring pixels of a large image apart.
-  return grid_sample(widened(op.tensor("input")), widened(op.tensor("grid")), modes.at(op.integer("interpolation_mode")),
-                     outside.at(op.integer("padding_mode")), op.flag("align_corners"));
+  return grid_sample(widened(op.tensor("input")), widened(op.tensor("grid")),
+                     modes.at(op.integer("interpolation_mode")), outside.at(op.integer("padding_mode")),
+                     op.flag("align_corners"));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+
 from support import INF, NAN, agree, agree_over, ranged
 
 BOTH = (False, True)
