@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DEVICE, agree, assert_close, compile_unchecked, on_device, ranged
 from torch import nn, randn
 
 import trtcore
+from support import DEVICE, agree, assert_close, compile_unchecked, on_device, ranged
 from trtcore import _C
 from trtcore._reference.driver import ReferenceDriver
 
@@ -240,7 +240,11 @@ def test_a_call_is_ordered_on_the_callers_stream_and_does_not_block(spec, cuda_g
 @pytest.mark.parametrize("spec", [randn(4, 9), ranged((1, 9), (4, 9), (8, 9))], ids=["static", "dynamic"])
 def test_a_call_can_be_recorded_in_the_callers_own_cuda_graph(spec, split):
     model = nn.Sequential(nn.Linear(9, 9), nn.ReLU(), nn.Linear(9, 9)).to(DEVICE)
-    fast, x, graph = compile_unchecked(model, spec, run_in_torch=split), randn(4, 9, device=DEVICE), torch.cuda.CUDAGraph()
+    fast, x, graph = (
+        compile_unchecked(model, spec, run_in_torch=split),
+        randn(4, 9, device=DEVICE),
+        torch.cuda.CUDAGraph(),
+    )
     fast(x)
     with torch.cuda.graph(graph):
         result = fast(fast(x))

@@ -9,10 +9,10 @@ import warnings
 
 import pytest
 import torch
-from support import DEVICE, agree, assert_close, compile_unchecked
 from torch import nn, randn
 
 import trtcore
+from support import DEVICE, agree, assert_close, compile_unchecked
 from trtcore import Input
 from trtcore._build.layers import Replay
 
@@ -169,7 +169,9 @@ class Terminal(io.StringIO):
         return True
 
 
-@pytest.mark.parametrize(("stream", "wanted", "shown"), [(Terminal, True, True), (Terminal, False, False), (io.StringIO, True, False)])
+@pytest.mark.parametrize(
+    ("stream", "wanted", "shown"), [(Terminal, True, True), (Terminal, False, False), (io.StringIO, True, False)]
+)
 def test_progress_shows_on_a_terminal_only_and_always_goes_to_logging(monkeypatch, caplog, stream, wanted, shown):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", stream())

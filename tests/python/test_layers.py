@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 import torch
-from support import DEVICE, INF, NAN, assert_close
 
+from support import DEVICE, INF, NAN, assert_close
 from trtcore import _tensorrt
 from trtcore._build.engine import BuildSettings
 from trtcore._build.layers import Replay
@@ -85,10 +85,32 @@ def pointwise(net, dtype):
         net.add("elementwise", *pairs(EDGES, dtype), operation=operation)
     net.add("elementwise", *pairs([0, 0.5, -0.5, 1, -1, 2, -2, 3, INF, -INF, NAN], dtype), operation="POW")
     net.add("elementwise", *pairs([0.5, -0.5, 1, -1, 2, -7, 16], dtype), operation="FLOOR_DIV")
-    for operation in ("EXP LOG SQRT RECIP ABS NEG SINH COSH ASIN ACOS ATAN ASINH ACOSH ATANH CEIL FLOOR ERF SIGN ROUND").split():
+    for operation in [
+        "EXP",
+        "LOG",
+        "SQRT",
+        "RECIP",
+        "ABS",
+        "NEG",
+        "SINH",
+        "COSH",
+        "ASIN",
+        "ACOS",
+        "ATAN",
+        "ASINH",
+        "ACOSH",
+        "ATANH",
+        "CEIL",
+        "FLOOR",
+        "ERF",
+        "SIGN",
+        "ROUND",
+    ]:
         net.add("unary", a, operation=operation)
     for operation in ("SIN", "COS", "TAN"):
-        net.add("unary", torch.tensor([0, 1e-3, 1, -2.5, 20, 100, 1000, 6e4, INF, NAN], dtype=dtype), operation=operation)
+        net.add(
+            "unary", torch.tensor([0, 1e-3, 1, -2.5, 20, 100, 1000, 6e4, INF, NAN], dtype=dtype), operation=operation
+        )
     for operation in ("ISINF", "ISNAN"):
         net.add("unary", a, operation=operation, dtype=torch.bool)
     for function in ("RELU", "SIGMOID", "TANH", "LEAKY_RELU", "GELU_ERF", "GELU_TANH"):
@@ -144,7 +166,9 @@ def movement(net, dtype):
     net.add("shape", x, dtype=torch.int64)
     net.add("permute", x, order=[2, 0, 1])
     net.add("concat", x, x, axis=1)
-    net.add("slice", x, None, None, None, None, start=[2, 1, 0], size=[3, 6, 3], stride=[-1, 0, 2], mode="STRICT_BOUNDS")
+    net.add(
+        "slice", x, None, None, None, None, start=[2, 1, 0], size=[3, 6, 3], stride=[-1, 0, 2], mode="STRICT_BOUNDS"
+    )
     for mode in ("WRAP", "CLAMP", "REFLECT", "FILL"):
         fill = net.constant(torch.ones((), dtype=dtype)) if mode == "FILL" else None
         computed = net.constant([0, -3, -2]), net.constant([3, 10, 6]), None
@@ -201,7 +225,9 @@ def images(net, dtype):
                 net.add(kind, x, grid, mode=mode, outside=outside, align_corners=corners)
     x = randn(dtype, 2, 3, 6, 8)
     net.add("resize", x, net.constant([2, 3, 18, 4]), mode="NEAREST", coordinates="ASYMMETRIC")
-    for mode, coordinates, size in itertools.product(("LINEAR", "CUBIC"), ("HALF_PIXEL", "ALIGN_CORNERS"), ([13, 5], [1, 8])):
+    for mode, coordinates, size in itertools.product(
+        ("LINEAR", "CUBIC"), ("HALF_PIXEL", "ALIGN_CORNERS"), ([13, 5], [1, 8])
+    ):
         net.add("resize", x, net.constant([2, 3, *size]), mode=mode, coordinates=coordinates)
 
 

@@ -4,10 +4,10 @@ import inspect
 
 import pytest
 import torch
-from support import agree, assert_close, compile_unchecked, on_device
 from torch import nn, randn
 
 import trtcore
+from support import agree, assert_close, compile_unchecked, on_device
 
 
 class Block(nn.Module):
@@ -56,7 +56,9 @@ def test_explain_gives_the_report_and_builds_nothing(monkeypatch):
     monkeypatch.setattr("trtcore._build.engine._attempt", None)
     report = trtcore.explain(spectral(), randn(3, 4))
     assert report.fallbacks == compiled.fallbacks
-    assert [(each.layers, each.size_bytes) for each in report.engines] == [(each.layers, None) for each in compiled.engines]
+    assert [(each.layers, each.size_bytes) for each in report.engines] == [
+        (each.layers, None) for each in compiled.engines
+    ]
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, agree_over, assert_close, compile_unchecked, on_device, ranged
 from torch import nn, randn
 
 import trtcore
+from support import DEVICE, agree_over, assert_close, compile_unchecked, on_device, ranged
 
 ROWS = ranged((1, 4), (3, 4), (9, 4))
 EVERY_ROW_COUNT = [(randn(rows, 4),) for rows in range(1, 10)]
 
 PROGRAMS = {
-    "sizes as numbers": lambda x: (x * x.shape[0], x + torch.arange(x.shape[0], device=x.device)[:, None], x.shape[0] // 2),
+    "sizes as numbers": lambda x: (
+        x * x.shape[0],
+        x + torch.arange(x.shape[0], device=x.device)[:, None],
+        x.shape[0] // 2,
+    ),
     "reshapes": lambda x: (x.view(-1, 2).t().flatten(), x.expand(2, -1, -1).sum(0), x.repeat(2, 1), x.flip(0)),
     "slices": lambda x: (x[1:], x[:-1], x[::2], x[-3:], x[:5], x[-1], x[x.shape[0] // 2 :], x[7:] * 2),
     "squeeze": lambda x: (x.squeeze(), x.squeeze(0).softmax(0)),
@@ -61,7 +65,9 @@ def test_a_guard_that_cannot_be_met_is_an_input_error():
         fast(randn(4, 4, device=DEVICE))
 
 
-@pytest.mark.parametrize(("names", "model"), [(("rows", None), lambda a, b: (a * 2, b * 3)), (None, lambda a, b: torch.cat([a, b], 1))])
+@pytest.mark.parametrize(
+    ("names", "model"), [(("rows", None), lambda a, b: (a * 2, b * 3)), (None, lambda a, b: torch.cat([a, b], 1))]
+)
 def test_axes_that_are_named_alike_or_tied_by_the_model_must_agree(names, model):
     spec = ranged((1, 4), (3, 4), (9, 4), names=names)
     fast = agree_over(model, [spec, spec], [(randn(rows, 4), randn(rows, 4)) for rows in (1, 9)])
@@ -98,7 +104,9 @@ class SkipNet(nn.Module):
 
 
 def test_a_unet_takes_odd_sizes():
-    calls = [(randn(1, 2, height, width),) for height, width in [(16, 16), (9, 8), (10, 13), (15, 15), (14, 12), (20, 18)]]
+    calls = [
+        (randn(1, 2, height, width),) for height, width in [(16, 16), (9, 8), (10, 13), (15, 15), (14, 12), (20, 18)]
+    ]
     agree_over(SkipNet(2), [ranged((1, 2, 8, 8), (1, 2, 16, 16), (1, 2, 20, 20))], calls)
 
 

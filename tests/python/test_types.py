@@ -5,10 +5,10 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, agree, assert_close, compile_unchecked, on_device, relative_error
 from torch import nn, randn
 
 import trtcore
+from support import DEVICE, agree, assert_close, compile_unchecked, on_device, relative_error
 from trtcore import _C, _tensorrt
 
 WEIGHTED = {
@@ -32,10 +32,16 @@ def test_every_operand_may_be_a_constant_or_computed(name):
     function, shapes = WEIGHTED[name]
     constants = [randn(shape) for shape in shapes]
     count = len(shapes)
-    choices = [[True] * count, *([(i == one) != flip for i in range(count)] for one in range(count) for flip in (False, True))]
+    choices = [
+        [True] * count,
+        *([(i == one) != flip for i in range(count)] for one in range(count) for flip in (False, True)),
+    ]
 
     def mixes(*inputs):
-        operands = ([x + 0.5 if computed else c for computed, x, c in zip(each, inputs, constants, strict=True)] for each in choices)
+        operands = (
+            [x + 0.5 if computed else c for computed, x, c in zip(each, inputs, constants, strict=True)]
+            for each in choices
+        )
         return [function(*each) for each in operands]
 
     agree(mixes, *(randn(shape) for shape in shapes))
@@ -48,7 +54,11 @@ def test_weights_computed_from_parameters():
 
 def test_int64_stays_exact():
     constant = torch.tensor([2**62 + 1, -(2**53) - 1, 3])
-    agree(lambda x, h: (x + constant, x * (2**33 + 1), (x - constant) // 7, x == constant, h * 2), constant - torch.tensor([1, 0, 1]), randn(3).half())
+    agree(
+        lambda x, h: (x + constant, x * (2**33 + 1), (x - constant) // 7, x == constant, h * 2),
+        constant - torch.tensor([1, 0, 1]),
+        randn(3).half(),
+    )
 
 
 def test_float64_runs_in_pytorch_and_is_not_narrowed():
@@ -58,9 +68,13 @@ def test_float64_runs_in_pytorch_and_is_not_narrowed():
 
 
 def test_a_layer_that_tensorrt_lacks_is_a_fallback_with_that_reason(monkeypatch):
-    monkeypatch.setattr(_tensorrt.TensorRT, "limits", lambda self, target: _C.Limits("TensorRT 10.3", {"cumulative"}, set()))
+    monkeypatch.setattr(
+        _tensorrt.TensorRT, "limits", lambda self, target: _C.Limits("TensorRT 10.3", {"cumulative"}, set())
+    )
     fast = agree(lambda x: x.exp().cumsum(0) * 2, randn(5), whole=False)
-    assert [(each.op, each.reason) for each in fast.report.fallbacks] == [("aten.cumsum", "TensorRT 10.3 has no cumulative layer")]
+    assert [(each.op, each.reason) for each in fast.report.fallbacks] == [
+        ("aten.cumsum", "TensorRT 10.3 has no cumulative layer")
+    ]
 
 
 def test_a_type_that_the_target_lacks_is_a_fallback_with_that_reason():
@@ -77,7 +91,9 @@ def test_promotion_follows_pytorch(first):
 
     def mixes(x, *others):
         operands = [*others, *(each[2] for each in others), 3, 2.5, True]
-        return [function(x, y) for function, y in itertools.product((torch.add, torch.mul, torch.div, torch.lt), operands)]
+        return [
+            function(x, y) for function, y in itertools.product((torch.add, torch.mul, torch.div, torch.lt), operands)
+        ]
 
     agree(mixes, values.to(first), *(values.flip(0).to(dtype) for dtype in DTYPES))
 
@@ -96,7 +112,18 @@ class Interpolator(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "split", [(), "encode.0", "encode.1", "decode", "aten.mean", "aten.grid_sampler_2d", "aten._to_copy", "aten.mul", "aten.cat"]
+    "split",
+    [
+        (),
+        "encode.0",
+        "encode.1",
+        "decode",
+        "aten.mean",
+        "aten.grid_sampler_2d",
+        "aten._to_copy",
+        "aten.mul",
+        "aten.cat",
+    ],
 )
 def test_types_at_every_boundary_are_the_captured_graphs(split):
     model = Interpolator().half().eval().to(DEVICE)

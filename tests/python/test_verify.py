@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ranged
 from torch import nn, randn
 
 import trtcore
+from support import DEVICE, ranged
 from trtcore._module import CompiledModule
 
 
@@ -73,7 +73,9 @@ def test_random_results_pass_and_the_rest_is_still_checked(plant):
         trtcore.compile(model, randn(64))
 
 
-@pytest.mark.parametrize("faulty", [lambda n: n == 1, lambda n: n == 32, lambda n: n > 1 and n % 2 == 1], ids=["smallest", "largest", "odd"])
+@pytest.mark.parametrize(
+    "faulty", [lambda n: n == 1, lambda n: n == 32, lambda n: n > 1 and n % 2 == 1], ids=["smallest", "largest", "odd"]
+)
 def test_the_smallest_the_largest_and_an_odd_size_are_tried(plant, faulty):
     plant(lambda y: -y if faulty(len(y)) else y)
     with pytest.raises(trtcore.AccuracyError):
