@@ -142,6 +142,14 @@ Tensor atan2(const Tensor& y, const Tensor& x) {
   return copysign(select(sign_bit(x), -angle + std::numbers::pi, angle), y);
 }
 
+// Scaled, so that the squares neither overflow nor vanish.
+Tensor hypot(const Tensor& a, const Tensor& b) {
+  const Tensor large = extreme("MAX", unary("ABS", a), unary("ABS", b));
+  const Tensor ratio = elementwise("MIN", unary("ABS", a), unary("ABS", b)) / large;
+  const Tensor length = select(equal(large, 0), large, large * unary("SQRT", ratio * ratio + 1));
+  return select(unary("ISINF", a) | unary("ISINF", b), like(a, kInfinity), length);
+}
+
 Converter choose(const std::string& operation) {
   return [=](Op& op) { return extreme(operation, op.operand("self", op.dtype()), op.operand("other", op.dtype())); };
 }
@@ -172,6 +180,12 @@ void add_arithmetic(Registry& registry) {
   registry.add({"fmod.Tensor", "fmod.Scalar"}, composed(fmod));
   registry.add({"pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar"}, power);
   registry.add({"atan2"}, composed(atan2));
+  registry.add({"copysign.Tensor", "copysign.Scalar"}, composed(copysign));
+  registry.add({"signbit"}, [](Op& op) {
+    const Tensor x = widened(numeric(op.tensor("self")));
+    return is_float(x.dtype) ? sign_bit(x) : x < 0;
+  });
+  registry.add({"hypot"}, composed(hypot));
   registry.add({"minimum"}, choose("MIN"));
   registry.add({"maximum"}, choose("MAX"));
   registry.add({"clamp", "clamp.Tensor"}, clamp("min", "max"));

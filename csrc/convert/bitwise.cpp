@@ -1,4 +1,5 @@
 // Operations on bits. TensorRT has them for bool only, so on integers they are exact, wrapping arithmetic.
+#include <algorithm>
 #include <bit>
 #include <utility>
 
@@ -72,12 +73,33 @@ Converter shift(bool left) {
   };
 }
 
+// The same bytes as another integer type, least significant first.
+Tensor reinterpret(Op& op) {
+  op.ignore({"dtype"});
+  const DType from = op.dtype_of("self");
+  if (from == op.dtype()) return op.tensor("self");
+  require(!is_float(from) && is_integer(op.dtype()), "TensorRT cannot reinterpret ", from, " as ", op.dtype());
+  const Tensor x = cast(op.tensor("self"), DType::Int64);
+  const auto [narrow, wide] = std::minmax({bit_count(from), bit_count(op.dtype())});
+  if (narrow == wide) return op.tensor("self");
+  Ints weights;
+  for (int bit = 0; bit < wide; bit += narrow) weights.push_back(std::int64_t{1} << bit);
+  const Tensor scales = op.builder().constant(Weights::of(DType::Int64, weights), {wide / narrow});
+  const auto digit = [&, base = weights[1]](const Tensor& y) { return y - floor_quotient(y, base) * base; };
+  if (bit_count(from) == wide) {
+    return reshape(digit(elementwise("FLOOR_DIV", reshape(x, {volume(x.shape), 1}), scales)), op.shape());
+  }
+  const Tensor digits = digit(reshape(x, {volume(op.shape()), wide / narrow}));
+  return reshape(reduce("SUM", digits * scales, {1}, false), op.shape());
+}
+
 }  // namespace
 
 void add_bitwise(Registry& registry) {
   registry.add({"bitwise_and.Tensor", "bitwise_and.Scalar", "bitwise_and.Scalar_Tensor"}, combine("AND"));
   registry.add({"bitwise_or.Tensor", "bitwise_or.Scalar", "bitwise_or.Scalar_Tensor"}, combine("OR"));
   registry.add({"bitwise_xor.Tensor", "bitwise_xor.Scalar", "bitwise_xor.Scalar_Tensor"}, combine("XOR"));
+  registry.add({"view.dtype"}, reinterpret);
   registry.add({"bitwise_not"}, invert);
   registry.add({"bitwise_left_shift.Tensor", "bitwise_left_shift.Tensor_Scalar", "bitwise_left_shift.Scalar_Tensor",
                 "__lshift__.Tensor", "__lshift__.Scalar"},

@@ -21,8 +21,11 @@ void add_pooling(Registry& registry);
 void add_recurrent(Registry& registry);
 void add_reductions(Registry& registry);
 void add_resampling(Registry& registry);
+void add_scans(Registry& registry);
 void add_scatters(Registry& registry);
+void add_searching(Registry& registry);
 void add_sorting(Registry& registry);
+void add_strided(Registry& registry);
 void add_views(Registry& registry);
 
 inline Registry every_family() {
@@ -43,8 +46,11 @@ inline Registry every_family() {
   add_recurrent(registry);
   add_reductions(registry);
   add_resampling(registry);
+  add_scans(registry);
   add_scatters(registry);
+  add_searching(registry);
   add_sorting(registry);
+  add_strided(registry);
   add_views(registry);
   return registry;
 }

@@ -29,6 +29,13 @@ Tensor round_to_decimals(Op& op) {
   return decimals < 0 ? unary("ROUND", x / scale) * scale : unary("ROUND", x * scale) / scale;
 }
 
+// 1 - erf(x) has no correct digits in the tail, where Laplace's continued fraction converges fast.
+Tensor erfc(const Tensor& x) {
+  Tensor fraction = x;
+  for (int term = 24; term > 0; --term) fraction = x + like(x, term / 2.0) / fraction;
+  return select(x > 1.5, unary("EXP", -(x * x)) / fraction * std::numbers::inv_sqrtpi, like(x, 1) - unary("ERF", x));
+}
+
 // TensorRT's SIGN keeps a NaN, where PyTorch gives 0.
 Tensor sign(Op& op) {
   const Tensor x = numeric(op.tensor("self"));
@@ -65,6 +72,7 @@ void add_functions(Registry& registry) {
   registry.add({"exp2"}, composed([](In x) { return elementwise("POW", like(x, 2), x); }));
   registry.add({"log1p"}, composed(log1p));
   registry.add({"expm1"}, composed(expm1));
+  registry.add({"erfc"}, composed(erfc));
   registry.add({"floor"}, rounding([](In x) { return unary("FLOOR", x); }));
   registry.add({"ceil"}, rounding([](In x) { return unary("CEIL", x); }));
   registry.add({"round"}, rounding([](In x) { return unary("ROUND", x); }));

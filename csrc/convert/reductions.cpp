@@ -68,12 +68,6 @@ Results variance_and_mean(Op& op) {
   return {squares / activation("RELU", freedom), reshape(mean, squares.shape)};
 }
 
-Tensor cumsum(Op& op) {
-  op.ignore({"dtype"});
-  const Tensor x = widened(numeric(op.operand("self", op.dtype())));
-  return reshape(cumulative_sum(with_rank(x, 1), op.axis("dim", x.rank())), x.shape);
-}
-
 Tensor vector_norm(Op& op) {
   op.ignore({"dtype"});
   const Tensor x = unary("ABS", op.operand("self", math_dtype(op.dtype())));
@@ -103,7 +97,6 @@ void add_reductions(Registry& registry) {
   registry.add({"all", "all.dim", "all.dims"}, quantify(true));
   registry.add({"var.correction", "var_mean.correction"}, variance_and_mean);
   registry.add({"std.correction"}, [](Op& op) { return unary("SQRT", variance_and_mean(op).front()); });
-  registry.add({"cumsum"}, cumsum);
   registry.add({"linalg_vector_norm"}, vector_norm);
 }
 

@@ -3,6 +3,7 @@
 import torch as _torch  # noqa: F401  (loads the libraries that the C++ core links)
 
 from trtcore._api import compile, explain
+from trtcore._capture.decompositions import decomposition
 from trtcore._errors import AccuracyError, BuildError, Error, InputError, LoadError, UnsupportedError
 from trtcore._input import Input
 from trtcore._module import CompiledModule
@@ -21,5 +22,6 @@ __all__ = [
     "Report",
     "UnsupportedError",
     "compile",
+    "decomposition",
     "explain",
 ]

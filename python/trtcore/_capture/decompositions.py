@@ -2,23 +2,72 @@
 
 import functools
 from collections.abc import Callable, Set
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._decomp import get_decompositions
 
 from trtcore import _C
+from trtcore._capture.compositions import RULES
 from trtcore._capture.nodes import op_name
+from trtcore._errors import InputError
+
+aten = torch.ops.aten
 
 Table = dict[Any, Callable[..., Any]]
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+# PyTorch has sound rules for these too, outside its table for Core ATen.
+_BEYOND_CORE = (
+    aten._addmm_activation,
+    aten._batch_norm_no_update,
+    aten._native_batch_norm_legit_functional,
+    aten.addmv,
+    aten.dist,
+    aten.narrow_copy,
+    aten.permute_copy,
+    aten.unbind_copy,
+    aten.view_copy,
+)
+
+_from_users: Table = {}
+
+
+def decomposition(operator: Any) -> Callable[[Rule], Rule]:
+    """Makes later compilations replace an operator by the decorated function, which is written in PyTorch.
+
+    `operator` is the result of `torch.library.custom_op`, or an entry of `torch.ops` with or without its overload.
+    The function takes the operator's arguments and returns its results, or NotImplemented to leave a call as it is.
+    It is traced, so it may branch on shapes and dtypes but not on values. Eager PyTorch is not affected.
+    """
+    operator = getattr(operator, "_opoverload", operator)
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        overloads = [getattr(operator, name) for name in operator.overloads()]
+    elif isinstance(operator, torch._ops.OpOverload):
+        overloads = [operator]
+    else:
+        raise InputError(
+            f"trtcore.decomposition takes an operator, such as torch.ops.mylib.myop, and got {operator!r}. "
+            "A plain Python function needs none: it is traced as it is."
+        )
+    functional = [each for each in overloads if not each._schema.is_mutable]
+    if not functional:
+        raise InputError(f"{operator} changes its arguments in place, and a decomposition can only return results")
+
+    def register(rule: Rule) -> Rule:
+        _from_users.update(dict.fromkeys(functional, rule))
+        return rule
+
+    return register
 
 
 @functools.cache
 def _standard() -> Table:
     converted = _C.converted_ops()
-    table = torch.export.default_decompositions().materialize()
+    table = torch.export.default_decompositions().materialize() | get_decompositions(_BEYOND_CORE) | RULES
     return {operator: rule for operator, rule in table.items() if op_name(operator) not in converted}
 
 
 def decomposition_table(kept_whole: Set[Any]) -> Table:
-    """PyTorch's rules for Core ATen, but for operators that have a converter or are to stay whole."""
-    return {operator: rule for operator, rule in _standard().items() if operator not in kept_whole}
+    """Users' rules, and the standard ones for operators without a converter, but for those that are to stay whole."""
+    return {operator: rule for operator, rule in (_standard() | _from_users).items() if operator not in kept_whole}

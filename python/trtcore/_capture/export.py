@@ -18,6 +18,7 @@ from trtcore._capture.model import FlatModel, Subject
 from trtcore._capture.nodes import module_of, named_arguments, op_name
 from trtcore._capture.selection import Selection
 from trtcore._capture.space import Point, ShapeSpace
+from trtcore._capture.storage import pin_layouts
 from trtcore._errors import Error, InputError, UnsupportedError
 from trtcore._runtime.signature import Binding
 from trtcore._sizes import Size, is_equal, negation
@@ -71,6 +72,7 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
             shapes = (dynamic,) if any(dynamic) else None
             traced = torch.export.export(subject.flat, tuple(examples), dynamic_shapes=shapes, strict=False)
             _refuse_training(subject.flat, traced.graph)
+            pin_layouts(traced.graph_module, [spec.example for spec in space.specs])
             program = traced.run_decompositions(decomposition_table(in_torch.operators))
     except Error:
         raise

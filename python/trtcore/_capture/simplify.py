@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from trtcore._capture.export import Capture
 from trtcore._capture.nodes import is_random, op_name
 from trtcore._capture.selection import Selection
+from trtcore._capture.storage import address_row_major
 
 aten = torch.ops.aten
 
@@ -31,6 +32,7 @@ def simplify(capture: Capture, state: Set[str], in_torch: Selection) -> dict[Nod
         if node.target in _DROPPED or (node.target in _SIZE_ASSERTIONS and _is_guarded(capture, node.args[0])):
             graph.erase_node(node)
     graph.eliminate_dead_code()
+    address_row_major(graph)
 
     constants: dict[Node, Any] = {node: value for node, (name, value) in capture.held.items() if name not in state}
     for node in graph.nodes:
