@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("filterwarnings", "ignore:trtcore. there is no GPU")
+    # pytest gives a handler to each logger that does not propagate, which would turn on PyTorch's slow trace log.
+    logging.getLogger("torch.__trace").propagate = True
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

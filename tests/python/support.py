@@ -42,6 +42,7 @@ def assert_close(got, want):
         )
 
 
+@torch.no_grad()
 def relative_error(got, want):
     return float((got.cpu().double() - want.cpu().double()).norm() / want.double().norm())
 

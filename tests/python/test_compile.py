@@ -126,7 +126,7 @@ def test_any_error_that_tensorrt_logs_is_a_build_error_with_the_op_and_source_li
         return layer
 
     monkeypatch.setattr(Replay, "activation", faulty)
-    with pytest.raises(trtcore.BuildError, match="aten.tanh") as error:
+    with pytest.raises(trtcore.BuildError, match=r"aten\.tanh") as error:
         compile_unchecked(two_steps, randn(2, 3))
     assert f"{__file__}:{inspect.getsourcelines(two_steps)[1] + 2}" in str(error.value)
 

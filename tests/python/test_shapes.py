@@ -29,13 +29,17 @@ PROGRAMS = {
     "chunks": lambda x: torch.cat([each * index for index, each in enumerate(x.split(4))]),
     "statistics": lambda x: (x.var(0, correction=0), x.argmax(0), x.cumsum(0), F.layer_norm(x.t(), x.shape[:1])),
     "broadcast of a cut": lambda x: x[:2] + torch.ones(2, 4, device=x.device),
-    "a scale from a size": lambda x: x * x.shape[0] ** -0.5,
 }
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_every_size_in_range_works(name):
     agree_over(PROGRAMS[name], [ROWS], EVERY_ROW_COUNT, verify=True)
+
+
+def test_a_float_computed_from_a_size_is_applied_in_pytorch():
+    fast = agree_over(lambda x: x.exp() * x.shape[0] ** -0.5, [ROWS], EVERY_ROW_COUNT, whole=False)
+    assert ["floating point" in each.reason for each in fast.report.fallbacks] == [True]
 
 
 def test_sizes_cross_engine_boundaries():

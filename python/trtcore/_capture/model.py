@@ -70,6 +70,8 @@ class _SourceLines(TorchFunctionMode):
     """Marks each traced operator with the innermost line of the user's that led to it."""
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # as in the branches of torch.cond, where there are no frames
+            return func(*args, **(kwargs or {}))
         frame: Any = sys._getframe(1)
         chosen = frame
         while frame is not None and frame.f_code is not FlatModel.forward.__code__:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from trtcore import _C
+from trtcore._errors import InputError
 from trtcore._reference.driver import ReferenceDriver
 from trtcore._runtime.signature import parsed, solve, zeros
 from trtcore._runtime.tensorrt_driver import TensorRTDriver
@@ -14,17 +15,25 @@ check = torch.ops.trtcore.check.default
 torch.fx.node.has_side_effect(check)
 
 
+def _fake_check(anchor: torch.Tensor, signature: str, inputs: Sequence[torch.Tensor]) -> None:
+    # A real call with a meta tensor also arrives here, and must not be answered with placeholders.
+    for binding, tensor in zip(parsed(signature).inputs, inputs, strict=False):
+        if tensor.is_meta:
+            raise InputError(f"input '{binding.name}' must hold values, but is on the meta device. Pass a real tensor.")
+
+
 def _fake_execute(
     plan: torch.Tensor, signature: str, inputs: Sequence[torch.Tensor], sizes: Sequence[int]
 ) -> list[torch.Tensor]:
     call = parsed(signature)
+    _fake_check(plan, signature, inputs)
     symbols = solve(signature, [tensor.shape for tensor in inputs]) | dict(zip(call.passed, sizes, strict=True))
     return [zeros(output, symbols, call.device) for output in call.outputs]
 
 
 _library = torch.library.Library("trtcore", "FRAGMENT")
 torch.library.register_fake(execute, _fake_execute, lib=_library)
-torch.library.register_fake(check, lambda anchor, signature, inputs: None, lib=_library)
+torch.library.register_fake(check, _fake_check, lib=_library)
 # Results never require grad.
 for _name in ("execute", "check"):
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
