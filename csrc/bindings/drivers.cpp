@@ -71,7 +71,7 @@ class PythonDriver final : public runtime::Driver {
   std::shared_ptr<py::object> driver_;
 };
 
-// The factory gets the plan's four sections, which last for that call only, and the signature.
+// The factory gets the plan's digest, its four sections, which last for that call only, and the signature.
 void register_driver(const std::string& name, py::object factory) {
   runtime::register_driver(
       name, [factory = share(std::move(factory))](const runtime::Plan& plan, const runtime::Signature& signature) {
@@ -80,7 +80,7 @@ void register_driver(const std::string& name, py::object factory) {
           for (const runtime::Bytes section : {plan.about, plan.engine, plan.network, plan.weights}) {
             sections.append(py::memoryview::from_memory(section.data(), std::ssize(section)));
           }
-          return std::make_unique<PythonDriver>((*factory)(sections, signature));
+          return std::make_unique<PythonDriver>((*factory)(py::bytes(plan.digest), sections, signature));
         });
       });
 }

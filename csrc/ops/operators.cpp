@@ -36,10 +36,11 @@ SymbolValues admit(Site& site, const std::vector<Tensor>& inputs, const Ints& si
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the stable ABI boxes kernels that take values
 std::vector<Tensor> execute(Tensor plan, std::string signature_text, std::vector<Tensor> inputs, Ints sizes) {
-  const auto site = site_for(plan, signature_text);
-  const Signature& signature = site->signature();
-  const SymbolValues symbols = admit(*site, inputs, sizes);
-  runtime::Engine& engine = site->engine(plan);
+  const auto owner = site_for(plan, signature_text);
+  Site& site = owner->placed(inputs);
+  const Signature& signature = site.signature();
+  const SymbolValues symbols = admit(site, inputs, sizes);
+  runtime::Engine& engine = site.engine(plan);
   const runtime::Device memory = engine.memory();
 
   std::vector<void*> sources(inputs.size());
@@ -64,7 +65,21 @@ std::vector<Tensor> execute(Tensor plan, std::string signature_text, std::vector
 // The checks alone, for the entry of a program that is more than one engine. `anchor` is any byte of the
 // program's own, which the parsed signature lives and dies with.
 void check(Tensor anchor, std::string signature_text, std::vector<Tensor> inputs) {
-  admit(*site_for(anchor, signature_text), inputs, {});
+  const auto owner = site_for(anchor, signature_text);
+  admit(owner->placed(inputs), inputs, {});
+}
+
+// The form of `check` for TorchScript, which drops a call whose result is unused. Unless `required`, a call that
+// does not fit gives false, so that another program can be tried.
+bool admits(Tensor anchor, std::string signature_text, std::vector<Tensor> inputs, bool required) {
+  const auto owner = site_for(anchor, signature_text);
+  try {
+    admit(owner->placed(inputs), inputs, {});
+    return true;
+  } catch (const InputError&) {
+    if (required) throw;
+    return false;
+  }
 }
 // NOLINTEND(performance-unnecessary-value-param)
 
@@ -73,11 +88,13 @@ void check(Tensor anchor, std::string signature_text, std::vector<Tensor> inputs
 STABLE_TORCH_LIBRARY(trtcore, library) {
   library.def("execute(Tensor plan, str signature, Tensor[] inputs, SymInt[] sizes) -> Tensor[]");
   library.def("check(Tensor anchor, str signature, Tensor[] inputs) -> ()");
+  library.def("admits(Tensor anchor, str signature, Tensor[] inputs, bool required) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(trtcore, CompositeExplicitAutograd, library) {
   library.impl("execute", TORCH_BOX(&execute));
   library.impl("check", TORCH_BOX(&check));
+  library.impl("admits", TORCH_BOX(&admits));
 }
 
 }  // namespace trtcore::ops

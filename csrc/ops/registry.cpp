@@ -62,6 +62,25 @@ void adopt(const Tensor& plan) {
 Site::Site(const std::string& signature)
     : text_(signature), signature_(std::make_shared<runtime::Signature>(runtime::Signature::parse(signature))) {}
 
+Site::Site(const Site& following, runtime::Device device) : text_(text(following.text_, "\n", device)) {
+  auto signature = std::make_shared<runtime::Signature>(*following.signature_);
+  signature->device = device;
+  if (device.type == runtime::Device::Type::Cpu) signature->driver = runtime::kReferenceDriver;
+  signature_ = std::move(signature);
+}
+
+Site& Site::placed(std::vector<Tensor>& inputs) {
+  if (!signature_->follows) return *this;
+  const auto device = inputs.empty() ? std::nullopt : device_of(inputs.back());
+  if (!device) throw LoadError("a compiled module must be on an NVIDIA GPU or on the CPU");
+  inputs.pop_back();
+  const std::scoped_lock placing(placing_);
+  for (Site& site : by_device_) {
+    if (site.signature().device == *device) return site;
+  }
+  return by_device_.emplace_back(*this, *device);
+}
+
 runtime::Engine& Site::engine(const Tensor& plan) {
   const std::scoped_lock loading(loading_);
   if (engine_) return *engine_;

@@ -38,7 +38,8 @@ std::unique_ptr<Driver> load_driver(const Plan& plan, const Signature& signature
     factory = factories().by_name[signature.driver];
   }
   if (!factory) {
-    throw LoadError("this process has no '", signature.driver, "' driver. In Python, import trtcore first.");
+    throw LoadError("this process has no '", signature.driver, "' driver. In Python, import trtcore first. In C++, ",
+                    "load the module onto a GPU, and link a libtrtcore that was built with TensorRT_ROOT.");
   }
   return factory(plan, signature);
 }

@@ -8,7 +8,7 @@ namespace trtcore::runtime {
 
 using Bytes = std::span<const std::byte>;
 
-// The parts of a plan, which point into its bytes. docs/architecture.md has the layout.
+// The parts of a plan, which point into its bytes. docs/file-format.md has the layout.
 struct Plan {
   static constexpr std::size_t kDigestBytes = 32;
 

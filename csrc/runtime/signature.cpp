@@ -19,8 +19,7 @@ T next(std::istringstream& line) {
   return value;
 }
 
-Device read_device(std::istringstream& line) {
-  const auto type = next<std::string>(line);
+Device read_device(const std::string& type, std::istringstream& line) {
   if (type == "cpu") return {};
   if (type == "cuda") return {Device::Type::Cuda, next<int>(line)};
   throw LoadError("the signature names the unknown device '", type, "'");
@@ -44,7 +43,9 @@ Binding read_binding(std::istringstream& line) {
 void read_entry(Signature& signature, std::istringstream& line) {
   const auto key = next<std::string>(line);
   if (key == "device") {
-    signature.device = read_device(line);
+    const auto type = next<std::string>(line);
+    signature.follows = type == "follow";
+    if (!signature.follows) signature.device = read_device(type, line);
   } else if (key == "driver") {
     signature.driver = next<std::string>(line);
   } else if (key == "cuda_graphs") {

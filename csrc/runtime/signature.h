@@ -52,7 +52,7 @@ struct Argument {
   std::span<const std::int64_t> sizes;
 };
 
-// Everything about a call but the engine: its inputs, outputs and options. docs/architecture.md has the text
+// Everything about a call but the engine: its inputs, outputs and options. docs/file-format.md has the text
 // form.
 struct Signature {
   // Throws LoadError for text that is malformed or of a later version.
@@ -67,6 +67,8 @@ struct Signature {
   std::size_t profile_count() const { return symbols.empty() ? 1 : symbols.front().optimal.size(); }
 
   Device device;
+  // Whether calls end with one more tensor, whose device takes the place of `device`.
+  bool follows = false;
   std::string driver;
   bool cuda_graphs = true;
   bool cast_inputs = false;

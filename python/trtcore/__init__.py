@@ -5,6 +5,7 @@ import torch as _torch  # noqa: F401  (loads the libraries that the C++ core lin
 from trtcore._api import compile, explain
 from trtcore._capture.decompositions import decomposition
 from trtcore._errors import AccuracyError, BuildError, Error, InputError, LoadError, UnsupportedError
+from trtcore._files.saving import load, save, save_engine
 from trtcore._input import Input
 from trtcore._module import CompiledModule
 from trtcore._report import Report
@@ -24,4 +25,7 @@ __all__ = [
     "compile",
     "decomposition",
     "explain",
+    "load",
+    "save",
+    "save_engine",
 ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -83,6 +84,25 @@ class CallForm:
         for name in values.keys() & kwargs.keys():
             raise InputError(f"argument '{name}' is given both by position and by keyword. {self._remedy()}")
         return values | dict(kwargs)
+
+    def signature(self) -> inspect.Signature:
+        """That of a method which takes this call."""
+        parameters, default = [_Kind("_module", _Kind.POSITIONAL_ONLY)], _Kind.empty
+        for name in self.positional:
+            # One that was given when compiling is required, but may follow one that is not.
+            default = self._default(name, _Kind.empty if default is _Kind.empty else None)
+            parameters.append(_Kind(name, _Kind.POSITIONAL_OR_KEYWORD, default=default))
+        parameters += [_Kind(self.star, _Kind.VAR_POSITIONAL)] if self.star else []
+        keywords = [
+            name for name in self.arguments if name not in (*self.positional, *self.given[: self.positional_count])
+        ]
+        plain = [name for name in keywords if name.isidentifier() and not keyword.iskeyword(name)]
+        parameters += [_Kind(name, _Kind.KEYWORD_ONLY, default=self._default(name, _Kind.empty)) for name in plain]
+        parameters += [_Kind("other_keywords", _Kind.VAR_KEYWORD)] if plain != keywords else []
+        return inspect.Signature(parameters, __validate_parameters__=False)
+
+    def _default(self, name: str, otherwise: Any) -> Any:
+        return rebuild(self.arguments[name], iter(())) if name in self.optional else otherwise
 
     def _remedy(self) -> str:
         return f"Call it with the arguments it was compiled for: {', '.join(self.given) or 'none'}."

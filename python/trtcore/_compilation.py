@@ -9,7 +9,7 @@ import torch
 from trtcore import _tensorrt
 from trtcore._build.assembly import Assembly, EnginePart, engine_part
 from trtcore._build.engine import BuildSettings
-from trtcore._build.plan import engine_bytes, make_plan
+from trtcore._build.plan import make_plan
 from trtcore._capture.coverage import Coverage, Variant, cover, variant_at
 from trtcore._capture.export import Capture, CaptureError, capture
 from trtcore._capture.lowering import Lowered
@@ -17,6 +17,7 @@ from trtcore._capture.model import Subject
 from trtcore._capture.selection import Selection
 from trtcore._capture.space import Point, ShapeSpace
 from trtcore._errors import InputError, UnsupportedError, warn
+from trtcore._files.cache import Cache
 from trtcore._module import CompiledModule
 from trtcore._options import Options, place
 from trtcore._progress import Step, log
@@ -43,6 +44,7 @@ class Compilation:
             options.workspace_bytes,
             tf32=torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
         )
+        self._cache = Cache.of(options.cache)
         self._report = Report(self._placement.executor, self._tensorrt.name)
         # The compiled module's own copies of the buffers that calls change.
         self._state: dict[str, torch.Tensor] = {}
@@ -112,9 +114,9 @@ class Compilation:
 
     def _plan(self, part: EnginePart) -> torch.Tensor:
         self._step(f"Building engine {len(self._report.engines)} ({len(part.network.layers)} layers)")
-        plan = make_plan(self._tensorrt, part.network, self._settings, self._placement.device)
-        self._report.engines.append(part.info(engine_bytes(plan).size))
-        return plan
+        plan = make_plan(self._tensorrt, part.network, self._settings, self._placement.device, self._cache)
+        self._report.engines.append(part.info(len(plan.engine)))
+        return plan.pack(self._cache)
 
     def _verify(self, fast: CompiledModule, coverage: Coverage, programs: Sequence[Program]) -> None:
         for point in coverage.trials:

@@ -48,7 +48,8 @@ class LoadError(Error):
 
 _TAG = re.compile(r"\[trtcore\.(\w+)\] (.*)", re.DOTALL)
 _CLASSES: dict[str, type[BaseException]] = {
-    **{error.__name__: error for error in (Error, *Error.__subclasses__())},
+    "Error": Error,
+    **{error.__name__: error for error in Error.__subclasses__()},
     "OutOfMemoryError": torch.OutOfMemoryError,
     "KeyboardInterrupt": KeyboardInterrupt,
 }

@@ -1,22 +1,61 @@
 """`CompiledModule`, the result of `compile`."""
 
+import copy
+import dataclasses
+import functools
 import threading
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from trtcore._call import CallForm
-from trtcore._errors import InputError, restored
+from trtcore._errors import InputError, restored, warn
+from trtcore._files.graphs import Tensors, decode_graph, encode_graph
+from trtcore._options import Placement
 from trtcore._report import Report
 from trtcore._runtime.program import Program, describe_tensors
-from trtcore._runtime.signature import parsed
+from trtcore._runtime.signature import moved, parsed
 from trtcore._structure import rebuild
+from trtcore._torchscript.module import scriptable, traced_call
 
 # Compiles the model for input shapes that no program covers yet.
 Recapture = Callable[[Sequence[torch.Tensor]], Program]
 
 _recapturing = threading.Lock()
+_is_tracing, _is_compiling = torch._C._is_tracing, torch.compiler.is_compiling
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+
+
+def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
+    tensors = module._form.flatten(args, kwargs)
+    try:
+        if _is_compiling():
+            return module._exported_call(tensors)
+        if _is_tracing():
+            return traced_call(module._entry, module._shipped_programs("traced"), module._home, tensors)
+        program = module._only or module._program_for(tensors)
+        return rebuild(program.result, iter(program.run(tensors)))
+    except RuntimeError as error:
+        original = restored(error)
+        if original is error:
+            raise
+    raise original
+
+
+class _Forward:
+    """`_call` as a method that shows `inspect` the model's signature, to which torch.export binds arguments.
+
+    A bound method kept in the module would do so too, but its cycle would delay the freeing of the engines.
+    """
+
+    def __get__(self, module: Any, owner: type | None = None) -> Callable[..., Any]:
+        if module is None:
+            return _call
+        if _is_dynamo_compiling():  # which cannot trace the making of a method
+            return functools.partial(_call, module)
+        return types.MethodType(module._signed_forward, module)
 
 
 class CompiledModule(torch.nn.Module):
@@ -26,6 +65,12 @@ class CompiledModule(torch.nn.Module):
     """
 
     __module__ = "trtcore"
+    # What pipelines read from a model besides its device. Files keep these.
+    ATTRIBUTES = ("dtype", "config")
+
+    device: torch.device
+    _home: torch.Tensor
+    _only: Program | None
 
     def __init__(
         self,
@@ -41,24 +86,31 @@ class CompiledModule(torch.nn.Module):
         self._form = form
         # The signature of the whole stated range, of which each program covers a part.
         self._entry = entry
-        self._programs = torch.nn.ModuleList(programs)
         self._recapture = recapture
         for name, value in attributes.items():
             setattr(self, name, value)
-        # Kept out of nn.Module's tables, whose lookup is slow.
-        self.__dict__["_only"] = programs[0] if len(programs) == 1 and recapture is None else None
+        # In a file that PyTorch wrote, `map_location` moves this byte, and the engines follow it.
+        self.register_buffer("_home", torch.empty(1, dtype=torch.uint8, device=self.device), persistent=False)
+        self._install(programs)
         self.eval()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = self._form.flatten(args, kwargs)
-        try:
-            program = self._only or self._program_for(tensors)
-            return rebuild(program.result, iter(program.run(tensors)))
-        except RuntimeError as error:
-            original = restored(error)
-            if original is error:
-                raise
-        raise original
+    def _install(self, programs: Sequence[Program]) -> None:
+        self._programs: Any = torch.nn.ModuleList(programs).eval()
+        # Kept out of nn.Module's tables, whose lookup is slow.
+        self.__dict__["_only"] = programs[0] if len(programs) == 1 and self._recapture is None else None
+
+    @functools.cached_property
+    def _signed_forward(self) -> Callable[..., Any]:
+        function: Any = types.FunctionType(_call.__code__, _call.__globals__)
+        function.__signature__ = self._form.signature()
+        return function
+
+    forward = _Forward()
+
+    def _exported_call(self, tensors: list[torch.Tensor]) -> Any:
+        """An exported graph has no branches, so it holds the program for its example's sizes."""
+        program = self._only or self._program_for(tensors)
+        return rebuild(program.result, iter(program.graph(*tensors)))
 
     def _program_for(self, tensors: Sequence[torch.Tensor]) -> Program:
         described = describe_tensors(tensors)
@@ -67,8 +119,8 @@ class CompiledModule(torch.nn.Module):
             return program
         if self._recapture is None:
             raise InputError(
-                f"the model could not be captured for the shapes {[shape for _, shape in described]}, although "
-                "they are within its range. Use other sizes, or compile again with these as opt_shape to see why."
+                f"the model was not captured for the shapes {[shape for _, shape in described]}, although "
+                "they are within its range. Use other sizes, or compile again with these as opt_shape."
             )
         with _recapturing:
             if (program := self._covering(described)) is None:
@@ -82,8 +134,55 @@ class CompiledModule(torch.nn.Module):
     def warmup(self) -> "CompiledModule":
         """Loads every engine and compiles its kernels now, so that the first real call is fast."""
         for program in self._programs:
-            program.warm_up()  # type: ignore[operator]
+            program.warm_up()
         return self
+
+    def _shipped_programs(self, participle: str) -> list[Program]:
+        """What every way of saving takes from the module."""
+        if self._recapture is not None:
+            warn(
+                f"this module captures some sizes of its range when they are first used, which the {participle} one "
+                "cannot. Call it with every size that you need beforehand."
+            )
+        return list(self._programs)
+
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        return scriptable(self._form, self._entry, self._shipped_programs("scripted"), self._home)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._state(self._shipped_programs("pickled")) | {"_recapture": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
+        state = self._state(list(self._programs))
+        # Plans never change, so the copy shares them.
+        memo.update({id(tensor): tensor for role, tensor in state["_tensors"] if role == "plan"})
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        clone.__setstate__(copy.deepcopy(state, memo))
+        return clone
+
+    def _state(self, programs: Sequence[Program]) -> dict[str, Any]:
+        """FX pickles a graph by tracing it again, which loses operators and types, so graphs go as in a file."""
+        tensors = Tensors()
+        listed = [(encode_graph(each.graph, tensors), each.signature, each.result) for each in programs]
+        modules = {name: module for name, module in self._modules.items() if name != "_programs"}
+        state = {name: value for name, value in super().__getstate__().items() if name != "_signed_forward"}
+        return state | {"_modules": modules, "_only": None, "_listed": listed, "_tensors": tensors.items}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        listed, roles = state.pop("_listed"), state.pop("_tensors")
+        super().__setstate__(state)
+        device = self._home.device
+        if device.type != self.device.type:
+            self.report = dataclasses.replace(self.report, executor="reference" if device.type == "cpu" else "tensorrt")
+        placement = Placement(device, self.report.executor)
+        self.device, self._entry = device, moved(self._entry, placement)
+        tensors = [tensor.to(device if role == "value" else "cpu") for role, tensor in roles]
+        self._install(
+            [
+                Program(decode_graph(graph, tensors, placement), moved(signature, placement), result)
+                for graph, signature, result in listed
+            ]
+        )
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "CompiledModule":
         return self

@@ -16,6 +16,8 @@ from trtcore._input import Input
 
 _LEAF_TYPES = (torch.Tensor, Input, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPAQUE_TYPES = (type, enum.Enum, torch.nn.Module, types.ModuleType, types.FunctionType, types.MethodType)
+# Marks a class that was made for a loaded file, because the process lacked the one that the file names.
+STAND_IN = "__trtcore_stand_in__"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,7 @@ def _open(value: Any) -> tuple[str, Mapping[Any, Any]] | None:
     return None
 
 
-def _path(path: str, kind: str, key: Any) -> str:
+def child_path(path: str, kind: str, key: Any) -> str:
     return f"{path}.{key}" if kind == "object" else f"{path}[{key!r}]"
 
 
@@ -72,7 +74,7 @@ def describe(value: Any, path: str, leaves: list[tuple[str, Any]], parents: tupl
         raise UnsupportedError(f"'{path}' contains itself; pass and return tensors in containers without cycles")
     kind, items = opened
     inner = (*parents, id(value))
-    children = {key: describe(item, _path(path, kind, key), leaves, inner) for key, item in items.items()}
+    children = {key: describe(item, child_path(path, kind, key), leaves, inner) for key, item in items.items()}
     return Container(kind, type(value), children)
 
 
@@ -81,7 +83,7 @@ def leaf_paths(structure: Structure, path: str) -> Iterator[str]:
         yield path
     elif isinstance(structure, Container):
         for key, child in structure.children.items():
-            yield from leaf_paths(child, _path(path, structure.kind, key))
+            yield from leaf_paths(child, child_path(path, structure.kind, key))
 
 
 def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
@@ -90,15 +92,15 @@ def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     if isinstance(structure, Constant):
         return structure.value
-    cls = structure.type
+    cls: Any = structure.type
     items = {key: rebuild(child, leaves) for key, child in structure.children.items()}
     if structure.kind == "sequence":
         return cls(*items.values()) if hasattr(cls, "_make") else cls(list(items.values()))
     if structure.kind == "mapping":
         if issubclass(cls, collections.defaultdict):
             return cls(None, items)
-        return cls(**items) if dataclasses.is_dataclass(cls) else cls(items)
-    instance = cls.__new__(cls)  # type: ignore[call-overload]
+        return cls(**items) if dataclasses.is_dataclass(structure.type) else cls(items)
+    instance = cls.__new__(cls)
     for name, item in items.items():
         object.__setattr__(instance, name, item)
     return instance
@@ -120,21 +122,27 @@ def match(structure: Structure, value: Any, path: str, tensors: list[torch.Tenso
             )
     else:
         kind, items = _open(value) or (None, {})
-        other_class = kind == "object" and type(value) is not structure.type
+        other_class = kind == "object" and not _same_class(structure.type, type(value))
         if kind != structure.kind or other_class or set(items) != set(structure.children):
             raise InputError(
                 f"argument '{path}' must be {_outline(structure.type, structure.kind, structure.children)}, but is "
                 f"{_outline(type(value), kind, items)}. Pass it as when compiling, or compile again."
             )
         for key, child in structure.children.items():
-            match(child, items[key], _path(path, structure.kind, key), tensors)
+            match(child, items[key], child_path(path, structure.kind, key), tensors)
+
+
+def _same_class(baked: type, given: type) -> bool:
+    return baked is given or (hasattr(baked, STAND_IN) and baked.__name__ == given.__name__)
 
 
 def _same(baked: Any, value: Any) -> bool:
     if baked is value:
         return True
-    if type(baked) is not type(value):
+    if not _same_class(type(baked), type(value)):
         return False
+    if isinstance(baked, enum.Enum):
+        return bool(baked.value == value.value)
     if isinstance(baked, np.ndarray):
         return baked.dtype == value.dtype and np.array_equal(baked, value)
     return bool(baked == value or (baked != baked and value != value))

@@ -42,6 +42,9 @@ class TensorRT:
         self.runtime_logger = api.Logger(api.Logger.INTERNAL_ERROR)
         self._first_runtime = api.Runtime(self.runtime_logger)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TensorRT":
+        return self
+
     def dtype(self, name: str) -> Any:
         return getattr(self.api.DataType, _DTYPES[name])
 
@@ -61,6 +64,19 @@ class TensorRT:
             return ()
         major, minor = torch.cuda.get_device_capability(device)
         return (10 * major + minor,) if 10 * major + minor < _FIRST_WITH_BFLOAT16 else ()
+
+    def tied_gpu(self, device: torch.device) -> str | None:
+        """Classic TensorRT builds for the model of GPU that is present."""
+        return None if self.is_rtx or device.type != "cuda" else torch.cuda.get_device_name(device)
+
+    def suits(self, device: torch.device, target: Sequence[int], gpu: str | None) -> bool:
+        """Whether an engine that this release built for `target`, or on `gpu`, is one for the device."""
+        if device.type != "cuda":
+            return True
+        if not self.is_rtx:
+            return gpu == self.tied_gpu(device)
+        major, minor = torch.cuda.get_device_capability(device)
+        return 10 * major + minor in target if target else not self.default_target(device)
 
     def create_network(self, builder: Any) -> Any:
         flag = None if self.is_rtx else getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -96,13 +112,22 @@ class TensorRT:
         kinds = self.api.CausalMaskKind
         return network.add_attention_v2(query, key, value, softmax, kinds.UPPER_LEFT if causal else kinds.NONE)
 
-    def create_context(self, engine: Any, use: Any) -> tuple[Any, Any]:
+    def create_kernel_store(self, engine: Any) -> tuple[Any, Any]:
+        """RTX's runtime cache and an object that must outlive it. Classic engines hold their kernels."""
+        if not self.is_rtx:
+            return None, None
+        config = engine.create_runtime_config()
+        return config.create_runtime_cache(), config
+
+    def create_context(self, engine: Any, use: Any, kernel_store: Any) -> tuple[Any, Any]:
         """A context whose memory the caller provides, and an object that must outlive it."""
         user_managed = self.api.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self.is_rtx:
             return engine.create_execution_context(user_managed), None
         config = engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(user_managed)
+        if kernel_store is not None:
+            config.set_runtime_cache(kernel_store)
         if use == _C.Use.STAGED:
             config.cuda_graph_strategy = self.api.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         if use == _C.Use.CAPTURED:

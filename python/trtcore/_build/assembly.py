@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 from trtcore import _C
 from trtcore._capture.lowering import Lowered
 from trtcore._dtypes import torch_dtype
+from trtcore._files.graphs import graph_module, result_type
 from trtcore._network import Network
 from trtcore._options import Options, Placement
 from trtcore._report import EngineInfo
@@ -116,7 +117,7 @@ class Assembly:
                     self._add_operator(lowered.nodes[index])
         self._leave()
         self._graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.copy_.default)
-        return Program(torch.fx.GraphModule(self._root, self._graph), str(signature), self._capture.result)
+        return Program(graph_module(self._root, self._graph), str(signature), self._capture.result)
 
     def _hold(self, kind: str, tensor: torch.Tensor) -> Node:
         name = f"{kind}_{len(self._root._buffers)}"
@@ -177,6 +178,7 @@ class Assembly:
         target: Any = aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
         args, kwargs = map_aggregate((node.args, node.kwargs), self._argument)
         call = self._graph.call_function(target, args, kwargs)
+        call.meta["type"] = result_type(node)
         values = self._lowered.values[node]
         if isinstance(values, list):
             self._unpack(call, values)

@@ -1,30 +1,106 @@
 """Packs an engine and its network into a plan: the uint8 tensor that the operator runs."""
 
 import dataclasses
-import hashlib
 import json
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
+import trtcore
 from trtcore import _C
 from trtcore._build.engine import BuildSettings, build_engine
+from trtcore._errors import BuildError, LoadError
+from trtcore._files.cache import Cache, choose_cache, digest_of
 from trtcore._network import Network
 from trtcore._tensorrt import TensorRT
 
 
-def make_plan(tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device) -> torch.Tensor:
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The sections are buffers. `network` and `weights` are empty in a plan that cannot be built again."""
+
+    digest: bytes
+    about: Any
+    engine: Any
+    network: Any
+    weights: Any
+
+    @classmethod
+    def of(cls, *sections: Any) -> "Plan":
+        return cls(digest_of(*sections), *sections)
+
+    @classmethod
+    def unpack(cls, tensor: torch.Tensor) -> "Plan":
+        digest, sections = _C.unpack_plan(tensor.cpu().numpy())
+        return cls(digest, *sections)
+
+    def pack(self, cache: Cache) -> torch.Tensor:
+        """`cache` is where the engine's compiled kernels will be kept."""
+        choose_cache(self.digest, cache)
+        sections = [np.frombuffer(each, np.uint8) for each in (self.about, self.engine, self.network, self.weights)]
+        return torch.from_numpy(_C.pack_plan(self.digest, sections))
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return json.loads(bytes(self.about))
+
+    @property
+    def portable(self) -> bool:
+        return len(self.network) > 0
+
+    def mismatch(self, tensorrt: TensorRT, device: torch.device) -> str | None:
+        """Why the engine is not one for this TensorRT and device, if it is not."""
+        facts = self.facts
+        if facts["builder"] != tensorrt.name:
+            return f"was built by {facts['builder']}, and this is {tensorrt.name}"
+        if not tensorrt.suits(device, facts["settings"]["target"], facts["gpu"]):
+            return f"was built for another GPU than {torch.cuda.get_device_name(device)}"
+        return None
+
+    def rebuilt(self, tensorrt: TensorRT, device: torch.device, cache: Cache, announce: Callable[[], None]) -> "Plan":
+        """The plan with an engine for this machine. `announce` is called if it has to be built."""
+        settings = BuildSettings(**self.facts["settings"])
+        if device.type == "cuda" or not tensorrt.is_rtx:
+            settings = dataclasses.replace(settings, target=tensorrt.default_target(device))
+        about = _about(tensorrt, settings, device)
+
+        def build() -> Any:
+            announce()
+            network = Network.deserialize(bytes(self.network), bytes(self.weights))
+            try:
+                return _engine(tensorrt, network, settings, device)
+            except BuildError as error:
+                raise LoadError(f"the engine cannot be built again here, so compile the model again: {error}") from None
+
+        engine = cache.fetch(_entry_name(about, self.digest), build)
+        return Plan.of(about, engine, self.network, self.weights)
+
+
+def make_plan(
+    tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device, cache: Cache
+) -> Plan:
+    about = _about(tensorrt, settings, device)
+    description, weights = network.serialize()
+    # Where in the source a layer came from has no effect on the engine.
+    layers = [dataclasses.replace(layer, origin="") for layer in network.layers]
+    graph, _ = dataclasses.replace(network, layers=layers, weights={}).serialize()
+    weights_digest = digest_of(weights)
+    name = _entry_name(about, graph, weights_digest)
+    engine = cache.fetch(name, lambda: _engine(tensorrt, network, settings, device))
+    return Plan(digest_of(about, engine, description, weights_digest), about, engine, description, weights)
+
+
+def _engine(tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device) -> Any:
     # A network whose results are all empty has nothing to compute.
-    engine = build_engine(tensorrt, network, settings, device) if network.outputs else b""
-    about = json.dumps({"builder": tensorrt.name, "settings": dataclasses.asdict(settings)}).encode()
-    sections = [np.frombuffer(section, np.uint8) for section in (about, engine, *network.serialize())]
-    digest = hashlib.sha256()
-    for section in sections:
-        digest.update(section.data)
-    return torch.from_numpy(_C.pack_plan(digest.digest(), sections))
+    return build_engine(tensorrt, network, settings, device) if network.outputs else b""
 
 
-def engine_bytes(plan: torch.Tensor) -> np.ndarray:
-    """What TensorRT serialised."""
-    _, sections = _C.unpack_plan(plan.cpu().numpy())
-    return sections[1]
+def _about(tensorrt: TensorRT, settings: BuildSettings, device: torch.device) -> bytes:
+    facts = {"builder": tensorrt.name, "gpu": tensorrt.tied_gpu(device), "settings": dataclasses.asdict(settings)}
+    return json.dumps(facts).encode()
+
+
+def _entry_name(*parts: Sequence[int]) -> str:
+    return f"{digest_of(trtcore.__version__, *parts).hex()}.engine"

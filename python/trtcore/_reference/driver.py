@@ -8,14 +8,17 @@ from typing import Any
 import torch
 
 from trtcore._dtypes import torch_dtype
+from trtcore._errors import LoadError
 from trtcore._network import Network
 from trtcore._reference.interpreter import run_network
 from trtcore._runtime.tensorrt_driver import Buffer
 
 
 class ReferenceDriver:
-    def __init__(self, sections: Sequence[memoryview], signature: Any) -> None:
+    def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: Any) -> None:
         _, _, description, weights = sections
+        if not description:
+            raise LoadError("the module was saved with portable=False, so only TensorRT on a GPU can run it")
         self._network = Network.deserialize(bytes(description), bytes(weights))
 
     def create_context(self, profile: int, use: Any, stream: int) -> "_Context":

@@ -1,11 +1,12 @@
 """Completes the C++ operators with what only Python can register: tracing rules and drivers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from trtcore import _C
-from trtcore._errors import InputError
+from trtcore._errors import InputError, warn
 from trtcore._reference.driver import ReferenceDriver
 from trtcore._runtime.signature import parsed, solve, zeros
 from trtcore._runtime.tensorrt_driver import TensorRTDriver
@@ -28,15 +29,22 @@ def _fake_execute(
     call = parsed(signature)
     _fake_check(plan, signature, inputs)
     symbols = solve(signature, [tensor.shape for tensor in inputs]) | dict(zip(call.passed, sizes, strict=True))
-    return [zeros(output, symbols, call.device) for output in call.outputs]
+    return [zeros(output, symbols, inputs[-1].device if call.follows else call.device) for output in call.outputs]
 
 
 _library = torch.library.Library("trtcore", "FRAGMENT")
 torch.library.register_fake(execute, _fake_execute, lib=_library)
 torch.library.register_fake(check, _fake_check, lib=_library)
 # Results never require grad.
-for _name in ("execute", "check"):
+for _name in ("execute", "check", "admits"):
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
+
+def _reference_driver(digest: bytes, sections: Sequence[memoryview], signature: Any) -> ReferenceDriver:
+    if signature.follows and signature.device == "cpu" and torch.cuda.is_available():
+        warn("the module is on the CPU, where the slow reference executor runs it. Load it with map_location='cuda'.")
+    return ReferenceDriver(digest, sections, signature)
+
+
 _C.register_driver("tensorrt", TensorRTDriver)
-_C.register_driver("reference", ReferenceDriver)
+_C.register_driver("reference", _reference_driver)

@@ -24,17 +24,17 @@ class Program(torch.nn.Module):
         self._device_type = torch.device(parsed(signature).device).type
         engines = self._engine_nodes()
         # A program that is one engine is one operator call, without the graph around it.
-        self._whole = None
+        self.whole: tuple[torch.Tensor, list[int]] | None = None
         if len(engines) == 1 and engines[0].args[1] == signature:
             results: Any = graph.graph.output_node().args[0]
-            self._whole = getattr(graph, engines[0].args[0].target), [each.args[1] for each in results]
+            self.whole = getattr(graph, engines[0].args[0].target), [each.args[1] for each in results]
 
     def _engine_nodes(self) -> list[Any]:
         return self.graph.graph.find_nodes(op="call_function", target=execute)
 
     def run(self, tensors: list[torch.Tensor]) -> Sequence[Any]:
-        if self._whole is not None:
-            plan, picks = self._whole
+        if self.whole is not None:
+            plan, picks = self.whole
             outputs = execute(plan, self.signature, tensors, ())
             return [outputs[pick] for pick in picks]
         # The types at every boundary are the captured graph's, whatever mode the caller is in.
@@ -53,8 +53,11 @@ class Program(torch.nn.Module):
 
 
 def describe_tensors(tensors: Sequence[torch.Tensor]) -> list[tuple[str, list[int]]]:
-    """What a signature checks."""
-    return [(dtype_name(tensor.dtype), list(tensor.shape)) for tensor in tensors]
+    """What a signature checks. A symbolic size gives its example, without being fixed to it."""
+    return [
+        (dtype_name(tensor.dtype), [size.node.hint if type(size) is torch.SymInt else size for size in tensor.shape])
+        for tensor in tensors
+    ]
 
 
 @contextlib.contextmanager

@@ -48,10 +48,9 @@ class Signature:
     cuda_graphs: bool = True
 
     def text(self, placement: Placement) -> str:
-        device = placement.device
         lines: list[Sequence[object]] = [
             ("trtcore", _VERSION),
-            ("device", "cpu") if device.type == "cpu" else ("device", device.type, device.index),
+            _device_line(placement.device),
             ("driver", placement.executor),
             ("cuda_graphs", int(self.cuda_graphs)),
             ("cast_inputs", int(self.cast_inputs)),
@@ -68,6 +67,27 @@ class Signature:
         ranges = {symbol.name: (symbol.low, symbol.high) for symbol in self.symbols}
         bounds = (_C.size_bounds(size, ranges) for size in binding.shape)
         return f"{binding.dtype}[{', '.join(str(a) if a == b else f'{a}..{b}' for a, b in bounds)}]"
+
+
+def _device_line(device: torch.device) -> tuple[object, ...]:
+    return ("device", "cpu") if device.type == "cpu" else ("device", device.type, device.index)
+
+
+def _with_place(text: str, device: Sequence[object], driver: str) -> str:
+    version, _, _, rest = text.split("\n", 3)
+    return "\n".join([version, " ".join(map(str, device)), f"driver {driver}", rest])
+
+
+def moved(text: str, placement: Placement) -> str:
+    """The signature for another device or executor."""
+    return _with_place(text, _device_line(placement.device), placement.executor)
+
+
+def following(text: str) -> str:
+    """The signature of a call that has one more tensor at its end, and runs on that tensor's device."""
+    call = parsed(text)
+    # On the CPU the reference executor runs every such call, so there it was not necessarily chosen.
+    return _with_place(text, ("device", "follow"), "tensorrt" if call.device == "cpu" else call.driver)
 
 
 def printable(name: str) -> str:

@@ -1,13 +1,17 @@
 """The runtime's driver on NVIDIA's Python bindings. A call that replays a CUDA graph does not reach it."""
 
-import json
+import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from trtcore import _tensorrt
-from trtcore._errors import Error, LoadError
+from trtcore._build.plan import Plan
+from trtcore._errors import Error, LoadError, warn
+from trtcore._files.cache import chosen_cache
+from trtcore._runtime.kernels import Kernels
 
 # A tensor's name in the engine, its shape and its address.
 Buffer = tuple[str, list[int], int]
@@ -41,26 +45,42 @@ def _error_recorder(api: Any) -> Any:
     return Recorder()
 
 
+@functools.cache
+def _announce_rebuild(mismatch: str) -> None:
+    warn(f"the module {mismatch}; rebuilding its engines.")
+
+
 class TensorRTDriver:
-    def __init__(self, sections: Sequence[memoryview], signature: Any) -> None:
-        about, engine, _, _ = sections
+    def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: Any) -> None:
+        self._kernels: Any = None
         self.tensorrt = _tensorrt.find()
-        self._device = signature.device
-        self._built_by = json.loads(bytes(about))["builder"]
+        self._device = torch.device(signature.device)
+        plan, cache = Plan(digest, *sections), chosen_cache(digest)
+        # `load` has seen to this already, but TorchScript, torch.export and pickle have not.
+        if plan.portable and (mismatch := plan.mismatch(self.tensorrt, self._device)):
+            plan = plan.rebuilt(self.tensorrt, self._device, cache, lambda: _announce_rebuild(mismatch))
+        self._built_by = plan.facts["builder"]
         self._recorder = _error_recorder(self.tensorrt.api)
         self._runtime = self.tensorrt.api.Runtime(self.tensorrt.runtime_logger)
         self._runtime.error_recorder = self._recorder
-        self.engine = self._runtime.deserialize_cuda_engine(engine)
+        self.engine = self._runtime.deserialize_cuda_engine(plan.engine)
         self._require_loaded(self.engine)
+        self._kernels = Kernels(self.tensorrt, self.engine, plan.digest, self._device, cache)
+        self._recorder.clear()
 
     def __del__(self) -> None:
+        # Calls may have added kernels for the shapes that they had.
+        if self._kernels is not None and not sys.is_finalizing():
+            self._kernels.keep()
+        self._kernels = None
         # TensorRT wants an engine destroyed before its runtime, and both before their recorder.
         self.engine = None
         self._runtime = None
 
     def create_context(self, profile: int, use: Any, stream: int) -> "_Context":
-        context, config = self.tensorrt.create_context(self.engine, use)
+        context, config = self.tensorrt.create_context(self.engine, use, self._kernels.store)
         self._require_loaded(context)
+        self._kernels.keep()
         if profile > 0:
             self.require(context.set_optimization_profile_async(profile, stream), "select a profile")
         return _Context(self, context, config, self.engine.get_device_memory_size_for_profile_v2(profile))

@@ -1,0 +1,100 @@
+"""The container of a saved file: a zip of a manifest and numbered blobs, with a SHA-256 of it all at its end."""
+
+import contextlib
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from trtcore._errors import LoadError
+from trtcore._files.atomic import replacing
+
+_VERSION = 1
+_MANIFEST = "manifest.json"
+_FORMAT = "trtcore"
+# The checksum is the zip's comment, in hexadecimal.
+_CHECKSUM_BYTES = 64
+_CHUNK_BYTES = 1 << 20
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._blobs: dict[bytes, tuple[int, Any]] = {}
+
+    def add(self, data: Any) -> int:
+        """The number of the blob that holds these bytes. Equal blobs are stored once."""
+        return self._blobs.setdefault(hashlib.sha256(data).digest(), (len(self._blobs), data))[0]
+
+    def write(self, path: str | os.PathLike[str], manifest: dict[str, Any]) -> None:
+        text = json.dumps({"format": _FORMAT, "version": _VERSION} | manifest, separators=(",", ":"), allow_nan=False)
+        members = {_MANIFEST: text.encode()} | {f"blobs/{number}": data for number, data in self._blobs.values()}
+        with replacing(path) as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.comment = bytes(_CHECKSUM_BYTES)
+                for name, data in members.items():
+                    archive.writestr(zipfile.ZipInfo(name), data)
+            file.write(_checksum(file))
+
+
+class Reader:
+    def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
+        self._archive = archive
+        self._size = size
+        if _MANIFEST not in archive.namelist():
+            raise LoadError(_foreign(archive.namelist()))
+        self.manifest: dict[str, Any] = json.loads(self._read(_MANIFEST))
+        if not isinstance(self.manifest, dict) or self.manifest.get("format") != _FORMAT:
+            raise LoadError(_foreign([]))
+        if self.manifest["version"] > _VERSION:
+            raise LoadError(
+                f"it has format version {self.manifest['version']}, which is newer than the version {_VERSION} "
+                "that this release reads; upgrade trtcore"
+            )
+
+    def blob(self, number: int) -> bytes:
+        return self._read(f"blobs/{number}")
+
+    def _read(self, name: str) -> bytes:
+        member = self._archive.getinfo(name)
+        # So that no header can ask for more memory than the file's size.
+        if member.compress_type != zipfile.ZIP_STORED or max(member.file_size, member.compress_size) > self._size:
+            raise LoadError(f"it is damaged or was repacked: '{name}' is compressed, or larger than the file")
+        return self._archive.read(member)
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[Reader]:
+    """Gives the archive once it is known to be whole."""
+    with open(path, "rb") as file:
+        start = file.read(2)
+        try:
+            reader = Reader(zipfile.ZipFile(file), os.fstat(file.fileno()).st_size)
+        except LoadError:
+            raise
+        except Exception as error:  # zipfile and json raise many kinds for bad bytes
+            if start == b"PK":
+                raise LoadError(f"it is truncated or damaged ({error})") from None
+            raise LoadError(_foreign([]) if start else "it is empty") from None
+        if _checksum(file) != file.read():
+            raise LoadError("it is damaged or was altered: its checksum does not match")
+        yield reader
+
+
+def _checksum(file: BinaryIO) -> bytes:
+    """Of all but the end of the file, where it leaves the position."""
+    left = file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
+    file.seek(0)
+    digest = hashlib.sha256()
+    while chunk := file.read(min(left, _CHUNK_BYTES)):
+        digest.update(chunk)
+        left -= len(chunk)
+    return digest.hexdigest().encode()
+
+
+def _foreign(names: list[str]) -> str:
+    marks = {"constants.pkl": "torch.jit.load", "archive_format": "torch.export.load", "data.pkl": "torch.load"}
+    present = {name.partition("/")[2] for name in names}
+    loader = next((f"; it is one for {loader}" for mark, loader in marks.items() if mark in present), "")
+    return f"it is not a file from trtcore.save{loader}"

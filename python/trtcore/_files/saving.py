@@ -1,0 +1,250 @@
+"""`save`, `load` and `save_engine`."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+import trtcore
+from trtcore import _tensorrt
+from trtcore._build.plan import Plan
+from trtcore._dtypes import raw_bytes
+from trtcore._errors import Error, InputError, LoadError, UnsupportedError, restored, warn
+from trtcore._files.archive import Reader, Writer, reading
+from trtcore._files.atomic import replacing
+from trtcore._files.cache import Cache, CacheOption
+from trtcore._files.graphs import Tensors, decode_graph, encode_graph
+from trtcore._files.values import decode, decode_form, decode_structure, encode, encode_form, encode_structure
+from trtcore._module import CompiledModule
+from trtcore._options import Placement, place
+from trtcore._report import EngineInfo, Fallback, Report
+from trtcore._runtime.program import Program
+from trtcore._runtime.signature import moved, parsed
+from trtcore._structure import describe, rebuild
+
+_MOST_FALLBACKS_LISTED = 20
+
+
+def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = True) -> None:
+    """Writes a compiled module to one file, atomically.
+
+    With `portable`, the file also holds the networks, from which `load` builds the engines again under another
+    TensorRT release or GPU. Without, it is about half the size.
+    """
+    _require_compiled(module, path, "save")
+    writer, tensors = Writer(), Tensors()
+    programs = [
+        {
+            "signature": program.signature,
+            "result": encode_structure(program.result, "output"),
+            "graph": encode_graph(program.graph, tensors),
+        }
+        for program in module._shipped_programs("saved")
+    ]
+    manifest = {
+        "writer": trtcore.__version__,
+        "call": encode_form(module._form),
+        "signature": module._entry,
+        "programs": programs,
+        "tensors": [
+            {"role": role}
+            | (_write_plan(writer, tensor, portable) if role == "plan" else _write_tensor(writer, tensor))
+            for role, tensor in tensors.items
+        ],
+        "report": dataclasses.asdict(module.report),
+        "attributes": dict(_attributes(module)),
+    }
+    writer.write(path, manifest)
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: torch.device | str | int | None = None,
+    executor: str = "auto",
+    *,
+    cache: CacheOption = True,
+) -> CompiledModule:
+    """Reads a file from `save`. An engine is GPU code, so load only files that you would trust as code.
+
+    `device` is the current GPU by default, whichever the file was compiled on. `executor` and `cache` are as in
+    `compile`.
+    """
+    _require_path(path)
+    loader = _Loader(os.fspath(path), place(device, executor), executor == "reference", Cache.of(cache))
+    try:
+        with reading(path) as reader, torch.inference_mode(False):
+            return loader.module(reader)
+    except (Warning, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        raise LoadError(f"cannot load '{os.fspath(path)}': {_cause(error)}") from error
+
+
+def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
+    """Writes the module's one engine as a plain plan, which TensorRT's own runtime loads."""
+    _require_compiled(module, path, "save_engine")
+    remedy = "Use trtcore.save or TorchScript, which keep all of it"
+    if fallbacks := module.report.fallbacks:
+        listed = "".join(f"\n  {each}" for each in fallbacks[:_MOST_FALLBACKS_LISTED])
+        raise UnsupportedError(f"a plain plan is one engine. {remedy}. These operators run in PyTorch:{listed}")
+    program, *others = module._shipped_programs("saved")
+    if others:
+        raise UnsupportedError(
+            f"a plain plan is one engine, but the model takes {len(others) + 1} paths over its range of shapes, "
+            f"each with its own. {remedy}, or narrow the range."
+        )
+    if program.whole is None or len(engine := Plan.unpack(program.whole[0]).engine) == 0:
+        raise UnsupportedError(
+            "a plain plan is one engine, but this model changes a buffer or an input in place, or returns "
+            f"something that no engine computes. {remedy}."
+        )
+    for ruler in parsed(program.signature).rulers:
+        warn(f"the plan has the extra input '{ruler.name}', whose length stands for a size (see docs/deploying.md)")
+    with replacing(path) as file:
+        file.write(engine)
+
+
+def _require_path(path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path must be a str or a Path, not {type(path).__name__}")
+
+
+def _require_compiled(module: Any, path: Any, function: str) -> None:
+    if not isinstance(module, CompiledModule):
+        raise InputError(f"{function}(module, path) takes the result of trtcore.compile, not {type(module).__name__}")
+    _require_path(path)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return str(error.strerror)
+    original = restored(error) if isinstance(error, RuntimeError) else error
+    return str(original) if isinstance(original, Error) else f"it is malformed ({type(error).__name__}: {error})"
+
+
+def _attributes(module: CompiledModule) -> Iterator[tuple[str, Any]]:
+    for name in module.ATTRIBUTES:
+        if not hasattr(module, name):
+            continue
+        leaves: list[tuple[str, Any]] = []
+        try:
+            structure = describe(getattr(module, name), name, leaves)
+            if leaves:
+                raise UnsupportedError(f"'{leaves[0][0]}' is a tensor")
+            yield name, encode_structure(structure, name)
+        except UnsupportedError as error:
+            warn(f"the file leaves out the module's '{name}', since {str(error).partition('. ')[0]}")
+
+
+def _write_plan(writer: Writer, tensor: torch.Tensor, portable: bool) -> dict[str, Any]:
+    plan = Plan.unpack(tensor)
+    entry = {"digest": plan.digest.hex(), "about": plan.facts, "engine": writer.add(plan.engine)}
+    if not portable:
+        return entry
+    if not plan.portable:
+        raise UnsupportedError("this module came from a file without its networks; save it with portable=False")
+    # One by one, so that weights which several networks share are stored once.
+    weights = {name: writer.add(data) for name, data in sorted(safetensors.numpy.load(bytes(plan.weights)).items())}
+    return entry | {"network": writer.add(plan.network), "weights": weights}
+
+
+def _write_tensor(writer: Writer, tensor: torch.Tensor) -> dict[str, Any]:
+    if tensor.is_quantized:
+        raise UnsupportedError("the model holds a quantized tensor, which has no form in a file")
+    entry = {"dtype": encode(tensor.dtype), "shape": list(tensor.shape)}
+    if tensor.layout == torch.strided:
+        return entry | {"data": writer.add(raw_bytes(tensor))}
+    sparse = tensor.to_sparse_coo().coalesce()
+    parts = {"indices": _write_tensor(writer, sparse.indices()), "values": _write_tensor(writer, sparse.values())}
+    blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    return entry | parts | {"layout": encode(tensor.layout), "block": tensor.values().shape[1:3] if blocked else None}
+
+
+def _read_tensor(reader: Reader, entry: dict[str, Any]) -> torch.Tensor:
+    if "layout" in entry:
+        indices, values = _read_tensor(reader, entry["indices"]), _read_tensor(reader, entry["values"])
+        sparse = torch.sparse_coo_tensor(indices, values, entry["shape"], check_invariants=True).coalesce()
+        return sparse.to_sparse(layout=decode(entry["layout"]), blocksize=entry["block"])
+    data, dtype = bytearray(reader.blob(entry["data"])), decode(entry["dtype"])
+    flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    return flat.view(entry["shape"]).clone()
+
+
+@dataclasses.dataclass
+class _Loader:
+    path: str
+    placement: Placement
+    wants_reference: bool
+    cache: Cache
+    announced: bool = False
+
+    def module(self, reader: Reader) -> CompiledModule:
+        manifest, placement = reader.manifest, self.placement
+        tensors, plans = [], []
+        for entry in manifest["tensors"]:
+            if entry["role"] == "plan":
+                plans.append(self._refreshed(_read_plan(reader, entry)))
+                tensors.append(plans[-1].pack(self.cache))
+            else:
+                tensors.append(_read_tensor(reader, entry).to(placement.device if entry["role"] == "value" else "cpu"))
+        programs = [
+            Program(
+                decode_graph(each["graph"], tensors, placement),
+                moved(each["signature"], placement),
+                decode_structure(each["result"]),
+            )
+            for each in manifest["programs"]
+        ]
+        attributes = {
+            name: rebuild(decode_structure(manifest["attributes"][name]), iter(()))
+            for name in CompiledModule.ATTRIBUTES
+            if name in manifest["attributes"]
+        }
+        report = self._report(manifest["report"], plans)
+        if placement.executor == "reference" and not self.wants_reference:
+            slow = "results come from the slow reference executor. Pass executor='reference' to silence this"
+            warn(f"there is no GPU, so {slow if all(each.portable for each in plans) else 'this module cannot run'}.")
+        entry = moved(manifest["signature"], placement)
+        attributes["device"] = placement.device
+        return CompiledModule(decode_form(manifest["call"]), entry, programs, report, attributes)
+
+    def _report(self, saved: dict[str, Any], plans: list[Plan]) -> Report:
+        engines = [EngineInfo(**each) for each in saved["engines"]]
+        if len(engines) == len(plans):
+            engines = [dataclasses.replace(a, size_bytes=len(b.engine)) for a, b in zip(engines, plans, strict=True)]
+        builder = plans[0].facts["builder"] if plans else saved["builder"]
+        return Report(self.placement.executor, builder, engines, [Fallback(**each) for each in saved["fallbacks"]])
+
+    def _refreshed(self, plan: Plan) -> Plan:
+        remedy = "Compile the model again, or use a file saved with portable=True"
+        if self.wants_reference:
+            if not plan.portable:
+                raise LoadError(f"the reference executor runs networks, which portable=False left out. {remedy}.")
+            return plan
+        tensorrt = _tensorrt.find()
+        mismatch = plan.mismatch(tensorrt, self.placement.device)
+        if mismatch is None:
+            return plan
+        if not plan.portable:
+            raise LoadError(f"it {mismatch}, and portable=False left out what rebuilding needs. {remedy}.")
+
+        def announce() -> None:
+            if not self.announced:
+                warn(f"'{self.path}' {mismatch}; rebuilding its engines. Save it again to keep them.")
+            self.announced = True
+
+        return plan.rebuilt(tensorrt, self.placement.device, self.cache, announce)
+
+
+def _read_plan(reader: Reader, entry: dict[str, Any]) -> Plan:
+    about, engine = json.dumps(entry["about"]).encode(), reader.blob(entry["engine"])
+    if "network" not in entry:
+        return Plan.of(about, engine, b"", b"")
+    weights = {name: np.frombuffer(reader.blob(number), np.uint8) for name, number in entry["weights"].items()}
+    sections = about, engine, reader.blob(entry["network"]), safetensors.numpy.save(weights)
+    return Plan(bytes.fromhex(entry["digest"]), *sections)

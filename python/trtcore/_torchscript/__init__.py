@@ -1,0 +1,1 @@
+"""Compiled modules as TorchScript, and TorchScript as the model to compile."""
