@@ -21,6 +21,13 @@ Scalar reduction_of_nothing(const std::string& operation) {
   return operation == "SUM" ? 0 : 1;
 }
 
+// An operand with the rank of the result. TensorRT-RTX 1.6.1 fails to build where a lone constant bool decides a
+// whole result, as in `x & false`, unless that bool is expanded first.
+Tensor aligned(const Tensor& x, const Shape& result) {
+  const bool lone_bool = x.dtype == DType::Bool && volume(x.shape) == 1;
+  return lone_bool ? expand(x, result) : with_rank(x, static_cast<int>(result.size()));
+}
+
 }  // namespace
 
 Tensor cast(const Tensor& x, DType dtype) {
@@ -39,10 +46,10 @@ Tensor elementwise(const std::string& operation, const Tensor& a, const Tensor& 
   } else if (operation != "EQUAL") {
     require_dtype(operation, a, operation == "POW" ? is_float(a.dtype) : is_number(a.dtype));
   }
-  const int rank = std::max(a.rank(), b.rank());
+  const Shape shape = broadcast(a.shape, b.shape);
   const DType dtype = one_of(operation, {"EQUAL", "GREATER", "LESS"}) ? DType::Bool : a.dtype;
-  return a.builder->add("elementwise", {with_rank(a, rank), with_rank(b, rank)}, {{"operation", operation}},
-                        {dtype, broadcast(a.shape, b.shape)});
+  return a.builder->add("elementwise", {aligned(a, shape), aligned(b, shape)}, {{"operation", operation}},
+                        {dtype, shape});
 }
 
 Tensor unary(const std::string& operation, const Tensor& x) {
@@ -64,6 +71,8 @@ Tensor activation(const std::string& function, const Tensor& x, double alpha, do
 Tensor select(const Tensor& condition, const Tensor& then, const Tensor& otherwise) {
   require_dtype("select condition", condition, condition.dtype == DType::Bool);
   require_same_dtype("select", then, otherwise);
+  // TensorRT-RTX 1.6.1 fails to build some choices between constant bools.
+  if (then.dtype == DType::Bool) return (condition & then) | ((!condition) & otherwise);
   const Shape shape = broadcast(condition.shape, broadcast(then.shape, otherwise.shape));
   const int rank = static_cast<int>(shape.size());
   return then.builder->add("select", {with_rank(condition, rank), with_rank(then, rank), with_rank(otherwise, rank)},
