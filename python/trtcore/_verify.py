@@ -54,8 +54,10 @@ def verify(
             error = 0.0 if node in unspecified else _error(got, want)
             if error <= (tolerance if want.is_floating_point() or want.is_complex() else 0):
                 continue
+            # Noise is measured from the capture's own result, so that a fault in the capture does not excuse itself.
+            quiet = next(_noisy_values(capture, node, subject, point, rounding=0))
             noisy = _noisy_values(capture, node, subject, point, rounding)
-            if not any(error <= _MARGIN * _error(each, want) for each in noisy):
+            if not any(error <= _MARGIN * _error(each, quiet) for each in noisy):
                 raise AccuracyError(
                     f"for input shapes {shapes}, {name} differs from the model's: "
                     f"{_describe(got, want, error, tolerance)}. Keep the modules at fault out of the engine with "
