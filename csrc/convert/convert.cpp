@@ -3,10 +3,14 @@
 #include <algorithm>
 
 #include "convert/families.h"
+#include "convert/indexing.h"
 #include "graph/passes.h"
 
 namespace trtcore::convert {
 namespace {
+
+// TensorRT computes while building whatever needs no input, and stores it. Past this many elements, it should not.
+constexpr std::int64_t kLargestFolded = 1 << 20;
 
 // Converts nodes one after another into one network.
 class Conversion {
@@ -20,6 +24,8 @@ class Conversion {
       const graph::Value& value = held(id);
       if (value.constant || !is_bound(value)) continue;
       tensors_[id] = across_boundary(builder_.input(value.dtype, value.shape), carrier(value.dtype));
+      varying_.insert(id);
+      if (!anchor_.present() && builder_.bounds(volume(value.shape)).low > 0) anchor_ = tensors_[id];
     }
   }
 
@@ -27,7 +33,10 @@ class Conversion {
     const auto converter = registry().all().find(node.op);
     require(converter != registry().all().end(), "it has no converter");
     builder_.set_origin(node.origin);
-    Op op(graph_, node, use_counts_, builder_, [this](int id) { return tensor(id); });
+    const bool varies = std::ranges::any_of(node.inputs(), [&](int id) { return varying_.contains(id); });
+    const bool defer = !varies && anchor_.present() && grows_large(node);
+    if (varies || defer) varying_.insert(node.outputs.begin(), node.outputs.end());
+    Op op(graph_, node, use_counts_, builder_, [&](int id) { return defer ? at_run_time(tensor(id)) : tensor(id); });
     const auto needed = [&](int output) { return op.wants(output) && is_bound(held(node.outputs[output])); };
     const Axes outputs = net::axis_range(0, op.output_count());
     if (std::ranges::none_of(outputs, needed)) return;
@@ -37,7 +46,9 @@ class Conversion {
     for (const int output : outputs) {
       if (!needed(output)) continue;
       require(output < std::ssize(results) && results[output].present(), "its result ", output, " does not convert");
-      tensors_[node.outputs[output]] = expand(convert_dtype(results[output], op.dtype(output)), op.shape(output));
+      const Tensor result = convert_dtype(results[output], op.dtype(output));
+      tensors_[node.outputs[output]] =
+          expand(defer && node.inputs().empty() ? at_run_time(result) : result, op.shape(output));
     }
   }
 
@@ -64,6 +75,22 @@ class Conversion {
     return cast(bytes ? cast(x, DType::Float32) : x, dtype);
   }
 
+  bool grows_large(const graph::Node& node) const {
+    const auto elements = [&](const std::vector<int>& ids) {
+      Size total = 0;
+      for (const int id : ids) total = total + volume(graph_.values[id].shape);
+      return total.known() ? total.value() : 0;
+    };
+    return elements(node.outputs) > std::max(kLargestFolded, elements(node.inputs()));
+  }
+
+  // The same values, read at an index that comes from an input and is always 0.
+  Tensor at_run_time(const Tensor& x) const {
+    const Tensor first = reshape(corner(anchor_, Shape(anchor_.rank(), 1)), {});
+    const Tensor zero = cast(cast(first, DType::Bool), DType::Int32) / 2;
+    return x.empty() ? x : gather(unsqueeze(x, 0), zero, 0);
+  }
+
   Tensor tensor(int id) {
     if (const auto found = tensors_.find(id); found != tensors_.end()) return found->second;
     const graph::Value& value = held(id);
@@ -77,6 +104,9 @@ class Conversion {
   const std::vector<int>& use_counts_;
   net::Builder builder_;
   std::map<int, Tensor> tensors_;
+  // The values that depend on an input, and an input that is never empty.
+  std::set<int> varying_;
+  Tensor anchor_;
 };
 
 }  // namespace

@@ -87,6 +87,25 @@ def _nanmedian_of_all(x: Tensor) -> Any:
     return _nanmedian(x.flatten(), 0)[0] if x.numel() else NotImplemented
 
 
+@_rule(aten.take.default)
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    return x.flatten()[index.flatten()].reshape(index.shape)
+
+
+@_rule(aten.angle.default)
+def _angle(x: Tensor) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    x = x * 1.0
+    return torch.where(x.isnan(), x, torch.zeros_like(x).masked_fill(x < 0, torch.pi))
+
+
+@_rule(aten.bilinear.default)
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    products = (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)
+    return torch.nn.functional.linear(products, weight.flatten(1), bias)
+
+
 @_rule(aten.put.default)
 def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).reshape(x.shape)

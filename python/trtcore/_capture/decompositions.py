@@ -65,6 +65,8 @@ def decomposition(operator: Any) -> Callable[[Rule], Rule]:
 def _standard() -> Table:
     converted = _C.converted_ops()
     table = torch.export.default_decompositions().materialize() | get_decompositions(_BEYOND_CORE) | RULES
+    # This rule gives the attention weights where the operator gives their logsumexp.
+    table.pop(aten._scaled_dot_product_flash_attention_for_cpu.default, None)
     return {operator: rule for operator, rule in table.items() if op_name(operator) not in converted}
 
 

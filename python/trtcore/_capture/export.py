@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 import torch.fx.experimental._config as fx_config
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx import Node
 
 from trtcore._capture.decompositions import decomposition_table
@@ -74,6 +75,8 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
             _refuse_training(subject.flat, traced.graph)
             pin_layouts(traced.graph_module, [spec.example for spec in space.specs])
             program = traced.run_decompositions(decomposition_table(in_torch.operators))
+            if any(spec.kind.name == "TOKEN" for spec in program.graph_signature.input_specs):
+                program = _remove_effect_tokens(program)  # Operators run in the graph's order without them.
     except Error:
         raise
     except Exception as error:

@@ -1,5 +1,6 @@
 """Prepares a captured graph for lowering: no dead code, constants folded, results that the caller can own."""
 
+import operator
 from collections.abc import Set
 from typing import Any
 
@@ -31,6 +32,7 @@ def simplify(capture: Capture, state: Set[str], in_torch: Selection) -> dict[Nod
     for node in list(graph.nodes):
         if node.target in _DROPPED or (node.target in _SIZE_ASSERTIONS and _is_guarded(capture, node.args[0])):
             graph.erase_node(node)
+    _drop_false_bounds(graph)
     graph.eliminate_dead_code()
     address_row_major(graph)
 
@@ -47,6 +49,18 @@ def simplify(capture: Capture, state: Set[str], in_torch: Selection) -> dict[Nod
 def _is_guarded(capture: Capture, condition: Any) -> bool:
     """Whether an assertion is about input sizes only, so that the signature's guards make it."""
     return not isinstance(condition, Node) or capture.translator.size(condition.meta["val"]) is not None
+
+
+def _drop_false_bounds(graph: torch.fx.Graph) -> None:
+    """Export asserts that masked_select gives no more elements than its input has before it is broadcast."""
+    for node in graph.find_nodes(op="call_function", target=aten.masked_select.default):
+        available = node.all_input_nodes[0].meta["val"].numel()
+        if not isinstance(available, int):
+            continue
+        bounds = [each for size in node.users for each in size.users if each.target is operator.le]
+        for check in [each for bound in bounds if bound.args[1:] == (available,) for each in bound.users]:
+            if check.target is aten._assert_scalar.default:
+                graph.erase_node(check)
 
 
 def _is_foldable(node: Node, constants: dict[Node, Any]) -> bool:

@@ -111,12 +111,16 @@ def _add(target: Any, args: tuple[Any, ...], like: Node, **kwargs: Any) -> Node:
 
 
 def _row_major(node: Node, order: list[int], like: Node) -> Node:
-    permuted = _add(aten.permute.default, (node, order), like)
-    return _add(aten.clone.default, (permuted,), like, memory_format=torch.contiguous_format)
+    return _add(aten.clone.default, (_permuted(node, order, like),), like, memory_format=torch.contiguous_format)
 
 
 def _restored(node: Node, order: list[int], like: Node) -> Node:
-    return _add(aten.permute.default, (node, [order.index(axis) for axis in range(len(order))]), like)
+    return _permuted(node, [order.index(axis) for axis in range(len(order))], like)
+
+
+def _permuted(node: Node, order: list[int], like: Node) -> Node:
+    # Export cannot trace a write through as_strided of another view.
+    return node if order == sorted(order) else _add(aten.permute.default, (node, order), like)
 
 
 def _size_node(graph: Graph, size: Any) -> Any:
