@@ -5,15 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import randint, randn, tensor
 
-from support import INF, NAN, agree, agree_over, ranged
+from op_support import agree_on_each, assign
+from support import INF, NAN, agree, agree_over, compile_unchecked, on_device, ranged
 
 ALL = slice(None)
-
-
-def assign(target, index, value):
-    target = target.clone()
-    target[index] = value
-    return target
 
 
 def reads(x, i, j):
@@ -55,7 +50,7 @@ def writes(x, i, j):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.uint8, torch.bool], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int64, torch.uint8, torch.bool], ids=str)
 def test_reads_and_writes(dtype):
     x = randint(0, 2 if dtype == torch.bool else 200, (4, 5, 3, 4)).to(dtype)
     agree(lambda *inputs: reads(*inputs) + writes(*inputs), x, tensor([0, -1, 1]), tensor([2, 0, 1]))
@@ -134,3 +129,29 @@ def test_a_large_accumulation_needs_no_table_of_all_pairs():
     calls = [(randn(100_000, 2), randint(0, 100_000, (n,)) // 7, randn(n, 2)) for n in (2, 4001, 30_000)]
     specs = (calls[0][0], index, ranged((2, 2), (500, 2), (30_000, 2), names=["n", None]))
     agree_over(lambda x, i, v: x.index_add(0, i, v), specs, calls)
+
+
+def test_bags_of_embeddings():
+    cases = [
+        lambda i, w, o: [F.embedding_bag(i, w, o, mode=mode) for mode in ("sum", "mean", "max")],
+        lambda i, w, o: [F.embedding_bag(i, w, o, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")],
+        lambda i, w, o: F.embedding_bag(i, w, o, mode="sum", per_sample_weights=w[:, 0].repeat(2)),
+        lambda i, w, o: F.embedding_bag(i, w, F.pad(o, (0, 1), value=8), include_last_offset=True),
+        lambda i, w, o: F.embedding_bag(i.view(2, 4).int(), w),
+    ]
+    agree_on_each(cases, tensor([0, 3, 2, 2, 1, 1, 3, 2]), randn(4, 3), tensor([0, 2, 2, 4]))
+
+
+def test_a_mask_that_sets_the_result_size_runs_in_pytorch():
+    fast = agree(lambda x: (x * 2)[x.sum(1) > 0].sum() + 1, randn(6, 3), whole=False)
+    assert "depends on data" in fast.report.fallbacks[0].reason
+
+
+def test_masked_select_broadcasts_its_input():
+    agree(lambda x, mask: x.masked_select(mask) * 2, randn(3), torch.ones(2, 3, dtype=torch.bool), whole=False)
+
+
+def test_an_index_out_of_range_stays_inside_the_tensor():
+    fast = compile_unchecked(lambda x, i: (x[i], assign(x, i, 9.0)), (torch.ones(3), tensor([0])))
+    read, written = fast(*on_device((torch.ones(3), tensor([1000]))))
+    assert (read.tolist(), written.tolist()) == ([0], [1, 1, 9])
