@@ -84,7 +84,7 @@ def bare_engine(model: torch.nn.Module, inputs: Inputs) -> Call:
     for index, tensor in enumerate((*inputs, output)):
         context.set_tensor_address(engine.get_tensor_name(index), tensor.data_ptr())
 
-    def enqueue(keep_alive: Any = (logger, runtime, engine, settings, scratch)) -> torch.Tensor:
+    def enqueue(keep_alive: Any = (logger, runtime, engine, settings, scratch, inputs)) -> torch.Tensor:
         if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
             raise RuntimeError("TensorRT did not run the engine")
         return output

@@ -91,14 +91,14 @@ def _attempt(tensorrt: TensorRT, network: Network, settings: BuildSettings) -> n
 
 def _config(tensorrt: TensorRT, builder: Any, network: Network, settings: BuildSettings) -> Any:
     config = builder.create_builder_config()
-    tensorrt.configure(config, settings.target)
+    dynamic = [port for port in network.inputs if port.smallest != port.largest]
+    tensorrt.configure(config, settings.target, bool(dynamic))
     if not settings.tf32:
         config.clear_flag(tensorrt.api.BuilderFlag.TF32)
     if settings.optimization_level is not None:
         config.builder_optimization_level = settings.optimization_level
     if settings.workspace_bytes is not None:
         config.set_memory_pool_limit(tensorrt.api.MemoryPoolType.WORKSPACE, settings.workspace_bytes)
-    dynamic = [port for port in network.inputs if port.smallest != port.largest]
     for index in range(len(dynamic[0].optimal) if dynamic else 0):
         profile = builder.create_optimization_profile()
         for port in dynamic:
