@@ -17,9 +17,9 @@ from trtcore._report import Report
 def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> CompiledModule:
     """Compiles a model into TensorRT engines, and returns a module that is called like it.
 
-    `model` is a module, a function, an ExportedProgram or the path of one, and is never changed. `inputs` is
-    one tensor, or a tuple or list of the positional arguments; `kwargs` holds the keyword arguments. Any tensor
-    in them may be a `trtcore.Input`. docs/api.md lists the options.
+    `model` is a module, a function, an ExportedProgram, TorchScript or the path of one, and is never changed.
+    `inputs` is one tensor, or a tuple or list of the positional arguments; `kwargs` holds the keyword arguments.
+    Any tensor in them may be a `trtcore.Input`. docs/api.md lists the options.
     """
     settings = Options.parse(options)
     with restoring(), progress(settings.progress) as step, torch.inference_mode(False):

@@ -5,6 +5,8 @@ import itertools
 import os
 import sys
 import types
+import warnings
+import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +20,7 @@ from trtcore._capture.space import ShapeSpace
 from trtcore._errors import InputError, UnsupportedError, is_library_file, warn
 from trtcore._input import Input
 from trtcore._structure import Structure, describe, match
+from trtcore._torchscript.mirror import mirrored
 
 SOURCE_KEY = "trtcore_source"
 
@@ -101,6 +104,7 @@ class Subject:
             if inputs is None and kwargs is None:
                 inputs, kwargs = _own_inputs(model)
             model = model.module()
+        model = mirrored(model)
         if not callable(model) or isinstance(model, type):
             raise InputError(f"model must be a module, a function or an ExportedProgram, not {type(model).__name__}")
         if inputs is None and kwargs is None:
@@ -127,12 +131,26 @@ class Subject:
 def _load(path: str) -> Any:
     if not os.path.isfile(path):
         raise InputError(f"there is no model file '{path}'")
-    if not path.lower().endswith(".pt2"):
-        raise UnsupportedError(f"'{path}' is not a .pt2 file from torch.export.save; load the model and pass that")
     try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.partition("/")[2] for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        members = set()
+    is_script = "constants.pkl" in members
+    if not is_script and "archive_format" not in members and not path.lower().endswith(".pt2"):
+        raise UnsupportedError(
+            f"'{path}' is neither a .pt2 file from torch.export.save nor a TorchScript file; load the model and "
+            "pass that"
+        )
+    try:
+        if is_script:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message=".*torch.jit.load")
+                return torch.jit.load(path, map_location=None if torch.cuda.is_available() else "cpu")
         return torch.export.load(path)
     except Exception as error:
-        raise InputError(f"'{path}' does not load as an exported program: {error}") from error
+        kind = "TorchScript" if is_script else "an exported program"
+        raise InputError(f"'{path}' does not load as {kind}: {error}") from error
 
 
 def _own_inputs(program: torch.export.ExportedProgram) -> tuple[Any, Any]:
