@@ -12,3 +12,5 @@ add_executable(trtcore_tests ${test_sources})
 target_link_libraries(trtcore_tests PRIVATE trtcore_common trtcore_graph trtcore_network trtcore_convert
                                             trtcore_runtime GTest::gtest_main)
 gtest_discover_tests(trtcore_tests DISCOVERY_MODE PRE_TEST)
+
+add_subdirectory(drivers)

@@ -1,0 +1,179 @@
+// The driver on TensorRT's C++ API, for processes with no Python. Importing trtcore puts another in its place.
+#include <NvInferRuntime.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <mutex>
+#include <utility>
+
+#include "common/errors.h"
+#include "runtime/driver.h"
+
+namespace trtcore::drivers {
+namespace {
+
+using runtime::Buffer;
+using runtime::Stream;
+using runtime::Use;
+
+#ifdef TRT_MAJOR_RTX
+constexpr const char* kProduct = "TensorRT-RTX";
+#else
+constexpr const char* kProduct = "TensorRT";
+#endif
+
+// TensorRT gives the reason for a failure to its logger, of which a process has one.
+class Logger final : public nvinfer1::ILogger {
+ public:
+  void log(Severity severity, const char* message) noexcept override {
+    if (severity > Severity::kERROR) return;
+    const std::scoped_lock lock(mutex_);
+    if (errors_.size() < kMostBytes) errors_.append(errors_.empty() ? "" : "; ").append(message);
+  }
+
+  std::string take_errors() {
+    const std::scoped_lock lock(mutex_);
+    return errors_.empty() ? "it gave no reason" : std::exchange(errors_, {});
+  }
+
+ private:
+  static constexpr std::size_t kMostBytes = 4096;
+  std::mutex mutex_;
+  std::string errors_;
+};
+
+// Never destroyed, since engines may outlive `main`.
+Logger& logger() {
+  static auto* const instance = new Logger;
+  return *instance;
+}
+
+std::string release() {
+  return text(kProduct, " ", NV_TENSORRT_MAJOR, ".", NV_TENSORRT_MINOR, ".", NV_TENSORRT_PATCH, ".", NV_TENSORRT_BUILD);
+}
+
+// Opened, not linked, so that libtrtcore also loads beside Python's TensorRT, which may be another release.
+nvinfer1::IRuntime* create_runtime() {
+  static const auto create = [] {
+    const std::filesystem::path found = TRTCORE_TENSORRT_LIBRARY;
+    void* library = dlopen(found.c_str(), RTLD_NOW);
+    if (library == nullptr) library = dlopen(found.filename().c_str(), RTLD_NOW);
+    void* const symbol = library != nullptr ? dlsym(library, "createInferRuntime_INTERNAL") : nullptr;
+    if (symbol == nullptr) throw LoadError(release(), " does not load (", dlerror(), "); put it on LD_LIBRARY_PATH");
+    return reinterpret_cast<decltype(&createInferRuntime_INTERNAL)>(symbol);
+  }();
+  return static_cast<nvinfer1::IRuntime*>(create(static_cast<nvinfer1::ILogger*>(&logger()), NV_TENSORRT_VERSION));
+}
+
+void require_success(bool succeeded, const char* action) {
+  if (!succeeded) throw ExecutionError("TensorRT failed to ", action, ": ", logger().take_errors());
+}
+
+template <class T>
+std::unique_ptr<T> loaded(T* object, const std::string& about) {
+  if (object != nullptr) return std::unique_ptr<T>(object);
+  throw LoadError(release(), " refuses to run this engine: ", logger().take_errors(), ". It was built with ", about,
+                  ". Only Python rebuilds engines: compile or trtcore.load the model under this release, and script "
+                  "it again.");
+}
+
+class NativeContext final : public runtime::DriverContext {
+ public:
+  NativeContext(nvinfer1::ICudaEngine& engine, const std::string& about, std::int32_t profile, Use use, Stream stream)
+      : scratch_bytes_(engine.getDeviceMemorySizeForProfileV2(profile)) {
+    create(engine, about, use);
+    if (profile == 0) return;
+    require_success(context_->setOptimizationProfileAsync(profile, static_cast<cudaStream_t>(stream)),
+                    "select a profile");
+  }
+
+  std::size_t scratch_bytes() override { return scratch_bytes_; }
+
+  std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
+                         void* scratch) override {
+    context_->setDeviceMemoryV2(scratch, scratch_bytes_);
+    for (const Buffer& input : inputs) {
+      nvinfer1::Dims shape{static_cast<std::int32_t>(input.shape.size()), {}};
+      require_success(shape.nbDims <= nvinfer1::Dims::MAX_DIMS, "take so many axes");
+      std::ranges::copy(input.shape, shape.d);
+      require_success(context_->setInputShape(input.binding->name.c_str(), shape), "take the shape of an input");
+      set_address(input);
+    }
+    std::vector<Ints> shapes;
+    for (const Buffer& output : outputs) {
+      set_address(output);
+      const nvinfer1::Dims shape = context_->getTensorShape(output.binding->name.c_str());
+      require_success(shape.nbDims >= 0, "work out the shapes of the outputs");
+      shapes.emplace_back(shape.d, shape.d + shape.nbDims);
+    }
+    return shapes;
+  }
+
+  void enqueue(Stream stream) override {
+    require_success(context_->enqueueV3(static_cast<cudaStream_t>(stream)), "run the engine");
+  }
+
+#ifdef TRT_MAJOR_RTX
+  bool capturable(Stream stream) override { return context_->isStreamCapturable(static_cast<cudaStream_t>(stream)); }
+#else
+  bool capturable(Stream /*stream*/) override { return true; }
+#endif
+
+ private:
+  static constexpr auto kUserManaged = nvinfer1::ExecutionContextAllocationStrategy::kUSER_MANAGED;
+
+  void set_address(const Buffer& buffer) {
+    require_success(context_->setTensorAddress(buffer.binding->name.c_str(), buffer.address),
+                    "take the address of a tensor");
+  }
+
+#ifdef TRT_MAJOR_RTX
+  void create(nvinfer1::ICudaEngine& engine, const std::string& about, Use use) {
+    config_ = loaded(engine.createRuntimeConfig(), about);
+    config_->setExecutionContextAllocationStrategy(kUserManaged);
+    if (use == Use::Staged) config_->setCudaGraphStrategy(nvinfer1::CudaGraphStrategy::kWHOLE_GRAPH_CAPTURE);
+    if (use == Use::Captured) {
+      // By default RTX swaps the kernels of a dynamic engine in the background.
+      config_->setDynamicShapesKernelSpecializationStrategy(
+          nvinfer1::DynamicShapesKernelSpecializationStrategy::kEAGER);
+    }
+    context_ = loaded(engine.createExecutionContext(config_.get()), about);
+  }
+
+  std::unique_ptr<nvinfer1::IRuntimeConfig> config_;
+#else
+  void create(nvinfer1::ICudaEngine& engine, const std::string& about, Use /*use*/) {
+    context_ = loaded(engine.createExecutionContext(kUserManaged), about);
+  }
+#endif
+
+  std::unique_ptr<nvinfer1::IExecutionContext> context_;
+  std::int64_t scratch_bytes_;
+};
+
+class NativeDriver final : public runtime::Driver {
+ public:
+  explicit NativeDriver(const runtime::Plan& plan)
+      : about_(reinterpret_cast<const char*>(plan.about.data()), plan.about.size()),
+        runtime_(loaded(create_runtime(), about_)),
+        engine_(loaded(runtime_->deserializeCudaEngine(plan.engine.data(), plan.engine.size()), about_)) {}
+
+  std::unique_ptr<runtime::DriverContext> create_context(std::size_t profile, Use use, Stream stream) override {
+    return std::make_unique<NativeContext>(*engine_, about_, static_cast<std::int32_t>(profile), use, stream);
+  }
+
+ private:
+  std::string about_;
+  std::unique_ptr<nvinfer1::IRuntime> runtime_;
+  std::unique_ptr<nvinfer1::ICudaEngine> engine_;
+};
+
+__attribute__((constructor)) void register_native_driver() {
+  runtime::register_driver("tensorrt", [](const runtime::Plan& plan, const runtime::Signature& /*signature*/) {
+    return std::make_unique<NativeDriver>(plan);
+  });
+}
+
+}  // namespace
+}  // namespace trtcore::drivers
