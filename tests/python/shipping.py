@@ -48,6 +48,19 @@ class Counting(Whole):
         return super().forward(x) + self.calls
 
 
+class Frozen(nn.Module):
+    """The model of the files in saved/. It must never change."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.linspace(-1, 1, 32).view(4, 8))
+        self.register_buffer("mix", torch.linspace(0, 1, 16, dtype=torch.float64).view(8, 2))
+
+    def forward(self, x, gain=2.0):
+        hidden = (x @ self.weight).relu() * gain
+        return {"hidden": hidden, "mixed": (hidden.double() @ self.mix).reshape(x.shape[0] * 2)}
+
+
 KINDS = {
     "whole": (Whole, [2]),
     "split": (Split, [2]),
