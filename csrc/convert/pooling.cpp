@@ -44,9 +44,10 @@ Tensor pool(const std::string& type, const Tensor& x, Sliding sliding, bool excl
   if (x.rank() < axes + 2) return squeeze(pool(type, unsqueeze(x, 0), sliding, exclude_padding), 0);
   net::Window& window = sliding.window;
   if (axes > 1) return pooling(type, x, sliding.size, window, exclude_padding);
-  for (Ints* ones : {&sliding.size, &window.stride, &window.dilation}) ones->push_back(1);
-  for (Ints* zeros : {&window.pad_before, &window.pad_after}) zeros->push_back(0);
-  return squeeze(pool(type, unsqueeze(x, 3), sliding, exclude_padding), 3);
+  // With the new axis last, TensorRT-RTX 1.6.1 fails to build some networks that return the result.
+  for (Ints* ones : {&sliding.size, &window.stride, &window.dilation}) ones->insert(ones->begin(), 1);
+  for (Ints* zeros : {&window.pad_before, &window.pad_after}) zeros->insert(zeros->begin(), 0);
+  return squeeze(pool(type, unsqueeze(x, 2), sliding, exclude_padding), 2);
 }
 
 // The maximum drops a NaN and the average keeps it. With nothing below zero, inf - inf cannot make another.

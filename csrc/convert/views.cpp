@@ -85,7 +85,7 @@ Tensor repeated(Op& op) {
 }  // namespace
 
 void add_views(Registry& registry) {
-  registry.add({"alias", "clone", "detach", "lift_fresh_copy", "_to_copy", "expand"}, unchanged);
+  registry.add({"alias", "clone", "detach", "_to_copy", "expand"}, unchanged);
   registry.add({"copy"}, copy);
   registry.add({"view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims"}, reshaped);
   registry.add({"permute"}, permuted);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <numeric>
 
@@ -26,6 +27,26 @@ Scalar reduction_of_nothing(const std::string& operation) {
 Tensor aligned(const Tensor& x, const Shape& result) {
   const bool lone_bool = x.dtype == DType::Bool && volume(x.shape) == 1;
   return lone_bool ? expand(x, result) : with_rank(x, static_cast<int>(result.size()));
+}
+
+// The elements of a constant, or the one element of an expanded one.
+std::optional<Weights> constant_elements(Tensor x) {
+  if (auto weights = x.builder->weights(x)) return weights;
+  for (const Layer* layer = x.builder->producer(x); layer != nullptr; layer = x.builder->producer(x)) {
+    if (layer->weights) return layer->weights->count() == 1 ? layer->weights : std::nullopt;
+    const bool copies = layer->kind == "reshape" || (layer->kind == "slice" && layer->inputs.back() == kAbsent);
+    if (!copies) break;
+    x.id = layer->inputs.front();
+  }
+  return std::nullopt;
+}
+
+bool are_equal_constants(const Tensor& a, const Tensor& b) {
+  const auto first = constant_elements(a);
+  const auto second = constant_elements(b);
+  if (!first || !second || first->count() != second->count() || first->count() == 0) return false;
+  const bool lined_up = first->count() == 1 || volume(broadcast(a.shape, b.shape)) == first->count();
+  return lined_up && std::memcmp(first->data(), second->data(), first->bytes()) == 0;
 }
 
 }  // namespace
@@ -71,9 +92,10 @@ Tensor activation(const std::string& function, const Tensor& x, double alpha, do
 Tensor select(const Tensor& condition, const Tensor& then, const Tensor& otherwise) {
   require_dtype("select condition", condition, condition.dtype == DType::Bool);
   require_same_dtype("select", then, otherwise);
-  // TensorRT-RTX 1.6.1 fails to build some choices between constant bools.
+  // TensorRT-RTX 1.6.1 fails to build a choice between equal constants, if they are bools or integers.
   if (then.dtype == DType::Bool) return (condition & then) | ((!condition) & otherwise);
   const Shape shape = broadcast(condition.shape, broadcast(then.shape, otherwise.shape));
+  if (is_index(then.dtype) && are_equal_constants(then, otherwise)) return expand(then, shape);
   const int rank = static_cast<int>(shape.size());
   return then.builder->add("select", {with_rank(condition, rank), with_rank(then, rank), with_rank(otherwise, rank)},
                            {}, {then.dtype, shape});

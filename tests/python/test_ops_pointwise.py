@@ -100,6 +100,7 @@ def test_pairs_of_extreme_integers(dtype):
         lambda a, b: (a << 3, a >> 3, 1 << a),
         lambda a, b: (a**3, a**0),
         lambda a, b: a.clamp(1, 100),
+        lambda a, b: torch.where(b > 0, torch.ones_like(b), torch.ones_like(b)),
         lambda a, b: (a + b > a, (a * 2).float()),
         lambda a, b: (a < 300, a == -1, a > 2.5),
         lambda a, b: [a.to(each) for each in (*INTEGERS, torch.bool, torch.float32)],
