@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "network/rules.h"
+#include "network/workarounds.h"
 
 namespace trtcore::net {
 namespace {
@@ -67,6 +68,7 @@ Tensor elementwise(const std::string& operation, const Tensor& a, const Tensor& 
   } else if (operation != "EQUAL") {
     require_dtype(operation, a, operation == "POW" ? is_float(a.dtype) : is_number(a.dtype));
   }
+  if (const auto safe = operation == "SUM" ? workaround::sum_of_convolutions(a, b) : std::nullopt) return *safe;
   const Shape shape = broadcast(a.shape, b.shape);
   const DType dtype = one_of(operation, {"EQUAL", "GREATER", "LESS"}) ? DType::Bool : a.dtype;
   return a.builder->add("elementwise", {aligned(a, shape), aligned(b, shape)}, {{"operation", operation}},
@@ -85,6 +87,7 @@ Tensor unary(const std::string& operation, const Tensor& x) {
 
 Tensor activation(const std::string& function, const Tensor& x, double alpha, double beta) {
   require_dtype(function, x, is_float(x.dtype));
+  if (const auto safe = workaround::half_gelu(function, x)) return *safe;
   return x.builder->add("activation", {x}, {{"function", function}, {"alpha", alpha}, {"beta", beta}},
                         {x.dtype, x.shape});
 }
@@ -157,6 +160,7 @@ Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
   shape.push_back(a.size(-2));
   shape.push_back(b.size(transpose_b ? -2 : -1));
   if (a.empty() || b.empty()) return full(*a.builder, shape, a.dtype, 0);
+  if (const auto safe = workaround::product_of_squares(a, b, transpose_b)) return *safe;
   const int rank = static_cast<int>(shape.size());
   return a.builder->add("matmul", {with_rank(a, rank), with_rank(b, rank)}, {{"transpose_b", transpose_b}},
                         {a.dtype, shape});

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "network/rules.h"
+#include "network/workarounds.h"
 
 namespace trtcore::net {
 namespace {
@@ -78,7 +79,10 @@ Tensor pooling(const std::string& type, const Tensor& x, const Ints& size, const
     require(std::max(window.pad_before[axis], window.pad_after[axis]) < size[axis],
             "TensorRT's pooling needs padding smaller than the window");
   }
-  attributes.insert({{"type", type}, {"size", size}, {"exclude_padding", exclude_padding}});
+  if (type == "AVERAGE" && exclude_padding) {
+    if (const auto safe = workaround::average_without_padding(x, size, window)) return *safe;
+  }
+  attributes.insert({{"type", type}, {"size", size}});
   return x.builder->add("pooling", {x}, attributes, {x.dtype, slid(x, x.size(1), size, window)});
 }
 
@@ -125,7 +129,8 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
     require(mask.rank() == 4 && may_equal(mask.size(2), query.size(2)) && may_equal(mask.size(3), key.size(2)),
             "a mask of shape ", mask.shape, " does not fit the attention");
   }
-  return query.builder->add("attention", {query, key, value, mask}, {{"causal", causal}}, {query.dtype, query.shape});
+  const Tensor bias = workaround::additive_mask(mask, query.dtype).value_or(mask);
+  return query.builder->add("attention", {query, key, value, bias}, {{"causal", causal}}, {query.dtype, query.shape});
 }
 
 }  // namespace trtcore::net

@@ -138,10 +138,11 @@ def test_a_missing_tensorrt_says_what_to_install(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_gpu_that_tensorrt_refuses_says_what_to_install():
-    other = 120 if torch.cuda.get_device_capability()[0] < 12 else 80
-    with pytest.raises(trtcore.LoadError, match=r"refuses.*compute capability.*pip install"):
-        trtcore.compile(nn.Linear(2, 2), randn(2), target=other, cache=False)
+def test_an_engine_that_tensorrt_refuses_on_this_gpu_says_what_to_install(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("trtcore._build.engine._attempt", lambda *arguments: torch.zeros(999).byte().numpy())
+        with pytest.raises(trtcore.LoadError, match=r"(?s)refuses.*compute capability.*pip install"):
+            trtcore.compile(nn.Linear(2, 2), randn(2), cache=False)
     agree(nn.Linear(2, 2), randn(2))
 
 

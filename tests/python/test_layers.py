@@ -1,4 +1,7 @@
-"""TensorRT and the reference executor agree on every kind of layer. CI's numbers are worth as much as this."""
+"""TensorRT and the reference executor agree on every kind of layer. CI's numbers are worth as much as this.
+
+The forms that csrc/network/workarounds.h keeps out of networks are tested in test_workarounds.py.
+"""
 
 import itertools
 
@@ -113,8 +116,10 @@ def pointwise(net, dtype):
         )
     for operation in ("ISINF", "ISNAN"):
         net.add("unary", a, operation=operation, dtype=torch.bool)
-    for function in ("RELU", "SIGMOID", "TANH", "LEAKY_RELU", "GELU_ERF", "GELU_TANH"):
+    for function in ("RELU", "SIGMOID", "TANH", "LEAKY_RELU"):
         net.add("activation", a, function=function, alpha=0.25, beta=0.0)
+    for function in ("GELU_ERF", "GELU_TANH") if dtype != torch.float16 else ():
+        net.add("activation", a, function=function, alpha=0.0, beta=0.0)
     net.add("activation", pairs(EDGES, dtype)[0], function="HARD_SIGMOID", alpha=1 / 6, beta=0.5)
     net.add("select", torch.randn(20, 20) > 0, a, b, dtype=dtype)
     for other in (*FLOATS, torch.bool):
@@ -215,8 +220,8 @@ def products(net, dtype):
 def images(net, dtype):
     for axes in (2, 3):
         x = randn(dtype, 2, 3, *[7] * axes)
-        for kind, exclude in (("MAX", True), ("AVERAGE", True), ("AVERAGE", False)):
-            net.add("pooling", x - 3, type=kind, size=[3] * axes, exclude_padding=exclude, **window(axes, 2, 1, 2))
+        for kind in ("MAX", "AVERAGE"):
+            net.add("pooling", x - 3, type=kind, size=[3] * axes, **window(axes, 2, 1, 2))
         for outside, corners in itertools.product(("FILL", "CLAMP", "REFLECT"), (False, True)):
             # On a coarse lattice, so that every type holds the coordinates exactly.
             grid = ((torch.randn(2, *[4] * axes, axes) * 8).round() / 8 + 1 / 32).to(dtype)
@@ -237,7 +242,7 @@ def transformers(net, dtype):
     net.add("normalization", x, randn(dtype, 1, 4, 1), randn(dtype, 1, 4, 1), axes=[2], epsilon=1e-5)
     query, key, value = randn(dtype, 2, 4, 9, 32) / 6, randn(dtype, 2, 2, 13, 32), randn(dtype, 2, 2, 13, 32)
     seen = (torch.randn(2, 1, 9, 13) > 0).index_fill(3, torch.tensor(4), True)
-    for mask in (None, seen, randn(dtype, 2, 1, 9, 13).masked_fill(~seen, -INF)):
+    for mask in (None, randn(dtype, 2, 1, 9, 13).masked_fill(~seen, -INF)):
         net.add("attention", query, key, value, mask, causal=False)
     net.add("attention", query, key, value, None, causal=True)
 

@@ -146,7 +146,7 @@ def test_captures_share_their_state():
 
 class Joined(nn.Module):
     def forward(self, a, b, flag=False):
-        return torch.cat([a.view(-1, 8), b], 1) * (2 if flag else 3)
+        return (a[::2] + a[1::2] + b) * (2 if flag else 3)
 
 
 def exported(**bounds):
@@ -169,3 +169,18 @@ def test_an_exported_program_brings_its_own_inputs_and_ranges(tmp_path):
 def test_an_unbounded_size_asks_for_a_bound():
     with pytest.raises(trtcore.InputError, match="no upper bound"):
         trtcore.compile(exported())
+
+
+@pytest.mark.parametrize(
+    ("model", "engines"),
+    [
+        (lambda x: (x.t().contiguous() if x.shape[0] > 1 else x.t()) * 2, 1),
+        (lambda x: x * (2 if x.shape[0] > 1 else x.shape[0] + 1), 1),
+        (lambda x: x * (2 if x.shape[0] > 1 else 3), 2),
+        (lambda x: x * torch.tensor(2.0 if x.shape[0] > 1 else 3.0), 2),
+        (lambda x: (x * 2, x.shape[0] > 1 and 5), 2),
+        (lambda x: x.flip(1) if x.shape[0] > 1 else x.clone(), 2),
+    ],
+)
+def test_captures_share_an_engine_only_if_they_compute_the_same(model, engines):
+    assert len(agree_over(model, [ROWS], EVERY_ROW_COUNT).report.engines) == engines

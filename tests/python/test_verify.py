@@ -20,7 +20,7 @@ def plant(monkeypatch):
 @pytest.mark.parametrize(
     ("dtype", "fault", "fragment"),
     [
-        (torch.float32, lambda y: y * 1.01, "relative L2 error is 0.01"),
+        (torch.float32, lambda y: y * 1.01, "where 0.005 is allowed"),
         (torch.float16, lambda y: y * 1.05, "relative L2"),
         (torch.bfloat16, lambda y: y * 1.2, "relative L2"),
         (torch.float32, lambda y: y.index_fill(1, torch.tensor([0], device=DEVICE), torch.nan), "NaN"),

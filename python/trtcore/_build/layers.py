@@ -151,13 +151,13 @@ class Replay:
     def deconvolution(self, *inputs: Any, **attributes: Any) -> Any:
         return self._convolve(self._net.add_deconvolution_nd, *inputs, **attributes)
 
-    def pooling(self, x: Any, *, type: str, size: list[int], exclude_padding: bool, **window: list[int]) -> Any:
+    def pooling(self, x: Any, *, type: str, size: list[int], **window: list[int]) -> Any:
         return _set(
             self._net.add_pooling_nd(x, getattr(self._api.PoolingType, type), size),
             stride_nd=window["stride"],
             pre_padding=window["pad_before"],
             post_padding=window["pad_after"],
-            average_count_excludes_padding=exclude_padding,
+            average_count_excludes_padding=False,
         )
 
     def normalization(self, x: Any, scale: Any, bias: Any, *, axes: list[int], epsilon: float) -> Any:

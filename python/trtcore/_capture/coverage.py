@@ -1,5 +1,6 @@
 """Captures a model as many times as it takes to cover every shape of its range."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -10,14 +11,16 @@ import torch
 
 from trtcore import _C
 from trtcore._capture.export import Capture, CaptureError
+from trtcore._capture.merging import merged
 from trtcore._capture.space import Point, ShapeSpace
 from trtcore._errors import warn
 from trtcore._options import Placement
 from trtcore._runtime.signature import Signature, Symbol, solve
 from trtcore._sizes import evaluate
 
-# Each capture costs an engine, so further ones wait for a call that needs them.
-_MOST_CAPTURES = 8
+# Each may cost an engine, so further ones wait for a call that needs them.
+_MOST_RECAPTURES = 8
+_MOST_GROUPS = 1024
 _MOST_POINTS = 300_000
 _ANYWHERE = Placement(torch.device("cpu"), "reference")
 
@@ -44,32 +47,35 @@ def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture])
     first = _first_capture(space, capture_at)
     if not space.symbols:
         return Coverage(space, [Variant(first, Signature(first.bindings))], [{}], False)
-    space = space.merged(_tied_symbols(space, first))
-    grid = _Grid(space, [first.point])
+    space = _with_ties(space, first)
+    grid = _Grid.around(space, first.point)
     broken_by_first = grid.broken_conditions(first)
     covered: np.ndarray = np.logical_not(broken_by_first.any(0))
     remaining = ~covered
-    captures, failures = [first], list[str]()
-    while remaining.any() and len(captures) < _MOST_CAPTURES and len(failures) < _MOST_CAPTURES:
+    captures, points, failures = [first], list[Point](), list[str]()
+    while remaining.any() and len(points) + len(failures) < _MOST_RECAPTURES:
         index = grid.nearest(first.point, remaining)
         try:
-            captures.append(capture_at(space, grid.point(index)))
-            covered |= ~grid.broken_conditions(captures[-1]).any(0)
-            remaining &= ~covered
+            another = capture_at(space, grid.point(index))
         except CaptureError as error:
             failures.append(f"{space.shapes(grid.point(index))} ({error})")
             # Sizes that break the same conditions are taken to fail alike.
             remaining &= ~broken_by_first[broken_by_first[:, index]].all(0)
+        else:
+            points.append(another.point)
+            covered |= ~grid.broken_conditions(another).any(0)
+            remaining &= ~covered
+            _add_or_merge(captures, another)
         remaining[index] = False
     if failures:
         warn(f"the model does not work for every size in range, and will refuse shapes such as {failures[0]}")
     variants = [grid.variant(each) for each in captures]
-    return Coverage(space, variants, grid.trials(captures, covered), bool(remaining.any()))
+    return Coverage(space, variants, grid.trials(points, covered), bool(remaining.any()))
 
 
 def variant_at(space: ShapeSpace, capture: Capture) -> Variant:
     """For a capture that is made later, when a call needs it."""
-    return _Grid(space, [capture.point]).variant(capture)
+    return _Grid.around(space, capture.point).variant(capture)
 
 
 def _first_capture(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture]) -> Capture:
@@ -83,26 +89,50 @@ def _first_capture(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], 
     return capture_at(space, optimal)
 
 
-def _tied_symbols(space: ShapeSpace, capture: Capture) -> dict[str, str]:
-    """Axes of different inputs that have one range and that the model ties, such as those of ids and their mask."""
-    ranges: dict[object, tuple[int, int]] = {symbol.name: (symbol.low, symbol.high) for symbol in space.symbols}
-    return {
-        str(stated): str(found)
-        for binding, traced in zip(space.bindings, capture.bindings, strict=True)
-        for stated, found in zip(binding.shape, traced.shape, strict=True)
-        if found in ranges and found not in binding.shape and ranges[found] == ranges.get(stated)
-    }
+def _add_or_merge(captures: list[Capture], another: Capture) -> None:
+    for index, earlier in enumerate(captures):
+        if (both := merged(earlier, another)) is not None:
+            captures[index] = both
+            return
+    captures.append(another)
+
+
+def _with_ties(space: ShapeSpace, capture: Capture) -> ShapeSpace:
+    """Makes one symbol of axes that the model ties, such as those of ids and their mask.
+
+    They are axes of different inputs, with one range, that the capture lets change together but not apart.
+    """
+    alike = collections.defaultdict(list)
+    for symbol in space.symbols:
+        alike[symbol.low, symbol.high, capture.point[symbol.name]].append(symbol.name)
+    same: dict[str, str] = {}
+    for (low, high, size), names in alike.items():
+        steps = [each for each in range(max(low, size - 32), min(high, size + 32) + 1) if each != size]
+        groups = (group for count in range(1, len(names) + 1) for group in itertools.combinations(names, count))
+        settled: set[str] = set()
+        for group in itertools.islice(groups, _MOST_GROUPS):
+            if settled & {*group} or any(len({*group} & {*each.shape}) > 1 for each in space.bindings):
+                continue
+            rows = [[step if each.name in group else capture.point[each.name] for each in space.symbols] for step in steps]
+            if not _Grid(space, np.array(rows)).broken_conditions(capture).any(0).all():
+                settled.update(group)
+                same |= dict.fromkeys(group[1:], group[0])
+    return space.merged(same)
 
 
 class _Grid:
-    """Every point of a space, as an array for each symbol. A space that is too large is sampled."""
+    """Points of a space, as an array for each symbol."""
 
-    def __init__(self, space: ShapeSpace, required: Sequence[Point]) -> None:
+    def __init__(self, space: ShapeSpace, rows: np.ndarray) -> None:
         self._space = space
-        anchors = [[point[symbol.name] for symbol in space.symbols] for point in (*required, *space.optimal_points())]
-        rows = np.concatenate([np.array(anchors), _points(space.symbols, anchors)])
         self._values = {symbol.name: rows[:, column] for column, symbol in enumerate(space.symbols)}
         self._count = len(rows)
+
+    @classmethod
+    def around(cls, space: ShapeSpace, point: Point) -> "_Grid":
+        """Every point of the space; of one that is too large, a sample that holds this point and the optimal ones."""
+        anchors = [[each[symbol.name] for symbol in space.symbols] for each in (point, *space.optimal_points())]
+        return cls(space, np.concatenate([np.array(anchors), _points(space.symbols, anchors)]))
 
     def point(self, index: int) -> Point:
         return {name: int(values[index]) for name, values in self._values.items()}
@@ -138,14 +168,14 @@ class _Grid:
         guards = [guard for guard in capture.guards if _C.size_bounds(guard, ranges)[0] < 1]
         return Variant(capture, Signature(capture.bindings, symbols=symbols, guards=guards))
 
-    def trials(self, captures: Sequence[Capture], covered: np.ndarray) -> list[Point]:
+    def trials(self, recaptured: Sequence[Point], covered: np.ndarray) -> list[Point]:
         symbols = self._space.symbols
         odd = covered & np.all([values % 2 == 1 for values in self._values.values()], axis=0)
         indices = [
             self.nearest(self._space.optimal_points()[0], covered),
             self.nearest({each.name: each.low for each in symbols}, covered),
             self.nearest({each.name: each.high for each in symbols}, covered),
-            *(self.nearest(capture.point, covered) for capture in captures[1:]),
+            *(self.nearest(point, covered) for point in recaptured),
         ]
         if odd.any():
             indices.append(self.nearest({each.name: (3 * each.low + each.high) // 4 + 2 for each in symbols}, odd))

@@ -69,7 +69,7 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
         for each in space.bindings
     )
     try:
-        with torch.no_grad(), _quiet(), fx_config.patch(backed_size_oblivious=any(dynamic)):  # type: ignore[attr-defined]
+        with torch.no_grad(), _quiet(), _without_cudnn(), fx_config.patch(backed_size_oblivious=any(dynamic)):  # type: ignore[attr-defined]
             shapes = (dynamic,) if any(dynamic) else None
             traced = torch.export.export(subject.flat, tuple(examples), dynamic_shapes=shapes, strict=False)
             _refuse_training(subject.flat, traced.graph)
@@ -114,6 +114,16 @@ def _quiet() -> Iterator[None]:
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """So that a model gives the same operators on every device."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def _refuse_training(flat: FlatModel, graph: torch.fx.Graph) -> None:

@@ -200,14 +200,12 @@ def deconvolution(x: Tensor, kernel: Tensor, bias: Tensor | None, *, groups: int
     return F.pad(whole, _padding(window["pad_before"], window["pad_after"], -1))
 
 
-def pooling(x: Tensor, *, type: str, size: list[int], exclude_padding: bool, **window: Any) -> Tensor:
+def pooling(x: Tensor, *, type: str, size: list[int], **window: Any) -> Tensor:
     padding, stride = _padding(window["pad_before"], window["pad_after"]), window["stride"]
     if type == "MAX":
         padded = F.pad(_without_nan(x, -math.inf), padding, value=-math.inf)
         return (F.max_pool2d if x.dim() == 4 else F.max_pool3d)(padded, size, stride)
-    average = F.avg_pool2d if x.dim() == 4 else F.avg_pool3d
-    result = average(F.pad(x, padding), size, stride)
-    return result / average(F.pad(torch.ones_like(x[:1, :1]), padding), size, stride) if exclude_padding else result
+    return (F.avg_pool2d if x.dim() == 4 else F.avg_pool3d)(F.pad(x, padding), size, stride)
 
 
 def normalization(x: Tensor, scale: Tensor, bias: Tensor, *, axes: list[int], epsilon: float) -> Tensor:
@@ -256,7 +254,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *,
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT
     if causal:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        mask = torch.full(scores.shape[-2:], -math.inf).triu(1)
     if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+        scores = scores + mask
     return scores.softmax(-1) @ value

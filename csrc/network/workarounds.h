@@ -1,0 +1,23 @@
+// Forms that TensorRT-RTX 1.6.1 builds and then computes wrongly, as seen on compute capability 9.0. The layer
+// functions ask here first. Each gives the same result by other layers, or nothing if the form is safe. Plans
+// move between GPUs and releases, so they apply everywhere.
+#pragma once
+
+#include <optional>
+
+#include "network/layers.h"
+
+namespace trtcore::net::workaround {
+
+// Where a float32 convolution takes another's result as its fused addend, the two race.
+std::optional<Tensor> sum_of_convolutions(const Tensor& a, const Tensor& b);
+// A square matrix times itself, or a multiple of itself, comes out as if one side were transposed.
+std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool transpose_b);
+// GELU in float16 overflows above half the largest value, and loses digits below zero.
+std::optional<Tensor> half_gelu(const std::string& function, const Tensor& x);
+// Two averages of one tensor are merged even if only one of them excludes the padding.
+std::optional<Tensor> average_without_padding(const Tensor& x, const Ints& size, const Window& window);
+// Fused attention misreads a bool mask.
+std::optional<Tensor> additive_mask(const Tensor& mask, DType dtype);
+
+}  // namespace trtcore::net::workaround

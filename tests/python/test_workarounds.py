@@ -1,0 +1,52 @@
+"""Forms that TensorRT gets wrong unless csrc/network/workarounds.h steps in. Only a GPU can show the faults."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from support import DEVICE, agree, compile_unchecked, relative_error
+from torch import nn, randn
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "product", [lambda a: a @ a, lambda a: a @ (a * 2), lambda a: a.tanh() @ a.tanh(), lambda a: F.linear(a, a.T)]
+)
+def test_a_matrix_times_itself(product, dtype):
+    agree(product, randn(64, 64, dtype=dtype) / 4)
+
+
+@pytest.mark.usefixtures("default_tf32")
+@torch.no_grad()
+def test_the_sum_of_two_convolutions_is_right_in_every_call():
+    block = torchvision.models.resnet.Bottleneck(256, 128, 2, nn.Conv2d(256, 512, 1, 2)).eval()
+    x = randn(2, 256, 56, 56)
+    fast, expected = compile_unchecked(block, x), block(x)
+    assert max(relative_error(fast(x.to(DEVICE)), expected) for _ in range(20)) < 2e-3
+
+
+def test_gelu_of_large_halves():
+    agree(lambda x: (F.gelu(x), F.gelu(x, approximate="tanh")), torch.tensor([6e4, -6e4, -2.5, 1]).half())
+
+
+def test_averages_that_differ_in_what_they_count():
+    agree(lambda x: [F.avg_pool2d(x, 3, 2, 1, count_include_pad=each) for each in (False, True)], randn(2, 3, 7, 8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_attention_in_every_form(dtype):
+    def forms(query, key, value, seen, bias):
+        attend = F.scaled_dot_product_attention
+        shared = key[:, :2], value[:, :2]
+        return (
+            [attend(query, key, value, mask) for mask in (None, seen, seen[0, 0], seen[:, :, :1], bias)],
+            attend(query, key, value, is_causal=True, scale=0.1),
+            attend(query, *shared, seen, enable_gqa=True),
+            attend(query, *shared, is_causal=True, enable_gqa=True),
+            attend(query[0], key[0], value[0, ..., :5], seen[0]),
+        )
+
+    seen = randn(2, 1, 9, 13) > 0
+    seen[0, 0, 3] = False  # a row with no key
+    bias = randn(2, 4, 9, 13, dtype=dtype).masked_fill(~seen, -torch.inf)
+    agree(forms, randn(2, 4, 9, 32, dtype=dtype), *randn(2, 2, 4, 13, 32, dtype=dtype), seen, bias)
