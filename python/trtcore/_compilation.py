@@ -42,7 +42,6 @@ class Compilation:
             options.target or self._tensorrt.default_target(self._placement.device),
             options.optimization_level,
             options.workspace_bytes,
-            tf32=torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
         )
         self._cache = Cache.of(options.cache)
         self._report = Report(self._placement.executor, self._tensorrt.name)

@@ -36,7 +36,6 @@ class TensorRT:
     def __init__(self, api: Any) -> None:
         self.api = api
         self.is_rtx = hasattr(api, "ComputeCapability")
-        self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {api.__version__}"
         # Runtimes log from threads of their own, which must not wait for the GIL, so their logger is not a
         # Python one. TensorRT also keeps the first logger it sees for good; this runtime makes it this one.
         self.runtime_logger = api.Logger(api.Logger.INTERNAL_ERROR)
@@ -44,6 +43,12 @@ class TensorRT:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorRT":
         return self
+
+    @property
+    def name(self) -> str:
+        """What an engine is tied to. That includes NVIDIA's switch for TF32, which a plan records."""
+        tf32 = " without TF32" if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" else ""
+        return f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.api.__version__}{tf32}"
 
     def dtype(self, name: str) -> Any:
         return getattr(self.api.DataType, _DTYPES[name])

@@ -45,8 +45,7 @@ def arguments(batch=2):
 @pytest.fixture(scope="module", params=[(), "aten.mul"], ids=["whole", "split"])
 def pair(request):
     model = Model().eval().to(DEVICE)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        return model, compile_unchecked(model, arguments(), run_in_torch=request.param)
+    return model, compile_unchecked(model, arguments(), run_in_torch=request.param)
 
 
 def assert_same_result(got, want):

@@ -269,7 +269,7 @@ def run(sketch, executor):
         [Binding(port.name, port.dtype, port.largest) for port in network.inputs],
         [Binding(port.name, port.dtype, shape) for port, shape in zip(network.outputs, shapes, strict=True)],
     )
-    plan = make_plan(_tensorrt.find(), network, BuildSettings(tf32=False), DEVICE)
+    plan = make_plan(_tensorrt.find(), network, BuildSettings(), DEVICE)
     return execute(plan, signature.text(place(None, executor)), [x.to(DEVICE) for x in inputs], [])
 
 

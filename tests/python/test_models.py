@@ -15,6 +15,7 @@ from support import DEVICE, on_device, ranged, relative_error
 
 # Relative L2 error against eager PyTorch in the same dtype.
 BOUND = {torch.float32: 1e-3, torch.float16: 2e-2}
+TF32_BOUND = 5e-3
 # Half precision is slow on the reference executor, and the full image sizes too.
 ON_GPU = DEVICE.type == "cuda"
 each_dtype = pytest.mark.parametrize(
@@ -23,7 +24,7 @@ each_dtype = pytest.mark.parametrize(
 
 
 @torch.no_grad()
-def check(model, inputs, calls, dtype=torch.float32, **keywords):
+def check(model, inputs, calls, dtype=torch.float32, bound=None, **keywords):
     """`inputs` and each of `calls` are keyword arguments."""
     model = model.eval().to(DEVICE, dtype)
     fast = trtcore.compile(model, kwargs=inputs | keywords, cache=False, verify=ON_GPU, fallback=False)
@@ -33,7 +34,7 @@ def check(model, inputs, calls, dtype=torch.float32, **keywords):
         assert type(got) is type(want)
         for actual, expected in zip(tensors(got), tensors(want), strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-            assert relative_error(actual, expected) < BOUND[dtype]
+            assert relative_error(actual, expected) < (bound or BOUND[dtype])
     return fast
 
 
@@ -69,11 +70,13 @@ CONVOLUTIONAL = ["resnet50", "mobilenet_v3_large", "efficientnet_b0", "convnext_
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("default_tf32")
 @pytest.mark.parametrize("dtype", BOUND, ids=str)
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
 def test_vision_models_at_a_fixed_size(name, dtype):
     x = randn(2, 3, 224, 224, dtype=dtype)
-    check(vision_model(name), {"x": x}, [{"x": x}, {"x": torch.randn_like(x)}], dtype)
+    calls = [{"x": torch.randn_like(x)} for _ in range(10)]
+    check(vision_model(name), {"x": x}, calls, dtype, max(BOUND[dtype], TF32_BOUND))
 
 
 @pytest.mark.parametrize("name", [*CONVOLUTIONAL, "deeplabv3_mobilenet_v3_large"])

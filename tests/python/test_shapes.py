@@ -146,7 +146,7 @@ def test_captures_share_their_state():
 
 class Joined(nn.Module):
     def forward(self, a, b, flag=False):
-        return (a[::2] + a[1::2] + b) * (2 if flag else 3)
+        return (a.sum(0) + b) * (2 if flag else 3)
 
 
 def exported(**bounds):

@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import DEVICE, agree, compile_unchecked, relative_error
 from torch import nn, randn
+
+from support import DEVICE, agree, compile_unchecked, relative_error
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -26,7 +26,6 @@ class BuildSettings:
     target: Sequence[int] = ()
     optimization_level: int | None = None
     workspace_bytes: int | None = None
-    tf32: bool = True
 
 
 class _Refused(Exception):
@@ -93,8 +92,6 @@ def _config(tensorrt: TensorRT, builder: Any, network: Network, settings: BuildS
     config = builder.create_builder_config()
     dynamic = [port for port in network.inputs if port.smallest != port.largest]
     tensorrt.configure(config, settings.target, bool(dynamic))
-    if not settings.tf32:
-        config.clear_flag(tensorrt.api.BuilderFlag.TF32)
     if settings.optimization_level is not None:
         config.builder_optimization_level = settings.optimization_level
     if settings.workspace_bytes is not None:

@@ -113,7 +113,9 @@ def _with_ties(space: ShapeSpace, capture: Capture) -> ShapeSpace:
         for group in itertools.islice(groups, _MOST_GROUPS):
             if settled & {*group} or any(len({*group} & {*each.shape}) > 1 for each in space.bindings):
                 continue
-            rows = [[step if each.name in group else capture.point[each.name] for each in space.symbols] for step in steps]
+            rows = [
+                [step if each.name in group else capture.point[each.name] for each in space.symbols] for step in steps
+            ]
             if not _Grid(space, np.array(rows)).broken_conditions(capture).any(0).all():
                 settled.update(group)
                 same |= dict.fromkeys(group[1:], group[0])
