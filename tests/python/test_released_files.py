@@ -11,6 +11,8 @@ from shipping import Frozen
 from support import DEVICE, assert_close, on_device
 from trtcore import _tensorrt
 
+pytestmark = pytest.mark.usefixtures("default_tf32")
+
 SAVED = Path(__file__).parent / "saved"
 RELEASES = {"v1-rtx1.6.1": "TensorRT-RTX 1.6.1.120", "v1-rtx1.7.1": "TensorRT-RTX 1.7.1.116"}
 
