@@ -4,6 +4,7 @@
 
 #include "convert/families.h"
 #include "convert/indexing.h"
+#include "convert/rotary.h"
 #include "graph/passes.h"
 
 namespace trtcore::convert {
@@ -11,6 +12,13 @@ namespace {
 
 // TensorRT computes while building whatever needs no input, and stores it. Past this many elements, it should not.
 constexpr std::int64_t kLargestFolded = 1 << 20;
+
+Converter converter_for(const graph::Node& node) {
+  if (node.op == graph::kRotaryEmbedding) return rotate;
+  const auto found = registry().all().find(node.op);
+  require(found != registry().all().end(), "it has no converter");
+  return found->second;
+}
 
 // Converts nodes one after another into one network.
 class Conversion {
@@ -30,8 +38,7 @@ class Conversion {
   }
 
   void convert(const graph::Node& node) {
-    const auto converter = registry().all().find(node.op);
-    require(converter != registry().all().end(), "it has no converter");
+    const Converter converter = converter_for(node);
     builder_.set_origin(node.origin);
     const bool varies = std::ranges::any_of(node.inputs(), [&](int id) { return varying_.contains(id); });
     const bool defer = !varies && anchor_.present() && grows_large(node);
@@ -41,7 +48,7 @@ class Conversion {
     const Axes outputs = net::axis_range(0, op.output_count());
     if (std::ranges::none_of(outputs, needed)) return;
 
-    const Results results = converter->second(op);
+    const Results results = converter(op);
     op.require_all_read();
     for (const int output : outputs) {
       if (!needed(output)) continue;
@@ -140,6 +147,7 @@ std::vector<std::string> refusals(const graph::Graph& graph, const net::Limits& 
 
 net::Network to_network(graph::Graph graph, const net::Limits& limits) {
   graph::fold_batch_norms(graph);
+  if (!limits.missing_layers.contains("rotary_embedding")) graph::fuse_rotary_embeddings(graph);
   const std::vector<int> use_counts = graph.use_counts();
   Conversion conversion(graph, use_counts, limits);
   conversion.declare(graph.inputs);

@@ -2,6 +2,7 @@
 // works out the result's type and shape. Axes are never negative here, and operands are never promoted.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -82,6 +83,16 @@ Tensor grid_sample(const Tensor& x, const Tensor& grid, const std::string& mode,
 // softmax(q k' + mask) v over (batch, heads, length, size), unscaled. The mask is absent, additive, or true
 // where a key is attended. A row with no key is unspecified.
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, bool causal);
+// Turns each pair (i, i + size / 2) of x (batch, heads, length, size) by cos and sin (batch, length, size / 2).
+Tensor rotary_embedding(const Tensor& x, const Tensor& cos, const Tensor& sin);
+
+// --- Loops (loop.cpp) ---
+
+// Adds the layers that give the next states. It may not hold another loop.
+using Step = std::function<std::vector<Tensor>(const Tensor& element, const std::vector<Tensor>& states)>;
+// Visits the elements along axis 0. Gives the first state after each step, at its element's place, and then the
+// final states. The layers of the step lie between a "loop" and a "loop_end" layer.
+std::vector<Tensor> scan(const Tensor& sequence, const std::vector<Tensor>& initial, bool reverse, const Step& step);
 
 // --- Shorthands for the layers above (shorthands.cpp) ---
 

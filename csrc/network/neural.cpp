@@ -133,4 +133,15 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
   return query.builder->add("attention", {query, key, value, bias}, {{"causal", causal}}, {query.dtype, query.shape});
 }
 
+Tensor rotary_embedding(const Tensor& x, const Tensor& cos, const Tensor& sin) {
+  require_dtype("rotary embedding", x, is_float(x.dtype));
+  for (const Tensor& table : {cos, sin}) {
+    require_same_dtype("rotary embedding", x, table);
+    require(x.rank() == 4 && table.rank() == 3 &&
+                Shape{table.size(0), x.size(1), table.size(1), table.size(2) * 2} == x.shape,
+            "a table of shape ", table.shape, " cannot rotate ", x.shape);
+  }
+  return x.builder->add("rotary_embedding", {x, cos, sin}, {}, {x.dtype, x.shape});
+}
+
 }  // namespace trtcore::net

@@ -22,7 +22,11 @@ _DTYPES = {
     "float32": "FLOAT",
 }
 # Layers that some releases lack, with the method that adds each.
-_LATER_LAYERS = {"attention": "add_attention", "cumulative": "add_cumulative"}
+_LATER_LAYERS = {
+    "attention": "add_attention",
+    "cumulative": "add_cumulative",
+    "rotary_embedding": "add_rotary_embedding",
+}
 _FIRST_WITH_BFLOAT16 = 80
 INSTALL_HINT = (
     "pip install 'tensorrt-rtx>=1.6.1,<1.7' for RTX GPUs (Turing or later), or 'tensorrt>=10.3' for data-centre "

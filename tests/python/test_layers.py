@@ -245,10 +245,22 @@ def transformers(net, dtype):
     for mask in (None, randn(dtype, 2, 1, 9, 13).masked_fill(~seen, -INF)):
         net.add("attention", query, key, value, mask, causal=False)
     net.add("attention", query, key, value, None, causal=True)
+    net.add("rotary_embedding", query, randn(dtype, 2, 9, 16), randn(dtype, 2, 9, 16))
+
+
+def loops(net, dtype):
+    for reverse in (False, True):
+        count = net.constant(torch.tensor(5, dtype=torch.int32))
+        operands = randn(dtype, 5, 2, 3), count, randn(dtype, 2, 3), randn(dtype, 2, 3)
+        element, first, second = net.inner("loop", *operands, outputs=3, reverse=reverse)
+        total = net.inner("elementwise", element, second, dtype=dtype, operation="SUM")
+        gap = net.inner("elementwise", first, element, dtype=dtype, operation="SUB")
+        for result in net.inner("loop_end", element, total, gap, dtype=dtype, outputs=3):
+            net.show(result, dtype_name(dtype))
 
 
 CASES = [
-    *itertools.product((pointwise, reductions, products, images, transformers), FLOATS),
+    *itertools.product((pointwise, reductions, products, images, transformers, loops), FLOATS),
     *itertools.product((integers,), INTEGERS),
     *itertools.product((movement,), (*FLOATS, *INTEGERS, torch.bool)),
     (logic_and_bytes, torch.bool),

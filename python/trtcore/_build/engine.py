@@ -109,6 +109,9 @@ def _first_failing_layer(tensorrt: TensorRT, network: Network, settings: BuildSe
 
     def fails(last: int) -> bool:
         layers = network.layers[: last + 1]
+        # A loop is tried whole or not at all.
+        while sum((layer.kind == "loop") - (layer.kind == "loop_end") for layer in layers):
+            layers = network.layers[: len(layers) + 1]
         read = {tensor for layer in layers for tensor in layer.inputs}
         loose = [layer for layer in layers if layer.kind != "constant" and layer.outputs[0] not in read]
         outputs = [Port(layer.outputs[0], f"cut{layer.outputs[0]}", layer.dtype, [], [], []) for layer in loose]

@@ -1,5 +1,6 @@
 """Replays a network on TensorRT's bindings: one function for each kind of layer."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,17 @@ def _feed(layer: Any, first: int, *tensors: Any) -> Any:
     return layer
 
 
+@dataclasses.dataclass
+class _Boundary:
+    """The layers at one end of a loop, which look like one layer with an output from each."""
+
+    layers: list[Any]
+    name: str = ""
+
+    def get_output(self, index: int) -> Any:
+        return self.layers[index].get_output(0)
+
+
 class Replay:
     """Each method is named for a kind of layer, takes its inputs and attributes, and returns TensorRT's layer."""
 
@@ -36,6 +48,7 @@ class Replay:
         self._network = network
         self._constants: dict[Any, Any] = {}
         self._dtype: Any = None
+        self._loops: dict[Any, tuple[Any, Any, list[Any], bool]] = {}
         self.tensors: dict[int, Any] = {ABSENT: None}
 
     def add(self, layer: Layer, name: str) -> None:
@@ -188,3 +201,24 @@ class Replay:
     def attention(self, query: Any, key: Any, value: Any, mask: Any, *, causal: bool) -> Any:
         layer = _set(self._tensorrt.add_attention(self._net, query, key, value, causal), decomposable=True)
         return layer if mask is None else _set(layer, mask=mask)
+
+    def rotary_embedding(self, x: Any, cos: Any, sin: Any) -> Any:
+        return self._net.add_rotary_embedding(x, cos, sin, False, 0)
+
+    def loop(self, sequence: Any, count: Any, *initial: Any, reverse: bool) -> _Boundary:
+        loop = self._net.add_loop()
+        loop.add_trip_limit(count, self._api.TripLimit.COUNT)
+        states = [loop.add_recurrence(each) for each in initial]
+        start = _Boundary([loop.add_iterator(sequence, 0, reverse), *states])
+        self._loops[start.get_output(0)] = loop, count, states, reverse
+        return start
+
+    def loop_end(self, element: Any, *updated: Any) -> _Boundary:
+        loop, count, states, reverse = self._loops.pop(element)
+        kinds = self._api.LoopOutput
+        # Without an identity, TensorRT cannot infer the type of what is fed back.
+        fed_back = [self._net.add_identity(each).get_output(0) for each in updated]
+        for state, value in zip(states, fed_back, strict=True):
+            state.set_input(1, value)
+        history = _feed(loop.add_loop_output(fed_back[0], kinds.REVERSE if reverse else kinds.CONCATENATE, 0), 1, count)
+        return _Boundary([history, *(loop.add_loop_output(each.get_output(0), kinds.LAST_VALUE) for each in states)])

@@ -17,6 +17,7 @@ from trtcore._capture.decompositions import decomposition_table
 from trtcore._capture.expressions import Translator
 from trtcore._capture.model import FlatModel, Subject
 from trtcore._capture.nodes import module_of, named_arguments, op_name
+from trtcore._capture.recurrent import restore_operators, standing_in
 from trtcore._capture.selection import Selection
 from trtcore._capture.space import Point, ShapeSpace
 from trtcore._capture.storage import pin_layouts
@@ -71,7 +72,8 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
     try:
         with torch.no_grad(), _quiet(), _without_cudnn(), fx_config.patch(backed_size_oblivious=any(dynamic)):  # type: ignore[attr-defined]
             shapes = (dynamic,) if any(dynamic) else None
-            traced = torch.export.export(subject.flat, tuple(examples), dynamic_shapes=shapes, strict=False)
+            with standing_in():
+                traced = torch.export.export(subject.flat, tuple(examples), dynamic_shapes=shapes, strict=False)
             _refuse_training(subject.flat, traced.graph)
             pin_layouts(traced.graph_module, [spec.example for spec in space.specs])
             program = traced.run_decompositions(decomposition_table(in_torch.operators))
@@ -83,6 +85,7 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
         cause = str(error).strip().split("\n\n")[0]
         raise CaptureError(f"torch.export cannot capture the model: {type(error).__name__}: {cause}") from error
 
+    restore_operators(program.graph_module)
     inputs, held = _placeholders(program)
     names = _name_symbols(inputs, space)
     ranges = {

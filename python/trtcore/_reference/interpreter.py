@@ -16,13 +16,37 @@ def run_network(network: Network, inputs: Sequence[torch.Tensor]) -> list[torch.
     values: dict[int, Any] = {port.tensor: tensor for port, tensor in zip(network.inputs, inputs, strict=True)}
     values[ABSENT] = None
     last_reader = {tensor: layer for layer in network.layers for tensor in layer.inputs}
-    for layer in network.layers:
-        results = _run_layer(network, layer, [values[tensor] for tensor in layer.inputs])
-        values.update(zip(layer.outputs, results, strict=True))
-        for tensor in {*layer.inputs} - {ABSENT}:
-            if last_reader[tensor] is layer:
-                del values[tensor]
+    remaining = iter(network.layers)
+    for layer in remaining:
+        group = [layer]
+        while layer.kind == "loop" and group[-1].kind != "loop_end":
+            group.append(next(remaining))
+        if layer.kind == "loop":
+            _run_loop(network, group, values)
+        else:
+            _advance(network, layer, values)
+        for tensor in {tensor for each in group for tensor in each.inputs if last_reader[tensor] is each} - {ABSENT}:
+            del values[tensor]
     return [values[port.tensor] for port in network.outputs]
+
+
+def _advance(network: Network, layer: Layer, values: dict[int, Any]) -> None:
+    results = _run_layer(network, layer, [values[tensor] for tensor in layer.inputs])
+    values.update(zip(layer.outputs, results, strict=True))
+
+
+def _run_loop(network: Network, group: Sequence[Layer], values: dict[int, Any]) -> None:
+    start, *body, end = group
+    sequence, count, *states = (values[tensor] for tensor in start.inputs)
+    order = -1 if start.attributes["reverse"] else 1
+    history = []
+    for element in sequence.unbind()[::order][: int(count)]:
+        values.update(zip(start.outputs, (element, *states), strict=True))
+        for layer in body:
+            _advance(network, layer, values)
+        states = [values[tensor] for tensor in end.inputs[1:]]
+        history.append(states[0])
+    values.update(zip(end.outputs, (torch.stack(history[::order]), *states), strict=True))
 
 
 def _run_layer(network: Network, layer: Layer, inputs: list[Any]) -> list[torch.Tensor]:

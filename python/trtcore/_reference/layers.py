@@ -258,3 +258,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *,
     if mask is not None:
         scores = scores + mask
     return scores.softmax(-1) @ value
+
+
+def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    (first, second), cos, sin = x.chunk(2, -1), cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
