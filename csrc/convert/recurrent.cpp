@@ -5,6 +5,8 @@
 namespace trtcore::convert {
 namespace {
 
+constexpr std::int64_t kShortRow = 64;
+
 using States = std::vector<Tensor>;
 // The next states, from the input's and the hidden state's share of the gates. All are float32.
 using Cell = std::function<States(const Tensor& from_input, const Tensor& from_hidden, const States& states)>;
@@ -52,6 +54,14 @@ Cell plain_cell(const std::string& function) {
 // The hidden state after each step, then the final states. The input's share of all steps is one product.
 States run_direction(const Tensor& x, const States& initial, const Parameters& weights, bool reverse,
                      const Cell& cell) {
+  // TensorRT-RTX 1.6 takes minutes to build a loop around a product with one short row, and under a second with two.
+  if (x.size(1) == 1 && x.builder->bounds(initial[0].size(1)).high < kShortRow) {
+    States doubled;
+    for (const Tensor& state : initial) doubled.push_back(concat({state, state}, 0));
+    States results = run_direction(concat({x, x}, 1), doubled, weights, reverse, cell);
+    for (Tensor& result : results) result = narrow(result, result.rank() - 2, 0, 1);
+    return results;
+  }
   const auto step = [&](const Tensor& from_input, States states) {
     const Tensor from_hidden = affine(states[0], weights.hidden_weight, weights.hidden_bias);
     for (Tensor& state : states) state = widened(state);
