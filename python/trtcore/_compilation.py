@@ -74,10 +74,7 @@ class Compilation:
             # Later captures must see the model as it is now.
             self._subject, self._step = copy.deepcopy(self._subject), log.info
         if self._placement.executor == "reference" and self._options.executor == "auto":
-            warn(
-                "there is no GPU, so the engines were built but results come from the slow reference executor. "
-                "Pass executor='reference' to silence this."
-            )
+            warn_of_reference_executor()
         return fast
 
     def _capture(self, space: ShapeSpace, point: Point) -> Capture:
@@ -136,6 +133,13 @@ class Compilation:
             for name in _changed_buffers(late).keys() - self._state.keys():
                 raise UnsupportedError(f"at these sizes the model changes '{name}', which other sizes have baked in")
             return self._build(variant_at(space, late))
+
+
+def warn_of_reference_executor() -> None:
+    warn(
+        "there is no GPU, so the engines were built but results come from the slow reference executor. "
+        "Pass executor='reference' to silence this."
+    )
 
 
 def _changed_buffers(capture: Capture) -> dict[str, torch.Tensor]:

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 @dataclasses.dataclass(frozen=True)
 class EngineInfo:
-    """One engine. `size_bytes` is None if it was not built."""
+    """One engine. `size_bytes` is None if it was not built; `module` names the submodule, if it holds only one."""
 
     operators: int
     layers: int
     inputs: list[str]
     outputs: list[str]
     size_bytes: int | None
+    module: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Report:
         ]
         engines = [
             (
-                str(index),
+                f"{index} {engine.module}".rstrip(),
                 str(engine.operators),
                 str(engine.layers),
                 _megabytes(engine.size_bytes),

@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -111,7 +112,8 @@ def _quiet() -> Iterator[None]:
     try:
         for logger in loggers:
             logger.setLevel(logging.CRITICAL)
-        with warnings.catch_warnings():
+        # When it fails on data, it also prints the graph so far.
+        with warnings.catch_warnings(), mock.patch("torch.export._trace.print", create=True):
             warnings.filterwarnings("ignore", message=r"(?!trtcore: )")
             yield
     finally:

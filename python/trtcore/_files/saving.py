@@ -88,11 +88,11 @@ def load(
 def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     """Writes the module's one engine as a plain plan, which TensorRT's own runtime loads."""
     _require_compiled(module, path, "save_engine")
+    program, *others = module._shipped_programs("saved")
     remedy = "Use trtcore.save or TorchScript, which keep all of it"
     if fallbacks := module.report.fallbacks:
         listed = "".join(f"\n  {each}" for each in fallbacks[:_MOST_FALLBACKS_LISTED])
         raise UnsupportedError(f"a plain plan is one engine. {remedy}. These operators run in PyTorch:{listed}")
-    program, *others = module._shipped_programs("saved")
     if others:
         raise UnsupportedError(
             f"a plain plan is one engine, but the model takes {len(others) + 1} paths over its range of shapes, "
