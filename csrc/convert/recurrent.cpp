@@ -57,8 +57,8 @@ States run_direction(const Tensor& x, const States& initial, const Parameters& w
   // TensorRT-RTX 1.6 takes minutes to build a loop around a product with one short row, and under a second with two.
   if (x.size(1) == 1 && x.builder->bounds(initial[0].size(1)).high < kShortRow) {
     States doubled;
-    for (const Tensor& state : initial) doubled.push_back(concat({state, state}, 0));
-    States results = run_direction(concat({x, x}, 1), doubled, weights, reverse, cell);
+    for (const Tensor& state : initial) doubled.push_back(net::concat({state, state}, 0));
+    States results = run_direction(net::concat({x, x}, 1), doubled, weights, reverse, cell);
     for (Tensor& result : results) result = narrow(result, result.rank() - 2, 0, 1);
     return results;
   }
