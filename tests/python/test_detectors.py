@@ -1,0 +1,87 @@
+"""torchvision's detectors, none of which exports whole."""
+
+import pytest
+import torch
+from support import DEVICE, relative_error
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+from torchvision.models import detection
+from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
+from torchvision.ops import MultiScaleRoIAlign
+
+import trtcore
+
+
+def small_detector(kind):
+    backbone = nn.Sequential(nn.Conv2d(3, 32, 8, 8), nn.ReLU(), nn.Conv2d(32, 32, 3, 2, 1))
+    backbone.out_channels = 32
+    sizes = {"num_classes": 3, "min_size": 64, "max_size": 128}
+    anchors = AnchorGenerator(((16,),), ((1.0,),))
+    if kind == "SSD":
+        backbone.out_channels = [32]
+        return detection.SSD(backbone, DefaultBoxGenerator([[2]]), (64, 64), 3)
+    if kind != "MaskRCNN":
+        return getattr(detection, kind)(backbone, anchor_generator=anchors, score_thresh=0.0, **sizes)
+    return detection.MaskRCNN(
+        backbone,
+        rpn_anchor_generator=anchors,
+        box_roi_pool=MultiScaleRoIAlign(["0"], 3, 2),
+        box_head=TwoMLPHead(32 * 9, 16),
+        box_predictor=FastRCNNPredictor(16, 3),
+        mask_roi_pool=MultiScaleRoIAlign(["0"], 4, 2),
+        mask_head=MaskRCNNHeads(32, (8,), 1),
+        mask_predictor=MaskRCNNPredictor(8, 8, 3),
+        **sizes | {"num_classes": None},
+    )
+
+
+def flops_in_torch(model, images):
+    with FlopCounterMode(display=False) as counter:
+        model(images)
+    return counter.get_total_flops()
+
+
+def pictures(*sizes):
+    return [torch.rand(3, *size, device=DEVICE) for size in sizes]
+
+
+def assert_same_detections(got, want):
+    """Untrained scores are nearly tied, so their order and a few of the boxes depend on the last bit."""
+    for actual, expected in zip(got, want, strict=True):
+        assert actual.keys() == expected.keys() and len(expected["boxes"]) > 0
+        distances = (expected["boxes"][:, None] - actual["boxes"]).abs().amax(2)
+        distances += (expected["scores"][:, None] - actual["scores"]).abs() * 100
+        distances += expected["labels"][:, None] != actual["labels"]
+        assert (distances.amin(1) < 0.1).float().mean() >= 0.7
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["RetinaNet", "FCOS", "SSD", "MaskRCNN"])
+def test_each_family_at_several_image_sizes(kind):
+    model, images = small_detector(kind).to(DEVICE).eval(), pictures((60, 80), (90, 70))
+    fast = trtcore.compile(model, (images,), cache=False)
+    assert flops_in_torch(fast, images) <= 0.1 * flops_in_torch(model, images)
+    other = pictures((50, 100))
+    for call in (images, other, other):
+        assert_same_detections(fast(call), model(call))
+    assert flops_in_torch(fast, other) <= 0.1 * flops_in_torch(model, other)
+
+
+@torch.no_grad()
+def test_faster_rcnn():
+    model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, box_score_thresh=0.012)
+    model, images = model.to(DEVICE).eval(), pictures((300, 400), (500, 400))
+    # With the statistics of these images, the untrained features do not vanish.
+    for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm2d)):
+        norm.train().momentum = 1.0
+    model(images)
+
+    fast = trtcore.compile(model.eval(), (images,), cache=False)
+    parts = ["backbone", "rpn.head", "roi_heads.box_head", "roi_heads.box_predictor"]
+    assert {*parts} <= {each.module for each in fast.report.engines}
+    assert {"", "rpn", "roi_heads"} <= {each.module for each in fast.report.fallbacks}
+    assert flops_in_torch(fast, images) <= 0.1 * flops_in_torch(model, images)
+    for got, want in zip(fast(images), model(images), strict=True):
+        assert relative_error(got["scores"][:5], want["scores"][:5]) < 0.02
