@@ -17,15 +17,19 @@ from torch.utils._pytree import tree_leaves
 import trtcore
 
 
-def seeded(name: str, images: list[torch.Tensor]) -> torch.nn.Module:
+def seeded(architecture: str, images: list[torch.Tensor]) -> torch.nn.Module:
     """Batch norms take their statistics from the images, or the untrained features would vanish."""
     torch.manual_seed(0)
-    model = torchvision.models.get_model(name, weights=None, weights_backbone=None).to(images[0].device).eval()
+    model = torchvision.models.get_model(architecture, weights=None, weights_backbone=None).to(images[0].device).eval()
     norms = [each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)]
     for norm in norms:
         norm.momentum = 1.0
         norm.train()
     model(images)
+    # An untrained box classifier is too unsure for any box to pass, which would leave nothing to compare.
+    for name, weight in model.named_parameters():
+        if name.endswith("cls_score.weight"):
+            weight.mul_(10)
     return model.eval()
 
 

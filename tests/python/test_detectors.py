@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support import DEVICE, relative_error
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import detection
@@ -12,6 +11,7 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 from torchvision.ops import MultiScaleRoIAlign
 
 import trtcore
+from support import DEVICE, relative_error
 
 
 def small_detector(kind):
@@ -21,7 +21,7 @@ def small_detector(kind):
     anchors = AnchorGenerator(((16,),), ((1.0,),))
     if kind == "SSD":
         backbone.out_channels = [32]
-        return detection.SSD(backbone, DefaultBoxGenerator([[2]]), (64, 64), 3)
+        return detection.ssd.SSD(backbone, DefaultBoxGenerator([[2]]), (64, 64), 3)
     if kind != "MaskRCNN":
         return getattr(detection, kind)(backbone, anchor_generator=anchors, score_thresh=0.0, **sizes)
     return detection.MaskRCNN(

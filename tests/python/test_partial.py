@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -43,11 +44,11 @@ def follows(fast, model, *calls):
         assert_close(fast(on_device(x)), model(x.clone()))
 
 
-def test_the_submodules_that_export_become_engines_and_the_model_is_untouched():
+def test_the_submodules_that_export_become_engines_and_the_model_is_untouched(capfd):
     model = Branching()
     attributes = [set(vars(each)) for each in model.modules()]
     fast = compiled(model)
-    assert isinstance(fast, trtcore.CompiledModule)
+    assert isinstance(fast, trtcore.CompiledModule) and "def forward" not in capfd.readouterr().err
     assert in_engines(fast) == ["first", "positive"] and "0 first" in str(fast.report)
     (fallback,) = fast.report.fallbacks
     assert fallback.op == "Branching.forward" and "data-dependent" in fallback.reason and __file__ in fallback.source
@@ -123,13 +124,36 @@ class Accumulating(Inner):
         return self.linear(self.total.add_(x))
 
 
-@pytest.mark.parametrize("kind", [Counting, Accumulating])
+class Remembering(Inner):
+    def __init__(self):
+        super().__init__()
+        self.memory = types.SimpleNamespace(inputs=[])
+
+    def forward(self, x):
+        self.memory.inputs.append(x)
+        return self.linear(sum(self.memory.inputs))
+
+
+@pytest.mark.parametrize("kind", [Counting, Accumulating, Remembering])
 def test_a_submodule_with_state_stays_in_python(kind):
     model = Branching(kind())
     twin = copy.deepcopy(model)
     fast = compiled(model)
     assert in_engines(fast) == ["positive", "first.linear"] and "changes its attributes" in in_python(fast)["first"]
     follows(fast, twin)
+    follows(compiled(model), model)
+
+
+@pytest.mark.parametrize("write", [lambda bias, x: bias.data.add_(x), lambda bias, x: setattr(bias, "data", bias + x)])
+def test_a_weight_that_the_parent_writes_is_not_baked_in(write):
+    class Adapting(Branching):
+        def forward(self, x):
+            if x.sum() > 0:
+                write(self.first[0].bias, x[0])
+            return super().forward(x)
+
+    model = Adapting()
+    follows(compiled(model), model)
 
 
 def test_an_attribute_that_the_parent_sets_is_not_baked_in():

@@ -112,7 +112,7 @@ class Graph:
         self._passed: list[int] = []
 
     def __call__(self, *inputs: Any) -> Any:
-        results = MISSED
+        results: Any = MISSED
         if not self._in_python:
             with self._lock, torch.no_grad():
                 results = self._run([value.item() if at in self._floats else value for at, value in enumerate(inputs)])
