@@ -51,6 +51,9 @@ DType math_dtype(DType dtype) { return is_half(dtype) ? DType::Float32 : carrier
 Tensor convert_dtype(const Tensor& x, DType dtype) {
   const Tensor carried = cast(x, carrier(dtype));
   if (carrier(dtype) == dtype || x.dtype == DType::Bool) return carried;
+  if (const auto weights = x.builder->weights(carried)) {
+    return x.builder->constant(weights->to(dtype).to(carrier(dtype)), values(x.shape));
+  }
   const Tensor from_zero = dtype == DType::Int8 ? carried + 128 : carried;
   return carried - elementwise("FLOOR_DIV", from_zero, like(carried, 256)) * 256;
 }

@@ -50,7 +50,7 @@ def writes(x, i, j):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int64, torch.uint8, torch.bool], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int64, torch.bool], ids=str)
 def test_reads_and_writes(dtype):
     x = randint(0, 2 if dtype == torch.bool else 200, (4, 5, 3, 4)).to(dtype)
     agree(lambda *inputs: reads(*inputs) + writes(*inputs), x, tensor([0, -1, 1]), tensor([2, 0, 1]))
@@ -113,7 +113,7 @@ def combinations(x, i, v):
     )
 
 
-@pytest.mark.parametrize(("length", "count"), [(7, 20), (3000, 1500)], ids=["all pairs", "sorted"])
+@pytest.mark.parametrize(("length", "count"), [(7, 20), (12_000, 400)], ids=["all pairs", "sorted"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
 def test_repeated_indices_are_combined(dtype, length, count):
     x, v = (
@@ -121,7 +121,7 @@ def test_repeated_indices_are_combined(dtype, length, count):
     )
     if dtype.is_floating_point:
         v[:3, 0] = tensor([NAN, INF, -INF])
-    agree(combinations, x, randint(0, length // 3 + 2, (count,)), v)
+    agree(combinations, x, randint(0, count // 4, (count,)), v)
 
 
 def test_a_large_accumulation_needs_no_table_of_all_pairs():

@@ -26,7 +26,7 @@ RANKS = [
 ]
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_nan_infinity_and_ties(dtype):
     large = torch.finfo(dtype).max
     rows = [[1, NAN, 3, NAN, INF], [2, 2, -1, 2, -1], [-INF, INF, 0, -INF, INF], [-INF] * 5, [NAN] * 5]

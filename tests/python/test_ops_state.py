@@ -119,6 +119,7 @@ def test_work_on_weights_is_folded_even_without_a_converter():
     agree(lambda x: x * torch.linalg.inv(matrix)[0] + matrix.lgamma()[1], randn(3))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="export in PyTorch 2.11 drops the check")
 def test_an_operator_that_checks_for_errors_still_raises():
     fast = agree(lambda x: torch.linalg.inv(x * 2) + 1, torch.eye(3), whole=False)
     with pytest.raises(torch.linalg.LinAlgError):

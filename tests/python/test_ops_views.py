@@ -107,3 +107,8 @@ def test_as_strided_beyond_a_weight_is_refused():
 def test_as_strided_of_a_permuted_input_warns():
     with pytest.warns(UserWarning, match="not contiguous"):
         trtcore.explain(lambda x: x.as_strided((3,), (2,)), (randn(3, 4).t(),))
+
+
+def test_slices_of_an_axis_that_may_be_shorter_than_their_bounds():
+    cases = [lambda x: x[:, -1:] * 2, lambda x: x[:, :3] * 2, lambda x: x[:, 1:] - x[:, :-1]]
+    agree_on_each(cases, ranged((2, 2), (2, 4), (2, 6)), calls=[(randn(2, length),) for length in range(2, 7)])

@@ -21,6 +21,7 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 _BEYOND_CORE = (
     aten._addmm_activation,
     aten._batch_norm_no_update,
+    aten._batch_norm_with_update_functional,
     aten._native_batch_norm_legit_functional,
     aten.addmv,
     aten.dist,

@@ -20,6 +20,7 @@ from trtcore._capture.model import FlatModel, Subject
 from trtcore._capture.nodes import module_of, named_arguments, op_name
 from trtcore._capture.recurrent import restore_operators, standing_in
 from trtcore._capture.selection import Selection
+from trtcore._capture.slices import sized_slices
 from trtcore._capture.space import Point, ShapeSpace
 from trtcore._capture.storage import pin_layouts
 from trtcore._errors import Error, InputError, UnsupportedError
@@ -71,7 +72,8 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
         for each in space.bindings
     )
     try:
-        with torch.no_grad(), _quiet(), _without_cudnn(), fx_config.patch(backed_size_oblivious=any(dynamic)):  # type: ignore[attr-defined]
+        oblivious = fx_config.patch(backed_size_oblivious=any(dynamic))  # type: ignore[attr-defined]
+        with torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
             shapes = (dynamic,) if any(dynamic) else None
             with standing_in():
                 traced = torch.export.export(subject.flat, tuple(examples), dynamic_shapes=shapes, strict=False)
