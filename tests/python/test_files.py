@@ -21,8 +21,9 @@ from torch import nn
 
 import trtcore
 from shipping import KINDS, Counting, assert_like_model, compiled, start_python
-from support import DEVICE, assert_close, compile_unchecked, on_device
+from support import DEVICE, assert_close, compile_unchecked, on_device, ranged
 from trtcore import _tensorrt
+from trtcore._build.plan import Plan
 
 
 @pytest.fixture
@@ -103,6 +104,30 @@ def test_size(dtype, tmp_path):
         assert (tmp_path / "m").stat().st_size <= bound * weights
 
 
+class Paths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.linear = nn.Embedding(4096, 64), nn.Linear(64, 4096)
+        self.linear.weight = self.embed.weight
+
+    def forward(self, ids):
+        scores = self.linear(self.embed(ids))
+        return scores.relu() if ids.shape[0] > 2 else scores.tanh()
+
+
+@pytest.mark.skipif(not _tensorrt.find().is_rtx, reason="classic TensorRT changes the layout of weights")
+def test_weights_are_stored_once_for_all_engines(tmp_path):
+    model, ids = Paths().eval(), torch.tensor([5, 1, 7, 2])
+    fast = compile_unchecked(model, ranged((1,), (2,), (4,), example=ids))
+    assert len(fast.report.engines) > 1
+    for portable in (False, True):
+        loaded = round_trip(fast, tmp_path, portable=portable)
+        assert (tmp_path / "m.trtcore").stat().st_size <= 1.2 * model.embed.weight.nbytes
+        for plans in zip(fast._programs.buffers(), loaded._programs.buffers(), strict=True):
+            assert len({bytes(Plan.unpack(each).engine) for each in plans}) == 1
+    assert_close(loaded(on_device(ids[:2])), model(ids[:2]))
+
+
 def test_state_is_saved_as_it_is(tmp_path):
     model, x = Counting().eval(), torch.randn(2, 4)
     fast = compile_unchecked(model, x)
@@ -123,6 +148,19 @@ def test_control_flow_and_numbers_from_data(tmp_path):
     loaded = round_trip(compile_unchecked(model, torch.randn(3)), tmp_path)
     for x in (torch.tensor([1.0, 2, -1]), torch.tensor([1.0, -2, -1])):
         assert_close(loaded(on_device(x)), model(x))
+
+
+def test_sparse_constants(tmp_path):
+    class Sparse(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("links", torch.randn(3, 3).relu().to_sparse())
+
+        def forward(self, x):
+            return torch.sparse.mm(self.links, x + 1)
+
+    model, x = Sparse(), torch.randn(3, 2)
+    assert_close(round_trip(compile_unchecked(model, x), tmp_path)(on_device(x)), model(x))
 
 
 Known = collections.namedtuple("Known", "value extra")

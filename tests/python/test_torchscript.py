@@ -154,6 +154,15 @@ def test_a_dataclass_becomes_a_named_tuple():
     assert_close([result.logits, result.extra], [x + 1, None])
 
 
+def test_while_loop():
+    def model(x):
+        start = torch.zeros((), dtype=torch.int64, device=x.device)
+        return torch.while_loop(lambda n, y: y.sum() < 20, lambda n, y: (n + 1, y * 2), (start, x.exp()))
+
+    module = reloaded(torch.jit.script(compile_unchecked(model, torch.ones(2))))
+    assert_close(module(torch.zeros(2, device=DEVICE)), (torch.tensor(4), torch.full((2,), 16.0)))
+
+
 def test_state_goes_on_changing():
     model, x = Counting().eval(), torch.randn(2, 4)
     module = reloaded(torch.jit.script(compile_unchecked(model, x)))

@@ -25,7 +25,7 @@ class Net(nn.Module):
         y = y.view(y.size(0) * 2, y.size(1) // 2 * 4)
         for head in self.heads:
             y = head(y) * scale + 1
-        return y
+        return y * 2 + 2
 
 
 def converted(how, model, folder):
@@ -53,6 +53,22 @@ def test_one_engine_for_a_range_of_shapes(how, tmp_path):
 def test_module_paths_are_known(how, tmp_path):
     report = trtcore.explain(converted(how, Net().eval(), tmp_path), torch.randn(2, 3, 4, 4), run_in_torch="features.2")
     assert [(each.op, each.module) for each in report.fallbacks] == [("aten.relu", "features.2")]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_fused_transformer_layers(norm_first):
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            activation = "gelu" if norm_first else "relu"
+            self.layer = nn.TransformerEncoderLayer(8, 2, 16, 0.1, activation, batch_first=True, norm_first=norm_first)
+            self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+
+        def forward(self, x):
+            x = self.layer(x)
+            return self.attention(x, x, x, need_weights=False)[0]
+
+    agree_over(torch.jit.script(Attending().eval()), torch.randn(2, 3, 8), [(torch.randn(2, 3, 8),)])
 
 
 def test_training_mode_is_refused():

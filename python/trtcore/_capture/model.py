@@ -105,6 +105,10 @@ class Subject:
                 inputs, kwargs = _own_inputs(model)
             model = model.module()
         model = mirrored(model)
+        if isinstance(model, torch.jit.ScriptModule):
+            raise InputError(
+                "this ScriptModule has no single `forward`; compile a module that calls the method you want"
+            )
         if not callable(model) or isinstance(model, type):
             raise InputError(f"model must be a module, a function or an ExportedProgram, not {type(model).__name__}")
         if inputs is None and kwargs is None:

@@ -42,6 +42,7 @@ class Reader:
     def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
         self._archive = archive
         self._size = size
+        self._blobs: dict[int, bytes] = {}
         if _MANIFEST not in archive.namelist():
             raise LoadError(_foreign(archive.namelist()))
         self.manifest: dict[str, Any] = json.loads(self._read(_MANIFEST))
@@ -54,7 +55,9 @@ class Reader:
             )
 
     def blob(self, number: int) -> bytes:
-        return self._read(f"blobs/{number}")
+        if number not in self._blobs:
+            self._blobs[number] = self._read(f"blobs/{number}")
+        return self._blobs[number]
 
     def _read(self, name: str) -> bytes:
         member = self._archive.getinfo(name)

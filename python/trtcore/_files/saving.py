@@ -18,6 +18,7 @@ from trtcore._errors import Error, InputError, LoadError, UnsupportedError, rest
 from trtcore._files.archive import Reader, Writer, reading
 from trtcore._files.atomic import replacing
 from trtcore._files.cache import Cache, CacheOption
+from trtcore._files.engines import read_engine, write_engine
 from trtcore._files.graphs import Tensors, decode_graph, encode_graph
 from trtcore._files.values import decode, decode_form, decode_structure, encode, encode_form, encode_structure
 from trtcore._module import CompiledModule
@@ -34,7 +35,7 @@ def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = 
     """Writes a compiled module to one file, atomically.
 
     With `portable`, the file also holds the networks, from which `load` builds the engines again under another
-    TensorRT release or GPU. Without, it is about half the size.
+    TensorRT release or GPU.
     """
     _require_compiled(module, path, "save")
     writer, tensors = Writer(), Tensors()
@@ -143,14 +144,15 @@ def _attributes(module: CompiledModule) -> Iterator[tuple[str, Any]]:
 
 def _write_plan(writer: Writer, tensor: torch.Tensor, portable: bool) -> dict[str, Any]:
     plan = Plan.unpack(tensor)
-    entry = {"digest": plan.digest.hex(), "about": plan.facts, "engine": writer.add(plan.engine)}
+    weights = dict(sorted(safetensors.numpy.load(bytes(plan.weights)).items())) if plan.portable else {}
+    engine = write_engine(writer, plan.engine, weights.values())
+    entry = {"digest": plan.digest.hex(), "about": plan.facts, "engine": engine}
     if not portable:
         return entry
     if not plan.portable:
         raise UnsupportedError("this module came from a file without its networks; save it with portable=False")
-    # One by one, so that weights which several networks share are stored once.
-    weights = {name: writer.add(data) for name, data in sorted(safetensors.numpy.load(bytes(plan.weights)).items())}
-    return entry | {"network": writer.add(plan.network), "weights": weights}
+    numbers = {name: writer.add(data) for name, data in weights.items()}
+    return entry | {"network": writer.add(plan.network), "weights": numbers}
 
 
 def _write_tensor(writer: Writer, tensor: torch.Tensor) -> dict[str, Any]:
@@ -242,7 +244,7 @@ class _Loader:
 
 
 def _read_plan(reader: Reader, entry: dict[str, Any]) -> Plan:
-    about, engine = json.dumps(entry["about"]).encode(), reader.blob(entry["engine"])
+    about, engine = json.dumps(entry["about"]).encode(), read_engine(reader, entry["engine"])
     if "network" not in entry:
         return Plan.of(about, engine, b"", b"")
     weights = {name: np.frombuffer(reader.blob(number), np.uint8) for name, number in entry["weights"].items()}

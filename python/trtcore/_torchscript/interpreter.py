@@ -4,12 +4,13 @@ TorchScript's own interpreter holds sizes as plain integers, which would fix eve
 """
 
 import collections
+import contextlib
 import dataclasses
 import math
 import operator
 import re
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trtcore._errors import UnsupportedError
+from trtcore._torchscript.fused import FUSED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,10 +137,18 @@ _GRADIENT_MODES = ("no_grad", "enable_grad", "set_grad_enabled")
 Within = Callable[[Sequence[str], Callable[[], Any]], Any]
 
 
-def interpret(graph: Any, arguments: Sequence[Any], within: Within) -> Any:
-    """`graph` has been inlined. The first argument of a method is its module."""
+def interpret(script: Any, arguments: Sequence[Any], within: Within) -> Any:
+    """Runs a ScriptFunction, or the `forward` of a ScriptModule, whose first argument stands for the module."""
+    with _unobserved():  # inlining compares constant tensors
+        graph = script.inlined_graph
     results = _Interpreter(within).block(graph, arguments)
     return _materialized(results[0] if len(results) == 1 else tuple(results))
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 def _materialized(value: Any) -> Any:
@@ -200,7 +210,7 @@ class _Interpreter:
 def _constant(node: Any) -> Any:
     if node.output().type().kind() == "FunctionType":
         return None
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with _unobserved():
         value = node.output().toIValue()
         if isinstance(value, torch.Tensor) and value.is_cpu and value.dim() == 0:
             return _Number(value.item(), value) if value.dtype in (torch.int64, torch.float64) else value
@@ -233,6 +243,8 @@ def _operator(node: Any, inputs: list[Any]) -> Any:
             inputs = values
         elif kind != "prim::ListConstruct":
             inputs, has_tensor = [each.tensor() if isinstance(each, _Number) else each for each in inputs], True
+    if kind in FUSED and (result := FUSED[kind](*inputs)) is not None:
+        return result
     if kind in _GENERAL:
         return _GENERAL[kind](*inputs)
     if kind in _PLAIN and not has_tensor:

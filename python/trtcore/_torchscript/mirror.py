@@ -72,7 +72,7 @@ def _mirror(script: Any) -> torch.nn.Module:
                 return model(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return interpret(model.inlined_graph, [self] * is_module + list(bound.arguments.values()), self.within)
+        return interpret(model, [self] * is_module + list(bound.arguments.values()), self.within)
 
     own = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
     forward.__signature__ = signature.replace(parameters=[own, *signature.parameters.values()])  # type: ignore[attr-defined]

@@ -1,6 +1,8 @@
 """Wrote the files beside it, on a machine with no GPU. Released files are never written again.
 
 PYTHONPATH=tests/python python tests/python/saved/make.py PREFIX
+
+For those of another release, `pip install --no-deps --target FOLDER` its bindings and libs, and put FOLDER on the path.
 """
 
 import sys
