@@ -50,7 +50,7 @@ def test_everything_that_changes_an_engine_is_in_the_key(builds, tmp_path, monke
     assert misses()
     monkeypatch.setattr(trtcore, "__version__", "0")
     assert misses()
-    monkeypatch.setattr(_tensorrt.find(), "name", "TensorRT 0")
+    monkeypatch.setattr(_tensorrt.TensorRT, "name", "TensorRT 0")
     assert misses()
 
 
