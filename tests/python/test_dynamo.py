@@ -69,7 +69,7 @@ def test_dynamic_sizes_have_no_upper_bound(reports):
         return model(x).view(x.shape[0], -1) / x.shape[2] + offset, x.shape[0] * 2
 
     fast = torch.compile(function, backend="trtcore", dynamic=True)
-    for count, size in ((3, 6), (4, 9), (15, 5), (3, 40), (4, 70)):
+    for count, size in ((3, 6), (4, 9), (8, 5), (3, 40), (4, 70)):
         x = images(count, size)
         assert_close(fast(x, 0.5), function(x, 0.5))
     assert [(len(each.engines), each.fallbacks) for each in reports] == [(1, [])] * 2

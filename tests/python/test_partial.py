@@ -78,7 +78,7 @@ def test_errors_of_the_model_itself_are_reported():
 def test_new_sizes_widen_the_range():
     model = Branching()
     fast = compiled(model)
-    follows(fast, model, *(torch.rand(rows, 4) for rows in (5, 5, 1, 16, 0)))
+    follows(fast, model, *(torch.rand(rows, 4) for rows in (5, 5, 1, 10, 0)))
     assert in_engines(fast) == ["first", "positive"] * 2
 
 

@@ -11,7 +11,7 @@ import torch
 
 from trtcore._capture.model import Subject
 from trtcore._compilation import Compilation
-from trtcore._errors import AccuracyError, InputError, UnsupportedError, is_library_file, restoring, warn
+from trtcore._errors import AccuracyError, BuildError, InputError, UnsupportedError, is_library_file, restoring, warn
 from trtcore._input import Input
 from trtcore._options import Options, Placement
 from trtcore._partial.state import storage_of
@@ -21,6 +21,8 @@ from trtcore._structure import Structure, describe, match, rebuild
 
 # After this many compiles of one function, calls that none of them covers run in PyTorch.
 MOST_COMPILES = 8
+# An axis that is known to vary gets at least this range, however short it is now.
+_LEAST_ROOM = 8
 # What `Adaptive.run` returns for such a call.
 MISSED = object()
 
@@ -97,7 +99,7 @@ class _Family:
                 low, high, label = min(sizes), max(sizes), sample.open_axes.get((index, axis))
                 if label is not None or (roomy and low < high):
                     low = min(low, smallest if label is not None or axis == 0 else max(low // 2, smallest))
-                    high = max(2 * high, 16)
+                    high = max(2 * high, 0 if label is None else _LEAST_ROOM)
                 lows.append(low)
                 highs.append(high)
                 names.append(f"{label} {sizes}" if low < high else None)
@@ -183,7 +185,7 @@ class Adaptive:
         family.widened.append(repr(specs))
         try:
             self._compile(sample, specs, behaviour)
-        except UnsupportedError as error:
+        except (UnsupportedError, BuildError, torch.OutOfMemoryError) as error:
             log.info("'%s' does not compile for a range of sizes: %s", self._path, error)
             return False
         return True
