@@ -2,9 +2,11 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <ranges>
 
 #include "convert/composed.h"
 #include "convert/families.h"
+#include "convert/pixels.h"
 #include "convert/windows.h"
 
 namespace trtcore::convert {
@@ -138,9 +140,15 @@ Tensor antialias_axis(const Tensor& x, const Stretch& stretch, int radius) {
 
 Tensor interpolate(Op& op, int radius, bool antialias) {
   Tensor x = op.tensor(op.has("input") ? "input" : "self");
-  require(is_float(x.dtype), "PyTorch interpolates integers with fixed-point weights, and only on the CPU");
   const bool align_corners = op.flag("align_corners");
   const std::vector<Stretch> all = stretches(op, x, align_corners);
+  if (!is_float(x.dtype)) {
+    require(op.dtype() == DType::UInt8 && x.rank() == 4, "PyTorch interpolates no integers but uint8 images");
+    for (const Stretch& stretch : std::views::reverse(all)) {
+      x = interpolate_pixels(x, stretch.axis, stretch.to.value(), stretch.factor, {radius, antialias, align_corners});
+    }
+    return x;
+  }
   if (!antialias && std::ranges::all_of(all, follows_sizes)) {
     return resize_layer(x, op.shape(), radius == 1 ? "LINEAR" : "CUBIC",
                         align_corners ? "ALIGN_CORNERS" : "HALF_PIXEL");

@@ -134,6 +134,17 @@ def test_antialiased_interpolation(mode):
     agree(resized, torch.randn(1, 2, 11, 14))
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_uint8_images_are_interpolated_to_the_last_bit(mode):
+    targets = [{"size": (3, 20)}, {"size": (17, 2)}, {"size": (11, 9)}, {"scale_factor": 0.37}, {"scale_factor": 1.7}]
+    cases = list(itertools.product(targets, BOTH, BOTH))
+
+    def resized(x):
+        return [F.interpolate(x, **to, mode=mode, align_corners=c, antialias=a) for to, c, a in cases]
+
+    agree(resized, torch.randint(256, (1, 3, 11, 14), dtype=torch.uint8))
+
+
 def test_resizing_at_every_size():
     over_image_sizes(
         lambda x: (
