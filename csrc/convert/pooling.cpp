@@ -44,7 +44,12 @@ Tensor pool(const std::string& type, const Tensor& x, Sliding sliding, bool excl
   if (x.rank() < axes + 2) return squeeze(pool(type, unsqueeze(x, 0), sliding, exclude_padding), 0);
   net::Window& window = sliding.window;
   if (axes > 1) return pooling(type, x, sliding.size, window, exclude_padding);
-  // With the new axis last, TensorRT-RTX 1.6.1 fails to build some networks that return the result.
+  // TensorRT-RTX 1.6.1 fails to build some networks that drop a last axis of size 1 from an average and return it.
+  // So the new axis comes first, and a single window is a reduction.
+  const bool unpadded = window.pad_before[0] == 0 && window.pad_after[0] == 0;
+  if (type == "AVERAGE" && unpadded && x.builder->bounds(x.size(2)).high < sliding.size[0] + window.stride[0]) {
+    return reduce("AVG", narrow(x, 2, 0, sliding.size[0]), {2}, true);
+  }
   for (Ints* ones : {&sliding.size, &window.stride, &window.dilation}) ones->insert(ones->begin(), 1);
   for (Ints* zeros : {&window.pad_before, &window.pad_after}) zeros->insert(zeros->begin(), 0);
   return squeeze(pool(type, unsqueeze(x, 2), sliding, exclude_padding), 2);

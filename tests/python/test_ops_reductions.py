@@ -153,3 +153,11 @@ def test_convolutions(dtype):
         lambda x, w, b: F.conv_transpose3d(x[:, :, None], w[:, :, None], b[:2], 2),
     ]
     agree_on_each(cases, *(randint(-3, 4, shape).to(dtype) for shape in [(2, 4, 6, 7), (4, 2, 3, 3), (4,)]))
+
+
+def test_pooling_along_one_axis_beside_a_product():
+    agree(
+        lambda x, w: (F.avg_pool1d(x, 3), F.avg_pool1d(x, 2), F.linear(w, w + 1)),
+        randn(2, 2, 4),
+        randint(4, (3, 4)).float(),
+    )
