@@ -126,11 +126,13 @@ def _quiet() -> Iterator[None]:
 @contextlib.contextmanager
 def _without_cudnn() -> Iterator[None]:
     """So that a model gives the same operators on every device."""
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    # The public attribute refuses assignment once PyTorch's test tools have frozen its flags.
+    enabled = torch.backends.cudnn.enabled
+    torch._C._set_cudnn_enabled(False)
     try:
         yield
     finally:
-        torch.backends.cudnn.enabled = enabled
+        torch._C._set_cudnn_enabled(enabled)
 
 
 def _refuse_training(flat: FlatModel, graph: torch.fx.Graph) -> None:
