@@ -29,6 +29,11 @@ def _fmin(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(b.isnan() | (a < b), a, b)
 
 
+@_rule(torch.ops.prims.convert_element_type.default)
+def _convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return aten._to_copy(x, dtype=dtype)
+
+
 @_rule(aten.native_dropout.default)
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
     return (x.clone(), torch.ones_like(x, dtype=torch.bool)) if train is False or p == 0 else NotImplemented
