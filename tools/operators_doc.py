@@ -90,7 +90,7 @@ An engine cannot raise an error about the values that it is given.
 | Ties in `topk`, `kthvalue` and `median` | The index may be that of another equal value |
 | `as_strided` | Inputs count as contiguous, whatever their layout. Memory outside a tensor's own is refused |
 | `torch.empty` | Zeros |
-| Float `%` and `//` | Inexact where the quotient exceeds about 2^40 |
+| Float `%` and `//` | From a quotient of 2^20 the remainder is off by up to about quotient * 2^-41 of the divisor; past 2^30 do not rely on it |
 
 Sorting more than 3,840 values a row, large accumulating scatters and integer bit operations take many layers, since
 TensorRT has none for them. Where one dominates a model's time, compare with `run_in_torch`.
