@@ -6,6 +6,7 @@
 #include "convert/indexing.h"
 #include "convert/rotary.h"
 #include "graph/passes.h"
+#include "network/workarounds.h"
 
 namespace trtcore::convert {
 namespace {
@@ -61,9 +62,17 @@ class Conversion {
 
   net::Network finish() {
     std::vector<Tensor> outputs;
+    std::vector<DType> dtypes;
     for (const int id : graph_.outputs) {
-      if (is_bound(held(id))) outputs.push_back(across_boundary(tensor(id), held(id).dtype));
+      if (!is_bound(held(id))) continue;
+      outputs.push_back(tensor(id));
+      dtypes.push_back(held(id).dtype);
     }
+    for (const Tensor& input : builder_.inputs_used_for_shape_only(outputs)) {
+      Tensor& result = *std::ranges::min_element(outputs, {}, [](const Tensor& each) { return known(each.shape); });
+      result = net::workaround::reading_elements(result, input);
+    }
+    std::ranges::transform(outputs, dtypes, outputs.begin(), across_boundary);
     return builder_.finish(outputs);
   }
 

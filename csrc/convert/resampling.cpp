@@ -187,7 +187,7 @@ void add_resampling(Registry& registry) {
   add("upsample_bicubic2d", [](Op& op) { return interpolate(op, 2, false); });
   add("_upsample_bilinear2d_aa", [](Op& op) { return interpolate(op, 1, true); });
   add("_upsample_bicubic2d_aa", [](Op& op) { return interpolate(op, 2, true); });
-  registry.add({"grid_sampler", "grid_sampler_2d", "grid_sampler_3d"}, sample_grid);
+  registry.add({"grid_sampler_2d", "grid_sampler_3d"}, sample_grid);
 }
 
 }  // namespace trtcore::convert

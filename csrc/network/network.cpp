@@ -115,25 +115,42 @@ std::optional<Weights> Builder::weights(const Tensor& tensor) const {
   return layer != nullptr ? layer->weights : std::nullopt;
 }
 
+std::set<int> Builder::sources_of(const std::vector<Tensor>& results, bool through_shapes) const {
+  std::set<int> sources;
+  for (const Tensor& result : results) sources.insert(result.id);
+  for (const Layer& layer : std::views::reverse(network_.layers)) {
+    if (layer.kind == "shape" && !through_shapes) continue;
+    if (std::ranges::none_of(layer.outputs, [&](int id) { return sources.contains(id); })) continue;
+    sources.insert(layer.inputs.begin(), layer.inputs.end());
+  }
+  return sources;
+}
+
+std::vector<Tensor> Builder::inputs_used_for_shape_only(const std::vector<Tensor>& results) const {
+  const std::set<int> used = sources_of(results, true);
+  const std::set<int> read = sources_of(results, false);
+  std::vector<Tensor> found;
+  std::ranges::copy_if(inputs_, std::back_inserter(found),
+                       [&](const Tensor& input) { return used.contains(input.id) && !read.contains(input.id); });
+  return found;
+}
+
 Network Builder::finish(const std::vector<Tensor>& outputs) {
   // TensorRT refuses an input as an output, and one tensor as two outputs.
+  std::vector<Tensor> copies;
   for (const Tensor& output : outputs) {
     // A uint8 tensor may not lie inside the network, so its cast is repeated as the last layer.
     const Layer* source = producer(output);
     const bool bytes = output.dtype == DType::UInt8 && source != nullptr && source->kind == "cast";
     Tensor read = output;
     if (bytes) read.id = source->inputs.front();
-    network_.outputs.push_back(add(bytes ? "cast" : "identity", {read}, {}, {output.dtype, output.shape}).id);
+    copies.push_back(add(bytes ? "cast" : "identity", {read}, {}, {output.dtype, output.shape}));
+    network_.outputs.push_back(copies.back().id);
   }
-  std::set<int> needed(network_.outputs.begin(), network_.outputs.end());
-  std::vector<Layer> kept;
-  for (Layer& layer : std::views::reverse(network_.layers)) {
-    if (std::ranges::none_of(layer.outputs, [&](int id) { return needed.contains(id); })) continue;
-    needed.insert(layer.inputs.begin(), layer.inputs.end());
-    kept.push_back(std::move(layer));
-  }
-  std::ranges::reverse(kept);
-  network_.layers = std::move(kept);
+  const std::set<int> needed = sources_of(copies, true);
+  std::erase_if(network_.layers, [&](const Layer& layer) {
+    return std::ranges::none_of(layer.outputs, [&](int id) { return needed.contains(id); });
+  });
   return std::move(network_);
 }
 

@@ -103,10 +103,13 @@ class Builder {
   // Whether the TensorRT in use has this kind of layer.
   bool has_layer(const std::string& kind) const { return !limits_.missing_layers.contains(kind); }
 
+  // The inputs whose shapes the results depend on, but not their elements.
+  std::vector<Tensor> inputs_used_for_shape_only(const std::vector<Tensor>& results) const;
   // The network that computes the outputs, without the layers that they do not need.
   Network finish(const std::vector<Tensor>& outputs);
 
  private:
+  std::set<int> sources_of(const std::vector<Tensor>& results, bool through_shapes) const;
   Tensor new_tensor(const TensorType& type);
   Tensor size_vector(const Size& size);
   Tensor atom_vector(const Size::Atom& atom);

@@ -55,6 +55,13 @@ std::optional<Tensor> average_without_padding(const Tensor& x, const Ints& size,
   return pooling("AVERAGE", x, size, window, false) / inside;
 }
 
+Tensor reading_elements(const Tensor& result, const Tensor& input) {
+  const Tensor numbers = cast(input.dtype == DType::UInt8 ? cast(input, DType::Float32) : input, DType::Int32);
+  const Tensor any = reduce("MAX", numbers, axis_range(0, input.rank()), false);
+  // No square is 2, even where it wraps, but TensorRT does not know that.
+  return select(equal(any * any, 2), like(result, 0), result);
+}
+
 std::optional<Tensor> additive_mask(const Tensor& mask, DType dtype) {
   if (!mask.present() || mask.dtype != DType::Bool) return std::nullopt;
   Builder& builder = *mask.builder;

@@ -17,6 +17,9 @@ std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool 
 std::optional<Tensor> half_gelu(const std::string& function, const Tensor& x);
 // Two averages of one tensor are merged even if only one of them excludes the padding.
 std::optional<Tensor> average_without_padding(const Tensor& x, const Ints& size, const Window& window);
+// An engine does not notice that an input changes shape if only its shape is used. This gives `result` again,
+// now depending on the elements of `input`.
+Tensor reading_elements(const Tensor& result, const Tensor& input);
 // Fused attention misreads a bool mask.
 std::optional<Tensor> additive_mask(const Tensor& mask, DType dtype);
 

@@ -91,14 +91,13 @@ class TensorRT:
         flag = None if self.is_rtx else getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
         return builder.create_network(0 if flag is None else 1 << int(flag))
 
-    def configure(self, config: Any, target: Sequence[int], dynamic: bool) -> None:
+    def configure(self, config: Any, target: Sequence[int]) -> None:
         if hasattr(self.api.BuilderFlag, "STRICT_NANS"):
             config.set_flag(self.api.BuilderFlag.STRICT_NANS)
         if not self.is_rtx:
             return
-        # This makes sure that a CUDA graph can record the engine. With it, RTX 1.6.1 crashes on dynamic shapes.
-        if not dynamic:
-            config.set_flag(self.api.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        # REQUIRE_USER_ALLOCATION stays off: with it RTX 1.6.1 crashes on dynamic shapes, and a saved engine
+        # refuses an ordinary context. A context whose memory is ours can be recorded without it.
         if target:
             config.num_compute_capabilities = len(target)
         for index, capability in enumerate(target):

@@ -14,6 +14,7 @@ from trtcore._build.engine import BuildSettings
 from trtcore._build.layers import Replay
 from trtcore._build.plan import make_plan
 from trtcore._dtypes import dtype_name, raw_bytes
+from trtcore._files.cache import Cache
 from trtcore._network import ABSENT, Layer, Network, Port
 from trtcore._options import place
 from trtcore._reference.interpreter import run_network
@@ -281,7 +282,7 @@ def run(sketch, executor):
         [Binding(port.name, port.dtype, port.largest) for port in network.inputs],
         [Binding(port.name, port.dtype, shape) for port, shape in zip(network.outputs, shapes, strict=True)],
     )
-    plan = make_plan(_tensorrt.find(), network, BuildSettings(), DEVICE)
+    plan = make_plan(_tensorrt.find(), network, BuildSettings(), DEVICE, Cache(None)).pack(Cache(None))
     return execute(plan, signature.text(place(None, executor)), [x.to(DEVICE) for x in inputs], [])
 
 

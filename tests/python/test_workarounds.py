@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn, randn
 
-from support import DEVICE, agree, compile_unchecked, relative_error
+from support import DEVICE, agree, agree_over, compile_unchecked, ranged, relative_error
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -24,6 +24,13 @@ def test_the_sum_of_two_convolutions_is_right_in_every_call():
     x = randn(2, 256, 56, 56)
     fast, expected = compile_unchecked(block, x), block(x)
     assert max(relative_error(fast(x.to(DEVICE)), expected) for _ in range(20)) < 2e-3
+
+
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_an_input_that_only_gives_a_size(cuda_graphs):
+    calls = [(randn(rows), randn(4)) for rows in (3, 3, 3, 4, 9, 1, 3, 5)]
+    specs = ranged((1,), (3,), (9,)), randn(4)
+    agree_over(lambda like, row: row.expand(2 * like.shape[0], 4) + 1, specs, calls, cuda_graphs=cuda_graphs)
 
 
 def test_gelu_of_large_halves():

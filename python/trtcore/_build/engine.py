@@ -91,7 +91,7 @@ def _attempt(tensorrt: TensorRT, network: Network, settings: BuildSettings) -> n
 def _config(tensorrt: TensorRT, builder: Any, network: Network, settings: BuildSettings) -> Any:
     config = builder.create_builder_config()
     dynamic = [port for port in network.inputs if port.smallest != port.largest]
-    tensorrt.configure(config, settings.target, bool(dynamic))
+    tensorrt.configure(config, settings.target)
     if settings.optimization_level is not None:
         config.builder_optimization_level = settings.optimization_level
     if settings.workspace_bytes is not None:
