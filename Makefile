@@ -19,6 +19,7 @@ demo: $(VENV)/group-build $(VENV)/group-demo
 test: lint tidy
 	ctest --test-dir $(BUILD) --output-on-failure --progress
 	pytest --numprocesses $(JOBS) --dist worksteal
+	pytest --tf32
 
 lint: test-build
 	ruff check .

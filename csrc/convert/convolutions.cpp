@@ -25,6 +25,10 @@ Tensor transposed(const Tensor& x, Tensor kernel, const Tensor& bias, net::Windo
   if (x.dtype == DType::BFloat16) {
     return transposed(widened(x), widened(kernel), bias.present() ? widened(bias) : bias, window, extra, groups);
   }
+  for (std::size_t axis = 0; axis < extra.size(); ++axis) {
+    // A stride over one element has no effect, and TensorRT-RTX 1.6.1 finds no kernel for it in 3-D.
+    if (x.shape[axis + 2] == 1) window.stride[axis] = 1;
+  }
   const bool strided = std::ranges::max(window.stride) > 1;
   Ints beyond;
   for (std::size_t axis = 0; axis < extra.size(); ++axis) {

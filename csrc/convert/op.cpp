@@ -49,7 +49,7 @@ DType carrier(DType dtype) { return dtype == DType::UInt8 || dtype == DType::Int
 DType math_dtype(DType dtype) { return is_half(dtype) ? DType::Float32 : carrier(dtype); }
 
 Tensor convert_dtype(const Tensor& x, DType dtype) {
-  const Tensor carried = cast(x, carrier(dtype));
+  Tensor carried = cast(x, carrier(dtype));
   if (carrier(dtype) == dtype || x.dtype == DType::Bool) return carried;
   if (const auto weights = x.builder->weights(carried)) {
     return x.builder->constant(weights->to(dtype).to(carrier(dtype)), values(x.shape));

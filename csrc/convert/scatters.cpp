@@ -45,7 +45,7 @@ Tensor turns(const Tensor& mask, const Size& count) {
 }
 
 Tensor masked_scatter(Op& op) {
-  const Tensor x = expand(op.tensor("self"), op.shape());
+  Tensor x = expand(op.tensor("self"), op.shape());
   const Tensor mask = expand(op.operand("mask", DType::Bool), op.shape());
   const Tensor source = op.tensor("source");
   if (source.empty()) return x;

@@ -73,7 +73,7 @@ class Segments {
 Tensor scatter_reduce(const std::string& reduction, const Tensor& x, const Tensor& places, const Tensor& updates,
                       bool include_self) {
   const std::string operation = layer_operation(reduction);
-  const Tensor own = widened(numeric(x));
+  Tensor own = widened(numeric(x));
   if (updates.empty()) return own;
   const Segments segments(cast(places, DType::Int64), x.size(1), x.size(2));
   Tensor result = segments.combine(operation, cast(updates, own.dtype));

@@ -91,6 +91,7 @@ void* primary_context(int index) {
 
 DeviceScope::DeviceScope(int index) { api().context_push(primary_context(index)); }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the library
 DeviceScope::~DeviceScope() {
   void* popped = nullptr;
   api().context_pop.unchecked(&popped);
@@ -98,6 +99,7 @@ DeviceScope::~DeviceScope() {
 
 RelaxedCapture::RelaxedCapture() : mode_(kRelaxedCapture) { api().exchange_capture_mode(&mode_); }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): as above
 RelaxedCapture::~RelaxedCapture() { api().exchange_capture_mode.unchecked(&mode_); }
 
 Handle create_stream() {

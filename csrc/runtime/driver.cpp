@@ -23,7 +23,7 @@ Factories& factories() {
 }  // namespace
 
 std::size_t Buffer::bytes() const {
-  return std::accumulate(shape.begin(), shape.end(), item_size(binding->dtype), std::multiplies<>());
+  return item_size(binding->dtype) * std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
 }
 
 void register_driver(const std::string& name, DriverFactory factory) {

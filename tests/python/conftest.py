@@ -5,16 +5,27 @@ import pytest
 import torch
 
 
+def pytest_addoption(parser):
+    parser.addoption("--tf32", action="store_true", help="on a GPU, run the tests that need TF32 and no others")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("filterwarnings", "ignore:trtcore. there is no GPU")
     # pytest gives a handler to each logger that does not propagate, which would turn on PyTorch's slow trace log.
     logging.getLogger("torch.__trace").propagate = True
-    # Without TF32, float32 results can be held to the same tolerance on every executor.
-    if torch.cuda.is_available():
+    config.addinivalue_line("markers", "tf32: needs engines as users get them, with TF32 on")
+    # Without TF32, float32 results can be held to the same tolerance on every executor. TensorRT reads the switch
+    # once in a process, so the tests that need it on have a run of their own.
+    if torch.cuda.is_available() and not config.getoption("--tf32"):
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    if torch.cuda.is_available() or config.getoption("--tf32"):
+        items[:] = [item for item in items if bool(item.get_closest_marker("tf32")) == config.getoption("--tf32")]
 
 
 def pytest_runtest_setup(item):
@@ -27,9 +38,3 @@ def _seeded_and_exact(monkeypatch, tmp_path):
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
-
-
-@pytest.fixture
-def default_tf32(monkeypatch):
-    """Engines as users get them."""
-    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)

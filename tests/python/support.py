@@ -15,6 +15,8 @@ TOLERANCE = {
     torch.bfloat16: 3e-2,
     torch.complex64: 1e-4,
 }
+# The relative L2 error of a float32 model whose products round as float16 does.
+TF32_BOUND = 5e-3
 NAN, INF = float("nan"), float("inf")
 
 

@@ -11,11 +11,10 @@ from torch import nn, randn
 from torch.utils._pytree import tree_leaves
 
 import trtcore
-from support import DEVICE, on_device, ranged, relative_error
+from support import DEVICE, TF32_BOUND, on_device, ranged, relative_error
 
 # Relative L2 error against eager PyTorch in the same dtype.
 BOUND = {torch.float32: 1e-3, torch.float16: 2e-2}
-TF32_BOUND = 5e-3
 # Half precision is slow on the reference executor, and the full image sizes too.
 ON_GPU = DEVICE.type == "cuda"
 each_dtype = pytest.mark.parametrize(
@@ -70,7 +69,7 @@ CONVOLUTIONAL = ["resnet50", "mobilenet_v3_large", "efficientnet_b0", "convnext_
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("default_tf32")
+@pytest.mark.tf32
 @pytest.mark.parametrize("dtype", BOUND, ids=str)
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
 def test_vision_models_at_a_fixed_size(name, dtype):
@@ -214,6 +213,14 @@ def test_diffusion_unet(dtype):
         for n, size in [(1, (8, 8)), (3, (13, 24))]
     ]
     check(DiffusionUNet(), inputs, calls, dtype)
+
+
+@torch.no_grad()
+def test_a_mask_for_another_batch_is_refused():
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=99, **LAYERS | {"num_hidden_layers": 1})).eval()
+    fast = trtcore.compile(model, kwargs=token_ranges(), verify=False, cache=False)
+    with pytest.raises(trtcore.InputError, match="axis 0 of input 'attention_mask' must have size 3"):
+        fast(**on_device(tokens(3, 8) | {"attention_mask": torch.ones(1, 8).long()}))
 
 
 def test_a_tokenizers_output_and_a_pipeline():

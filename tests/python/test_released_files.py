@@ -8,10 +8,10 @@ import torch
 
 import trtcore
 from shipping import Frozen
-from support import DEVICE, assert_close, on_device
+from support import DEVICE, TF32_BOUND, TOLERANCE, on_device
 from trtcore import _tensorrt
 
-pytestmark = pytest.mark.usefixtures("default_tf32")
+pytestmark = pytest.mark.tf32
 
 SAVED = Path(__file__).parent / "saved"
 RELEASES = {"v1-rtx1.6.1": "TensorRT-RTX 1.6.1.120", "v1-rtx1.7.1": "TensorRT-RTX 1.7.1.116"}
@@ -30,7 +30,8 @@ def check(module):
         got, want = module(on_device(x)), Frozen()(x)
         assert got["hidden"].device == DEVICE
         assert got["mixed"].dtype == torch.float64
-        assert_close([got["hidden"], got["mixed"].float()], [want["hidden"], want["mixed"].float()])
+        tolerance = TF32_BOUND if DEVICE.type == "cuda" else TOLERANCE[torch.float32]
+        torch.testing.assert_close(dict(got), dict(want), rtol=tolerance, atol=tolerance, check_device=False)
 
 
 @pytest.mark.parametrize("prefix", RELEASES)

@@ -80,6 +80,16 @@ def test_axes_that_are_named_alike_or_tied_by_the_model_must_agree(names, model)
         fast(*on_device([randn(2, 4), randn(3, 4)]))
 
 
+def test_an_index_that_counts_past_the_end_is_refused():
+    def model(rows, table):
+        return rows + table[torch.arange(rows.shape[0], device=rows.device)]
+
+    with pytest.warns(UserWarning, match="indexes past the end"):
+        fast = agree_over(model, [ROWS, ranged((2, 4), (5, 4), (9, 4))], [(randn(2, 4), randn(7, 4))])
+    with pytest.raises(trtcore.InputError):
+        fast(*on_device([randn(5, 4), randn(4, 4)]))
+
+
 def test_independent_axes_stay_independent():
     agree_over(lambda a, b: a @ b.t(), [ROWS, ROWS], [(randn(2, 4), randn(7, 4)), (randn(9, 4), randn(1, 4))])
 

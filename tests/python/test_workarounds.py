@@ -17,7 +17,7 @@ def test_a_matrix_times_itself(product, dtype):
     agree(product, randn(64, 64, dtype=dtype) / 4)
 
 
-@pytest.mark.usefixtures("default_tf32")
+@pytest.mark.tf32
 @torch.no_grad()
 def test_the_sum_of_two_convolutions_is_right_in_every_call():
     block = torchvision.models.resnet.Bottleneck(256, 128, 2, nn.Conv2d(256, 512, 1, 2)).eval()

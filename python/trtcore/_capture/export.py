@@ -14,6 +14,7 @@ import torch.fx.experimental._config as fx_config
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx import Node
 
+from trtcore._capture.assumptions import unrecorded_guards
 from trtcore._capture.decompositions import decomposition_table
 from trtcore._capture.expressions import Translator
 from trtcore._capture.model import FlatModel, Subject
@@ -25,10 +26,8 @@ from trtcore._capture.space import Point, ShapeSpace
 from trtcore._capture.storage import pin_layouts
 from trtcore._errors import Error, InputError, UnsupportedError
 from trtcore._runtime.signature import Binding
-from trtcore._sizes import Size, is_equal, negation
+from trtcore._sizes import Size, is_equal
 from trtcore._structure import Structure
-
-aten = torch.ops.aten
 
 
 @dataclasses.dataclass
@@ -100,6 +99,8 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
         for binding, node in zip(space.bindings, inputs, strict=True)
     ]
     guards = _guards([traced.graph, program.graph], inputs, names, translator) + _agreements(space, bindings)
+    if 0 in guards:
+        raise CaptureError("at these sizes the model indexes past the end of a tensor")
     mutated = _mutated(program, inputs, held)
     return Capture(
         program.graph_module, subject.flat.result, point, inputs, bindings, held, mutated, guards, translator
@@ -233,18 +234,5 @@ def _guards(
         # One that cannot be expressed is only known to hold at the sizes that were traced.
         pins = [translator.size(sympy.Eq(symbol, hints[symbol])) for symbol in expression.free_symbols if guard is None]
         guards += pins or [guard]
-    guards += [negation(is_equal(size, 1)) for graph in graphs for size in _kept_by_squeeze(graph, translator)]
+    guards += [guard for graph in graphs for guard in unrecorded_guards(graph, translator)]
     return [guard for guard in dict.fromkeys(guards) if guard not in (None, 1)]
-
-
-def _kept_by_squeeze(graph: torch.fx.Graph, translator: Translator) -> Iterator[Size]:
-    """Tracing takes a dynamic axis not to be 1 when squeezing, and records no guard."""
-    for node in graph.nodes:
-        if getattr(node.target, "overloadpacket", None) not in (aten.squeeze, aten.squeeze_):
-            continue
-        arguments = named_arguments(node)
-        shape = arguments["self"].meta["val"].shape
-        axes = arguments.get("dim", range(len(shape)))
-        for axis in ([axes] if isinstance(axes, int) else axes) if shape else ():
-            if isinstance(size := translator.size(shape[axis]), str):
-                yield size

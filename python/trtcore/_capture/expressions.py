@@ -50,7 +50,7 @@ class Translator:
 
     def __init__(self, names: Mapping[Any, str], ranges: Mapping[str, tuple[int, int]]) -> None:
         self._names = names
-        self._ranges = ranges
+        self.ranges = ranges
         self._known: dict[Any, Size | None] = {}
 
     def size(self, value: Any) -> Size | None:
@@ -88,7 +88,7 @@ class Translator:
     def _rounded(self, kind: str, real: Any) -> Size:
         rounding = _ROUNDINGS[kind]
         top, bottom = self._ratio(real, rounding)
-        if kind == "TruncToInt" and min(_C.size_bounds(part, self._ranges)[0] for part in (top, bottom)) < 0:
+        if kind == "TruncToInt" and min(_C.size_bounds(part, self.ranges)[0] for part in (top, bottom)) < 0:
             raise _Inexpressible
         return f"div({top},{bottom})" if rounding is np.floor else f"mul(-1,div(mul(-1,{top}),{bottom}))"
 
@@ -106,7 +106,7 @@ class Translator:
         fraction = Fraction(float(factor)).limit_denominator(1 << 20)
         if fraction != float(factor):
             # 100 * 0.29 is just under 29 in floating point, so the fraction is tried on every size.
-            low, high = _C.size_bounds(whole, self._ranges)
+            low, high = _C.size_bounds(whole, self.ranges)
             sizes = np.arange(low, min(high, low + _LONGEST_CHECK) + 1)
             exact = rounding(sizes * fraction.numerator / fraction.denominator)
             if high - low > _LONGEST_CHECK or (rounding(sizes * float(factor)) != exact).any():

@@ -41,7 +41,7 @@ def merged(first: Capture, second: Capture) -> Capture | None:
 
 
 def _all(conditions: Sequence[Size]) -> Size:
-    return functools.reduce(lambda a, b: f"min({a},{b})", conditions, 1)
+    return functools.reduce(lambda a, b: f"min({a},{b})", conditions, "1")
 
 
 def _substituted(size: Size, sizes: Mapping[str, Size]) -> Size:
