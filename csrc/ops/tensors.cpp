@@ -51,12 +51,20 @@ Tensor conform(const Tensor& tensor, DType dtype, Device device) {
 }
 
 Tensor allocate(const Ints& shape, DType dtype, Device device) {
-  try {
-    return torch::stable::empty(shape, scalar_type(dtype), std::nullopt, torch_device(device));
-  } catch (const std::runtime_error& cause) {
-    throw Error("OutOfMemoryError",
-                text("cannot allocate ", dtype, to_shape(shape), " on ", device, ": ", cause.what()));
+  using torch::stable::detail::from;
+  using torch::stable::detail::to;
+  Ints strides(shape.size(), 1);
+  for (std::size_t axis = shape.size(); axis-- > 1;)
+    strides[axis - 1] = strides[axis] * std::max<std::int64_t>(shape[axis], 1);
+  // Unlike torch::stable::empty, this does not look the operator up by name in every call.
+  const bool on_gpu = device.type == Device::Type::Cuda;
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(
+          std::ssize(shape), shape.data(), strides.data(), to<std::int32_t>(from(scalar_type(dtype))),
+          on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index, &handle) != 0) {
+    throw Error("OutOfMemoryError", text("cannot allocate ", dtype, to_shape(shape), " on ", device));
   }
+  return Tensor(handle);
 }
 
 runtime::Allocator allocator(Device device) {

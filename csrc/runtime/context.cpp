@@ -32,6 +32,13 @@ Context::Context(Driver& driver, std::size_t profile, Use use, Allocator allocat
   scratch_ = allocate_(std::max(driver_->scratch_bytes(), kAlignment));
 }
 
+const cuda::Handle& Context::finished() {
+  if (std::exchange(unmarked_, false)) cuda::record(finished_, nullptr);
+  return finished_;
+}
+
+void Context::drain() { cuda::synchronize(finished()); }
+
 bool Context::is_warm_for(const Call& call) const { return bound_ && same_shapes(bound_->inputs, call.inputs); }
 
 // The address that the engine uses for a buffer: the caller's where it may, else that of a block of its own.
@@ -90,7 +97,7 @@ void Context::enqueue_after(Stream stream) {
 }
 
 void Context::run(const Call& call, Stream stream) {
-  if (last_stream_ && *last_stream_ != stream) cuda::wait(stream, finished_);
+  if (last_stream_ && *last_stream_ != stream) cuda::wait(stream, finished());
   last_stream_ = stream;
   bind(call);
   copy_in(call, stream);
@@ -100,7 +107,8 @@ void Context::run(const Call& call, Stream stream) {
     enqueue_after(stream);
   }
   copy_out(call, stream);
-  cuda::record(finished_, stream);
+  unmarked_ = stream == nullptr;
+  if (!unmarked_) cuda::record(finished_, stream);
 
   if (use_ == Use::Captured && !std::exchange(capture_tried_, true) && driver_->capturable(own_stream_.get())) {
     graph_ = cuda::capture(own_stream_.get(), [this] { driver_->enqueue(own_stream_.get()); });

@@ -35,7 +35,7 @@ class Context {
   // Whether it has run calls of these shapes last.
   bool is_warm_for(const Call& call) const;
   // Blocks until the last `run` has finished.
-  void drain() const { cuda::synchronize(finished_); }
+  void drain();
 
  private:
   struct Block {
@@ -43,6 +43,7 @@ class Context {
     std::size_t bytes = 0;
   };
 
+  const cuda::Handle& finished();
   void bind(const Call& call);
   void* place(const Buffer& buffer, std::size_t slot);
   void copy_in(const Call& call, Stream stream) const;
@@ -54,6 +55,8 @@ class Context {
   cuda::Handle own_stream_ = cuda::create_stream();
   cuda::Handle handover_ = cuda::create_event();
   cuda::Handle finished_ = cuda::create_event();
+  // The default stream outlives everything, so a run on it is marked only once something has to wait for it.
+  bool unmarked_ = false;
   std::optional<Stream> last_stream_;
   std::shared_ptr<void> scratch_;
   std::vector<Block> blocks_;

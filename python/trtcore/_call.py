@@ -6,7 +6,7 @@ import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from trtcore._errors import InputError
 from trtcore._structure import Constant, Leaf, Structure, describe, match, rebuild
@@ -32,6 +32,8 @@ class CallForm:
     positional_count: int
 
     def __post_init__(self) -> None:
+        # A layout of arguments, all tensors, is checked once. The commonest is to give them in order, by position.
+        self._plain_count = -1
         self._orders: dict[tuple[Any, ...], list[int]] = {}
 
     @classmethod
@@ -64,7 +66,7 @@ class CallForm:
         return form, leaves
 
     def _add_default(self, name: str, default: Any) -> None:
-        tensors: list[torch.Tensor] = []
+        tensors: list[Tensor] = []
         try:
             match(self.arguments.setdefault(name, Constant(default)), default, name, tensors)
         except InputError:
@@ -107,19 +109,25 @@ class CallForm:
     def _remedy(self) -> str:
         return f"Call it with the arguments it was compiled for: {', '.join(self.given) or 'none'}."
 
-    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Tensor]:
         """The call's tensors. Raises InputError if anything else about it differs from the compiled call."""
+        if not kwargs and len(args) == self._plain_count:
+            for value in args:
+                if not isinstance(value, Tensor):
+                    break
+            else:
+                return args
         values = [*args, *kwargs.values()]
         layout = (len(args), *kwargs)
         order = self._orders.get(layout)
-        if order is not None and all(isinstance(value, torch.Tensor) for value in values):
+        if order is not None and all(isinstance(value, Tensor) for value in values):
             return [values[index] for index in order]
 
         named = self._named(args, kwargs)
         for name, value in named.items():
             if name not in self.arguments and value is not None:
                 raise InputError(f"argument '{name}' was not given when compiling. {self._remedy()}")
-        tensors: list[torch.Tensor] = []
+        tensors: list[Tensor] = []
         for name, structure in self.arguments.items():
             if name in named:
                 match(structure, named[name], name, tensors)
@@ -127,9 +135,11 @@ class CallForm:
                 raise InputError(f"argument '{name}' is missing. {self._remedy()}")
         if all(isinstance(self.arguments.get(name), Leaf) for name in named):
             self._orders[layout] = [list(named).index(name) for name in self.arguments if name in named]
+            if not kwargs and self._orders[layout] == list(range(len(args))):
+                self._plain_count = len(args)
         return tensors
 
-    def unflatten(self, tensors: Iterable[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+    def unflatten(self, tensors: Iterable[Tensor]) -> tuple[list[Any], dict[str, Any]]:
         """The compiled call, around other tensors."""
         leaves = iter(tensors)
         values = {name: rebuild(structure, leaves) for name, structure in self.arguments.items()}

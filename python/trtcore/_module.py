@@ -17,7 +17,7 @@ from trtcore._options import Placement
 from trtcore._report import Report
 from trtcore._runtime.program import Program, describe_tensors
 from trtcore._runtime.signature import moved, parsed
-from trtcore._structure import rebuild
+from trtcore._structure import Leaf, rebuild
 from trtcore._torchscript.module import scriptable, traced_call
 
 # Compiles the model for input shapes that no program covers yet.
@@ -32,11 +32,12 @@ def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
     tensors = module._form.flatten(args, kwargs)
     try:
         if _is_compiling():
-            return module._exported_call(tensors)
+            return module._exported_call(list(tensors))
         if _is_tracing():
-            return traced_call(module._entry, module._shipped_programs("traced"), module._home, tensors)
+            return traced_call(module._entry, module._shipped_programs("traced"), module._home, list(tensors))
         program = module._only or module._program_for(tensors)
-        return rebuild(program.result, iter(program.run(tensors)))
+        results = program.run(tensors)
+        return results[0] if type(program.result) is Leaf else rebuild(program.result, iter(results))
     except RuntimeError as error:
         original = restored(error)
         if original is error:

@@ -61,9 +61,15 @@ def _hint(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.hint)
 
 
+def _keeps_elements(node: Any) -> bool:
+    if _kind(node) == "slice":
+        return str(node.meta["val"].shape) == str(node.args[0].meta["val"].shape)  # comparing sizes would add guards
+    return _kind(node) in _KEEP_ELEMENTS or (_kind(node) == "add" and node.args[1] == 0)
+
+
 def _counted(index: Any) -> Any:
     """n, if the index holds 0, 1, ..., n - 1 in some shape."""
-    while _kind(index) in _KEEP_ELEMENTS or (_kind(index) == "add" and index.args[1] == 0):
+    while _keeps_elements(index):
         index = index.args[0]
     if _kind(index) != "arange":
         return None

@@ -12,6 +12,9 @@ from trtcore._runtime.operators import execute
 from trtcore._runtime.signature import parsed, zeros
 from trtcore._structure import Structure
 
+# The same operator, without a Python frame in front of it.
+_execute_directly = execute._op
+
 
 class Program(torch.nn.Module):
     """`graph` maps the call's flat tensors to the leaves of `result`. `signature` says which calls it takes."""
@@ -32,11 +35,11 @@ class Program(torch.nn.Module):
     def _engine_nodes(self) -> list[Any]:
         return self.graph.graph.find_nodes(op="call_function", target=execute)
 
-    def run(self, tensors: list[torch.Tensor]) -> Sequence[Any]:
+    def run(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         if self.whole is not None:
             plan, picks = self.whole
-            outputs = execute(plan, self.signature, tensors, ())
-            return [outputs[pick] for pick in picks]
+            outputs = _execute_directly(plan, self.signature, tensors, ())
+            return outputs if len(picks) == 1 == len(outputs) else [outputs[pick] for pick in picks]
         # The types at every boundary are the captured graph's, whatever mode the caller is in.
         with torch.no_grad(), torch.autocast(self._device_type, enabled=False):
             return self.graph.forward(*tensors)
