@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trtcore._call import CallForm
-from trtcore._errors import InputError, restored, warn
+from trtcore._errors import InputError, restored, restoring, warn
 from trtcore._files.graphs import Tensors, decode_graph, encode_graph
 from trtcore._options import Placement
 from trtcore._report import Report
@@ -42,6 +42,10 @@ def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
         original = restored(error)
         if original is error:
             raise
+    if isinstance(original, InputError):
+        # The stated ranges and ties explain a wrong shape better than the guards of one capture.
+        with restoring():
+            parsed(module._entry).check(describe_tensors(tensors))
     raise original
 
 
