@@ -82,6 +82,7 @@ void bind_runtime(py::module_& module) {
       .def_readonly("outputs", &Signature::outputs)
       .def_readonly("rulers", &Signature::rulers)
       .def_readonly("driver", &Signature::driver)
+      .def_readonly("host", &Signature::host)
       .def_readonly("follows", &Signature::follows)
       .def_readonly("passed", &Signature::passed)
       .def_property_readonly("device", [](const Signature& signature) { return text(signature.device); })

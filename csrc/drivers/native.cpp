@@ -124,6 +124,7 @@ class NativeContext final : public runtime::DriverContext {
   static constexpr auto kUserManaged = nvinfer1::ExecutionContextAllocationStrategy::kUSER_MANAGED;
 
   void set_address(const Buffer& buffer) {
+    if (buffer.address == nullptr) return;
     require_success(context_->setTensorAddress(buffer.binding->name.c_str(), buffer.address),
                     "take the address of a tensor");
   }

@@ -50,12 +50,19 @@ std::vector<Tensor> execute(Tensor plan, std::string signature_text, std::vector
     sources[index] = inputs[index].data_ptr();
   }
   std::vector<Tensor> outputs;
-  std::vector<void*> destinations;
-  for (const Binding& output : signature.outputs) {
-    outputs.push_back(allocate(evaluate(output.shape, symbols), output.dtype, memory));
-    destinations.push_back(outputs.back().data_ptr());
+  const auto add_output = [&](DType dtype, const Ints& shape) {
+    return outputs.emplace_back(allocate(shape, dtype, memory)).data_ptr();
+  };
+  if (signature.open) {
+    engine.run_open(sources, add_output, symbols, current_stream(memory));
+  } else {
+    std::vector<void*> destinations;
+    destinations.reserve(signature.outputs.size());
+    for (const Binding& output : signature.outputs) {
+      destinations.push_back(add_output(output.dtype, evaluate(output.shape, symbols)));
+    }
+    engine.run(sources, destinations, symbols, current_stream(memory));
   }
-  engine.run(sources, destinations, symbols, current_stream(memory));
   if (memory != signature.device) {
     for (Tensor& output : outputs) output = conform(output, dtype_of(output), signature.device);
   }

@@ -115,6 +115,13 @@ void Context::run(const Call& call, Stream stream) {
   }
 }
 
+std::vector<Ints> Context::measure(Call call) {
+  bound_.reset();
+  // The caller's tensors need not be aligned.
+  for (Buffer& input : call.inputs) input.address = nullptr;
+  return driver_->bind(call.inputs, call.outputs, scratch_.get());
+}
+
 void Context::warm_up(const Call& call) {
   bind(call);
   for (const Block& block : blocks_) cuda::zero(block.memory.get(), block.bytes, own_stream_.get());

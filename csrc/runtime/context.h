@@ -28,6 +28,8 @@ class Context {
 
   // Runs the call in the order of the stream. Once warm, it never blocks the host.
   void run(const Call& call, Stream stream);
+  // The shapes of the outputs for inputs of the call's shapes.
+  std::vector<Ints> measure(Call call);
   // Makes the context ready for `record`, using zeros as inputs.
   void warm_up(const Call& call);
   // Puts the call into the capture that is under way on the stream.

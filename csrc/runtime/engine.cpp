@@ -7,6 +7,8 @@
 namespace trtcore::runtime {
 namespace {
 
+constexpr std::size_t kMostMeasured = 4096;
+
 std::vector<Buffer> buffers(const std::vector<Binding>& bindings, std::span<void* const> addresses,
                             const SymbolValues& symbols) {
   std::vector<Buffer> result;
@@ -16,6 +18,15 @@ std::vector<Buffer> buffers(const std::vector<Binding>& bindings, std::span<void
     if (binding.bound) result.push_back({&binding, evaluate(binding.shape, symbols), addresses[index]});
   }
   return result;
+}
+
+bool is_empty(const Call& call) {
+  return std::ranges::all_of(call.outputs, [](const Buffer& output) { return output.bytes() == 0; });
+}
+
+void run_on_host(DriverContext& context, const Call& call) {
+  bind_checked(context, call, nullptr);
+  context.enqueue(nullptr);
 }
 
 }  // namespace
@@ -58,25 +69,56 @@ Engine::~Engine() {
 void Engine::run(std::span<void* const> inputs, std::span<void* const> outputs, const SymbolValues& symbols,
                  Stream stream) {
   Call call{buffers(signature_->inputs, inputs, symbols), buffers(signature_->outputs, outputs, symbols)};
-  if (std::ranges::all_of(call.outputs, [](const Buffer& output) { return output.bytes() == 0; })) return;
+  if (is_empty(call)) return;
   for (const Binding& ruler : signature_->rulers) {
     call.inputs.push_back({&ruler, evaluate(ruler.shape, symbols), nullptr});
   }
-  if (on_host_) return run_on_host(call);
+  if (!on_host_) return run_on_device(call, symbols, stream);
+  run_on_host(*driver_->create_context(0, Use::Direct, nullptr), call);
+}
 
+void Engine::run_open(std::span<void* const> inputs, const std::function<void*(DType, const Ints&)>& allocate,
+                      const SymbolValues& symbols, Stream stream) {
+  const std::vector<void*> unplaced(signature_->outputs.size());
+  Call call{buffers(signature_->inputs, inputs, symbols), buffers(signature_->outputs, unplaced, symbols)};
+  // On the host a size may depend on the inputs' values, so nothing is remembered.
+  const auto host = on_host_ ? driver_->create_context(0, Use::Direct, nullptr) : nullptr;
+  const std::vector<Ints> shapes = host ? host->bind(call.inputs, call.outputs, nullptr) : measure(call, symbols);
+  for (std::size_t index = 0; index < call.outputs.size(); ++index) {
+    Buffer& output = call.outputs[index];
+    output.shape = shapes.at(index);
+    if (std::ranges::any_of(output.shape, [](std::int64_t size) { return size < 0; })) {
+      throw ExecutionError("the shape of '", output.binding->name, "' depends on the values of the engine's inputs");
+    }
+    output.address = allocate(output.binding->dtype, output.shape);
+  }
+  if (is_empty(call)) return;
+  if (host) return run_on_host(*host, call);
+  run_on_device(call, symbols, stream);
+}
+
+void Engine::run_on_device(const Call& call, const SymbolValues& symbols, Stream stream) {
   const std::size_t profile = signature_->profile_for(symbols);
   const cuda::DeviceScope scope(signature_->device.index);
   const std::scoped_lock lock(mutex_);
   if (cuda::is_capturing(stream)) return context_for_capture(call, profile).record(call, stream);
-  auto& context = contexts_[profile];
-  if (!context) context = std::make_unique<Context>(*driver_, profile, use_, allocate_);
-  context->run(call, stream);
+  context_for(profile).run(call, stream);
 }
 
-void Engine::run_on_host(const Call& call) {
-  const auto context = driver_->create_context(0, Use::Direct, nullptr);
-  bind_checked(*context, call, nullptr);
-  context->enqueue(nullptr);
+std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = measured_.find(symbols); found != measured_.end()) return found->second;
+  const cuda::DeviceScope scope(signature_->device.index);
+  const cuda::RelaxedCapture relaxed;
+  std::vector<Ints> shapes = context_for(signature_->profile_for(symbols)).measure(call);
+  if (measured_.size() >= kMostMeasured) measured_.clear();
+  return measured_[symbols] = std::move(shapes);
+}
+
+Context& Engine::context_for(std::size_t profile) {
+  auto& context = contexts_[profile];
+  if (!context) context = std::make_unique<Context>(*driver_, profile, use_, allocate_);
+  return *context;
 }
 
 Context& Engine::context_for_capture(const Call& call, std::size_t profile) {

@@ -21,9 +21,14 @@ class Engine {
   // Runs a call that passed the signature's checks. There is an address for each of its inputs and outputs,
   // and the tensors are contiguous.
   void run(std::span<void* const> inputs, std::span<void* const> outputs, const SymbolValues& symbols, Stream stream);
+  // The same for a signature with open sizes. `allocate` is called for each output in turn, once its shape is known.
+  void run_open(std::span<void* const> inputs, const std::function<void*(DType, const Ints&)>& allocate,
+                const SymbolValues& symbols, Stream stream);
 
  private:
-  void run_on_host(const Call& call);
+  void run_on_device(const Call& call, const SymbolValues& symbols, Stream stream);
+  std::vector<Ints> measure(const Call& call, const SymbolValues& symbols);
+  Context& context_for(std::size_t profile);
   Context& context_for_capture(const Call& call, std::size_t profile);
 
   std::shared_ptr<const Signature> signature_;
@@ -36,6 +41,8 @@ class Engine {
   std::vector<std::unique_ptr<Context>> contexts_;
   // Those that callers' own CUDA graphs refer to. They keep their shapes and addresses for good.
   std::vector<std::unique_ptr<Context>> captured_;
+  // The shapes of open outputs, so that a warm call does not ask the driver.
+  std::map<SymbolValues, std::vector<Ints>> measured_;
 };
 
 }  // namespace trtcore::runtime

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "common/errors.h"
+#include "runtime/driver.h"
 
 namespace trtcore::runtime {
 namespace {
@@ -48,6 +49,8 @@ void read_entry(Signature& signature, std::istringstream& line) {
     if (!signature.follows) signature.device = read_device(type, line);
   } else if (key == "driver") {
     signature.driver = next<std::string>(line);
+  } else if (key == "host") {
+    signature.host = next<bool>(line);
   } else if (key == "cuda_graphs") {
     signature.cuda_graphs = next<bool>(line);
   } else if (key == "cast_inputs") {
@@ -108,6 +111,13 @@ Signature Signature::parse(const std::string& source) {
     const std::size_t profiles = signature.symbols[symbol].optimal.size();
     if (profiles == 0 || profiles != signature.profile_count()) throw LoadError("the signature's profiles differ");
     find_source(signature, symbol);
+  }
+  if (signature.host) signature.driver = kReferenceDriver;
+  signature.open = std::ranges::any_of(signature.outputs, [](const Binding& output) {
+    return std::ranges::find(output.shape, Size(kOpenSize)) != output.shape.end();
+  });
+  if (signature.open && !std::ranges::all_of(signature.outputs, &Binding::bound)) {
+    throw LoadError("the signature has open sizes beside an output that the engine lacks");
   }
   return signature;
 }

@@ -20,6 +20,9 @@ struct Device {
 };
 std::ostream& operator<<(std::ostream& out, const Device& device);
 
+// In an output's shape, a size that only the driver can tell.
+inline constexpr std::int64_t kOpenSize = -1;
+
 // An input or output of a call. Its name is also that of the engine's tensor.
 struct Binding {
   std::string name;
@@ -70,6 +73,10 @@ struct Signature {
   // Whether calls end with one more tensor, whose device takes the place of `device`.
   bool follows = false;
   std::string driver;
+  // Whether the plan has no engine, so that the reference driver runs it on every device.
+  bool host = false;
+  // Whether an output has a kOpenSize.
+  bool open = false;
   bool cuda_graphs = true;
   bool cast_inputs = false;
   std::vector<Symbol> symbols;
