@@ -8,26 +8,29 @@ import torch
 from trtcore._capture.export import CaptureError
 from trtcore._capture.model import Subject
 from trtcore._compilation import Compilation
-from trtcore._errors import restoring
+from trtcore._errors import InputError, restoring
 from trtcore._module import CompiledModule
+from trtcore._onnx import is_onnx, require_onnx
 from trtcore._options import Options
 from trtcore._partial.module import compile_in_parts
 from trtcore._partial.state import Snapshot
-from trtcore._progress import progress
+from trtcore._progress import Step, progress
 from trtcore._report import Report
 
 
 def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> CompiledModule:
     """Compiles a model into TensorRT engines, and returns a module that is called like it.
 
-    `model` is a module, a function, an ExportedProgram, TorchScript or the path of one, and is never changed.
+    `model` is a module, a function, an ExportedProgram, TorchScript, an ONNX model or a path, and is never changed.
     `inputs` is one tensor, or a tuple or list of the positional arguments; `kwargs` holds the keyword arguments.
     Any tensor in them may be a `trtcore.Input`. docs/api.md lists the options. Of a model that does not
     export, the parts that do are compiled; see docs/partial-models.md.
     """
     settings = Options.parse(options)
     with restoring(), progress(settings.progress) as step, torch.inference_mode(False):
-        subject = Subject.of(model, inputs, kwargs)
+        if is_onnx(model):
+            return _onnx_compilation(model, inputs, kwargs, settings, step).module()
+        subject = _subject(model, inputs, kwargs, settings)
         before = Snapshot(subject.flat.model)
         try:
             return Compilation(subject, settings, step).module()
@@ -40,10 +43,25 @@ def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
     """The report that `compile` would give for these arguments, without building anything."""
     settings = Options.parse(options)
     with restoring(), progress(settings.progress) as step, torch.inference_mode(False):
-        subject = Subject.of(model, inputs, kwargs)
+        if is_onnx(model):
+            return _onnx_compilation(model, inputs, kwargs, settings, step).explanation()
+        subject = _subject(model, inputs, kwargs, settings)
         before = Snapshot(subject.flat.model)
         try:
             return Compilation(subject, settings, step).explanation()
         except CaptureError as refusal:
             before.restore_objects()
             return compile_in_parts(subject, settings, step, refusal, explaining=True).report
+
+
+def _subject(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Subject:
+    if options.dims:
+        raise InputError("dims names the sizes of an ONNX model. For a PyTorch model, pass a trtcore.Input as input.")
+    return Subject.of(model, inputs, kwargs)
+
+
+def _onnx_compilation(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, options: Options, step: Step) -> Any:
+    require_onnx()
+    from trtcore._onnx.compilation import OnnxCompilation
+
+    return OnnxCompilation(model, inputs, kwargs, options, step)

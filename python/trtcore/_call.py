@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import keyword
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class CallForm:
     def __post_init__(self) -> None:
         # A layout of arguments, all tensors, is checked once. The commonest is to give them in order, by position.
         self._plain_count = -1
+        self._aliases = {alias: name for name, alias in self.identifiers().items() if alias != name}
         self._orders: dict[tuple[Any, ...], list[int]] = {}
 
     @classmethod
@@ -65,6 +67,18 @@ class CallForm:
                 form._add_default(parameter.name, parameter.default)
         return form, leaves
 
+    def identifiers(self) -> dict[str, str]:
+        """A Python name for each positional argument. An ONNX input may be named like "input:0"."""
+        names: dict[str, str] = {}
+        for name in self.positional:
+            alias = name
+            if not name.isidentifier() or keyword.iskeyword(name):
+                alias = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+                while keyword.iskeyword(alias) or alias in self.positional or alias in names.values():
+                    alias += "_"
+            names[name] = alias
+        return names
+
     def _add_default(self, name: str, default: Any) -> None:
         tensors: list[Tensor] = []
         try:
@@ -83,6 +97,7 @@ class CallForm:
             )
         names = [*self.positional, *(f"{self.star}[{index}]" for index in range(extra))]
         values = dict(zip(names, args, strict=False))
+        kwargs = {self._aliases.get(name, name): value for name, value in kwargs.items()}
         for name in values.keys() & kwargs.keys():
             raise InputError(f"argument '{name}' is given both by position and by keyword. {self._remedy()}")
         return values | dict(kwargs)
@@ -90,10 +105,10 @@ class CallForm:
     def signature(self) -> inspect.Signature:
         """That of a method which takes this call."""
         parameters, default = [_Kind("_module", _Kind.POSITIONAL_ONLY)], _Kind.empty
-        for name in self.positional:
+        for name, identifier in self.identifiers().items():
             # One that was given when compiling is required, but may follow one that is not.
             default = self._default(name, _Kind.empty if default is _Kind.empty else None)
-            parameters.append(_Kind(name, _Kind.POSITIONAL_OR_KEYWORD, default=default))
+            parameters.append(_Kind(identifier, _Kind.POSITIONAL_OR_KEYWORD, default=default))
         parameters += [_Kind(self.star, _Kind.VAR_POSITIONAL)] if self.star else []
         keywords = [
             name for name in self.arguments if name not in (*self.positional, *self.given[: self.positional_count])

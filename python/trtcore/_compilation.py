@@ -9,7 +9,7 @@ import torch
 from trtcore import _tensorrt
 from trtcore._build.assembly import Assembly, EnginePart, engine_part
 from trtcore._build.engine import BuildSettings
-from trtcore._build.plan import make_plan
+from trtcore._build.maker import Maker, warn_of_reference_executor
 from trtcore._capture.coverage import Coverage, Variant, cover, variant_at
 from trtcore._capture.export import Capture, CaptureError, capture
 from trtcore._capture.lowering import Lowered
@@ -21,12 +21,10 @@ from trtcore._files.cache import Cache
 from trtcore._module import CompiledModule
 from trtcore._options import Options, place
 from trtcore._progress import Step, log
-from trtcore._report import Report
+from trtcore._report import Report, listing
 from trtcore._runtime.program import Program, describe_tensors
 from trtcore._runtime.signature import Signature, parsed
 from trtcore._verify import verify
-
-_MOST_FALLBACKS_LISTED = 20
 
 
 class Compilation:
@@ -34,17 +32,10 @@ class Compilation:
         self._subject = subject
         self._options = options
         self._step = step
-        self._placement = place(options.device, options.executor, subject.device)
+        self._maker = Maker(options, subject.device)
+        self._placement = self._maker.placement
         self._in_torch = Selection(options.run_in_torch, subject.flat.model)
-        self._tensorrt = _tensorrt.find()
-        self._tensorrt.check_target(options.target)
-        self._settings = BuildSettings(
-            options.target or self._tensorrt.default_target(self._placement.device),
-            options.optimization_level,
-            options.workspace_bytes,
-        )
-        self._cache = Cache.of(options.cache)
-        self._report = Report(self._placement.executor, self._tensorrt.name)
+        self._report = self._maker.new_report()
         # The compiled module's own copies of the buffers that calls change.
         self._state: dict[str, torch.Tensor] = {}
 
@@ -73,8 +64,7 @@ class Compilation:
         if coverage.unfinished:
             # Later captures must see the model as it is now.
             self._subject, self._step = copy.deepcopy(self._subject), log.info
-        if self._placement.executor == "reference" and self._options.executor == "auto":
-            warn_of_reference_executor()
+        warn_of_reference_executor(self._options, self._placement)
         return fast
 
     def _capture(self, space: ShapeSpace, point: Point) -> Capture:
@@ -91,7 +81,7 @@ class Compilation:
 
     def _lower(self, variant: Variant) -> Lowered:
         self._step("Converting")
-        lowered = Lowered(variant, self._state.keys(), self._in_torch, self._tensorrt.limits(self._settings.target))
+        lowered = Lowered(variant, self._state.keys(), self._in_torch, self._maker.limits)
         # Another capture of the same model repeats the fallbacks of the first.
         listed = set(self._report.fallbacks)
         self._report.fallbacks += [each for each in lowered.fallbacks() if each not in listed]
@@ -101,18 +91,17 @@ class Compilation:
         lowered = self._lower(variant)
         refused = [each for each in lowered.fallbacks() if not each.reason.startswith("run_in_torch")]
         if refused and not self._options.fallback:
-            listed = "".join(f"\n  {each}" for each in refused[:_MOST_FALLBACKS_LISTED])
             raise UnsupportedError(
                 f"fallback=False, but {len(refused)} of the model's operators cannot run in TensorRT "
-                f"(trtcore.explain lists them all):{listed}"
+                f"(trtcore.explain lists them all):{listing(refused)}"
             )
         return Assembly(lowered, self._options, self._placement, self._state).program(self._plan)
 
     def _plan(self, part: EnginePart) -> torch.Tensor:
         self._step(f"Building engine {len(self._report.engines)} ({len(part.network.layers)} layers)")
-        plan = make_plan(self._tensorrt, part.network, self._settings, self._placement.device, self._cache)
+        plan = self._maker.plan(part.network)
         self._report.engines.append(part.info(len(plan.engine)))
-        return plan.pack(self._cache)
+        return plan.pack(self._maker.cache)
 
     def _verify(self, fast: CompiledModule, coverage: Coverage, programs: Sequence[Program]) -> None:
         for point in coverage.trials:
@@ -133,13 +122,6 @@ class Compilation:
             for name in _changed_buffers(late).keys() - self._state.keys():
                 raise UnsupportedError(f"at these sizes the model changes '{name}', which other sizes have baked in")
             return self._build(variant_at(space, late))
-
-
-def warn_of_reference_executor() -> None:
-    warn(
-        "there is no GPU, so the engines were built but results come from the slow reference executor. "
-        "Pass executor='reference' to silence this."
-    )
 
 
 def _changed_buffers(capture: Capture) -> dict[str, torch.Tensor]:

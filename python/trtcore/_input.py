@@ -49,6 +49,8 @@ class Input:
         self.opt_shapes = [_shape("opt_shape", each) for each in (opt_shape if several else [opt_shape])]
         self.dtype = dtype or (torch.float32 if example is None else example.dtype)
         self.example = example
+        # An ONNX model knows better.
+        self._dtype_is_default = dtype is None and example is None
         self.names = (None,) * len(self.min_shape) if names is None else tuple(names)
         self._validate()
 

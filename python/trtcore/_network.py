@@ -1,8 +1,12 @@
-"""A converted network in a form that can be stored, built by any TensorRT, and run by the reference executor."""
+"""Networks in forms that can be stored, built by any TensorRT, and run by the reference executor."""
 
+import base64
+import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -65,8 +69,8 @@ class Network:
             layers.append(Layer(layer.kind, layer.inputs, layer.outputs, dtype, attributes, layer.origin))
         return cls(
             layers,
-            [_port(tensor, binding, symbols) for tensor, binding in zip(core.inputs, inputs, strict=True)],
-            [_port(tensor, binding, symbols) for tensor, binding in zip(core.outputs, outputs, strict=True)],
+            [port_for(tensor, binding, symbols) for tensor, binding in zip(core.inputs, inputs, strict=True)],
+            [port_for(tensor, binding, symbols) for tensor, binding in zip(core.outputs, outputs, strict=True)],
             weights,
         )
 
@@ -75,18 +79,47 @@ class Network:
         parts = {name: [vars(each) for each in getattr(self, name)] for name in ("layers", "inputs", "outputs")}
         return json.dumps(parts, separators=(",", ":")).encode(), safetensors.numpy.save(self.weights)
 
-    @classmethod
-    def deserialize(cls, description: bytes, weights: bytes) -> "Network":
-        parts = json.loads(description)
-        return cls(
-            [Layer(**layer) for layer in parts["layers"]],
-            [Port(**port) for port in parts["inputs"]],
-            [Port(**port) for port in parts["outputs"]],
-            safetensors.numpy.load(weights),
-        )
+    def structure(self) -> bytes:
+        """All but the weights that the engine depends on. Where in the source a layer came from has no effect."""
+        layers = [dataclasses.replace(layer, origin="") for layer in self.layers]
+        return dataclasses.replace(self, layers=layers, weights={}).serialize()[0]
 
 
-def _port(tensor: int, binding: Binding, symbols: Sequence[Symbol]) -> Port:
+@dataclasses.dataclass(frozen=True)
+class OnnxNetwork:
+    """`model` is a ModelProto's bytes. Its external data are `weights`, whose names are numbers."""
+
+    model: bytes
+    inputs: list[Port]
+    outputs: list[Port]
+    weights: dict[str, np.ndarray]
+
+    def serialize(self) -> tuple[bytes, bytes]:
+        return self.structure(), safetensors.numpy.save(self.weights)
+
+    def structure(self) -> bytes:
+        parts = {name: [vars(each) for each in getattr(self, name)] for name in ("inputs", "outputs")}
+        return json.dumps({"onnx": base64.b64encode(self.model).decode()} | parts, separators=(",", ":")).encode()
+
+    @contextlib.contextmanager
+    def on_disk(self) -> Iterator[str]:
+        """The path of the model. A file is the one way in which every parser takes more than 2 GB."""
+        with tempfile.TemporaryDirectory(prefix="trtcore-") as folder:
+            for name, data in self.weights.items():
+                Path(folder, str(int(name))).write_bytes(data.data)
+            Path(folder, "model.onnx").write_bytes(self.model)
+            yield str(Path(folder, "model.onnx"))
+
+
+def deserialize(description: bytes, weights: bytes) -> Network | OnnxNetwork:
+    parts = json.loads(description)
+    inputs, outputs = ([Port(**port) for port in parts[side]] for side in ("inputs", "outputs"))
+    if "onnx" in parts:
+        return OnnxNetwork(base64.b64decode(parts["onnx"]), inputs, outputs, safetensors.numpy.load(weights))
+    return Network([Layer(**layer) for layer in parts["layers"]], inputs, outputs, safetensors.numpy.load(weights))
+
+
+def port_for(tensor: int, binding: Binding, symbols: Sequence[Symbol]) -> Port:
     def shape_at(values: Sequence[int]) -> list[int]:
         point = {symbol.name: value for symbol, value in zip(symbols, values, strict=True)}
         return [evaluate(size, point) for size in binding.shape]

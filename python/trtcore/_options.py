@@ -24,6 +24,7 @@ class Options:
     cache: bool | str | os.PathLike[str] = True
     progress: bool = True
     executor: str = "auto"
+    dims: Mapping[str, Any] | None = None
     device: torch.device | str | int | None = None
     target: Any = None
     optimization_level: int | None = None

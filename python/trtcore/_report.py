@@ -2,7 +2,10 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_MOST_LISTED = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +22,7 @@ class EngineInfo:
 
 @dataclasses.dataclass(frozen=True)
 class Fallback:
-    """An operator that runs in PyTorch. `source` is the file and line that called it."""
+    """An operator outside the engines. `source` is the line that called it; an ONNX node's name is its `module`."""
 
     op: str
     reason: str
@@ -28,6 +31,15 @@ class Fallback:
 
     def __str__(self) -> str:
         return f"{describe_place(self.op, self.module, self.source)}: {self.reason}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Repair:
+    """An ONNX node that was rewritten for TensorRT's parser."""
+
+    op: str
+    node: str
+    change: str
 
 
 @dataclasses.dataclass
@@ -40,6 +52,15 @@ class Report:
     builder: str
     engines: list[EngineInfo] = dataclasses.field(default_factory=list)
     fallbacks: list[Fallback] = dataclasses.field(default_factory=list)
+    repairs: list[Repair] = dataclasses.field(default_factory=list)
+    fallback_runtime: str = "PyTorch"
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Report":
+        """The inverse of `dataclasses.asdict`."""
+        kinds = {"engines": EngineInfo, "fallbacks": Fallback, "repairs": Repair}
+        lists = {name: [kind(**each) for each in fields.get(name, ())] for name, kind in kinds.items()}
+        return cls(**{**fields, **lists})
 
     def __str__(self) -> str:
         lines = [
@@ -65,8 +86,18 @@ class Report:
             (op, str(len(modules)), modules[0] or "-", source or "-", reason)
             for (op, source, reason), modules in alike.items()
         ]
-        lines += _table(("in PyTorch", "count", "module", "source", "reason"), fallbacks)
+        lines += _table((f"in {self.fallback_runtime}", "count", "module", "source", "reason"), fallbacks)
+        repaired = collections.defaultdict(list)
+        for repair in self.repairs:
+            repaired[repair.op, repair.change].append(repair.node)
+        repairs = [(op, str(len(nodes)), nodes[0], change) for (op, change), nodes in repaired.items()]
+        lines += _table(("repaired", "count", "node", "change"), repairs)
         return "\n".join(lines)
+
+
+def listing(fallbacks: Sequence[Fallback], most: int | None = _MOST_LISTED) -> str:
+    """For the end of an error's message."""
+    return "".join(f"\n  {each}" for each in fallbacks[:most])
 
 
 def describe_place(op: str, module: str, source: str) -> str:

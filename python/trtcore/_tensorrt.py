@@ -91,6 +91,12 @@ class TensorRT:
         flag = None if self.is_rtx else getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
         return builder.create_network(0 if flag is None else 1 << int(flag))
 
+    def parses(self, op_type: str) -> bool:
+        """Whether the ONNX parser knows the operator at all."""
+        builder = self.api.Builder(self.runtime_logger)
+        network = self.create_network(builder)
+        return bool(self.api.OnnxParser(network, self.runtime_logger).supports_operator(op_type))
+
     def configure(self, config: Any, target: Sequence[int]) -> None:
         if hasattr(self.api.BuilderFlag, "STRICT_NANS"):
             config.set_flag(self.api.BuilderFlag.STRICT_NANS)

@@ -10,6 +10,7 @@ from torch.fx import Node, Proxy
 from torch.fx.node import map_aggregate
 
 from trtcore import _C
+from trtcore._build.writer import ProgramWriter
 from trtcore._capture.lowering import Lowered
 from trtcore._dtypes import torch_dtype
 from trtcore._files.graphs import graph_module, result_type
@@ -36,11 +37,7 @@ class EnginePart:
     operators: int
 
     def info(self, size_bytes: int | None) -> EngineInfo:
-        inputs, outputs = (
-            [self.signature.describe(each) for each in bindings if each.bound]
-            for bindings in (self.signature.inputs, self.signature.outputs)
-        )
-        return EngineInfo(self.operators, len(self.network.layers), inputs, outputs, size_bytes)
+        return EngineInfo(self.operators, len(self.network.layers), *self.signature.describe_engine(), size_bytes)
 
 
 def is_whole(lowered: Lowered) -> bool:
@@ -95,9 +92,8 @@ class Assembly:
         self._placement = placement
         self._state = state
         self._capture = lowered.variant.capture
-        self._root = torch.nn.Module()
-        self._graph = torch.fx.Graph()
-        self._arguments = [self._graph.placeholder(f"input_{index}") for index in range(len(self._capture.inputs))]
+        self._writer = ProgramWriter(len(self._capture.inputs), placement)
+        self._graph, self._arguments = self._writer.graph, self._writer.arguments
         self._nodes: dict[int, Node] = {}
         self._symbols: dict[str, Proxy] = {}
         self._views: set[int] = set()
@@ -116,32 +112,22 @@ class Assembly:
                 for index in segment.nodes:
                     self._add_operator(lowered.nodes[index])
         self._leave()
-        self._graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.copy_.default)
-        return Program(graph_module(self._root, self._graph), str(signature), self._capture.result)
-
-    def _hold(self, kind: str, tensor: torch.Tensor) -> Node:
-        name = f"{kind}_{len(self._root._buffers)}"
-        self._root.register_buffer(name, tensor, persistent=False)
-        return self._graph.get_attr(name)
+        return self._writer.finish(str(signature), self._capture.result)
 
     def _enter(self) -> str:
-        """Checks the call once, and brings every input to the captured graph's dtype and the program's device."""
         call = dataclasses.replace(self._lowered.variant.signature, cast_inputs=self._options.cast_inputs)
-        text = call.text(self._placement)
-        self._graph.call_function(check, (self._hold("anchor", torch.zeros(1, dtype=torch.uint8, device="cpu")), text, self._arguments))
+        text, admitted = self._writer.enter(call)
         self._symbols = solve(text, [_Sizes(argument) for argument in self._arguments])
-        for node, argument, binding in zip(self._capture.inputs, self._arguments, call.inputs, strict=True):
-            moved = self._graph.call_function(aten.to.device, (argument, self._placement.device, torch_dtype(binding.dtype)))
-            self._nodes[self._lowered.values[node]] = moved
+        self._nodes = dict(zip((self._lowered.values[node] for node in self._capture.inputs), admitted, strict=True))
         for node, (name, _) in self._capture.held.items():
             if name in self._state:
-                self._nodes[self._lowered.values[node]] = self._hold("state", self._state[name])
+                self._nodes[self._lowered.values[node]] = self._writer.hold("state", self._state[name])
         return text
 
     def _value(self, value: int) -> Node:
         if value not in self._nodes:
             constant = self._lowered.constants[value].to(self._placement.device, copy=True)
-            self._nodes[value] = self._hold("constant", constant)
+            self._nodes[value] = self._writer.hold("constant", constant)
         return self._nodes[value]
 
     def _size(self, size: Size) -> Any:
@@ -156,22 +142,18 @@ class Assembly:
         if value in self._lowered.sizes:
             return self._size(self._lowered.sizes[value])
         if value.op == "get_attr":  # a branch or body of torch.cond and its kin
-            name = f"subgraph_{len(self._root._modules)}"
-            self._root.add_module(name, self._capture.module.get_submodule(str(value.target)))
-            return self._graph.get_attr(name)
+            return self._writer.hold_graph(self._capture.module.get_submodule(str(value.target)))
         ids = self._lowered.values[value]
         return [self._value(each) for each in ids] if isinstance(ids, list) else self._value(ids)
 
     def _unpack(self, call: Node, values: list[int]) -> None:
-        for index, value in enumerate(values):
-            self._nodes[value] = self._graph.call_function(operator.getitem, (call, index))
+        self._nodes.update(zip(values, self._writer.unpack(call, len(values)), strict=True))
 
     def _add_engine(self, part: EnginePart, plan: torch.Tensor) -> str:
-        text = part.signature.text(self._placement)
         inputs = [self._value(value) for value in part.inputs]
         sizes = [self._size(name) for name in part.signature.passed]
-        self._unpack(self._graph.call_function(execute, (self._hold("plan", plan), text, inputs, sizes)), part.outputs)
-        return text
+        self._nodes.update(zip(part.outputs, self._writer.execute(plan, part.signature, inputs, sizes), strict=True))
+        return part.signature.text(self._placement)
 
     def _add_operator(self, node: Node) -> None:
         # Tensors from engines and callers need not have the strides that were traced, which a view relies on.

@@ -11,12 +11,15 @@ import torch
 
 from trtcore._build.layers import Replay
 from trtcore._errors import BuildError
-from trtcore._network import Layer, Network, Port
+from trtcore._network import Layer, Network, OnnxNetwork, Port
 from trtcore._progress import log
 from trtcore._tensorrt import TensorRT
 
 # Without a GPU, TensorRT adds this to most refusals, whatever their cause.
 _UNRELATED = "CUDA driver version is insufficient"
+# Marks the cause of a failure, where the parser itself says only that a layer is missing.
+_API_ERROR = "API Usage Error"
+FROM_DATA = "it has a size that depends on data"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +40,33 @@ class _Refused(Exception):
         self.layer = layer
 
 
-def build_engine(tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device) -> np.ndarray:
-    """The engine's bytes. Raises BuildError with the operator and the source line at fault."""
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+def build_engine(
+    tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device
+) -> np.ndarray:
+    """The engine's bytes. Raises BuildError; for a converted network, with the operator and source line at fault."""
+    with _on(device):
         try:
             return _attempt(tensorrt, network, settings)
         except _Refused as refusal:
+            if isinstance(network, OnnxNetwork):
+                raise BuildError(str(refusal)) from None
             layer = refusal.layer or _first_failing_layer(tensorrt, network, settings)
             remedy = " To keep it out of the engine, name its operator or module in run_in_torch." if layer else ""
             place = f"{layer.origin} (a {layer.kind} layer)" if layer else "the engine"
             raise BuildError(f"{tensorrt.name} failed to build {place}: {refusal}.{remedy}") from None
+
+
+def output_shapes(tensorrt: TensorRT, network: OnnxNetwork, device: torch.device) -> list[list[int]]:
+    """As the parser works them out, with -1 for a size that changes. Raises BuildError if it refuses the network."""
+    with _on(device):
+        try:
+            return _Draft(tensorrt).parse(network)
+        except _Refused as refusal:
+            raise BuildError(str(refusal)) from None
+
+
+def _on(device: torch.device) -> Any:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _logger(api: Any, errors: list[str]) -> Any:
@@ -60,35 +80,70 @@ def _logger(api: Any, errors: list[str]) -> Any:
     return Logger()
 
 
-def _attempt(tensorrt: TensorRT, network: Network, settings: BuildSettings) -> np.ndarray:
-    errors: list[str] = []
-    logger = _logger(tensorrt.api, errors)
-    builder = tensorrt.api.Builder(logger)
-    definition = tensorrt.create_network(builder)
-    replay = Replay(tensorrt, definition, network)
-    for port in network.inputs:
-        shape = [low if low == high else -1 for low, high in zip(port.smallest, port.largest, strict=True)]
-        replay.tensors[port.tensor] = definition.add_input(port.name, tensorrt.dtype(port.dtype), shape)
-    for index, layer in enumerate(network.layers):
-        try:
-            replay.add(layer, f"{layer.kind}_{index}")
-            # Reading a shape makes TensorRT check the layer now, while it is known which one is at fault.
-            _ = replay.tensors[layer.outputs[0]].shape
-        except (AttributeError, TypeError) as error:  # a refused layer is None, and a rejected value a TypeError
-            errors = errors or [str(error)]
-        if errors:
-            raise _Refused(errors, layer)
-    for port in network.outputs:
-        replay.tensors[port.tensor].name = port.name
-        definition.mark_output(replay.tensors[port.tensor])
+class _Draft:
+    """A network definition, with the objects that must live until it is built."""
 
-    engine = builder.build_serialized_network(definition, _config(tensorrt, builder, network, settings))
-    if engine is None or errors:
-        raise _Refused(errors, None)
-    return np.frombuffer(engine, np.uint8)
+    def __init__(self, tensorrt: TensorRT) -> None:
+        self._tensorrt = tensorrt
+        self._errors: list[str] = []
+        self._logger = _logger(tensorrt.api, self._errors)
+        self._builder = tensorrt.api.Builder(self._logger)
+        self._definition = tensorrt.create_network(self._builder)
+        # It owns the weights.
+        self._source: Any = None
+
+    def replay(self, network: Network) -> None:
+        replay = self._source = Replay(self._tensorrt, self._definition, network)
+        for port in network.inputs:
+            shape = [low if low == high else -1 for low, high in zip(port.smallest, port.largest, strict=True)]
+            replay.tensors[port.tensor] = self._definition.add_input(port.name, self._tensorrt.dtype(port.dtype), shape)
+        for index, layer in enumerate(network.layers):
+            try:
+                replay.add(layer, f"{layer.kind}_{index}")
+                # Reading a shape makes TensorRT check the layer now, while it is known which one is at fault.
+                _ = replay.tensors[layer.outputs[0]].shape
+            except (AttributeError, TypeError) as error:  # a refused layer is None, and a rejected value a TypeError
+                raise _Refused(self._errors or [str(error)], layer) from None
+            if self._errors:
+                raise _Refused(self._errors, layer)
+        for port in network.outputs:
+            replay.tensors[port.tensor].name = port.name
+            self._definition.mark_output(replay.tensors[port.tensor])
+
+    def parse(self, network: OnnxNetwork) -> list[list[int]]:
+        """Gives the shapes of the outputs."""
+        parser = self._source = self._tensorrt.api.OnnxParser(self._definition, self._logger)
+        with network.on_disk() as path:
+            parsed = parser.parse_from_file(path)
+        if not parsed or self._errors:
+            reasons = [parser.get_error(index).desc().strip() for index in range(parser.num_errors)]
+            raise _Refused([error for error in self._errors if _API_ERROR in error][:1] or reasons or self._errors, None)
+        if any(self._definition.get_input(index).is_shape_tensor for index in range(self._definition.num_inputs)):
+            raise _Refused([FROM_DATA], None)
+        outputs = [self._definition.get_output(index) for index in range(self._definition.num_outputs)]
+        for port, output in zip(network.outputs, outputs, strict=True):
+            if output.dtype != self._tensorrt.dtype(port.dtype) or output.shape.__len__() < 0:
+                raise _Refused([*self._errors, f"the parser does not give '{port.name}' as {port.dtype}"], None)
+        return [list(output.shape) for output in outputs]
+
+    def build(self, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
+        config = _config(self._tensorrt, self._builder, network, settings)
+        engine = self._builder.build_serialized_network(self._definition, config)
+        if engine is None or self._errors:
+            raise _Refused(self._errors, None)
+        return np.frombuffer(engine, np.uint8)
 
 
-def _config(tensorrt: TensorRT, builder: Any, network: Network, settings: BuildSettings) -> Any:
+def _attempt(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
+    draft = _Draft(tensorrt)
+    if isinstance(network, Network):
+        draft.replay(network)
+    else:
+        draft.parse(network)
+    return draft.build(network, settings)
+
+
+def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, settings: BuildSettings) -> Any:
     config = builder.create_builder_config()
     dynamic = [port for port in network.inputs if port.smallest != port.largest]
     tensorrt.configure(config, settings.target)

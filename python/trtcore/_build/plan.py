@@ -13,7 +13,7 @@ from trtcore import _C
 from trtcore._build.engine import BuildSettings, build_engine
 from trtcore._errors import BuildError, LoadError
 from trtcore._files.cache import Cache, choose_cache, digest_of
-from trtcore._network import Network
+from trtcore._network import Network, OnnxNetwork, deserialize
 from trtcore._tensorrt import TensorRT
 
 
@@ -50,9 +50,16 @@ class Plan:
     def portable(self) -> bool:
         return len(self.network) > 0
 
+    @property
+    def host(self) -> bool:
+        """Whether it has a network for ONNX Runtime in the place of an engine."""
+        return self.facts["builder"] is None
+
     def mismatch(self, tensorrt: TensorRT, device: torch.device) -> str | None:
         """Why the engine is not one for this TensorRT and device, if it is not."""
         facts = self.facts
+        if self.host:
+            return None
         if facts["builder"] != tensorrt.name:
             return f"was built by {facts['builder']}, and this is {tensorrt.name}"
         if not tensorrt.suits(device, facts["settings"]["target"], facts["gpu"]):
@@ -68,7 +75,7 @@ class Plan:
 
         def build() -> Any:
             announce()
-            network = Network.deserialize(bytes(self.network), bytes(self.weights))
+            network = deserialize(bytes(self.network), bytes(self.weights))
             try:
                 return _engine(tensorrt, network, settings, device)
             except BuildError as error:
@@ -79,20 +86,21 @@ class Plan:
 
 
 def make_plan(
-    tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device, cache: Cache
+    tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device, cache: Cache
 ) -> Plan:
     about = _about(tensorrt, settings, device)
     description, weights = network.serialize()
-    # Where in the source a layer came from has no effect on the engine.
-    layers = [dataclasses.replace(layer, origin="") for layer in network.layers]
-    graph, _ = dataclasses.replace(network, layers=layers, weights={}).serialize()
     weights_digest = digest_of(weights)
-    name = _entry_name(about, graph, weights_digest)
+    name = _entry_name(about, network.structure(), weights_digest)
     engine = cache.fetch(name, lambda: _engine(tensorrt, network, settings, device))
     return Plan(digest_of(about, engine, description, weights_digest), about, engine, description, weights)
 
 
-def _engine(tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device) -> Any:
+def host_plan(network: OnnxNetwork) -> Plan:
+    return Plan.of(json.dumps({"builder": None}).encode(), b"", *network.serialize())
+
+
+def _engine(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device) -> Any:
     # A network whose results are all empty has nothing to compute.
     return build_engine(tensorrt, network, settings, device) if network.outputs else b""
 

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from trtcore._call import CallForm
 from trtcore._capture.space import ShapeSpace
 from trtcore._errors import InputError, UnsupportedError, is_library_file, warn
+from trtcore._files.kinds import require_model_file
 from trtcore._input import Input
 from trtcore._structure import Structure, describe, match
 from trtcore._torchscript.mirror import mirrored
@@ -133,8 +134,7 @@ class Subject:
 
 
 def _load(path: str) -> Any:
-    if not os.path.isfile(path):
-        raise InputError(f"there is no model file '{path}'")
+    require_model_file(path)
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name.partition("/")[2] for name in archive.namelist()}
@@ -143,8 +143,8 @@ def _load(path: str) -> Any:
     is_script = "constants.pkl" in members
     if not is_script and "archive_format" not in members and not path.lower().endswith(".pt2"):
         raise UnsupportedError(
-            f"'{path}' is neither a .pt2 file from torch.export.save nor a TorchScript file; load the model and "
-            "pass that"
+            f"'{path}' is neither a .pt2 file from torch.export.save, a TorchScript file nor an ONNX model; load "
+            "the model and pass that"
         )
     try:
         if is_script:

@@ -23,12 +23,10 @@ from trtcore._files.graphs import Tensors, decode_graph, encode_graph
 from trtcore._files.values import decode, decode_form, decode_structure, encode, encode_form, encode_structure
 from trtcore._module import CompiledModule
 from trtcore._options import Placement, place
-from trtcore._report import EngineInfo, Fallback, Report
+from trtcore._report import Report, listing
 from trtcore._runtime.program import Program
 from trtcore._runtime.signature import moved, parsed
 from trtcore._structure import describe, rebuild
-
-_MOST_FALLBACKS_LISTED = 20
 
 
 def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = True) -> None:
@@ -92,8 +90,10 @@ def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     program, *others = module._shipped_programs("saved")
     remedy = "Use trtcore.save or TorchScript, which keep all of it"
     if fallbacks := module.report.fallbacks:
-        listed = "".join(f"\n  {each}" for each in fallbacks[:_MOST_FALLBACKS_LISTED])
-        raise UnsupportedError(f"a plain plan is one engine. {remedy}. These operators run in PyTorch:{listed}")
+        where = module.report.fallback_runtime
+        raise UnsupportedError(
+            f"a plain plan is one engine. {remedy}. These operators run in {where}:{listing(fallbacks)}"
+        )
     if others:
         raise UnsupportedError(
             f"a plain plan is one engine, but the model takes {len(others) + 1} paths over its range of shapes, "
@@ -147,7 +147,7 @@ def _write_plan(writer: Writer, tensor: torch.Tensor, portable: bool) -> dict[st
     weights = dict(sorted(safetensors.numpy.load(bytes(plan.weights)).items())) if plan.portable else {}
     engine = write_engine(writer, plan.engine, weights.values())
     entry = {"digest": plan.digest.hex(), "about": plan.facts, "engine": engine}
-    if not portable:
+    if not portable and not plan.host:
         return entry
     if not plan.portable:
         raise UnsupportedError("this module came from a file without its networks; save it with portable=False")
@@ -190,8 +190,9 @@ class _Loader:
         tensors, plans = [], []
         for entry in manifest["tensors"]:
             if entry["role"] == "plan":
-                plans.append(self._refreshed(_read_plan(reader, entry)))
-                tensors.append(plans[-1].pack(self.cache))
+                plan = self._refreshed(_read_plan(reader, entry))
+                plans += [] if plan.host else [plan]
+                tensors.append(plan.pack(self.cache))
             else:
                 tensors.append(_read_tensor(reader, entry).to(placement.device if entry["role"] == "value" else "cpu"))
         programs = [
@@ -216,11 +217,13 @@ class _Loader:
         return CompiledModule(decode_form(manifest["call"]), entry, programs, report, attributes)
 
     def _report(self, saved: dict[str, Any], plans: list[Plan]) -> Report:
-        engines = [EngineInfo(**each) for each in saved["engines"]]
-        if len(engines) == len(plans):
-            engines = [dataclasses.replace(a, size_bytes=len(b.engine)) for a, b in zip(engines, plans, strict=True)]
-        builder = plans[0].facts["builder"] if plans else saved["builder"]
-        return Report(self.placement.executor, builder, engines, [Fallback(**each) for each in saved["fallbacks"]])
+        report = dataclasses.replace(Report.from_dict(saved), executor=self.placement.executor)
+        if len(report.engines) == len(plans):
+            pairs = zip(report.engines, plans, strict=True)
+            report.engines = [dataclasses.replace(info, size_bytes=len(plan.engine)) for info, plan in pairs]
+        if plans:
+            report.builder = plans[0].facts["builder"]
+        return report
 
     def _refreshed(self, plan: Plan) -> Plan:
         remedy = "Compile the model again, or use a file saved with portable=True"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trtcore import _tensorrt
-from trtcore._compilation import warn_of_reference_executor
+from trtcore._build.maker import warn_of_reference_executor
 from trtcore._errors import UnsupportedError, warn
 from trtcore._options import Options, place
 from trtcore._partial.adaptive import MISSED, MOST_COMPILES, Adaptive, Axis, Job, Sample, trial_run
@@ -31,8 +31,7 @@ def backend(
     settings = Options.parse(options or {})
     devices = [each.device for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda]
     placement = place(settings.device, settings.executor, next(iter(devices), None))
-    if placement.executor == "reference" and settings.executor == "auto":
-        warn_of_reference_executor()
+    warn_of_reference_executor(settings, placement)
     return Graph(Job(settings, placement, Report(placement.executor, _tensorrt.find().name)), module, inputs)
 
 

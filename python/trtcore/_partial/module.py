@@ -8,7 +8,7 @@ import torch
 
 from trtcore import _tensorrt
 from trtcore._capture.model import Subject
-from trtcore._compilation import warn_of_reference_executor
+from trtcore._build.maker import warn_of_reference_executor
 from trtcore._errors import InputError, UnsupportedError, warn
 from trtcore._module import CompiledModule
 from trtcore._options import Options, place
@@ -103,8 +103,8 @@ def compile_in_parts(
 
     if not job.report.engines and not explaining:
         warn(f"no part of the model was compiled, so it all runs in PyTorch: {job.report.fallbacks[0]}")
-    elif placement.executor == "reference" and options.executor == "auto" and not explaining:
-        warn_of_reference_executor()
+    elif not explaining:
+        warn_of_reference_executor(options, placement)
     return PartialModule(subject, job, run)
 
 

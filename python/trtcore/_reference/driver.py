@@ -1,17 +1,21 @@
 """The runtime's driver for the reference executor. It sees the plan's network and never the model."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from trtcore._dtypes import torch_dtype
 from trtcore._errors import LoadError
-from trtcore._network import Network
+from trtcore._network import Network, Port, deserialize
+from trtcore._onnx import require_onnx
 from trtcore._reference.interpreter import run_network
 from trtcore._runtime.tensorrt_driver import Buffer
+
+_Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 class ReferenceDriver:
@@ -19,33 +23,42 @@ class ReferenceDriver:
         _, _, description, weights = sections
         if not description:
             raise LoadError("the module was saved with portable=False, so only TensorRT on a GPU can run it")
-        self._network = Network.deserialize(bytes(description), bytes(weights))
+        network = deserialize(bytes(description), bytes(weights))
+        self._ports = network.inputs
+        if isinstance(network, Network):
+            self._run: _Run = functools.partial(run_network, network)
+        else:
+            require_onnx()
+            from trtcore._onnx.session import Session
+
+            self._run = Session(network).run
 
     def create_context(self, profile: int, use: Any, stream: int) -> "_Context":
-        return _Context(self._network)
+        return _Context(self._ports, self._run)
 
 
 class _Context:
-    """Serves one call. It computes in `bind`, since that is how it learns the outputs' shapes."""
+    """Serves one call. It computes in the first `bind`, since that is how it learns the outputs' shapes."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        self._results: list[tuple[torch.Tensor, int]] = []
+    def __init__(self, ports: Sequence[Port], run: _Run) -> None:
+        self._ports = ports
+        self._run = run
+        self._results: list[torch.Tensor] = []
+        self._outputs: Sequence[Buffer] = ()
 
     def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scratch: int) -> list[list[int]]:
-        tensors = [
-            _tensor_at(address, shape, torch_dtype(port.dtype))
-            for port, (_, shape, address) in zip(self._network.inputs, inputs, strict=True)
-        ]
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
-            results = run_network(self._network, tensors)
-        self._results = [
-            (result.contiguous(), address) for result, (_, _, address) in zip(results, outputs, strict=True)
-        ]
-        return [list(result.shape) for result in results]
+        self._outputs = outputs
+        if not self._results:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+                tensors = [
+                    _tensor_at(address, shape, torch_dtype(port.dtype))
+                    for port, (_, shape, address) in zip(self._ports, inputs, strict=True)
+                ]
+                self._results = [result.contiguous() for result in self._run(tensors)]
+        return [list(result.shape) for result in self._results]
 
     def enqueue(self, stream: int) -> None:
-        for result, address in self._results:
+        for result, (_, _, address) in zip(self._results, self._outputs, strict=True):
             ctypes.memmove(address, result.data_ptr(), result.nbytes)
 
 

@@ -41,7 +41,7 @@ for _name in ("execute", "check", "admits"):
 
 
 def _reference_driver(digest: bytes, sections: Sequence[memoryview], signature: Any) -> ReferenceDriver:
-    if signature.follows and signature.device == "cpu" and torch.cuda.is_available():
+    if signature.follows and signature.device == "cpu" and not signature.host and torch.cuda.is_available():
         warn("the module is on the CPU, where the slow reference executor runs it. Load it with map_location='cuda'.")
     return ReferenceDriver(digest, sections, signature)
 

@@ -49,7 +49,7 @@ class Program(torch.nn.Module):
         for node in self._engine_nodes():
             plan, text = getattr(self.graph, node.args[0].target), node.args[1]
             call = parsed(text)
-            for symbols in call.optimal:
+            for symbols in [] if call.host else call.optimal:
                 inputs = [zeros(binding, symbols, call.device) for binding in call.inputs]
                 with restoring():
                     execute(plan, text, inputs, [symbols[name] for name in call.passed])

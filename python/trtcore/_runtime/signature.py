@@ -12,6 +12,8 @@ from trtcore._options import Placement
 from trtcore._sizes import Size, evaluate
 
 _VERSION = 1
+# In an output's shape, a size that only the driver can tell.
+OPEN = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Signature:
     guards: Sequence[Size] = ()
     cast_inputs: bool = False
     cuda_graphs: bool = True
+    host: bool = False
 
     def text(self, placement: Placement) -> str:
         lines: list[Sequence[object]] = [
@@ -54,6 +57,7 @@ class Signature:
             ("driver", placement.executor),
             ("cuda_graphs", int(self.cuda_graphs)),
             ("cast_inputs", int(self.cast_inputs)),
+            *([("host", 1)] if self.host else []),
             *(("symbol", each.name, each.low, each.high, *each.optimal) for each in self.symbols),
             *(("passed", name) for name in self.passed),
             *(("guard", guard) for guard in self.guards),
@@ -62,11 +66,17 @@ class Signature:
             lines += [(key, each.dtype, int(each.bound), len(each.shape), *each.shape, each.name) for each in bindings]
         return "\n".join(" ".join(map(str, line)) for line in lines)
 
+    def describe_engine(self) -> tuple[list[str], list[str]]:
+        """The inputs and the outputs that the engine has."""
+        inputs, outputs = ([self.describe(each) for each in side if each.bound] for side in (self.inputs, self.outputs))
+        return inputs, outputs
+
     def describe(self, binding: Binding) -> str:
         """Such as "float16[1..8, 3, 224, 224]"."""
         ranges = {symbol.name: (symbol.low, symbol.high) for symbol in self.symbols}
         bounds = (_C.size_bounds(size, ranges) for size in binding.shape)
-        return f"{binding.dtype}[{', '.join(str(a) if a == b else f'{a}..{b}' for a, b in bounds)}]"
+        sizes = ("?" if a == b == OPEN else str(a) if a == b else f"{a}..{b}" for a, b in bounds)
+        return f"{binding.dtype}[{', '.join(sizes)}]"
 
 
 def _device_line(device: torch.device) -> tuple[object, ...]:
@@ -111,6 +121,9 @@ def solve(text: str, shapes: Sequence[Any]) -> dict[str, Any]:
 
 
 def zeros(binding: Any, symbols: dict[str, Any], device: torch.device | str) -> torch.Tensor:
-    """A tensor that fits the binding."""
-    shape = [evaluate(size, symbols) for size in binding.shape]
+    """A tensor that fits the binding. One with open sizes can be made only while tracing."""
+    shape = [
+        torch.library.get_ctx().new_dynamic_size() if size == OPEN else evaluate(size, symbols)
+        for size in binding.shape
+    ]
     return torch.zeros(shape, dtype=getattr(torch, binding.dtype), device=device)

@@ -9,7 +9,7 @@ import torch
 
 from trtcore import _tensorrt
 from trtcore._build.plan import Plan
-from trtcore._errors import Error, LoadError, warn
+from trtcore._errors import Error, InputError, LoadError, warn
 from trtcore._files.cache import chosen_cache
 from trtcore._runtime.kernels import Kernels
 
@@ -85,7 +85,7 @@ class TensorRTDriver:
             self.require(context.set_optimization_profile_async(profile, stream), "select a profile")
         return _Context(self, context, config, self.engine.get_device_memory_size_for_profile_v2(profile))
 
-    def _take_errors(self) -> str:
+    def take_errors(self) -> str:
         reasons = "; ".join(description for _, description in self._recorder.errors) or "it gave no reason"
         self._recorder.clear()
         if "out of memory" in reasons.lower() or "OutOfMemory" in reasons:
@@ -95,7 +95,7 @@ class TensorRTDriver:
     def _require_loaded(self, loaded: Any) -> None:
         if loaded is not None:
             return
-        reasons = self._take_errors()
+        reasons = self.take_errors()
         gpu = torch.cuda.get_device_properties(self._device)
         raise LoadError(
             f"{self.tensorrt.name} refuses to run this engine (built by {self._built_by}) on {gpu.name}, compute "
@@ -105,7 +105,7 @@ class TensorRTDriver:
 
     def require(self, succeeded: bool, action: str) -> None:
         if not succeeded:
-            raise Error(f"TensorRT failed to {action}: {self._take_errors()}")
+            raise Error(f"TensorRT failed to {action}: {self.take_errors()}")
 
 
 class _Context:
@@ -128,9 +128,12 @@ class _Context:
         for name, shape, _ in inputs:
             require(context.set_input_shape(name, shape), "take the shape of an input")
         for name, _, address in (*inputs, *outputs):
-            require(context.set_tensor_address(name, address), "take the address of a tensor")
+            if address:
+                require(context.set_tensor_address(name, address), "take the address of a tensor")
         shapes = [context.get_tensor_shape(name) for name, _, _ in outputs]
-        require(all(shape.__len__() >= 0 for shape in shapes), "work out the shapes of the outputs")
+        if any(shape.__len__() < 0 for shape in shapes):
+            given = ", ".join(f"'{name}' {shape}" for name, shape, _ in inputs)
+            raise InputError(f"the model does not take the shapes {given}: {self._driver.take_errors()}")
         return [list(shape) for shape in shapes]
 
     def enqueue(self, stream: int) -> None:

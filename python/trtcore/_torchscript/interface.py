@@ -36,7 +36,7 @@ class Interface:
             if not defaults[name]:  # Python allows no required parameter after one with a default
                 types[name], defaults[name] = f"Optional[{types[name]}]", " = None"
                 self._checks.insert(0, _refusal(f"{local[name]} is None", f"argument '{name}' is missing"))
-        public = {name: re.sub(r"\[(\d+)\]$", r"_\1", name) for name in names}
+        public = {name: re.sub(r"\[(\d+)\]$", r"_\1", name) for name in names} | form.identifiers()
         for name in public.values():
             if not is_identifier(name):
                 raise UnsupportedError(f"'{name}' is not a name that TorchScript allows for an argument")

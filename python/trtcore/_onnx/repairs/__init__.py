@@ -1,0 +1,73 @@
+"""Rewrites what TensorRT's parser refuses or misreads into forms that it takes."""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from trtcore._onnx.graphs import origin, results
+from trtcore._onnx.preparation import OPSET, simplify
+from trtcore._onnx.repairs import (
+    arithmetic,
+    bits,
+    doubles,
+    functions,
+    indexing,
+    layers,
+    narrow_integers,
+    pooling,
+    quantized,
+    reductions,
+    resize,
+    workarounds,
+)
+from trtcore._onnx.repairs.rules import Rule, Site, UnrepairableError
+from trtcore._report import Repair
+
+# A node gets the first rule that changes it, and what that writes is repaired in turn.
+_FAMILIES = (resize, pooling, indexing, reductions, arithmetic, bits, quantized, layers, functions, narrow_integers)
+_RULES = [each for family in (*_FAMILIES, workarounds) for each in vars(family).values() if isinstance(each, Rule)]
+
+
+def repair(model: ir.Model) -> list[Repair]:
+    """Changes the model, and lists what it did to the user's own nodes."""
+    if model.opset_imports[""] < OPSET:
+        return []
+    made: dict[tuple[str, str], str] = {}
+    while True:
+        changes = doubles.narrow(model.graph)
+        for node in list(model.graph.all_nodes()):
+            if change := _repaired(node, model.opset_imports):
+                changes.append((origin(node), change))
+        if not changes:
+            return [Repair(*place, change) for place, change in made.items()]
+        for place, change in changes:
+            made.setdefault(place, change)
+        simplify(model)
+
+
+def mark_refused(nodes: Iterable[ir.Node]) -> bool:
+    """Lets the rules that wait for TensorRT's refusal apply. False if all have had that chance."""
+    fresh = [node for node in nodes if not node.meta.get("refused")]
+    for node in fresh:
+        node.meta["refused"] = True
+    return bool(fresh)
+
+
+def _repaired(node: ir.Node, opsets: dict[str, int]) -> str | None:
+    if node.meta.get("refusal") or not results(node):
+        return None
+    for rule in _RULES:
+        if not rule.takes(node) or (rule.once and rule in node.meta.get("rules", ())):
+            continue
+        site = Site(node, rule, opsets)
+        try:
+            replacement = rule.rewrite(site)
+        except UnrepairableError as error:
+            site.discard()
+            node.meta["refusal"] = str(error)
+            return None
+        if replacement is not None:
+            site.replace_by(replacement)
+            return rule.change
+        site.discard()
+    return None
