@@ -58,6 +58,8 @@ class OnnxCompilation:
         self._model = prepared(model, self._space.bindings)
         if fill_in_ranks(self._model, self._space):
             simplify(self._model)
+        for value in self._model.graph.outputs:
+            input_dtype(value)
         _pin(self._model.graph, options.run_in_torch)
 
     def explanation(self) -> Report:

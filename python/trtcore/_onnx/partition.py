@@ -40,8 +40,9 @@ def evident_refusal(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
         for value in (*each.inputs, *results(each)):
             if value is not None and value.type is not None and not _fits_engine(value):
                 return f"TensorRT has no {type_name(value)}"
-    if any(value.dtype in _ONLY_INSIDE for value in (*operands(node), *node.outputs) if _is_port(value)):
-        return "an engine takes and returns no 8-bit floats"
+    for value in (*operands(node), *node.outputs):
+        if value.dtype in _ONLY_INSIDE and (_is_port(value) or not node.op_type.endswith("uantizeLinear")):
+            return f"TensorRT has {type_name(value)} only on its way to a DequantizeLinear"
     return "it draws random numbers, which an engine would repeat in every call" if is_random(node) else None
 
 
@@ -54,7 +55,7 @@ def later_attributes(node: ir.Node, opsets: Mapping[str, int]) -> list[str]:
 
 
 def _is_port(value: ir.Value) -> bool:
-    return value.is_graph_input() or value.is_graph_output()
+    return value.is_graph_input() or any(node.meta.get("output") for node in value.consumers())
 
 
 def _fits_engine(value: ir.Value) -> bool:

@@ -1,5 +1,6 @@
 """Brings a model to the form that repairs and partitioning rely on."""
 
+import logging
 from collections.abc import Sequence
 
 import onnx
@@ -15,6 +16,9 @@ from trtcore._runtime.signature import Binding, printable
 OPSET = 18
 _IR_VERSION = 8
 _MOST_FOLDED_ELEMENTS = 1 << 18
+
+# It warns of each node that it does not fold, which Python would print for want of a handler.
+logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 
 
 def with_constant_initializers(model: ir.Model) -> None:
@@ -91,6 +95,9 @@ def _upgraded(model: ir.Model) -> ir.Model:
         upgraded = embodied(onnx.version_converter.convert_version(proto, OPSET), tensors)
     except Exception as error:  # it raises several unrelated classes
         log.info("The model stays at opset %d, without repairs: %s", version, error)
+        return model
+    # It drops the batch axis of opset 8's Scan from the model's own inputs.
+    if [value.shape for value in upgraded.graph.inputs] != [value.shape for value in model.graph.inputs]:
         return model
     for node in upgraded.graph.all_nodes():
         # The converter leaves these to defaults that have since changed.

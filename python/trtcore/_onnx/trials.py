@@ -8,15 +8,17 @@ from typing import Any
 
 import onnx_ir as ir
 
-from trtcore._build.engine import build_engine, output_shapes
+from trtcore import _C
+from trtcore._build.engine import build_engine
 from trtcore._build.maker import Maker
 from trtcore._errors import BuildError
-from trtcore._onnx.graphs import operands, origin, results, subgraphs
+from trtcore._onnx.graphs import operands, results, subgraphs, type_name
 from trtcore._onnx.partition import Dependencies, Refusals, Segment
 from trtcore._onnx.pieces import Cutter, Piece
 from trtcore._report import describe_place
 
 _MOST_COMPARED_ELEMENTS = 16
+_UNKNOWN = "TensorRT's parser has no such operator"
 
 
 class Trials:
@@ -67,7 +69,7 @@ class Trials:
     def _alone(self, node: ir.Node) -> str | None:
         if any(self._cutter.sizes(value) is None for value in self.needs.of([node])) or not all(each.type for each in results(node)):
             known = node.domain == "" and self._maker.tensorrt.parses(node.op_type)
-            return None if known else "TensorRT's parser has no such operator"
+            return None if known else _UNKNOWN
         key = self._likeness(node)
         if key not in self._reasons:
             # A limit on the workspace is no fault of the node's.
@@ -89,16 +91,21 @@ class Trials:
         inputs = tuple(value and likeness(value) for value in node.inputs)
         return node.op_identifier(), repr(dict(node.attributes)), inputs, tuple(each.index() for each in results(node))
 
-    def _cut(self, nodes: Sequence[ir.Node]) -> Piece:
+    def _cut(self, nodes: Sequence[ir.Node]) -> Piece | None:
+        """None if it would begin or end between a quantisation and its undoing."""
         inside = set(nodes)
         read = {value for node in nodes for value in operands(node)}
         inputs = [value for value in self.needs.of(nodes) if value.producer() not in inside]
-        return self._cutter.for_engine(inputs, [value for node in nodes for value in results(node) if value not in read])
+        loose = [value for node in nodes for value in results(node) if value not in read]
+        outputs = [value for value in loose if _C.fits_engine(type_name(value))]
+        is_whole = outputs and all(_C.fits_engine(type_name(value)) for value in inputs)
+        return self._cutter.for_engine(inputs, outputs) if is_whole else None
 
-    def _reason(self, piece: Piece, settings: Any) -> str | None:
+    def _reason(self, piece: Piece | None, settings: Any) -> str | None:
         tensorrt, device = self._maker.tensorrt, self._maker.placement.device
         try:
-            build_engine(tensorrt, piece.network, settings, device)
+            if piece is not None:
+                build_engine(tensorrt, piece.network, settings, device)
         except BuildError as error:
             return _brief(str(error))
         return None
@@ -106,7 +113,7 @@ class Trials:
 
 def _brief(message: str) -> str:
     """TensorRT's message, without the conditions and the places in its own source."""
-    if re.search(r"Plugin not found|checkFallbackPluginImporter|unsupported op", message, re.IGNORECASE):
-        return "TensorRT's parser has no such operator"
-    message = re.sub(r"\s+", " ", message)
-    return message
+    if re.search(r"^false$|Op type \S+ is not supported|No importer|Plugin not found", message):
+        return _UNKNOWN
+    message = re.sub(r"Assertion failed: .*?: |\S+::\S+: Error Code \d+: [\w ]+ \(| In \w+ at \S+", "", message)
+    return " ".join("; ".join(re.findall(r'&& "(.*?)"', message) or [message]).split())

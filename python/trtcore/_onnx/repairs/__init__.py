@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from trtcore._onnx.graphs import origin, results
+from trtcore._onnx.graphs import T, origin, results
 from trtcore._onnx.preparation import OPSET, simplify
 from trtcore._onnx.repairs import (
     arithmetic,
@@ -55,6 +55,9 @@ def mark_refused(nodes: Iterable[ir.Node]) -> bool:
 
 def _repaired(node: ir.Node, opsets: dict[str, int]) -> str | None:
     if node.meta.get("refusal") or not results(node):
+        return None
+    # What stays float64 is left to ONNX Runtime as it is.
+    if any(value is not None and value.dtype == T.DOUBLE for value in node.inputs[:1]):
         return None
     for rule in _RULES:
         if not rule.takes(node) or (rule.once and rule in node.meta.get("rules", ())):

@@ -2,17 +2,21 @@
 
 from trtcore._onnx.graphs import T, is_random
 from trtcore._onnx.repairs.rules import Replacement, Site, rule
+from trtcore._onnx.repairs.writing import Expr
 
 _IN_INTEGERS = "computed in exact integer arithmetic"
 # Any larger exponent overflows, unless the base is -1, 0 or 1.
 _EXPONENT_BITS = 6
 
 
+def log1p_of(x: Expr) -> Expr:
+    series = x * (1 - x * (0.5 - x * (1 / 3 - x * (0.25 - x * 0.2))))
+    return x.writer.Where(x.writer.Abs(x) < 0.04, series, x.writer.Log(x + 1))
+
+
 @rule("Log1p", change="computed by Log, with its rounding corrected")
 def log1p(site: Site) -> Replacement:
-    x = site[0].widened()
-    series = x * (1 - x * (0.5 - x * (1 / 3 - x * (0.25 - x * 0.2))))
-    return site.Where(site.Abs(x) < 0.04, series, site.Log(x + 1)).cast(site[0].dtype)
+    return log1p_of(site[0].widened()).cast(site[0].dtype)
 
 
 @rule("Expm1", change="computed by Exp, with its rounding corrected")
@@ -57,6 +61,13 @@ def product_of_integers(site: Site) -> Replacement:
         return site.ReduceSum(a * b, [-1], keepdims=0)
     terms = site.Unsqueeze(a, [-1]) * (b if a.rank == 1 else site.Unsqueeze(b, [-3]))
     return site.ReduceSum(terms, [-2], keepdims=0)
+
+
+@rule("MatMul", change="its vector is made a matrix")
+def product_with_vector(site: Site) -> Replacement:
+    if not site.refused or site[0].rank != 1 or site[1].rank == 1:
+        return None
+    return site.Squeeze(site.MatMul(site.Unsqueeze(site[0], [0]), site[1]), [-2])
 
 
 @rule("Mod", change="computed by a division, with the signs that ONNX gives")

@@ -25,7 +25,7 @@ def scatter_with_reduction(site: Site) -> Replacement:
         return None
     if reduction not in _OPERATORS or site[0].dtype == T.BOOL:
         raise UnrepairableError(f"there is no form of the reduction '{reduction}' on this type for TensorRT")
-    data = site[0].widened() if site[0].is_float else site[0]
+    data = site[0].cast(T.FLOAT if site[0].is_float else T.INT64 if reduction == "mean" else site[0].dtype)
     places, indexed = _flat_places(site)
     length, width, count = volume(data.shape[:indexed]), volume(data.shape[indexed:]), _update_count(site)
     places, rows = site.Reshape(places, [count], allowzero=1), site.Reshape(data, [length, width], allowzero=1)
@@ -35,7 +35,8 @@ def scatter_with_reduction(site: Site) -> Replacement:
     result = combine(site, reduction, rows, places, updates, (length, count))
     if reduction == "mean":
         ones = [site.full([each, 1], 1, data.dtype) for each in (length, count)]
-        result = result / combine(site, reduction, ones[0], places, ones[1], (length, count))
+        terms = combine(site, reduction, ones[0], places, ones[1], (length, count))
+        result = result / terms if data.is_float else result.floor_div(terms)
     return site.Reshape(result, data.shape, allowzero=1).cast(site[0].dtype)
 
 

@@ -70,6 +70,17 @@ def norm_pool(site: Site) -> Replacement:
     return site.Pow(total, 1 / power).cast(site[0].dtype)
 
 
+@rule("MaxUnpool", change="written as a scatter")
+def max_unpool(site: Site) -> Replacement:
+    if site.optional(2) is not None:
+        return None
+    x = site[0]
+    axes = zip(x.shape[2:], _geometry(site), strict=True)
+    shape = x.shape[:2] + [(size - 1) * stride + kernel - sum(pads) for size, (kernel, stride, _, *pads) in axes]
+    blank = site.full([volume(shape)], 0, x.dtype)
+    return site.Reshape(site.ScatterElements(blank, site.Reshape(site[1], [-1]), site.Reshape(x, [-1])), shape)
+
+
 def _geometry(site: Site) -> list[tuple[int, int, int, int, int]]:
     """For each axis the kernel, the stride, the dilation, and the padding before and after."""
     kernel = site.attribute("kernel_shape")

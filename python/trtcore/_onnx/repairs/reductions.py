@@ -3,6 +3,7 @@
 from typing import Any
 
 from trtcore._onnx.graphs import T
+from trtcore._onnx.repairs.arithmetic import log1p_of
 from trtcore._onnx.repairs.rules import Replacement, Site, rule
 from trtcore._onnx.repairs.writing import Expr, highest, lowest
 
@@ -46,7 +47,10 @@ def _shifted(site: Site, x: Expr, axes: list[int]) -> tuple[Expr, Expr]:
     """The finite number that was subtracted, and the logarithm of the sum that is left."""
     top = site.ReduceMax(x, axes)
     top = site.Where(site.IsInf(top), 0, top)
-    return top, site.Log(site.ReduceSum(site.Exp(x - top), axes))
+    # The 1 that the largest element adds would swallow the digits of a small sum.
+    is_top = x.equals(top)
+    tops = site.ReduceSum(is_top.cast(x.dtype), axes)
+    return top, log1p_of(site.ReduceSum(site.Where(is_top, 0, site.Exp(x - top)), axes) + (tops - 1))
 
 
 @rule("ReduceLogSumExp", change=_STABLE)

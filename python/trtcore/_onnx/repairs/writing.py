@@ -136,8 +136,7 @@ class Expr:
         return result
 
     def widened(self) -> "Expr":
-        """In float32, unless it is float64."""
-        return self if self.dtype == T.DOUBLE else self.cast(T.FLOAT)
+        return self.cast(T.FLOAT)
 
     def floor_div(self, divisor: Any) -> "Expr":
         """For a positive divisor. ONNX's own division rounds towards zero."""
