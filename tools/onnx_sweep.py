@@ -66,7 +66,7 @@ def _difference(got: np.ndarray, want: np.ndarray, case: Any) -> str | None:
         floor = case.atol + rounding * np.abs(want[np.isfinite(want)]).max(initial=0)
         close = np.isclose(got, want, case.rtol, floor, equal_nan=True)
     else:
-        close = got == want
+        close = (got == want) | ((got != got) & (want != want))  # float8 has NaN too
     return None if close.all() else f"{np.count_nonzero(~close)} of {close.size} elements differ"
 
 

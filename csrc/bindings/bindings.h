@@ -5,12 +5,17 @@
 
 #include "common/dtype.h"
 #include "common/size.h"
+#include "common/weights.h"
 
 namespace trtcore::bindings {
 
 namespace py = pybind11;
 
+// A NumPy array that shares the elements.
+py::object bytes_of(const Weights& weights);
+
 void bind_compiler(py::module_& module);
+void bind_precision(py::module_& module);
 void bind_runtime(py::module_& module);
 void bind_drivers(py::module_& module);
 

@@ -46,13 +46,6 @@ void add_node(Graph& graph, const std::string& op, const py::dict& arguments, co
   graph.nodes.push_back(std::move(node));
 }
 
-py::object weights_of(const net::Layer& layer) {
-  if (!layer.weights) return py::none();
-  const py::capsule owner(new Weights(*layer.weights), [](void* weights) { delete static_cast<Weights*>(weights); });
-  return ByteArray(static_cast<py::ssize_t>(layer.weights->bytes()),
-                   static_cast<const std::uint8_t*>(layer.weights->data()), owner);
-}
-
 void bind_graph(py::module_& module) {
   py::class_<graph::Segment>(module, "Segment")
       .def_readonly("engine", &graph::Segment::engine)
@@ -91,7 +84,7 @@ void bind_network(py::module_& module) {
       .def_readonly("outputs", &net::Layer::outputs)
       .def_readonly("attributes", &net::Layer::attributes)
       .def_readonly("origin", &net::Layer::origin)
-      .def_property_readonly("weights", weights_of);
+      .def_property_readonly("weights", [](const net::Layer& layer) { return layer.weights ? bytes_of(*layer.weights) : py::none(); });
   py::class_<net::Network>(module, "Network")
       .def_readonly("tensors", &net::Network::tensors)
       .def_readonly("layers", &net::Network::layers)
@@ -101,6 +94,11 @@ void bind_network(py::module_& module) {
 }
 
 }  // namespace
+
+py::object bytes_of(const Weights& weights) {
+  const py::capsule owner(new Weights(weights), [](void* held) { delete static_cast<Weights*>(held); });
+  return ByteArray(static_cast<py::ssize_t>(weights.bytes()), static_cast<const std::uint8_t*>(weights.data()), owner);
+}
 
 void bind_compiler(py::module_& module) {
   bind_network(module);

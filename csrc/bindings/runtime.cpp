@@ -14,19 +14,19 @@ using runtime::Plan;
 using runtime::Signature;
 using ByteArray = py::array_t<std::uint8_t, py::array::c_style>;
 
-runtime::Bytes bytes_of(const ByteArray& array) {
+runtime::Bytes span_of(const ByteArray& array) {
   return std::as_bytes(std::span(array.data(), static_cast<std::size_t>(array.size())));
 }
 
 ByteArray pack_plan(const py::bytes& digest, const std::array<ByteArray, 4>& sections) {
-  const Plan plan{digest, bytes_of(sections[0]), bytes_of(sections[1]), bytes_of(sections[2]), bytes_of(sections[3])};
+  const Plan plan{digest, span_of(sections[0]), span_of(sections[1]), span_of(sections[2]), span_of(sections[3])};
   ByteArray packed(static_cast<py::ssize_t>(plan.size()));
   plan.write(std::as_writable_bytes(std::span(packed.mutable_data(), plan.size())));
   return packed;
 }
 
 py::tuple unpack_plan(const ByteArray& packed) {
-  const Plan plan = Plan::parse(bytes_of(packed));
+  const Plan plan = Plan::parse(span_of(packed));
   py::list sections;
   for (const runtime::Bytes section : {plan.about, plan.engine, plan.network, plan.weights}) {
     sections.append(ByteArray(std::ssize(section), reinterpret_cast<const std::uint8_t*>(section.data()), packed));
@@ -60,6 +60,13 @@ std::vector<SymbolValues> optimal(const Signature& signature) {
   return profiles;
 }
 
+auto symbols(const Signature& signature) {
+  std::vector<std::tuple<std::string, std::int64_t, std::int64_t, Ints>> listed;
+  listed.reserve(signature.symbols.size());
+  for (const auto& each : signature.symbols) listed.emplace_back(each.name, each.range.low, each.range.high, each.optimal);
+  return listed;
+}
+
 auto sources(const Signature& signature) {
   std::map<std::string, std::tuple<std::size_t, std::size_t, std::int64_t, std::int64_t>> by_symbol;
   for (const auto& source : signature.sources) {
@@ -86,6 +93,7 @@ void bind_runtime(py::module_& module) {
       .def_readonly("follows", &Signature::follows)
       .def_readonly("passed", &Signature::passed)
       .def_property_readonly("device", [](const Signature& signature) { return text(signature.device); })
+      .def_property_readonly("symbols", symbols)
       .def_property_readonly("sources", sources)
       .def_property_readonly("optimal", optimal)
       .def("check", check)

@@ -40,6 +40,14 @@ std::uint16_t to_bfloat16(float value) {
   return std::isnan(value) ? 0x7fc0 : shift_rounded(std::bit_cast<std::uint32_t>(value), 16);
 }
 
+// E4M3, for a value within its range.
+std::uint8_t to_float8(float value) {
+  const std::uint32_t sign = std::signbit(value) ? 0x80 : 0;
+  const float size = std::abs(value);
+  if (size < 0x1p-6F) return sign | static_cast<std::uint32_t>(std::nearbyint(size * 0x1p9F));
+  return sign | shift_rounded(std::bit_cast<std::uint32_t>(size * 0x1p-120F), 20);
+}
+
 template <class T>
 T read(const void* data, std::int64_t index) {
   T value;
@@ -104,11 +112,20 @@ void Weights::store(DType dtype, Scalar value, std::byte* place) {
       return write(place, to_float16(single));
     case DType::BFloat16:
       return write(place, to_bfloat16(single));
+    case DType::Float8E4M3:
+      return write(place, to_float8(single));
     case DType::Float32:
       return write(place, single);
     default:
       throw Unsupported("TensorRT has no ", dtype);
   }
+}
+
+bool Weights::is_finite() const {
+  for (std::int64_t i = 0; i < count_; ++i) {
+    if (!std::isfinite(at(i).real())) return false;
+  }
+  return true;
 }
 
 Weights Weights::to(DType dtype) const {

@@ -46,6 +46,8 @@ class Weights {
   const void* data() const { return data_.get(); }
   std::size_t bytes() const { return count_ * item_size(dtype_); }
   Scalar at(std::int64_t index) const;
+  // Whether no element is infinite or NaN.
+  bool is_finite() const;
   // The same values, rounded to another type.
   Weights to(DType dtype) const;
 

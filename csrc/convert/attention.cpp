@@ -2,6 +2,7 @@
 
 #include "convert/composed.h"
 #include "convert/families.h"
+#include "graph/precision.h"
 
 namespace trtcore::convert {
 namespace {
@@ -40,12 +41,19 @@ Tensor written_out(const Tensor& query, const Tensor& key, const Tensor& value, 
   return matmul(softmax(scores, scores.rank() - 1), widened(value));
 }
 
+// What the narrow type cannot hold still masks, and leaves room for the score that it is added to.
+Tensor narrowed_mask(const Tensor& mask, DType dtype) {
+  const Tensor floor = like(mask, dtype == DType::Float16 ? -0x1p15 : -0x1p126);
+  return cast(select((mask < floor) & !equal(mask, -kInfinity), floor, mask), dtype);
+}
+
 Tensor scaled_dot_product(Op& op) {
   require(op.real("dropout_p") == 0, "its dropout is random");
   Tensor query = op.tensor("query");
   Tensor key = op.tensor("key");
   Tensor value = op.tensor("value");
   Tensor mask = op.tensor("attn_mask");
+  if (op.flag(std::string(graph::kNarrowMask))) mask = narrowed_mask(mask, query.dtype);
   const bool grouped = op.flag("enable_gqa");
   const bool fused = fits_layer(query, key, value, grouped) && !(mask.present() && mask.dtype == DType::Float32);
   bool causal = op.flag("is_causal");

@@ -118,6 +118,12 @@ Tensor Op::operand(const std::string& name, DType dtype) {
   return convert_dtype(builder_.size(size(name)), dtype);
 }
 
+const Weights& Op::weights(const std::string& name) {
+  const auto& constant = graph_.values[as<ValueRef>(read(name), name).id].constant;
+  if (!constant) throw Unsupported("the argument '", name, "' must be a constant");
+  return *constant;
+}
+
 std::vector<Tensor> Op::tensors(const std::string& name) {
   std::vector<Tensor> result;
   for (const Argument& item : list(name)) {

@@ -54,6 +54,8 @@ class Op {
   Tensor tensor(const std::string& name);
   // A tensor, number or size, converted to `dtype`; absent if it is None.
   Tensor operand(const std::string& name, DType dtype);
+  // The elements of a constant that no tensor of a network can hold.
+  const Weights& weights(const std::string& name);
   // A list of tensors, in which None is an absent tensor.
   std::vector<Tensor> tensors(const std::string& name);
   // A number that is the same in every call; nothing for a tensor or a size that varies.

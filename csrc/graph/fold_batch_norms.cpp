@@ -72,6 +72,7 @@ bool fold(Graph& graph, Node& convolution, const Node& norm) {
     if (name == "bias") argument.value = ValueRef{graph.add({original.dtype, {original.shape[0]}, new_bias, {}})};
   }
   convolution.outputs = {norm.outputs[0]};
+  if (norm.treatment.narrow == DType::Float32) convolution.treatment.narrow = DType::Float32;
   return true;
 }
 

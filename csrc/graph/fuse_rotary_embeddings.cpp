@@ -9,12 +9,6 @@ namespace {
 
 constexpr int kNone = -1;
 
-int operand(const Node& node, std::string_view name) {
-  const Argument* argument = node.argument(name);
-  const auto* ref = argument != nullptr ? std::get_if<ValueRef>(&argument->value) : nullptr;
-  return ref != nullptr ? ref->id : kNone;
-}
-
 bool is_integer(const Node& node, std::string_view name, std::int64_t expected) {
   const auto* size = std::get_if<Size>(&node.argument(name)->value);
   return size != nullptr && *size == expected;
@@ -52,8 +46,8 @@ class Matcher {
 
   // The two tensors of a commutative operator, either way round.
   static std::vector<std::pair<int, int>> orders(const Node* node) {
-    if (node == nullptr || operand(*node, "self") == kNone || operand(*node, "other") == kNone) return {};
-    return {{operand(*node, "self"), operand(*node, "other")}, {operand(*node, "other"), operand(*node, "self")}};
+    if (node == nullptr || node->operand("self") == kNone || node->operand("other") == kNone) return {};
+    return {{node->operand("self"), node->operand("other")}, {node->operand("other"), node->operand("self")}};
   }
 
   bool on_last_axis(const Node& node) const {
@@ -72,7 +66,7 @@ class Matcher {
   // Whether the value is the first or the second half of the last axis of x.
   bool is_half_of(int value, int x, int which) const {
     const Node* node = producer(value);
-    if (node == nullptr || operand(*node, "self") != x || shape(value).empty()) return false;
+    if (node == nullptr || node->operand("self") != x || shape(value).empty()) return false;
     const Size& length = shape(value).back();
     if (length * 2 != shape(x).back()) return false;
     if (node->op == "aten.split_with_sizes") return node->outputs.size() == 2 && node->outputs[which] == value;
@@ -92,7 +86,7 @@ class Matcher {
   bool turns(int turned, int x) const {
     const auto parts = joined(turned);
     const Node* negation = parts ? producer(parts->first, "aten.neg") : nullptr;
-    return parts && negation != nullptr && is_half_of(operand(*negation, "self"), x, 1) &&
+    return parts && negation != nullptr && is_half_of(negation->operand("self"), x, 1) &&
            is_half_of(parts->second, x, 0);
   }
 

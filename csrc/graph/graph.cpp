@@ -22,6 +22,12 @@ const Argument* Node::argument(std::string_view name) const {
   return nullptr;
 }
 
+int Node::operand(std::string_view name) const {
+  const Argument* found = argument(name);
+  const auto* ref = found != nullptr ? std::get_if<ValueRef>(&found->value) : nullptr;
+  return ref != nullptr ? ref->id : -1;
+}
+
 std::vector<int> Node::inputs() const {
   std::vector<int> ids;
   for (const auto& [name, argument] : arguments) collect(argument, ids);

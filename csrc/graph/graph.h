@@ -30,6 +30,19 @@ struct Argument {
   std::variant<std::monostate, bool, Size, double, std::string, DType, ValueRef, List> value;
 };
 
+// How a node computes under lower precision.
+struct Treatment {
+  // What its float32 operands and results become.
+  DType narrow = DType::Float32;
+  // The type in which the argument `weight` is stored, with a scale for each index of `weight_axis`.
+  DType quantized = DType::Other;
+  std::string weight;
+  int weight_axis = 0;
+  // The argument that is rounded to float8, if one is.
+  std::string activation;
+  double activation_peak = 0;
+};
+
 // One call of an operator, with every argument of its schema.
 struct Node {
   // Such as "aten.add.Tensor", or "aten.relu" for the default overload.
@@ -42,9 +55,12 @@ struct Node {
   std::string pinned;
   // Whether its place among other such nodes matters, as for random numbers.
   bool ordered = false;
+  Treatment treatment{};
 
   // The named argument, or null.
   const Argument* argument(std::string_view name) const;
+  // The value that the named argument is, or -1.
+  int operand(std::string_view name) const;
   // Every value that the arguments mention, once each.
   std::vector<int> inputs() const;
 };

@@ -29,9 +29,7 @@ Tensor Builder::constant(const Weights& weights, const Ints& shape) {
   const DType dtype = weights.dtype();
   require(dtype != DType::UInt8 && dtype != DType::Int8, "TensorRT has no ", dtype, " constants");
   require(volume(to_shape(shape)) == weights.count(), weights.count(), " values cannot fill ", to_shape(shape));
-  Tensor tensor = add("constant", {}, {{"shape", shape}}, {dtype, to_shape(shape)});
-  network_.layers.back().weights = weights;
-  return tensor;
+  return add_holding(weights, "constant", {}, {{"shape", shape}}, {dtype, to_shape(shape)});
 }
 
 Tensor Builder::scalar(DType dtype, Scalar value) { return constant(Weights::of(dtype, std::vector{value}), {}); }
@@ -90,6 +88,13 @@ Tensor Builder::add(std::string kind, const std::vector<Tensor>& inputs, Attribu
   return add_many(std::move(kind), inputs, std::move(attributes), {std::move(output)}).front();
 }
 
+Tensor Builder::add_holding(const Weights& weights, std::string kind, const std::vector<Tensor>& inputs,
+                            Attributes attributes, TensorType output) {
+  Tensor tensor = add(std::move(kind), inputs, std::move(attributes), std::move(output));
+  network_.layers.back().weights = weights;
+  return tensor;
+}
+
 std::vector<Tensor> Builder::add_many(std::string kind, const std::vector<Tensor>& inputs, Attributes attributes,
                                       const std::vector<TensorType>& outputs) {
   require(has_layer(kind), limits_.tensorrt, " has no ", kind, " layer");
@@ -112,7 +117,7 @@ const Layer* Builder::producer(const Tensor& tensor) const {
 
 std::optional<Weights> Builder::weights(const Tensor& tensor) const {
   const Layer* layer = producer(tensor);
-  return layer != nullptr ? layer->weights : std::nullopt;
+  return layer != nullptr && layer->kind == "constant" ? layer->weights : std::nullopt;
 }
 
 std::set<int> Builder::sources_of(const std::vector<Tensor>& results, bool through_shapes) const {

@@ -88,6 +88,9 @@ class Builder {
 
   // Appends a layer with one output.
   Tensor add(std::string kind, const std::vector<Tensor>& inputs, Attributes attributes, TensorType output);
+  // Appends a layer with one output and weights of its own.
+  Tensor add_holding(const Weights& weights, std::string kind, const std::vector<Tensor>& inputs, Attributes attributes,
+                     TensorType output);
   // Appends a layer with any number of outputs.
   std::vector<Tensor> add_many(std::string kind, const std::vector<Tensor>& inputs, Attributes attributes,
                                const std::vector<TensorType>& outputs);

@@ -1,9 +1,10 @@
-"""Compiles PyTorch models into TensorRT engines that are called like the original."""
+"""Compiles PyTorch and ONNX models into TensorRT engines that are called like the original."""
 
 import torch as _torch  # noqa: F401  (loads the libraries that the C++ core links)
 
-from trtcore._api import compile, explain
+from trtcore._api import compile, diagnose, explain
 from trtcore._capture.decompositions import decomposition
+from trtcore._diagnosis.bisection import Diagnosis
 from trtcore._errors import AccuracyError, BuildError, Error, InputError, LoadError, UnsupportedError
 from trtcore._files.saving import load, save, save_engine
 from trtcore._input import Input
@@ -16,6 +17,7 @@ __all__ = [
     "AccuracyError",
     "BuildError",
     "CompiledModule",
+    "Diagnosis",
     "Error",
     "Input",
     "InputError",
@@ -24,6 +26,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "decomposition",
+    "diagnose",
     "explain",
     "load",
     "save",

@@ -1,5 +1,6 @@
 """Decides whether a result is as near to the original model's as rounding allows."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable
 
@@ -10,23 +11,32 @@ from trtcore._errors import AccuracyError
 # For the coarsest float type in a graph: the relative L2 error that always passes, and one rounding.
 # float32 allows for TF32, which rounds as float16 does.
 _PRECISIONS = {torch.bfloat16: (8e-2, 2**-8), torch.float16: (2e-2, 2**-11), torch.float32: (5e-3, 2**-11)}
+_QUANTIZED = {"int8_weights": (5e-2, 2**-8), "fp8": (1.5e-1, 2**-5)}
 # How many times larger than the effect of rounding noise an error may be.
 _MARGIN = 2
 
 
+@dataclasses.dataclass(frozen=True)
 class Bounds:
-    """For a graph that holds these dtypes."""
+    """With `strict`, noise excuses no float result: where it matters, more precision is to be had."""
 
-    def __init__(self, dtypes: Iterable[torch.dtype]) -> None:
+    tolerance: float
+    rounding: float
+    strict: bool = False
+
+    @classmethod
+    def of(cls, dtypes: Iterable[torch.dtype | None], quantize: str | None = None) -> "Bounds":
+        """For a graph that holds these dtypes."""
         present = {*dtypes, torch.float32}
-        self.tolerance, self.rounding = next(each for dtype, each in _PRECISIONS.items() if dtype in present)
+        floats = next(each for dtype, each in _PRECISIONS.items() if dtype in present)
+        return cls(*map(max, zip(floats, _QUANTIZED.get(quantize or "", floats), strict=True)))
 
     def objection(self, got: torch.Tensor, want: torch.Tensor, noise: Callable[[], Iterable[float]]) -> str | None:
         """How the result differs, if by too much. `noise` gives the errors that rounding alone brings about."""
-        error = error_of(got, want)
-        if error <= (self.tolerance if want.is_floating_point() or want.is_complex() else 0):
+        error, is_float = error_of(got, want), want.is_floating_point() or want.is_complex()
+        if error <= (self.tolerance if is_float else 0):
             return None
-        if any(error <= _MARGIN * each for each in noise()):
+        if not (self.strict and is_float) and any(error <= _MARGIN * each for each in noise()):
             return None
         return _describe(got, want, error, self.tolerance)
 

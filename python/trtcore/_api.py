@@ -1,4 +1,4 @@
-"""`compile` and `explain`."""
+"""`compile`, `explain` and `diagnose`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +8,12 @@ import torch
 from trtcore._capture.export import CaptureError
 from trtcore._capture.model import Subject
 from trtcore._compilation import Compilation
-from trtcore._errors import InputError, restoring
+from trtcore._diagnosis.bisection import Diagnosis
+from trtcore._errors import InputError, UnsupportedError, restoring
 from trtcore._module import CompiledModule
 from trtcore._onnx import is_onnx, require_onnx
 from trtcore._options import Options
-from trtcore._partial.module import compile_in_parts
+from trtcore._partial.module import PartialModule, compile_in_parts
 from trtcore._partial.state import Snapshot
 from trtcore._progress import Step, progress
 from trtcore._report import Report
@@ -52,6 +53,23 @@ def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
         except CaptureError as refusal:
             before.restore_objects()
             return compile_in_parts(subject, settings, step, refusal, explaining=True).report
+
+
+def diagnose(
+    fast: CompiledModule, model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None
+) -> Diagnosis | None:
+    """Finds the first operator at which `fast` parts from the model on these tensors. None if the two agree."""
+    if not isinstance(fast, CompiledModule):
+        raise InputError(
+            f"diagnose(fast, model, inputs) takes the result of trtcore.compile, not {type(fast).__name__}"
+        )
+    if isinstance(fast, PartialModule):
+        raise UnsupportedError("this module was compiled in parts; compile and diagnose the submodules in its report")
+    with restoring(), progress(True) as step, torch.inference_mode(False):
+        options = Options.behind(fast.report, fast.device)
+        if is_onnx(model):
+            return _onnx_compilation(model, inputs, kwargs, options, step).diagnosis(fast)
+        return Compilation(Subject.of(model, inputs, kwargs), options, step).diagnosis(fast)
 
 
 def _subject(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Subject:

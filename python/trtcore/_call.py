@@ -67,6 +67,10 @@ class CallForm:
                 form._add_default(parameter.name, parameter.default)
         return form, leaves
 
+    @classmethod
+    def of_tensors(cls, names: list[str]) -> "CallForm":
+        return cls(names, None, dict.fromkeys(names, Leaf()), set(), names, len(names))
+
     def identifiers(self) -> dict[str, str]:
         """A Python name for each positional argument. An ONNX input may be named like "input:0"."""
         names: dict[str, str] = {}

@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -35,9 +36,13 @@ class BuildError(Error):
 
 
 class AccuracyError(Error):
-    """The compiled module disagrees with the original."""
+    """The compiled module disagrees with the original. `diagnosis` says where, if that was found."""
 
     __module__ = "trtcore"
+
+    diagnosis: Any = None
+    # The flat tensors of the call that failed.
+    inputs: Any = None
 
 
 class LoadError(Error):

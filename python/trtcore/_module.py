@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trtcore._call import CallForm
-from trtcore._errors import InputError, restored, restoring, warn
+from trtcore._errors import InputError, UnsupportedError, restored, restoring, warn
 from trtcore._files.graphs import Tensors, decode_graph, encode_graph
 from trtcore._options import Placement
 from trtcore._report import Report
@@ -20,10 +20,8 @@ from trtcore._runtime.signature import moved, parsed
 from trtcore._structure import Leaf, rebuild
 from trtcore._torchscript.module import scriptable, traced_call
 
-# Compiles the model for input shapes that no program covers yet.
-Recapture = Callable[[Sequence[torch.Tensor]], Program]
-
-_recapturing = threading.Lock()
+# Held while programs are added or replaced.
+_changing = threading.Lock()
 _is_tracing, _is_compiling = torch._C._is_tracing, torch.compiler.is_compiling
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
@@ -76,6 +74,8 @@ class CompiledModule(torch.nn.Module):
     device: torch.device
     _home: torch.Tensor
     _only: Program | None
+    # What compiles more programs without the model. Files do not keep it.
+    _recipe: Any = None
 
     def __init__(
         self,
@@ -84,14 +84,12 @@ class CompiledModule(torch.nn.Module):
         programs: Sequence[Program],
         report: Report,
         attributes: Mapping[str, Any],
-        recapture: Recapture | None = None,
     ) -> None:
         super().__init__()
         self.report = report
         self._form = form
         # The signature of the whole stated range, of which each program covers a part.
         self._entry = entry
-        self._recapture = recapture
         for name, value in attributes.items():
             setattr(self, name, value)
         # In a file that PyTorch wrote, `map_location` moves this byte, and the engines follow it.
@@ -102,7 +100,16 @@ class CompiledModule(torch.nn.Module):
     def _install(self, programs: Sequence[Program]) -> None:
         self._programs: Any = torch.nn.ModuleList(programs).eval()
         # Kept out of nn.Module's tables, whose lookup is slow.
-        self.__dict__["_only"] = programs[0] if len(programs) == 1 and self._recapture is None else None
+        self.__dict__["_only"] = programs[0] if len(programs) == 1 and not self._captures_late else None
+
+    @property
+    def _captures_late(self) -> bool:
+        return self._recipe is not None and self._recipe.subject is not None
+
+    def _take_over(self, other: "CompiledModule", recipe: Any) -> None:
+        """A call picks its program once, so it runs wholly on the old ones or wholly on the new."""
+        self._recipe, self.report = recipe, other.report
+        self._install(list(other._programs))
 
     @functools.cached_property
     def _signed_forward(self) -> Callable[..., Any]:
@@ -122,14 +129,14 @@ class CompiledModule(torch.nn.Module):
         parsed(self._entry).check(described)
         if (program := self._covering(described)) is not None:
             return program
-        if self._recapture is None:
+        if not self._captures_late:
             raise InputError(
                 f"the model was not captured for the shapes {[shape for _, shape in described]}, although "
                 "they are within its range. Use other sizes, or compile again with these as opt_shape."
             )
-        with _recapturing:
+        with _changing:
             if (program := self._covering(described)) is None:
-                program = self._recapture(tensors)
+                program = self._recipe.recapture(tensors, self.report)
                 self._programs.append(program)
             return program
 
@@ -142,9 +149,23 @@ class CompiledModule(torch.nn.Module):
             program.warm_up()
         return self
 
+    def update_weights(self, state_dict: Mapping[str, torch.Tensor]) -> "CompiledModule":
+        """Takes new values for all or some entries of the model's `state_dict`. Other threads may call meanwhile.
+
+        After an error the module is as it was. docs/weights.md has the rules.
+        """
+        if self._recipe is None:
+            raise UnsupportedError(
+                "update_weights needs the captured graph of a whole PyTorch model, which a module lacks if it was "
+                "loaded, unpickled, compiled in parts or made from ONNX. Compile the model with its new weights."
+            )
+        with _changing, restoring(), torch.inference_mode(False), torch.no_grad():
+            self._take_over(*self._recipe.updated(state_dict))
+        return self
+
     def _shipped_programs(self, participle: str) -> list[Program]:
         """What every way of saving takes from the module."""
-        if self._recapture is not None:
+        if self._captures_late:
             warn(
                 f"this module captures some sizes of its range when they are first used, which the {participle} one "
                 "cannot. Call it with every size that you need beforehand."
@@ -155,7 +176,7 @@ class CompiledModule(torch.nn.Module):
         return scriptable(self._form, self._entry, self._shipped_programs("scripted"), self._home)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._state(self._shipped_programs("pickled")) | {"_recapture": None}
+        return self._state(self._shipped_programs("pickled")) | {"_recipe": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
         state = self._state(list(self._programs))

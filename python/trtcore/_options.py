@@ -4,18 +4,26 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from trtcore._dtypes import torch_dtype
 from trtcore._errors import BuildError, InputError
+from trtcore._report import Report
 
 _EXECUTORS = ("auto", "tensorrt", "reference")
+# The type that each value of `quantize` stores.
+QUANTIZED_TYPES = {"int8_weights": "int8", "fp8": "float8_e4m3fn"}
 
 
 @dataclasses.dataclass
 class Options:
+    precision: torch.dtype | None = None
+    keep_fp32: Sequence[Any] = ()
+    quantize: str | None = None
+    calibration: Any = None
     run_in_torch: Sequence[Any] = ()
     fallback: bool = True
     verify: bool = True
@@ -39,12 +47,18 @@ class Options:
             raise TypeError(f"'{name}' is not an option. {hint} The model's own keywords go in kwargs={{...}}.")
         return cls(**given)
 
+    @classmethod
+    def behind(cls, report: Report, device: torch.device) -> "Options":
+        """Those that a compiled module shows."""
+        precision = torch_dtype(report.precision) if report.precision else None
+        return cls(precision=precision, quantize=report.quantize, executor=report.executor, device=device)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.type is bool and getattr(self, field.name) not in (True, False):
                 raise InputError(f"{field.name} must be True or False, not {getattr(self, field.name)!r}")
-        several = isinstance(self.run_in_torch, list | tuple | set | frozenset)
-        self.run_in_torch = tuple(self.run_in_torch) if several else (self.run_in_torch,)
+        self.run_in_torch, self.keep_fp32 = _several(self.run_in_torch), _several(self.keep_fp32)
+        self._check_precision()
         if self.optimization_level not in (None, *range(6)):
             raise InputError(f"optimization_level must be from 0 to 5, not {self.optimization_level!r}")
         if self.workspace_bytes is not None and not (
@@ -52,6 +66,36 @@ class Options:
         ):
             raise InputError(f"workspace_bytes must be a whole number of bytes, not {self.workspace_bytes!r}")
         self.target = _capabilities(self.target)
+
+    def _check_precision(self) -> None:
+        if self.precision not in (None, torch.float32, torch.float16, torch.bfloat16):
+            raise InputError(f"precision must be torch.float16, torch.bfloat16 or None, not {self.precision!r}")
+        self.precision = None if self.precision == torch.float32 else self.precision
+        if self.quantize not in (None, *QUANTIZED_TYPES):
+            raise InputError(f"quantize must be 'int8_weights', 'fp8' or None, not {self.quantize!r}")
+        if self.calibration is None:
+            return
+        if isinstance(self.calibration, torch.Tensor | Mapping | str) or not isinstance(self.calibration, Iterable):
+            kind = type(self.calibration).__name__
+            raise InputError(f"calibration must be an iterable of inputs, such as [x] or [(x, y)], not one {kind}")
+        if not self.lowers:
+            raise InputError("calibration has no effect without precision or quantize")
+        self.calibration = list(self.calibration)
+        if not self.calibration:
+            raise InputError("calibration is empty")
+
+    def exact(self) -> "Options":
+        """In the model's own precision."""
+        return dataclasses.replace(self, precision=None, quantize=None, calibration=None)
+
+    @property
+    def lowers(self) -> bool:
+        """Whether engines may be less precise than the model."""
+        return bool(self.precision or self.quantize)
+
+
+def _several(entries: Any) -> tuple[Any, ...]:
+    return tuple(entries) if isinstance(entries, list | tuple | set | frozenset) else (entries,)
 
 
 def _capabilities(target: Any) -> tuple[int, ...]:

@@ -29,3 +29,27 @@ def progress(wanted: bool) -> Iterator[Step]:
             display.update(task, description=description, refresh=True)
 
         yield step
+
+
+@contextlib.contextmanager
+def _at_level(level: int, loggers: list[logging.Logger]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for logger in loggers:
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(level)
+        yield
+
+
+def silenced(*names: str) -> contextlib.AbstractContextManager[None]:
+    return _at_level(logging.CRITICAL, [logging.getLogger(name) for name in names])
+
+
+@contextlib.contextmanager
+def verbose(wanted: bool) -> Iterator[None]:
+    """Prints the whole log to stderr."""
+    with contextlib.ExitStack() as undo:
+        if wanted:
+            log.addHandler(handler := logging.StreamHandler())
+            undo.callback(log.removeHandler, handler)
+            undo.enter_context(_at_level(logging.DEBUG, [log]))
+        yield

@@ -2,10 +2,23 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trtcore._files.atomic import replacing
+from trtcore._page import fragment, page
 
 _MOST_LISTED = 20
+
+
+class Place(NamedTuple):
+    """Where in the user's model an operator is. It is the same in every capture."""
+
+    op: str
+    module: str
+    source: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +47,23 @@ class Fallback:
 
 
 @dataclasses.dataclass(frozen=True)
+class Pin(Fallback):
+    """An operator that `precision` and `quantize` leave as it is."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """`count` alike operators in the engine with that index. `dtype` is what they compute in."""
+
+    op: str
+    module: str
+    source: str
+    engine: int
+    dtype: str
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Repair:
     """An ONNX node that was rewritten for TensorRT's parser."""
 
@@ -54,11 +84,27 @@ class Report:
     fallbacks: list[Fallback] = dataclasses.field(default_factory=list)
     repairs: list[Repair] = dataclasses.field(default_factory=list)
     fallback_runtime: str = "PyTorch"
+    precision: str | None = None
+    quantize: str | None = None
+    pins: list[Pin] = dataclasses.field(default_factory=list)
+    operations: list[Operation] = dataclasses.field(default_factory=list)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained HTML page."""
+        with replacing(path) as file:
+            file.write(page(self).encode(errors="backslashreplace"))
+
+    def _repr_html_(self) -> str:
+        return fragment(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, as for JSON."""
+        return dataclasses.asdict(self)
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Report":
-        """The inverse of `dataclasses.asdict`."""
-        kinds = {"engines": EngineInfo, "fallbacks": Fallback, "repairs": Repair}
+        """The inverse of `to_dict`."""
+        kinds = {"engines": EngineInfo, "fallbacks": Fallback, "repairs": Repair, "pins": Pin, "operations": Operation}
         lists = {name: [kind(**each) for each in fields.get(name, ())] for name, kind in kinds.items()}
         return cls(**{**fields, **lists})
 
@@ -66,6 +112,7 @@ class Report:
         lines = [
             f"{_count(len(self.engines), 'engine')}, {_count(len(self.fallbacks), 'fallback')}; "
             f"builder: {self.builder}; executor: {self.executor}"
+            + "".join(f"; {name}: {value}" for name in ("precision", "quantize") if (value := getattr(self, name)))
         ]
         engines = [
             (
@@ -79,14 +126,7 @@ class Report:
             for index, engine in enumerate(self.engines)
         ]
         lines += _table(("engine", "ops", "layers", "size", "inputs", "outputs"), engines)
-        alike = collections.defaultdict(list)
-        for fallback in self.fallbacks:
-            alike[fallback.op, fallback.source, fallback.reason].append(fallback.module)
-        fallbacks = [
-            (op, str(len(modules)), modules[0] or "-", source or "-", reason)
-            for (op, source, reason), modules in alike.items()
-        ]
-        lines += _table((f"in {self.fallback_runtime}", "count", "module", "source", "reason"), fallbacks)
+        lines += _reasons(f"in {self.fallback_runtime}", self.fallbacks) + _reasons("pinned", self.pins)
         repaired = collections.defaultdict(list)
         for repair in self.repairs:
             repaired[repair.op, repair.change].append(repair.node)
@@ -102,6 +142,22 @@ def listing(fallbacks: Sequence[Fallback], most: int | None = _MOST_LISTED) -> s
 
 def describe_place(op: str, module: str, source: str) -> str:
     return op + (f" in '{module}'" if module else "") + (f" at {source}" if source else "")
+
+
+def operations(places: Iterable[tuple[Place, str]], engine: int) -> list[Operation]:
+    """From the place and the dtype of each operator in an engine."""
+    return [Operation(*place, engine, dtype, count) for (place, dtype), count in collections.Counter(places).items()]
+
+
+def _reasons(title: str, entries: Sequence[Fallback]) -> list[str]:
+    alike = collections.defaultdict(list)
+    for entry in entries:
+        alike[entry.op, entry.source, re.sub(r"(?<=reaches )\S+|(?<=below )\S+", "", entry.reason)].append(entry)
+    rows = [
+        (each[0].op, str(len(each)), each[0].module or "-", each[0].source or "-", each[0].reason)
+        for each in alike.values()
+    ]
+    return _table((title, "count", "module", "source", "reason"), rows)
 
 
 def _count(number: int, noun: str) -> str:

@@ -44,6 +44,11 @@ class Container:
 Structure = Leaf | Constant | Container
 
 
+def named_results(names: list[str]) -> Structure:
+    """One tensor alone, or several in a dict."""
+    return Leaf() if len(names) == 1 else Container("mapping", dict, dict.fromkeys(names, Leaf()))
+
+
 def _open(value: Any) -> tuple[str, Mapping[Any, Any]] | None:
     if isinstance(value, tuple | list):
         return "sequence", dict(enumerate(value))

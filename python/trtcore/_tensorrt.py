@@ -20,6 +20,7 @@ _DTYPES = {
     "float16": "HALF",
     "bfloat16": "BF16",
     "float32": "FLOAT",
+    "float8_e4m3fn": "FP8",
 }
 # Layers that some releases lack, with the method that adds each.
 _LATER_LAYERS = {
@@ -28,6 +29,8 @@ _LATER_LAYERS = {
     "rotary_embedding": "add_rotary_embedding",
 }
 _FIRST_WITH_BFLOAT16 = 80
+# The first compute capability with each type that some lack.
+FIRST_WITH = {"bfloat16": _FIRST_WITH_BFLOAT16, "float8_e4m3fn": 89}
 INSTALL_HINT = (
     "pip install 'tensorrt-rtx>=1.6.1,<1.7' for RTX GPUs (Turing or later), or 'tensorrt>=10.3' for data-centre "
     "GPUs and Jetson"
@@ -56,6 +59,9 @@ class TensorRT:
 
     def dtype(self, name: str) -> Any:
         return getattr(self.api.DataType, _DTYPES[name])
+
+    def dtype_name(self, dtype: Any) -> str | None:
+        return next((name for name, member in _DTYPES.items() if member == dtype.name), None)
 
     def limits(self, target: Sequence[int]) -> Any:
         """What this release lacks when it builds for these compute capabilities."""

@@ -1,7 +1,7 @@
 """Compares a compiled module with the original model."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trtcore._accuracy import Bounds, error_of, require_dtype
 from trtcore._capture.export import Capture
-from trtcore._capture.model import Subject
 from trtcore._capture.nodes import is_random
-from trtcore._capture.space import Point
+from trtcore._capture.running import Graph
 from trtcore._errors import AccuracyError
 from trtcore._module import CompiledModule
 from trtcore._runtime.program import preserving
@@ -20,35 +19,37 @@ from trtcore._structure import describe
 
 _NOISY_RUNS = 16
 
+# Calls the model on the flat tensors of a call.
+Original = Callable[[list[torch.Tensor]], Any]
+
 
 def verify(
-    fast: CompiledModule, subject: Subject, capture: Capture, point: Point, state: Sequence[torch.Tensor]
+    fast: CompiledModule, graph: Graph, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds
 ) -> None:
     """Raises AccuracyError if the two disagree by more than rounding explains. Neither is left changed."""
+    capture = graph.capture
     changed = [capture.held[node][1] for node in capture.mutated if node in capture.held]
-    gpus = list({each.index for each in (subject.device, fast.device) if each.type == "cuda"})
+    state = [buffer for name, buffer in fast.named_buffers() if ".state_" in name]
+    gpus = list({each.index for each in (graph.device, fast.device) if each.type == "cuda"})
     with torch.no_grad(), torch.random.fork_rng(gpus), preserving([*changed, *state]):
         with preserving(changed):
-            tensors = subject.space.examples(point, subject.device)
-            expected = _outcomes(capture, tensors, subject.flat.call_eagerly(tensors))
-        tensors = subject.space.examples(point, fast.device)
-        args, kwargs = subject.flat.form.unflatten(tensors)
-        actual = _outcomes(capture, tensors, fast(*args, **kwargs))
+            given = [each.to(graph.device, copy=True) for each in tensors]
+            expected = _outcomes(capture, given, original(given))
+        given = [each.to(fast.device, copy=True) for each in tensors]
+        args, kwargs = fast._form.unflatten(given)
+        actual = _outcomes(capture, given, fast(*args, **kwargs))
 
         shapes = [tuple(tensor.shape) for tensor in tensors]
         if list(actual) != list(expected):
             raise AccuracyError(
                 f"for shapes {shapes} the model returns {list(expected)}, but its capture {list(actual)}"
             )
-        bounds, unspecified = Bounds(_dtypes(capture)), _unspecified_nodes(capture)
+        unspecified = unspecified_nodes(capture)
         for (name, want), node in zip(expected.items(), _outcome_nodes(capture), strict=False):
             require_dtype(name, actual[name], want)
-            noise = functools.partial(_noise, capture, node, subject, point, bounds)
+            noise = functools.partial(_noise, graph, node, tensors, bounds)
             if node not in unspecified and (objection := bounds.objection(actual[name], want, noise)):
-                raise AccuracyError(
-                    f"for input shapes {shapes}, {name} differs from the model's: {objection}. Keep the modules at "
-                    "fault out of the engine with run_in_torch, or pass verify=False to accept it."
-                )
+                raise AccuracyError(f"for input shapes {shapes}, {name} differs from the model's: {objection}")
 
 
 def _outcomes(capture: Capture, tensors: Sequence[torch.Tensor], returned: Any) -> dict[str, torch.Tensor]:
@@ -70,12 +71,12 @@ def _outcome_nodes(capture: Capture) -> list[Node]:
     return [new_values[node] for node in capture.inputs if node in new_values] + tensors
 
 
-def _dtypes(capture: Capture) -> set[torch.dtype]:
+def dtypes_in(capture: Capture) -> set[torch.dtype]:
     values = tree_leaves([node.meta.get("val") for node in capture.module.graph.nodes])
     return {value.dtype for value in values if isinstance(value, torch.Tensor)}
 
 
-def _unspecified_nodes(capture: Capture) -> set[Node]:
+def unspecified_nodes(capture: Capture) -> set[Node]:
     """Those whose values depend on random numbers, or on how a top-k or an unstable sort of integers breaks ties."""
     nodes: set[Node] = set()
     for node in capture.module.graph.nodes:
@@ -90,28 +91,17 @@ def _is_tie_order(node: Any) -> bool:
     return ranks and node.args[1:] == (1,) and not source.meta["val"][0].is_floating_point()  # type: ignore[union-attr]
 
 
-class _Noisy(torch.fx.Interpreter):
-    """Runs the captured graph with every float tensor disturbed as if by a few roundings."""
-
-    def __init__(self, module: torch.fx.GraphModule, bounds: Bounds) -> None:
-        super().__init__(module, garbage_collect_values=True)
-        self._bounds = bounds
-
-    def run_node(self, node: Node) -> Any:
-        result = super().run_node(node)
-        moves_only = getattr(node.target, "is_view", False) or node.op == "output"
-        return result if moves_only else tree_map_only(torch.Tensor, self._bounds.disturbed, result)
-
-
-def _noise(capture: Capture, node: Node, subject: Subject, point: Point, bounds: Bounds) -> Iterator[float]:
+def _noise(graph: Graph, node: Node, tensors: Sequence[torch.Tensor], bounds: Bounds) -> Iterator[float]:
     """What rounding alone can do to a result: near-ties flip, and cancellation amplifies."""
-    graph = capture.module.graph
-    position = capture.outputs.index(node)
-    given = dict(zip(capture.inputs, subject.space.examples(point, subject.device), strict=True))
-    arguments = [given[each] if each in given else capture.held[each][1] for each in graph.find_nodes(op="placeholder")]
+
+    def disturbed(each: Node, result: Any) -> Any:
+        return (
+            result if getattr(each.target, "is_view", False) else tree_map_only(torch.Tensor, bounds.disturbed, result)
+        )
+
+    position = graph.capture.outputs.index(node)
     # Noise is measured from the capture's own result, so that a fault in the capture does not excuse itself.
-    quiet = torch.fx.Interpreter(capture.module).run(*arguments, enable_io_processing=False)[position].cpu()
+    quiet = graph.run(tensors)[position].cpu()
     for seed in range(_NOISY_RUNS):
         torch.manual_seed(seed)
-        noisy = _Noisy(capture.module, bounds).run(*arguments, enable_io_processing=False)[position]
-        yield error_of(noisy.cpu(), quiet)
+        yield error_of(graph.run(tensors, disturbed)[position].cpu(), quiet)

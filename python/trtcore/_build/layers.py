@@ -66,6 +66,15 @@ class Replay:
         self._constants[layer.get_output(0)] = values
         return layer
 
+    def dequantized_constant(self, scale: Any, *, shape: list[int], axis: int, stored: str, weights: str) -> Any:
+        data = self._network.weights[weights]
+        elements = self._net.add_constant(shape, self._api.Weights(self._tensorrt.dtype(stored), data.ctypes.data, data.size))
+        return _set(self._net.add_dequantize(elements.get_output(0), scale, self._dtype), axis=axis)
+
+    def round_to_float8(self, x: Any, scale: Any) -> Any:
+        rounded = self._net.add_quantize(x, scale, self._tensorrt.dtype("float8_e4m3fn"))
+        return self._net.add_dequantize(rounded.get_output(0), scale, self._dtype)
+
     def identity(self, x: Any) -> Any:
         return self._net.add_identity(x)
 

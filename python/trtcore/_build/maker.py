@@ -1,5 +1,7 @@
 """Makes plans as the options of one compile ask."""
 
+import copy
+import itertools
 from typing import Any
 
 import torch
@@ -7,10 +9,11 @@ import torch
 from trtcore import _tensorrt
 from trtcore._build.engine import BuildSettings
 from trtcore._build.plan import Plan, make_plan
-from trtcore._errors import warn
+from trtcore._dtypes import dtype_name
+from trtcore._errors import UnsupportedError, warn
 from trtcore._files.cache import Cache
 from trtcore._network import Network, OnnxNetwork
-from trtcore._options import Options, Placement, place
+from trtcore._options import QUANTIZED_TYPES, Options, Placement, place
 from trtcore._report import Report
 
 
@@ -27,13 +30,43 @@ class Maker:
             options.workspace_bytes,
         )
         self.cache = Cache.of(options.cache)
+        self._require_types(options)
+        self._precision = options.precision and dtype_name(options.precision)
+        self._quantize = options.quantize
+
+    def _require_types(self, options: Options) -> None:
+        targets = {f"the target SM{each}": each for each in options.target}
+        if self.placement.executor == "tensorrt":
+            major, minor = torch.cuda.get_device_capability(self.placement.device)
+            targets[torch.cuda.get_device_name(self.placement.device)] = 10 * major + minor
+        wanted = {
+            f"precision={options.precision}": options.precision and dtype_name(options.precision),
+            f"quantize={options.quantize!r}": QUANTIZED_TYPES.get(options.quantize or ""),
+        }
+        for (option, dtype), (name, capability) in itertools.product(wanted.items(), targets.items()):
+            if capability < (first := _tensorrt.FIRST_WITH.get(dtype or "", 0)):
+                raise UnsupportedError(
+                    f"{option} needs compute capability {first / 10} or later, and {name} has {capability / 10}. "
+                    "Every GPU takes precision=torch.float16 and quantize='int8_weights'."
+                )
 
     @property
     def limits(self) -> Any:
         return self.tensorrt.limits(self.settings.target)
 
+    def uncached(self) -> "Maker":
+        """For engines that are unlikely to be wanted again."""
+        maker = copy.copy(self)
+        maker.cache = Cache.of(False)
+        return maker
+
+    def on_reference_executor(self) -> "Maker":
+        maker = self.uncached()
+        maker.placement = Placement(self.placement.device, "reference")
+        return maker
+
     def new_report(self) -> Report:
-        return Report(self.placement.executor, self.tensorrt.name)
+        return Report(self.placement.executor, self.tensorrt.name, precision=self._precision, quantize=self._quantize)
 
     def plan(self, network: Network | OnnxNetwork) -> Plan:
         return make_plan(self.tensorrt, network, self.settings, self.placement.device, self.cache)

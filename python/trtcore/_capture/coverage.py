@@ -7,22 +7,19 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 
 from trtcore import _C
 from trtcore._capture.export import Capture, CaptureError
 from trtcore._capture.merging import merged
 from trtcore._capture.space import Point, ShapeSpace
 from trtcore._errors import warn
-from trtcore._options import Placement
-from trtcore._runtime.signature import Signature, Symbol, solve
+from trtcore._runtime.signature import ANYWHERE, Signature, Symbol, solve
 from trtcore._sizes import evaluate
 
 # Each may cost an engine, so further ones wait for a call that needs them.
 _MOST_RECAPTURES = 8
 _MOST_GROUPS = 1024
 _MOST_POINTS = 300_000
-_ANYWHERE = Placement(torch.device("cpu"), "reference")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +144,7 @@ class _Grid:
 
     def _symbols_of(self, capture: Capture) -> dict[str, np.ndarray]:
         names = sorted({name for each in capture.bindings for size in each.shape for name in _C.size_symbols(size)})
-        text = Signature(capture.bindings, symbols=[Symbol(name, 0, 0, [0]) for name in names]).text(_ANYWHERE)
+        text = Signature(capture.bindings, symbols=[Symbol(name, 0, 0, [0]) for name in names]).text(ANYWHERE)
         return solve(text, self._space.shapes(self._values))
 
     def broken_conditions(self, capture: Capture) -> np.ndarray:

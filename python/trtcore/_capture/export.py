@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,6 +24,7 @@ from trtcore._capture.slices import sized_slices
 from trtcore._capture.space import Point, ShapeSpace
 from trtcore._capture.storage import pin_layouts
 from trtcore._errors import Error, InputError, UnsupportedError
+from trtcore._progress import silenced
 from trtcore._runtime.signature import Binding
 from trtcore._sizes import Size, is_equal
 from trtcore._structure import Structure
@@ -47,6 +47,8 @@ class Capture:
     # The graph is right where each of these is not 0.
     guards: list[Size]
     translator: Translator
+    # By the name of a node, the largest finite magnitude that calibration saw in each of its results.
+    peaks: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
     def outputs(self) -> list[Any]:
@@ -110,18 +112,11 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Export warns and logs about its own internals, which a user of trtcore cannot act on."""
-    loggers = [logging.getLogger(name) for name in ("torch._export", "torch.export", "torch.fx", "torch._subclasses")]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.CRITICAL)
-        # When it fails on data, it also prints the graph so far.
-        with warnings.catch_warnings(), mock.patch("torch.export._trace.print", create=True):
-            warnings.filterwarnings("ignore", message=r"(?!trtcore: )")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    logs = silenced("torch._export", "torch.export", "torch.fx", "torch._subclasses")
+    # When it fails on data, it also prints the graph so far.
+    with logs, warnings.catch_warnings(), mock.patch("torch.export._trace.print", create=True):
+        warnings.filterwarnings("ignore", message=r"(?!trtcore: )")
+        yield
 
 
 @contextlib.contextmanager

@@ -1,19 +1,22 @@
 """Hands a captured graph to the C++ core, which decides what goes into engines."""
 
 import operator
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from trtcore import _C
 from trtcore._capture.coverage import Variant
-from trtcore._capture.nodes import is_random, module_of, named_arguments, op_name, source_of
+from trtcore._capture.nodes import cast_of, is_random, module_of, named_arguments, op_name, place_of, source_of
 from trtcore._capture.selection import Selection
 from trtcore._capture.simplify import simplify
 from trtcore._dtypes import dtype_name, raw_bytes
-from trtcore._report import Fallback, describe_place
+from trtcore._options import Options
+from trtcore._precision.treatments import choose_treatments, peak_of, treated_dtype
+from trtcore._report import Fallback, Pin, Place, describe_place
 from trtcore._sizes import Size
 
 _FROM_DATA = "it has a size or a number that depends on data"
@@ -46,9 +49,33 @@ class Lowered:
     def fallbacks(self) -> list[Fallback]:
         """Arithmetic on Python numbers, and assertions about them, are not listed."""
         return [
-            Fallback(".".join(op_name(node.target).split(".")[:2]), reason, module_of(node), source_of(node))
+            Fallback(reason=reason, **place_of(node)._asdict())
             for node, reason in zip(self.nodes, self._refusals, strict=True)
             if reason and (isinstance(node.meta.get("val"), torch.Tensor | tuple | list) or _reads_data(node))
+        ]
+
+    def choose_treatments(self, options: Options, kept: Callable[[Node], str | None]) -> list[Pin]:
+        """Decides on lower precision. `kept` gives the reason to leave a node alone, if there is one."""
+        peaks, casts = {}, {}
+        for node, ids in self.values.items():
+            seen = [peak_of(self.constants[ids])] if isinstance(ids, int) and ids in self.constants else None
+            listed = ids if isinstance(ids, list) else [ids]
+            peaks.update(zip(listed, seen or self.variant.capture.peaks.get(node.name, ()), strict=False))
+            casts.update(dict.fromkeys(listed, cast) if (cast := _explicit_cast(node, seen is not None)) else {})
+        reasons = {index: reason for index, node in enumerate(self.nodes) if (reason := kept(node))}
+        reasons = choose_treatments(self.core, options, peaks, casts, reasons)
+        return [
+            Pin(reason=why, **place_of(self.nodes[at])._asdict())
+            for at, why in reasons.items()
+            if not self._refusals[at]
+        ]
+
+    def places(self, segment: Any) -> list[tuple[Place, str]]:
+        """Of each of the segment's nodes, with the dtype that it computes in."""
+        results = [tree_leaves(self.values[self.nodes[index]])[0] for index in segment.nodes]
+        return [
+            (place_of(self.nodes[index]), treated_dtype(self.core, index, self.core.dtype(result)))
+            for index, result in zip(segment.nodes, results, strict=True)
         ]
 
     def _lower(self, graph: torch.fx.Graph, constants: dict[Node, Any]) -> None:
@@ -121,6 +148,13 @@ class Lowered:
         if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
             return float(value)
         return value if value is None or isinstance(value, bool | int | float | str) else str(value)
+
+
+def _explicit_cast(node: Node, is_constant: bool) -> Any:
+    """A folded constant may have been cast before it was reshaped."""
+    while is_constant and not cast_of(node) and len(node.all_input_nodes) == 1:
+        node = node.all_input_nodes[0]
+    return cast_of(node)
 
 
 def _reads_data(node: Node) -> bool:

@@ -6,7 +6,6 @@ import os
 import sys
 import types
 import warnings
-import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,13 +16,15 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from trtcore._call import CallForm
 from trtcore._capture.space import ShapeSpace
-from trtcore._errors import InputError, UnsupportedError, is_library_file, warn
-from trtcore._files.kinds import require_model_file
+from trtcore._errors import InputError, is_library_file, warn
+from trtcore._files.kinds import COMPILED_KINDS, Kind, kind_of
 from trtcore._input import Input
+from trtcore._progress import silenced
 from trtcore._structure import Structure, describe, match
 from trtcore._torchscript.mirror import mirrored
 
 SOURCE_KEY = "trtcore_source"
+CAST_KEY = "trtcore_cast"
 
 
 class FlatModel(torch.nn.Module):
@@ -38,6 +39,7 @@ class FlatModel(torch.nn.Module):
         self.model = owner if isinstance(owner, torch.nn.Module) else None
         self._function = None if function is self.model else function
         self.form = form
+        self.marks_casts = False
         # In an object of its own, since export undoes changes to attributes and their containers.
         self._last = types.SimpleNamespace()
 
@@ -47,7 +49,7 @@ class FlatModel(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         args, kwargs = self.form.unflatten(tensors)
-        with _SourceLines():
+        with _SourceLines(self.marks_casts):
             returned = (self._function or self.model)(*args, **kwargs)  # type: ignore[misc]
         self._warn_of_changed_containers([*args, *kwargs.values()], tensors)
         leaves: list[tuple[str, Any]] = []
@@ -73,18 +75,42 @@ class FlatModel(torch.nn.Module):
 class _SourceLines(TorchFunctionMode):
     """Marks each traced operator with the innermost line of the user's that led to it."""
 
+    def __init__(self, marks_casts: bool) -> None:
+        super().__init__()
+        self._marks_casts = marks_casts
+
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # as in the branches of torch.cond, where there are no frames
-            return func(*args, **(kwargs or {}))
-        frame: Any = sys._getframe(1)
-        chosen = frame
-        while frame is not None and frame.f_code is not FlatModel.forward.__code__:
-            if not is_library_file(frame.f_code.co_filename):
-                chosen = frame
-                break
-            frame = frame.f_back
-        with preserve_node_meta(), annotate({SOURCE_KEY: f"{chosen.f_code.co_filename}:{chosen.f_lineno}"}):
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
+        with preserve_node_meta(), annotate({SOURCE_KEY: calling_line()}):
+            result = func(*args, **kwargs)
+            if not (self._marks_casts and (cast := _cast_to_float32(func, [*args, *kwargs.values()]))):
+                return result
+            # A cast that changes nothing would leave no trace.
+            with annotate({CAST_KEY: cast}):
+                return torch.ops.aten.alias(result)
+
+
+def calling_line() -> str:
+    """In a `__torch_function__`, the innermost line of the user's that led to it."""
+    chosen = sys._getframe(2)
+    frame: Any = chosen
+    while frame is not None and frame.f_code not in (FlatModel.forward.__code__, FlatModel.call_eagerly.__code__):
+        if not is_library_file(frame.f_code.co_filename):
+            chosen = frame
+            break
+        frame = frame.f_back
+    return f"{chosen.f_code.co_filename}:{chosen.f_lineno}"
+
+
+def _cast_to_float32(function: Any, arguments: list[Any]) -> str | None:
+    """The name of a `_C.Cast`."""
+    if function is torch.Tensor.float:
+        return "WIDENS"
+    names_type = function in (torch.Tensor.to, torch.Tensor.type) and any(each is torch.float32 for each in arguments)
+    restores = function is torch.Tensor.type_as and arguments[1].dtype == torch.float32
+    return "WIDENS_OR_RESTORES" if names_type else "RESTORES" if restores else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +126,7 @@ class Subject:
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise InputError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
         if isinstance(model, str | os.PathLike):
-            model = _load(os.fspath(model))
+            model = load_model(os.fspath(model))
         if isinstance(model, torch.export.ExportedProgram):
             if inputs is None and kwargs is None:
                 inputs, kwargs = _own_inputs(model)
@@ -133,28 +159,22 @@ class Subject:
         return {"dtype": dtype} | ({"config": model.config} if hasattr(model, "config") else {})
 
 
-def _load(path: str) -> Any:
-    require_model_file(path)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {name.partition("/")[2] for name in archive.namelist()}
-    except zipfile.BadZipFile:
-        members = set()
-    is_script = "constants.pkl" in members
-    if not is_script and "archive_format" not in members and not path.lower().endswith(".pt2"):
-        raise UnsupportedError(
-            f"'{path}' is neither a .pt2 file from torch.export.save, a TorchScript file nor an ONNX model; load "
-            "the model and pass that"
-        )
+def load_model(path: str) -> Any:
+    """A ScriptModule or an ExportedProgram."""
+    if (found := kind_of(path)) in COMPILED_KINDS:
+        raise InputError(f"'{path}' is compiled already ({found.value}); load it instead")
+    is_script = found is Kind.SCRIPT
     try:
         if is_script:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*torch.jit.load")
                 return torch.jit.load(path, map_location=None if torch.cuda.is_available() else "cpu")
-        return torch.export.load(path)
+        # PyTorch logs a traceback before it raises, and warns of a path that does not end in .pt2.
+        with open(path, "rb") as file, silenced("torch.export", "torch._export"):
+            return torch.export.load(file)
     except Exception as error:
         kind = "TorchScript" if is_script else "an exported program"
-        raise InputError(f"'{path}' does not load as {kind}: {error}") from error
+        raise InputError(f"'{path}' does not load as {kind}: {str(error).strip().splitlines()[0]}") from error
 
 
 def _own_inputs(program: torch.export.ExportedProgram) -> tuple[Any, Any]:

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtcore._capture.model import SOURCE_KEY, FlatModel
+from trtcore import _C
+from trtcore._capture.model import CAST_KEY, SOURCE_KEY, FlatModel
+from trtcore._report import Place
 
 
 def op_name(target: Any) -> str:
@@ -45,3 +47,13 @@ def module_of(node: Node) -> str:
 
 def source_of(node: Node) -> str:
     return node.meta.get("custom", {}).get(SOURCE_KEY, "")
+
+
+def place_of(node: Node) -> Place:
+    return Place(".".join(op_name(node.target).split(".")[:2]), module_of(node), source_of(node))
+
+
+def cast_of(node: Node) -> Any:
+    """The `_C.Cast` that the node stands for, if the model's source made its result float32."""
+    name = node.meta.get("custom", {}).get(CAST_KEY)
+    return name and getattr(_C.Cast, name)

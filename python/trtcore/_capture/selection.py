@@ -1,4 +1,4 @@
-"""The operators and modules that `run_in_torch` names."""
+"""The operators and modules that `run_in_torch` or `keep_fp32` names."""
 
 import difflib
 import fnmatch
@@ -15,7 +15,7 @@ from trtcore._errors import InputError
 class Selection:
     """Takes operators, as objects or by name, and globs of module paths. One that matches nothing is an error."""
 
-    def __init__(self, entries: Iterable[Any], model: torch.nn.Module | None) -> None:
+    def __init__(self, option: str, entries: Iterable[Any], model: torch.nn.Module | None) -> None:
         self.operators: set[Any] = set()
         self._patterns: list[str] = []
         paths = [] if model is None else [path for path, _ in model.named_modules(remove_duplicate=False) if path]
@@ -28,13 +28,14 @@ class Selection:
                 known = [*paths, *(f"aten.{name}" for name in torch.ops.aten)]
                 nearest = difflib.get_close_matches(str(entry), known, n=1)
                 raise InputError(
-                    f"run_in_torch: {entry!r} is neither a module of the model nor an operator such as 'aten.relu'."
+                    f"{option}: {entry!r} is neither a module of the model nor an operator such as 'aten.relu'."
                     + (f" Did you mean '{nearest[0]}'?" if nearest else "")
                 )
 
     def __contains__(self, node: Node) -> bool:
         paths = module_paths(node)
-        return node.target in self.operators or any(fnmatch.filter(paths, pattern) for pattern in self._patterns)
+        named = node.target in self.operators or node.meta.get("original_aten") in self.operators
+        return named or any(fnmatch.filter(paths, pattern) for pattern in self._patterns)
 
 
 def _overloads(entry: Any) -> list[Any]:

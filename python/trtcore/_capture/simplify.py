@@ -21,6 +21,8 @@ _SMALL_CONSTANT = 1 << 18
 # Engines cannot raise, and the metadata was checked while tracing.
 _DROPPED = (aten._assert_tensor_metadata.default, aten._assert_async.default, aten._assert_async.msg)
 _SIZE_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
+# A graph is lowered again for other weights or another precision. These mark what has been done to it.
+_TIDY, _OWNED = "trtcore_tidy", "trtcore_owned"
 
 
 def simplify(capture: Capture, state: Set[str], in_torch: Selection) -> dict[Node, Any]:
@@ -29,13 +31,8 @@ def simplify(capture: Capture, state: Set[str], in_torch: Selection) -> dict[Nod
     `state` names the buffers that some capture of this model changes, which are therefore not constant.
     """
     graph = capture.module.graph
-    for node in list(graph.nodes):
-        if node.target in _DROPPED or (node.target in _SIZE_ASSERTIONS and _is_guarded(capture, node.args[0])):
-            graph.erase_node(node)
-    _drop_false_bounds(graph)
-    graph.eliminate_dead_code()
-    address_row_major(graph)
-
+    if not capture.module.meta.get(_TIDY):
+        _tidy(capture)
     constants: dict[Node, Any] = {node: value for node, (name, value) in capture.held.items() if name not in state}
     for node in graph.nodes:
         if node not in in_torch and _is_foldable(node, constants):
@@ -44,6 +41,17 @@ def simplify(capture: Capture, state: Set[str], in_torch: Selection) -> dict[Nod
                 constants[node] = node.target(*args, **kwargs)
     _copy_borrowed_results(graph, constants)
     return {node: value for node, value in constants.items() if any(user not in constants for user in node.users)}
+
+
+def _tidy(capture: Capture) -> None:
+    graph = capture.module.graph
+    for node in list(graph.nodes):
+        if node.target in _DROPPED or (node.target in _SIZE_ASSERTIONS and _is_guarded(capture, node.args[0])):
+            graph.erase_node(node)
+    _drop_false_bounds(graph)
+    graph.eliminate_dead_code()
+    address_row_major(graph)
+    capture.module.meta[_TIDY] = True
 
 
 def _is_guarded(capture: Capture, condition: Any) -> bool:
@@ -64,7 +72,7 @@ def _drop_false_bounds(graph: torch.fx.Graph) -> None:
 
 
 def _is_foldable(node: Node, constants: dict[Node, Any]) -> bool:
-    if node.op != "call_function" or not all(each in constants for each in node.all_input_nodes):
+    if node.op != "call_function" or _OWNED in node.meta or not all(each in constants for each in node.all_input_nodes):
         return False
     name = op_name(node.target)
     if name == "getitem":
@@ -86,7 +94,7 @@ def _copy_borrowed_results(graph: torch.fx.Graph, constants: dict[Node, Any]) ->
             return result
         with graph.inserting_before(output):
             copy = graph.call_function(aten.clone.default, (result,))
-        copy.meta = dict(result.meta)
+        copy.meta = result.meta | {_OWNED: True}
         return copy
 
     output.args = (map_aggregate(output.args[0], owned),)

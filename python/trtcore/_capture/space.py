@@ -9,7 +9,7 @@ import torch
 from trtcore._dtypes import dtype_name
 from trtcore._errors import InputError
 from trtcore._input import Input
-from trtcore._runtime.signature import Binding, Symbol, printable
+from trtcore._runtime.signature import Binding, Signature, Symbol, printable
 from trtcore._sizes import Size, evaluate
 
 # A value for every symbol.
@@ -73,6 +73,11 @@ class ShapeSpace:
             for each in self.bindings
         ]
         return ShapeSpace(self.specs, bindings, [symbol for symbol in self.symbols if symbol.name not in same])
+
+    def within(self, entry: str) -> "ShapeSpace":
+        """The same examples, with the ranges of a compiled module's signature."""
+        call = Signature.read(entry)
+        return ShapeSpace(self.specs, call.inputs, call.symbols)
 
     def examples(self, point: Point, device: torch.device) -> list[torch.Tensor]:
         """Fresh contiguous tensors, the same every time."""

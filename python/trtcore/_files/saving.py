@@ -55,7 +55,7 @@ def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = 
             | (_write_plan(writer, tensor, portable) if role == "plan" else _write_tensor(writer, tensor))
             for role, tensor in tensors.items
         ],
-        "report": dataclasses.asdict(module.report),
+        "report": module.report.to_dict(),
         "attributes": dict(_attributes(module)),
     }
     writer.write(path, manifest)
@@ -108,6 +108,14 @@ def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
         warn(f"the plan has the extra input '{ruler.name}', whose length stands for a size (see docs/deploying.md)")
     with replacing(path) as file:
         file.write(engine)
+
+
+def save_script(module: CompiledModule, path: str | os.PathLike[str]) -> None:
+    """As `torch.jit.save`, but atomically."""
+    _require_compiled(module, path, "save")
+    script = torch.jit.script(module)
+    with replacing(path) as file:
+        torch.jit.save(script, file)
 
 
 def _require_path(path: Any) -> None:

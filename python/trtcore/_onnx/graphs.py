@@ -52,7 +52,9 @@ def to_torch(array: np.ndarray) -> torch.Tensor:
     dtype = TORCH_DTYPES[T.from_numpy(array.dtype)]
     if array.size == 0:
         return torch.zeros(array.shape, dtype=dtype, device="cpu")
-    return torch.from_numpy(np.require(array.reshape(-1), requirements="CW").view(np.uint8)).view(dtype).view(array.shape)
+    return (
+        torch.from_numpy(np.require(array.reshape(-1), requirements="CW").view(np.uint8)).view(dtype).view(array.shape)
+    )
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

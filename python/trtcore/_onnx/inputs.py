@@ -2,7 +2,7 @@
 
 import difflib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,27 +20,34 @@ _Range = tuple[int, int, int]
 _NO_NAMES = {None, "", "?", "None", "-1"}
 
 
-class UnboundedError(InputError):
-    """`shapes` has those of the inputs that need a range, with a name or None for each open size."""
-
-    def __init__(self, message: str, shapes: Mapping[str, Sequence[int | str | None] | None]) -> None:
-        super().__init__(message)
-        self.shapes = shapes
-
-
 def shape_space(values: Sequence[ir.Value], inputs: Any, kwargs: Mapping[str, Any] | None, dims: Any) -> ShapeSpace:
     given = _by_name([str(value.name) for value in values], inputs, kwargs)
     ranges = _ranges(dims, values)
     specs = {name: _given_spec(value, given[name], ranges) for value in values if (name := str(value.name)) in given}
-    # A named size of an input that was given holds for those that were not.
-    for value in values:
-        if (spec := specs.get(str(value.name))) is not None:
-            for axis, size in enumerate(declared_shape(value) or ()):
-                if isinstance(size, str):
-                    ranges.setdefault(size, (spec.min_shape[axis], spec.opt_shapes[0][axis], spec.max_shape[axis]))
-    _require_bounds([value for value in values if value.name not in specs], ranges)
+    ranges = _shown_ranges(values, specs) | ranges
+    _require_bounds(unbounded(values, specs, ranges), ranges)
     specs = {str(value.name): specs.get(str(value.name)) or _own_spec(value, ranges) for value in values}
     return ShapeSpace.of([(str(value.name), _tied(value, specs[str(value.name)])) for value in values])
+
+
+def _shown_ranges(values: Sequence[ir.Value], specs: Mapping[str, Input]) -> dict[str, _Range]:
+    """A named size of an input that was given holds for those that were not."""
+    ranges: dict[str, _Range] = {}
+    for value in values:
+        if (spec := specs.get(str(value.name))) is not None:
+            axes = zip(declared_shape(value) or (), spec.min_shape, spec.opt_shapes[0], spec.max_shape, strict=False)
+            ranges = {name: (low, optimal, high) for name, low, optimal, high in axes if isinstance(name, str)} | ranges
+    return ranges
+
+
+def unbounded(values: Sequence[ir.Value], specs: Mapping[str, Input], named: Collection[str] = ()) -> list[ir.Value]:
+    """The inputs with a size that neither the model, `specs` nor a range in `named` bounds."""
+    known = {*named, *_shown_ranges(values, specs)}
+
+    def is_open(shape: Sequence[int | str | None] | None) -> bool:
+        return shape is None or any(not isinstance(size, int) and size not in known for size in shape)
+
+    return [value for value in values if value.name not in specs and is_open(declared_shape(value))]
 
 
 def declared_shape(value: ir.Value) -> list[int | str | None] | None:
@@ -81,12 +88,15 @@ def _nearest(name: Any, names: Sequence[str]) -> str:
 def _ranges(dims: Any, values: Sequence[ir.Value]) -> dict[str, _Range]:
     if dims is not None and not isinstance(dims, Mapping):
         raise InputError(f"dims must be such as {{'batch': (1, 8, 32)}}, not {dims!r}")
-    names = list(dict.fromkeys(size for value in values for size in declared_shape(value) or () if isinstance(size, str)))
+    names = list(
+        dict.fromkeys(size for value in values for size in declared_shape(value) or () if isinstance(size, str))
+    )
     ranges = {}
     for name, entry in (dims or {}).items():
         if name not in names:
             raise InputError(
-                f"dims: the model has no size named '{name}'{_nearest(name, names)}; it has {', '.join(names) or 'none'}"
+                f"dims: the model has no size named '{name}'{_nearest(name, names)}; "
+                f"it has {', '.join(names) or 'none'}"
             )
         try:
             low, optimal, high = map(operator.index, entry if isinstance(entry, tuple | list) else [entry] * 3)
@@ -101,11 +111,7 @@ def _ranges(dims: Any, values: Sequence[ir.Value]) -> dict[str, _Range]:
 
 
 def _require_bounds(values: Sequence[ir.Value], ranges: Mapping[str, _Range]) -> None:
-    shapes = {
-        str(value.name): shape
-        for value in values
-        if (shape := declared_shape(value)) is None or any(not isinstance(size, int) and size not in ranges for size in shape)
-    }
+    shapes = {str(value.name): declared_shape(value) for value in values}
     if not shapes:
         return
     if all(shape is not None and None not in shape for shape in shapes.values()):
@@ -114,10 +120,9 @@ def _require_bounds(values: Sequence[ir.Value], ranges: Mapping[str, _Range]) ->
     else:
         line = f"kwargs={{{', '.join(f'{name!r}: {_suggested_input(shape)}' for name, shape in shapes.items())}}}"
     listed = ", ".join(f"'{name}' {'of any rank' if shape is None else shape}" for name, shape in shapes.items())
-    raise UnboundedError(
+    raise InputError(
         f"TensorRT needs a range for each open size of {listed}. Add this, with your own smallest, optimal and "
-        f"largest sizes: {line}",
-        shapes,
+        f"largest sizes: {line}"
     )
 
 

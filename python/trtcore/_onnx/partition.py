@@ -69,7 +69,9 @@ def spread(graph: ir.Graph, refusals: Refusals) -> Refusals:
     for node in graph:
         if unbounded.intersection(operands(node)):
             spreading.setdefault(node, FROM_DATA)
-        if spreading.get(node) == FROM_DATA or (node in spreading and (subgraphs(node) or unbounded.intersection(operands(node)))):
+        if spreading.get(node) == FROM_DATA or (
+            node in spreading and (subgraphs(node) or unbounded.intersection(operands(node)))
+        ):
             unbounded.update(value for value in node.outputs if value.shape is None or not value.shape.is_static())
     return spreading
 
@@ -119,7 +121,12 @@ def _segments(graph: ir.Graph, refusals: Refusals) -> list[Segment]:
         in_engine[node] = in_engine.get(source, node not in refusals)  # type: ignore[arg-type]
     core.outputs = [ids[value] for value in graph.outputs]
     segments = [
-        Segment(each.engine, [nodes[at] for at in each.nodes], [values[at] for at in each.inputs], [values[at] for at in each.outputs])
+        Segment(
+            each.engine,
+            [nodes[at] for at in each.nodes],
+            [values[at] for at in each.inputs],
+            [values[at] for at in each.outputs],
+        )
         for each in core.partition(list(in_engine.values()))
     ]
     return [segment for segment in segments if segment.outputs]

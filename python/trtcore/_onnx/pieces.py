@@ -40,15 +40,24 @@ class Cutter:
         if (inferred := self._inferred(value)) is not None:
             return inferred
         if self._seen is None:
-            lacking = [each for node in self._model.graph for each in node.outputs if each.uses() and self._inferred(each) is None]
+            lacking = [
+                each
+                for node in self._model.graph
+                for each in node.outputs
+                if each.uses() and self._inferred(each) is None
+            ]
             self._seen = observe(self._model, self._space, lacking, self._points)
         shapes = self._seen.get(value)
         return None if shapes is None or len({len(each) for each in shapes}) > 1 else list(zip(*shapes, strict=True))
 
     def _inferred(self, value: ir.Value) -> list[tuple[int, ...]] | None:
-        if value.shape is None or not all(isinstance(size, int) or size.value in self._points[0] for size in value.shape):
+        if value.shape is None or not all(
+            isinstance(size, int) or size.value in self._points[0] for size in value.shape
+        ):
             return None
-        return [tuple(size if isinstance(size, int) else at[str(size.value)] for at in self._points) for size in value.shape]
+        return [
+            tuple(size if isinstance(size, int) else at[str(size.value)] for at in self._points) for size in value.shape
+        ]
 
     def for_engine(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Piece:
         own = dict(zip(self._model.graph.inputs, self._space.bindings, strict=True))
@@ -70,7 +79,11 @@ class Cutter:
     def for_host(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Piece:
         """It takes any sizes."""
         bindings = [
-            Binding(printable(str(value.name)), type_name(value), [f"i{index}_{axis}" for axis in range(len(value.shape or ()))])
+            Binding(
+                printable(str(value.name)),
+                type_name(value),
+                [f"i{index}_{axis}" for axis in range(len(value.shape or ()))],
+            )
             for index, value in enumerate(inputs)
         ]
         symbols = [Symbol(str(name), 0, _UNBOUNDED, [1]) for binding in bindings for name in binding.shape]
@@ -78,7 +91,9 @@ class Cutter:
 
     def _cut(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], call: Signature) -> Piece:
         graph = ir.convenience.extract(self._model.graph, inputs, outputs)
-        results = [Binding(printable(str(value.name)), type_name(value), [OPEN] * len(value.shape or ())) for value in outputs]
+        results = [
+            Binding(printable(str(value.name)), type_name(value), [OPEN] * len(value.shape or ())) for value in outputs
+        ]
         # `extract` gives the initializers in any order, which would change the cache's key.
         for name in sorted(graph.initializers):
             graph.register_initializer(graph.initializers.pop(name))

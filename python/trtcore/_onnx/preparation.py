@@ -14,23 +14,14 @@ from trtcore._runtime.signature import Binding, printable
 
 # Repairs are written in this opset, in forms that later ones share.
 OPSET = 18
-_IR_VERSION = 8
 _MOST_FOLDED_ELEMENTS = 1 << 18
 
 # It warns of each node that it does not fold, which Python would print for want of a handler.
 logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 
 
-def with_constant_initializers(model: ir.Model) -> None:
-    """Old exporters list weights among the inputs. They count as constants."""
-    common.RemoveInitializersFromInputsPass()(model)
-    model.ir_version = max(model.ir_version, _IR_VERSION)
-
-
 def prepared(model: ir.Model, bindings: Sequence[Binding]) -> ir.Model:
     """Has no functions of its own, inputs of the bindings' shapes, and for each output a node of its own."""
-    for index, node in enumerate(model.graph.all_nodes()):
-        node.name = node.name or f"{node.op_type}_{index}"
     common.InlinePass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     # Declared shapes go stale when a model is edited, and folding would trust them.
@@ -49,7 +40,10 @@ def simplify(model: ir.Model) -> None:
     common.NameFixPass()(model)
     for _ in range(2):
         fold_constants(
-            model, onnx_shape_inference=True, input_size_limit=_MOST_FOLDED_ELEMENTS, output_size_limit=_MOST_FOLDED_ELEMENTS
+            model,
+            onnx_shape_inference=True,
+            input_size_limit=_MOST_FOLDED_ELEMENTS,
+            output_size_limit=_MOST_FOLDED_ELEMENTS,
         )
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
         common.RemoveUnusedNodesPass()(model)

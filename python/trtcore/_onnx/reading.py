@@ -7,9 +7,12 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from trtcore._errors import InputError
 from trtcore._files.kinds import require_model_file
+
+_IR_VERSION = 8
 
 
 def read(source: Any) -> ir.Model:
@@ -23,7 +26,9 @@ def read(source: Any) -> ir.Model:
         except DecodeError:
             raise InputError(f"{name} is cut off, damaged or not an ONNX model: it does not parse") from None
     if not (proto.graph.output and proto.opset_import):
-        raise InputError(f"{name} is cut off or not an ONNX model: it has no {'opset' if proto.graph.output else 'outputs'}")
+        raise InputError(
+            f"{name} is cut off or not an ONNX model: it has no {'opset' if proto.graph.output else 'outputs'}"
+        )
     try:
         model = ir.from_proto(proto)
         model.graph.sort()
@@ -32,9 +37,13 @@ def read(source: Any) -> ir.Model:
     _require_sources(model, name)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    # Old exporters list weights among the inputs. They count as constants.
+    RemoveInitializersFromInputsPass()(model)
+    model.ir_version = max(model.ir_version, _IR_VERSION)
     for value in _initializers(model):
         value.const_value = _detached(value.const_value, name, folder)
-    for node in model.graph.all_nodes():
+    for index, node in enumerate(model.graph.all_nodes()):
+        node.name = node.name or f"{node.op_type}_{index}"
         for attribute in list(node.attributes.values()):
             if attribute.type == ir.AttributeType.TENSOR:
                 tensor = _detached(attribute.value, name, folder)
@@ -75,7 +84,9 @@ def _external(tensor: ir.ExternalTensor, name: str, folder: str | None) -> ir.Ex
     path = os.path.join(folder, location)
     require_model_file(path, "external data file")
     if os.path.getsize(path) < (needed := (tensor.offset or 0) + tensor.nbytes):
-        raise InputError(f"the external data file '{path}' is cut off: it has {os.path.getsize(path)} bytes of {needed} or more")
+        raise InputError(
+            f"the external data file '{path}' is cut off: it has {os.path.getsize(path)} bytes of {needed} or more"
+        )
     # Model caches keep each file as a link to another folder.
     real = os.path.realpath(path)
     return ir.ExternalTensor(real, tensor.offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name)

@@ -1,11 +1,13 @@
 """Runs an ONNX network on the CPU."""
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import torch
 from onnx.reference import ReferenceEvaluator
@@ -13,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 from trtcore._errors import InputError, UnsupportedError
 from trtcore._network import OnnxNetwork
 from trtcore._onnx.graphs import T, to_numpy, to_torch
+from trtcore._onnx.retyping import Retyper
 from trtcore._progress import log
 
 # ONNX Runtime takes and gives NumPy's own types only.
@@ -26,7 +29,7 @@ class Session:
     def __init__(self, network: OnnxNetwork) -> None:
         graph = onnx.load_from_string(network.model).graph
         self._names = [each.name for each in graph.input]
-        with network.on_disk() as path:
+        with _without_bfloat16_arithmetic(network, graph).on_disk() as path:
             try:
                 if any(each.type.tensor_type.elem_type in _BEYOND_NUMPY for each in (*graph.input, *graph.output)):
                     raise UnsupportedError("it takes no arrays of this type")
@@ -50,6 +53,17 @@ class Session:
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [to_torch(np.asarray(array)) for array in self.arrays(tensors)]
+
+
+def _without_bfloat16_arithmetic(network: OnnxNetwork, graph: onnx.GraphProto) -> OnnxNetwork:
+    """ONNX Runtime has next to none. As in an engine, a node computes in float32 and rounds once."""
+    if not any(each.type.tensor_type.elem_type == T.BFLOAT16 for each in graph.value_info):
+        return network
+    model = ir.from_proto(onnx.load_from_string(network.model))
+    retyper = Retyper(model, folds_constants=False)
+    for node in list(model.graph.all_nodes()):
+        retyper.retype(node, T.BFLOAT16, T.FLOAT)
+    return dataclasses.replace(network, model=ir.to_proto(model).SerializeToString())
 
 
 def _runtime(path: str) -> Any:

@@ -12,7 +12,9 @@ from trtcore._network import OnnxNetwork, Port
 _MOST_INLINE_BYTES = 1024
 
 
-def skeleton(graph: ir.Graph, ir_version: int, functions: Sequence[ir.Function] = ()) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
+def skeleton(
+    graph: ir.Graph, ir_version: int, functions: Sequence[ir.Function] = ()
+) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
     """The model with its large initializers as external data, and those by their locations."""
     tensors: dict[str, ir.TensorProtocol] = {}
     moved = []
@@ -24,7 +26,9 @@ def skeleton(graph: ir.Graph, ir_version: int, functions: Sequence[ir.Function] 
                 location = str(len(tensors))
                 tensors[location] = tensor
                 shape = ir.Shape(tensor.shape.numpy())
-                value.const_value = ir.ExternalTensor(location, 0, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name))
+                value.const_value = ir.ExternalTensor(
+                    location, 0, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
+                )
                 moved.append((value, tensor))
     try:
         return ir.to_proto(ir.Model(graph, ir_version=ir_version, functions=functions)), tensors
@@ -44,7 +48,11 @@ def embodied(proto: onnx.ModelProto, tensors: dict[str, ir.TensorProtocol]) -> i
 
 
 def network_of(
-    graph: ir.Graph, ir_version: int, inputs: Sequence[Port] = (), outputs: Sequence[Port] = (), functions: Sequence[ir.Function] = ()
+    graph: ir.Graph,
+    ir_version: int,
+    inputs: Sequence[Port] = (),
+    outputs: Sequence[Port] = (),
+    functions: Sequence[ir.Function] = (),
 ) -> OnnxNetwork:
     proto, tensors = skeleton(graph, ir_version, functions)
     weights = {location: _bytes_of(tensor) for location, tensor in tensors.items()}

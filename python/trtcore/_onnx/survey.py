@@ -13,7 +13,9 @@ from trtcore._onnx.session import Session
 from trtcore._onnx.storage import network_of
 
 
-def observe(model: ir.Model, space: ShapeSpace, values: Sequence[ir.Value], points: Sequence[Point]) -> dict[ir.Value, list[list[int]]]:
+def observe(
+    model: ir.Model, space: ShapeSpace, values: Sequence[ir.Value], points: Sequence[Point]
+) -> dict[ir.Value, list[list[int]]]:
     """The shape of each tensor at each point. A value of unknown type gets its type.
 
     Values that depend on an operator which nothing here runs are left out.
@@ -28,7 +30,9 @@ def observe(model: ir.Model, space: ShapeSpace, values: Sequence[ir.Value], poin
             return {}
 
 
-def _observe(model: ir.Model, space: ShapeSpace, values: Sequence[ir.Value], points: Sequence[Point]) -> dict[ir.Value, list[list[int]]]:
+def _observe(
+    model: ir.Model, space: ShapeSpace, values: Sequence[ir.Value], points: Sequence[Point]
+) -> dict[ir.Value, list[list[int]]]:
     values = [value for value in values if value.type is None or isinstance(value.type, ir.TensorType)]
     if not values:
         return {}

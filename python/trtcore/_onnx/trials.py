@@ -15,7 +15,6 @@ from trtcore._errors import BuildError
 from trtcore._onnx.graphs import operands, results, subgraphs, type_name
 from trtcore._onnx.partition import Dependencies, Refusals, Segment
 from trtcore._onnx.pieces import Cutter, Piece
-from trtcore._report import describe_place
 
 _MOST_COMPARED_ELEMENTS = 16
 _UNKNOWN = "TensorRT's parser has no such operator"
@@ -67,7 +66,9 @@ class Trials:
         return [node for node in self._graph if node in needed]
 
     def _alone(self, node: ir.Node) -> str | None:
-        if any(self._cutter.sizes(value) is None for value in self.needs.of([node])) or not all(each.type for each in results(node)):
+        if any(self._cutter.sizes(value) is None for value in self.needs.of([node])) or not all(
+            each.type for each in results(node)
+        ):
             known = node.domain == "" and self._maker.tensorrt.parses(node.op_type)
             return None if known else _UNKNOWN
         key = self._likeness(node)

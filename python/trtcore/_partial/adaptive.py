@@ -11,6 +11,7 @@ import torch
 
 from trtcore._capture.model import Subject
 from trtcore._compilation import Compilation
+from trtcore._dtypes import dtype_name
 from trtcore._errors import AccuracyError, BuildError, InputError, UnsupportedError, is_library_file, restoring, warn
 from trtcore._input import Input
 from trtcore._options import Options, Placement
@@ -47,6 +48,26 @@ class Job:
     report: Report
     step: Step = log.info
     explaining: bool = False
+
+    def __post_init__(self) -> None:
+        self.report.precision = self.options.precision and dtype_name(self.options.precision)
+        self.report.quantize = self.options.quantize
+        if self.options.calibration:
+            warn(
+                "calibration has no effect on a model that is compiled in parts; each uses the first call that it gets"
+            )
+
+    def include(self, part: Report, path: str) -> None:
+        """Adds the report of the submodule at `path`."""
+
+        def placed(entries: Sequence[Any]) -> list[Any]:
+            return [dataclasses.replace(each, module=".".join(filter(None, (path, each.module)))) for each in entries]
+
+        report, first = self.report, len(self.report.engines)
+        report.engines += placed(part.engines)
+        report.operations += [dataclasses.replace(each, engine=first + each.engine) for each in placed(part.operations)]
+        report.fallbacks = list(dict.fromkeys(report.fallbacks + placed(part.fallbacks)))
+        report.pins = list(dict.fromkeys(report.pins + placed(part.pins)))
 
     def leave_in_python(self, name: str, path: str, reason: str | Exception) -> None:
         fallback = Fallback(name, _summary(reason), path, _source(reason))
@@ -143,7 +164,9 @@ class Adaptive:
         self._function = function
         self._held = held
         self._path = path
-        self._options = dataclasses.replace(options, executor=job.placement.executor, device=job.placement.device)
+        self._options = dataclasses.replace(
+            options, executor=job.placement.executor, device=job.placement.device, calibration=None
+        )
         self._families: list[_Family] = []
         self._compiled: list[tuple[Any, _Behaviour]] = []
         self.compiles = 0
@@ -201,7 +224,7 @@ class Adaptive:
             with warnings.catch_warnings():
                 # These ranges are guesses, and a size that does not work runs in PyTorch.
                 warnings.filterwarnings("ignore", "trtcore: the model does not work for every size")
-                fast = None if job.explaining else compilation.module()
+                fast = None if job.explaining else compilation.module(updatable=False)
                 report = compilation.explanation() if fast is None else fast.report
         except AccuracyError as error:
             warn(f"'{self._path or 'a graph'}' stays in PyTorch, since {error}")
@@ -212,10 +235,7 @@ class Adaptive:
             raise UnsupportedError(f"nothing in it converts{''.join(f': {each}' for each in report.fallbacks[:1])}")
         if fast is not None:
             self._compiled.append((fast, behaviour))
-        job.report.engines += [dataclasses.replace(each, module=self._path) for each in report.engines]
-        for each in report.fallbacks:
-            placed = dataclasses.replace(each, module=".".join(filter(None, (self._path, each.module))))
-            job.report.fallbacks += [] if placed in job.report.fallbacks else [placed]
+        job.include(report, self._path)
 
     def _probe(self, sample: Sample) -> _Behaviour:
         """Runs the function on copies, to find what a compiled one would do differently."""

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch
 
 from trtcore import _tensorrt
-from trtcore._capture.model import Subject
 from trtcore._build.maker import warn_of_reference_executor
+from trtcore._capture.model import Subject
 from trtcore._errors import InputError, UnsupportedError, warn
 from trtcore._module import CompiledModule
 from trtcore._options import Options, place
@@ -18,6 +18,7 @@ from trtcore._partial.state import private_copy
 from trtcore._partial.submodules import ModuleTree
 from trtcore._progress import Step, log
 from trtcore._report import Report
+from trtcore._runtime.signature import Signature
 
 
 class PartialModule(CompiledModule):
@@ -28,6 +29,7 @@ class PartialModule(CompiledModule):
         self.report = job.report
         self._run = run
         self._form = subject.flat.form
+        self._entry = Signature(subject.space.bindings, symbols=subject.space.symbols).text(job.placement)
         self._dtypes = [spec.dtype for spec in subject.space.specs]
         self._cast_inputs = job.options.cast_inputs
         self._device = job.placement.device

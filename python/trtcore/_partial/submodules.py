@@ -214,8 +214,6 @@ class ModuleTree:
 
         options = self.job.options
         changes: dict[str, Any] = {
-            name: [each for entry in getattr(options, name) for each in relative(entry)]
-            for name in _SELECTIONS
-            if hasattr(options, name)
+            name: [each for entry in getattr(options, name) for each in relative(entry)] for name in _SELECTIONS
         }
         return dataclasses.replace(options, **changes)

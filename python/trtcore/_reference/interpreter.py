@@ -56,6 +56,11 @@ def _run_layer(network: Network, layer: Layer, inputs: list[Any]) -> list[torch.
         return [torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.zeros(shape, dtype=dtype)]
     # A layer of a half type computes in float32 and rounds once.
     widened = [x.float() if x is not None and x.dtype in _HALF_TYPES else x for x in inputs]
-    result = getattr(layers, layer.kind)(*widened, **layer.attributes)
+    held = (
+        {"weights": torch.from_numpy(network.weights[layer.attributes["weights"]])}
+        if "weights" in layer.attributes
+        else {}
+    )
+    result = getattr(layers, layer.kind)(*widened, **layer.attributes | held)
     first, *others = result if isinstance(result, tuple) else (result,)
     return [first.to(dtype), *others]

@@ -56,6 +56,15 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
 }
 
 
+def dequantized_constant(scale: Tensor, *, shape: list[int], axis: int, stored: str, weights: Tensor) -> Tensor:
+    return weights.view(getattr(torch, stored)).view(shape).float() * scale.view(-1, *[1] * (len(shape) - axis - 1))
+
+
+def round_to_float8(x: Tensor, scale: Tensor) -> Tensor:
+    limits = torch.finfo(torch.float8_e4m3fn)
+    return (x / scale).clamp(limits.min, limits.max).to(torch.float8_e4m3fn).float() * scale
+
+
 def identity(x: Tensor) -> Tensor:
     return x
 

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from trtcore import _C
+from trtcore._dtypes import dtype_name
 from trtcore._options import Placement
 from trtcore._sizes import Size, evaluate
 
 _VERSION = 1
 # In an output's shape, a size that only the driver can tell.
 OPEN = -1
+# For a signature that only checks.
+ANYWHERE = Placement(torch.device("cpu"), "reference")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,19 @@ class Signature:
     cast_inputs: bool = False
     cuda_graphs: bool = True
     host: bool = False
+
+    @classmethod
+    def read(cls, text: str) -> "Signature":
+        """The inputs, the outputs and the ranges of a signature's text."""
+        call = parsed(text)
+        inputs, outputs = (
+            [Binding(x.name, x.dtype, x.shape, x.bound) for x in side] for side in (call.inputs, call.outputs)
+        )
+        return cls(inputs, outputs, [Symbol(*each) for each in call.symbols])
+
+    def require(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Raises the error that a call with such tensors would."""
+        parsed(self.text(ANYWHERE)).check([(dtype_name(each.dtype), list(each.shape)) for each in tensors])
 
     def text(self, placement: Placement) -> str:
         lines: list[Sequence[object]] = [

@@ -52,6 +52,13 @@ def traced_call(entry: str, programs: Sequence[Program], home: torch.Tensor, ten
     return rebuild(result, iter(function(tensors, source.held, home)))
 
 
+def entry_of(script: Any) -> str:
+    """The signature of the whole call, in a module that was scripted or traced."""
+    graph = script.inlined_graph
+    checks = [node for node in graph.findAllNodes("trtcore::admits") if node.inputsAt(3).toIValue()]
+    return (checks or graph.findAllNodes("trtcore::execute"))[0].inputsAt(1).toIValue()
+
+
 def _common_result(programs: Sequence[Program]) -> Structure:
     if any(program.result != programs[0].result for program in programs):
         raise UnsupportedError("the structure of its result depends on the sizes of its inputs")

@@ -40,5 +40,7 @@ def shift(site: Site) -> Replacement:
     limit = min(site[0].dtype.bitwidth, x.dtype.bitwidth - (not is_left))
     within = (count > -1) & (count < limit)
     power = site.Gather(site.constant(1 << np.arange(limit), x.dtype), site.Where(within, count, 0))
-    shifted = site.Where(within, x * power, 0) if is_left else site.Where(within, x.floor_div(power), -(x < 0).cast(x.dtype))
+    shifted = (
+        site.Where(within, x * power, 0) if is_left else site.Where(within, x.floor_div(power), -(x < 0).cast(x.dtype))
+    )
     return shifted.cast(site[0].dtype)

@@ -7,8 +7,38 @@ from trtcore._onnx.graphs import T, origin, subgraphs
 
 # These give whole numbers for whole numbers. Exporters use float64 for them where an old opset lacks int64.
 _EXACT = {
-    *"Abs Add Cast Clip Concat CumSum Equal Expand Gather Greater GreaterOrEqual Identity Less LessOrEqual".split(),
-    *"Max Min Mul Neg ReduceMax ReduceMin ReduceSum Reshape Slice Squeeze Sub Transpose Unsqueeze Where".split(),
+    *[
+        "Abs",
+        "Add",
+        "Cast",
+        "Clip",
+        "Concat",
+        "CumSum",
+        "Equal",
+        "Expand",
+        "Gather",
+        "Greater",
+        "GreaterOrEqual",
+        "Identity",
+        "Less",
+        "LessOrEqual",
+    ],
+    *[
+        "Max",
+        "Min",
+        "Mul",
+        "Neg",
+        "ReduceMax",
+        "ReduceMin",
+        "ReduceSum",
+        "Reshape",
+        "Slice",
+        "Squeeze",
+        "Sub",
+        "Transpose",
+        "Unsqueeze",
+        "Where",
+    ],
 }
 
 
@@ -22,7 +52,9 @@ def narrow(graph: ir.Graph) -> list[tuple[tuple[str, str], str]]:
         seen.update(values)
         if (dtype := _substitute(values, nodes)) is not None:
             _retype(values, dtype)
-            changes += [(origin(node), f"float64 is held in {'int64' if dtype == T.INT64 else 'float32'}") for node in nodes]
+            changes += [
+                (origin(node), f"float64 is held in {'int64' if dtype == T.INT64 else 'float32'}") for node in nodes
+            ]
     return changes
 
 

@@ -39,7 +39,9 @@ def _definition(node: ir.Node, opsets: dict[str, int]) -> ir.Graph | None:
     inputs = [x and ir.Value(name=f"i{at}", type=x.type, shape=x.shape) for at, x in enumerate(node.inputs)]
     outputs = [ir.Value(name=x.name and f"o{at}", type=x.type) for at, x in enumerate(node.outputs)]
     alone = ir.node(node.op_type, inputs, node.attributes, domain=node.domain, outputs=outputs)
-    graph = ir.Graph([x for x in inputs if x], [x for x in outputs if x.name], nodes=[alone], opset_imports=opsets, name="alone")
+    graph = ir.Graph(
+        [x for x in inputs if x], [x for x in outputs if x.name], nodes=[alone], opset_imports=opsets, name="alone"
+    )
     try:
         proto = onnx.inliner.inline_selected_functions(
             ir.to_proto(ir.Model(graph, ir_version=onnx.IR_VERSION)),

@@ -7,7 +7,9 @@ from trtcore._onnx.repairs.arithmetic import log1p_of
 from trtcore._onnx.repairs.rules import Replacement, Site, rule
 from trtcore._onnx.repairs.writing import Expr, highest, lowest
 
-_REDUCTIONS = [f"Reduce{each}" for each in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()]
+_REDUCTIONS = [
+    f"Reduce{each}" for each in ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
+]
 _STABLE = "the largest element is subtracted first"
 
 

@@ -8,7 +8,21 @@ from trtcore._onnx.repairs.writing import Expr, Writer
 
 _AVOIDED = "a form that TensorRT computes wrongly is avoided"
 _FUSED_AFTER_CONVOLUTION = {
-    *"Add BatchNormalization Clip Div Elu HardSigmoid LeakyRelu Mul Relu Reshape Sigmoid Sub Tanh".split()
+    *[
+        "Add",
+        "BatchNormalization",
+        "Clip",
+        "Div",
+        "Elu",
+        "HardSigmoid",
+        "LeakyRelu",
+        "Mul",
+        "Relu",
+        "Reshape",
+        "Sigmoid",
+        "Sub",
+        "Tanh",
+    ]
 }
 _SPARE_COLUMNS = 8
 _MOST_RANK = 8
@@ -28,7 +42,10 @@ def sum_of_convolutions(site: Site) -> Replacement:
     terms = [each for each in site.inputs if each is not None]
     if sum(_comes_from_convolution(each.value) for each in terms) < 2 or terms[0].value.dtype != T.FLOAT:
         return None
-    if any(x.value.shape is None or x.known_shape != terms[0].known_shape for x in terms) or terms[0].rank >= _MOST_RANK:
+    if (
+        any(x.value.shape is None or x.known_shape != terms[0].known_shape for x in terms)
+        or terms[0].rank >= _MOST_RANK
+    ):
         return None
     if None in terms[0].known_shape:
         # Sizes that are not known may still broadcast.

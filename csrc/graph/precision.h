@@ -1,0 +1,42 @@
+// Lower precision in two steps: choose a treatment for each node of the whole graph, then rewrite an engine's part.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace trtcore::graph {
+
+// How the model's source made a value float32. In a float32 model `to(torch.float32)` and `to(x.dtype)` look alike,
+// so such a cast is taken to end a stretch that an earlier one began.
+enum class Cast : std::uint8_t { Widens, WidensOrRestores, Restores };
+
+struct PrecisionRequest {
+  // What float32 becomes.
+  DType narrow = DType::Float32;
+  // Int8 for weights alone, Float8E4M3 for weights and activations, or Other for neither.
+  DType quantized = DType::Other;
+  // The largest finite magnitude that was seen, by value.
+  std::map<int, double> peaks;
+  std::map<int, Cast> casts;
+  // The nodes that stay as they are.
+  std::set<int> kept;
+};
+
+// Sets each node's treatment. Gives the nodes that stay in float32 for the range of their values, with the reason.
+std::map<int, std::string> choose_treatments(Graph& graph, const PrecisionRequest& request);
+
+// Adds the casts and the nodes below. Inputs and outputs keep their dtypes.
+void apply_treatments(Graph& graph);
+
+// Has the arguments self, a constant of 8 bits, and scale, with an element for each index of the axis dim.
+inline constexpr std::string_view kDequantize = "trtcore.dequantize";
+// Rounds self / scale to float8, and multiplies by scale again.
+inline constexpr std::string_view kRoundToFloat8 = "trtcore.round_to_float8";
+// An argument of attention: its float32 mask is to be brought into the range of the query's type.
+inline constexpr std::string_view kNarrowMask = "narrow_mask";
+
+}  // namespace trtcore::graph

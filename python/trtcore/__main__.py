@@ -1,0 +1,5 @@
+import sys
+
+from trtcore._cli.main import main
+
+sys.exit(main())

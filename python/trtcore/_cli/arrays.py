@@ -1,0 +1,70 @@
+"""Tensors in NumPy's files."""
+
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from trtcore._errors import InputError
+from trtcore._files.atomic import replacing
+from trtcore._files.kinds import require_model_file
+
+
+def read(words: Sequence[str], names: Sequence[str]) -> dict[str, torch.Tensor]:
+    """Each word is a path, or NAME=path. Arrays without a name go to the inputs that have none, in order."""
+    named: dict[str, torch.Tensor] = {}
+    unnamed = []
+    for word in words:
+        label, path = (None, word) if "=" not in word or os.path.exists(word) else word.split("=", 1)
+        for key, tensor in _tensors(path).items():
+            # np.savez names its positional arguments arr_0, arr_1 and so on.
+            name = label or (None if key is None or (key.startswith("arr_") and key not in names) else key)
+            if name is None:
+                unnamed.append(tensor)
+            elif name not in names:
+                raise InputError(f"'{word}': the model has no input '{name}'; its inputs are {', '.join(names)}")
+            elif named.setdefault(name, tensor) is not tensor:
+                raise InputError(f"'{word}': the input '{name}' is given twice")
+    free = [name for name in names if name not in named]
+    if len(unnamed) > len(free):
+        raise InputError(f"there are {len(named) + len(unnamed)} arrays, but the model's inputs are {', '.join(names)}")
+    return named | dict(zip(free, unnamed, strict=False))
+
+
+def _tensors(path: str) -> dict[str | None, torch.Tensor]:
+    require_model_file(path, "input file")
+    try:
+        with open(path, "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {None: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        return {key: torch.from_numpy(each.astype(each.dtype.newbyteorder("="))) for key, each in arrays.items()}
+    except (ValueError, TypeError, EOFError, AttributeError, zipfile.BadZipFile) as error:
+        cause = "" if "pickle" in str(error) else f": {error}"
+        raise InputError(f"'{path}' is not a whole .npy or .npz file of numbers{cause}") from None
+
+
+def write(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    """NumPy has no bfloat16 or float8, so those become float32."""
+    arrays = {name: _array(tensor) for name, tensor in tensors.items()}
+    is_archive = path.lower().endswith(".npz")
+    if not is_archive and len(arrays) != 1:
+        raise InputError(f"'{path}' can hold one array, but the model gives {len(arrays)}; name an .npz file")
+    with replacing(path) as file:
+        if not is_archive:
+            np.save(file, *arrays.values())
+            return
+        # np.savez takes the names as keywords, among which some are its own.
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+
+
+def lacks(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype not in (torch.float16, torch.float32, torch.float64)
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if lacks(tensor.dtype) else tensor).numpy(force=True)

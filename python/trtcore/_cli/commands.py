@@ -1,0 +1,126 @@
+"""The commands that compile and call models."""
+
+import argparse
+import os
+from typing import Any
+
+import torch
+
+import trtcore
+from trtcore._cli import arrays, flags, sources, timing
+from trtcore._cli.compiled import PLAIN_SUFFIXES, Runnable, open_compiled, require_writable, save
+from trtcore._cli.output import show
+from trtcore._dtypes import dtype_name, torch_dtype
+from trtcore._errors import InputError, warn
+from trtcore._files.kinds import COMPILED_KINDS, kind_of
+from trtcore._sizes import evaluate
+
+_ITERATIONS = 200
+
+
+def _through(function: Any, path: str, given: argparse.Namespace) -> Any:
+    """`compile` or `explain`."""
+    if kind_of(path) in COMPILED_KINDS:
+        raise InputError(f"'{path}' is compiled already; 'trtcore inspect' describes it")
+    return function(*sources.arguments(path, given), **flags.options(given))
+
+
+def _runnable(path: str, given: argparse.Namespace) -> Runnable:
+    if (opened := open_compiled(path, given)) is None:
+        return Runnable.of(_through(trtcore.compile, path, given))
+    if given.precision or given.quantize or given.min_shapes or given.max_shapes:
+        warn(f"'{path}' is compiled already, so the flags for precision and ranges have no effect")
+    return opened
+
+
+def build(given: argparse.Namespace) -> None:
+    require_writable(given.output, given.model, (".trtcore", ".ts", *PLAIN_SUFFIXES))
+    if given.no_portable and not given.output.lower().endswith(".trtcore"):
+        raise InputError("--no-portable is for .trtcore files")
+    fast = _through(trtcore.compile, given.model, given)
+    save(fast, given.output, not given.no_portable)
+    show({"report": fast.report, "wrote": given.output, "bytes": os.path.getsize(given.output)}, given.json)
+
+
+def explain(given: argparse.Namespace) -> None:
+    if given.html:
+        require_writable(given.html, given.model)
+    report = _through(trtcore.explain, given.model, given)
+    if given.html:
+        report.save(given.html)
+    show(report.to_dict() if given.json else {"report": report}, given.json)
+
+
+def _tensors(model: Runnable, given: argparse.Namespace, may_invent: bool) -> list[torch.Tensor]:
+    """Invented floats are random, and other values are 1, which is a valid token, mask and index."""
+    bindings = model.signature.inputs
+    names = [each.name for each in bindings]
+    values, shapes = arrays.read(given.inputs, names), sources.by_input(given.shapes, names)
+    if not may_invent and (missing := [name for name in names if name not in values]):
+        raise InputError(f"there is no array for {', '.join(map(repr, missing))}; the inputs are {', '.join(names)}")
+    point = {symbol.name: symbol.optimal[0] for symbol in model.signature.symbols}
+    for each in bindings:
+        sizes = values[each.name].shape if each.name in values else shapes.get(each.name, ())
+        point |= {name: size for name, size in zip(each.shape, sizes, strict=False) if name in point}
+    tensors, generator = [], torch.Generator().manual_seed(0)
+    for each in bindings:
+        dtype, shape = torch_dtype(each.dtype), shapes.get(each.name, [evaluate(size, point) for size in each.shape])
+        if each.name in values:
+            tensors.append(sources.fitted(each.name, values[each.name], dtype, given.cast_inputs))
+        else:
+            tensors.append(torch.empty(shape, dtype=dtype, device="meta"))
+    model.signature.require(tensors)
+    for index, tensor in enumerate(tensors):
+        if tensor.is_meta:
+            made = (
+                torch.randn(tensor.shape, generator=generator)
+                if tensor.is_floating_point()
+                else torch.ones(tensor.shape)
+            )
+            tensors[index] = made.to(tensor.dtype)
+    return [tensor.to(model.placement.device) for tensor in tensors]
+
+
+def run(given: argparse.Namespace) -> None:
+    if given.output:
+        require_writable(given.output, given.model, (".npy", ".npz"))
+    model = _runnable(given.model, given)
+    results = model.results(_tensors(model, given, may_invent=False))
+    if given.output:
+        arrays.write(given.output, results)
+    if given.json:
+        described = {name: {"dtype": dtype_name(x.dtype), "shape": list(x.shape)} for name, x in results.items()}
+        show({"outputs": described}, as_json=True)
+    else:
+        for name, tensor in results.items():
+            print(f"{name}: {dtype_name(tensor.dtype)}{list(tensor.shape)}", *([] if given.output else [tensor.cpu()]))
+
+
+def _timed(model: Runnable, given: argparse.Namespace) -> dict[str, Any]:
+    tensors = _tensors(model, given, may_invent=True)
+    return timing.measure(model, tensors, given.iterations or _ITERATIONS, given.warm_up)
+
+
+def bench(given: argparse.Namespace) -> None:
+    show(_timed(_runnable(given.model, given), given), given.json)
+
+
+def like_trtexec(given: argparse.Namespace) -> None:
+    """Builds or loads, and then times. With no GPU a build is timed only if --iterations asks for it."""
+    if given.load_engine is not None:
+        if given.save_engine is not None:
+            raise InputError("--saveEngine needs --onnx, not --loadEngine")
+        show(_timed(_runnable(given.load_engine, given), given), given.json)
+        return
+    if given.onnx is None:
+        raise InputError("give a command, --onnx=FILE or --loadEngine=FILE (see 'trtcore --help')")
+    if given.save_engine is not None:
+        require_writable(given.save_engine, given.onnx)
+    fast = _through(trtcore.compile, given.onnx, given)
+    result: dict[str, Any] = {"report": fast.report}
+    if fast.report.executor == "tensorrt" or given.iterations:
+        result |= _timed(Runnable.of(fast), given)
+    if given.save_engine is not None:
+        save(fast, given.save_engine)
+        result["wrote"] = given.save_engine
+    show(result, given.json)

@@ -1,0 +1,141 @@
+"""The flags that commands share, and the syntax of their values."""
+
+import argparse
+import math
+import re
+from typing import Any
+
+import torch
+
+Shapes = dict[str, tuple[int, ...]]
+
+# A name may hold colons, and commas too if it is quoted. Shells leave a backslash before some quotes.
+_ENTRY = re.compile(r"""\s*(?:\\?(['"])(?P<quoted>.+?)\\?\1|(?P<plain>[^,]+)):(?P<sizes>[^,:]*)(?:,|\Z)""", re.DOTALL)
+_BYTES = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:(b)|([kmg])(?:i?b)?)?", re.IGNORECASE | re.ASCII)
+_UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+_IN_FLAGS = {
+    "verify=False": "--no-verify",
+    "fallback=False": "--no-fallback",
+    "portable=False": "--no-portable",
+    "executor='reference'": "--executor=reference",
+    "cast_inputs=True": "--cast-inputs",
+    "run_in_torch": "--run-in-torch",
+    "keep_fp32": "--keep-fp32",
+    "Use trtcore.save or TorchScript": "Write a .trtcore or .ts file",
+    "Pass real example inputs": "Pass real values with --inputs",
+}
+
+
+def reworded(message: str) -> str:
+    """With flags in the place of Python's options."""
+    return re.sub("|".join(map(re.escape, _IN_FLAGS)), lambda found: _IN_FLAGS[found[0]], message)
+
+
+def shapes(text: str) -> Shapes:
+    """Such as "input:0:1x3x224x224,'mask':1x224"."""
+    found: Shapes = {}
+    position = 0
+    while position < len(text) or not found:
+        if (entry := _ENTRY.match(text, position)) is None:
+            raise argparse.ArgumentTypeError(
+                f"{text[position:]!r} is not a name and a shape, such as input:1x3x224x224"
+            )
+        name, sizes = entry["quoted"] or entry["plain"].strip(), entry["sizes"].strip().lower()
+        if not re.fullmatch(r"|scalar|\d{1,10}(x\d{1,10})*", sizes, re.ASCII):
+            raise argparse.ArgumentTypeError(f"the shape of {name!r} is {sizes!r}, and must be such as 1x3x224x224")
+        if name in found:
+            raise argparse.ArgumentTypeError(f"{name!r} has two shapes")
+        found[name], position = tuple(map(int, re.findall(r"\d+", sizes))), entry.end()
+    return found
+
+
+def workspace_bytes(text: str) -> int:
+    """Such as "workspace:1024", in MiB, or "workspace:1G"."""
+    for entry in text.split(","):
+        pool, _, size = entry.rpartition(":")
+        if pool.strip() not in ("", "workspace"):
+            raise argparse.ArgumentTypeError(f"the pool {pool!r} cannot be set, only 'workspace'")
+        if (parts := _BYTES.fullmatch(size.strip())) is None:
+            raise argparse.ArgumentTypeError(f"{entry!r} is not a size such as workspace:1024 (MiB) or workspace:1G")
+    assert parts is not None
+    return int(float(parts[1]) * _UNITS[(parts[2] or parts[3] or "m").lower()])
+
+
+def _at_least(least: int, kind: type) -> Any:
+    def number(text: str) -> Any:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"it must be {least} or more, not {text}")
+        return value
+
+    return number
+
+
+def add_reporting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--verbose", action="store_true", help="log each step and TensorRT's messages")
+
+
+def _add_shapes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--shapes", type=shapes, default={}, metavar="SPEC", help="such as ids:1x128,'x:0':1x3x8x8")
+    for end, meaning in (("min", "smallest"), ("opt", "optimal"), ("max", "largest")):
+        names = f"--{end}-shapes", f"--{end}Shapes"
+        parser.add_argument(*names, type=shapes, default={}, metavar="SPEC", help=f"the {meaning} shapes of a range")
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    arrays = "real values: X.npy in order, NAME=X.npy, or an .npz file"
+    parser.add_argument("--inputs", nargs="+", action="extend", default=[], metavar="ARRAYS", help=arrays)
+    parser.add_argument("--cast-inputs", action="store_true", help="convert inputs of another dtype")
+    _add_shapes(parser)
+
+
+def _add_building(parser: argparse.ArgumentParser) -> None:
+    precision = parser.add_mutually_exclusive_group()
+    for flag, dtype in (("--fp16", torch.float16), ("--bf16", torch.bfloat16)):
+        precision.add_argument(flag, dest="precision", action="store_const", const=dtype, help=f"compute in {dtype}")
+    parser.add_argument("--workspace", "--memPoolSize", type=workspace_bytes, metavar="SIZE", help="workspace:MiB")
+    parser.add_argument("--optimization-level", "--builderOptimizationLevel", type=int, choices=range(6))
+
+
+def add_compiling(parser: argparse.ArgumentParser) -> None:
+    _add_building(parser)
+    parser.add_argument("--quantize", choices=("int8_weights", "fp8"), help="fp8 takes its scales from --inputs")
+    for flag, meaning in (("--keep-fp32", "in float32"), ("--run-in-torch", "out of engines")):
+        parser.add_argument(flag, action="append", default=[], metavar="GLOB", help=f"modules or operators {meaning}")
+    parser.add_argument("--no-fallback", action="store_true", help="fail if anything cannot run in TensorRT")
+    parser.add_argument("--no-verify", action="store_true", help="do not compare with the original")
+    parser.add_argument("--no-cache", action="store_true", help="neither read nor write the cache")
+    parser.add_argument("--target", action="append", metavar="CAPABILITY", help="such as 8.9; may be repeated")
+    parser.add_argument("--device", type=lambda text: int(text) if text.isdecimal() else text, help="such as cuda:1")
+    parser.add_argument("--executor", choices=("auto", "tensorrt", "reference"), default="auto")
+
+
+def add_timing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--iterations", type=_at_least(1, int), metavar="N", help="timed calls (default: 200)")
+    warm_up = "milliseconds of calls before timing (default: 200)"
+    parser.add_argument("--warm-up", "--warmUp", type=_at_least(0, float), default=200, metavar="MS", help=warm_up)
+
+
+def add_trtexec(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--onnx", metavar="FILE", help="the model to build")
+    source.add_argument("--loadEngine", dest="load_engine", metavar="FILE", help="the engine to time")
+    parser.add_argument("--saveEngine", dest="save_engine", metavar="FILE", help="where to write the engine")
+    for add in (_add_shapes, _add_building, add_timing, add_reporting):
+        add(parser)
+    others = argparse.ArgumentParser()
+    add_inputs(others)
+    add_compiling(others)
+    parser.set_defaults(**vars(others.parse_args([])))
+
+
+def options(given: argparse.Namespace) -> dict[str, Any]:
+    """For `compile`."""
+    same = "precision quantize keep_fp32 run_in_torch cast_inputs target device executor optimization_level"
+    return {name: getattr(given, name) for name in same.split()} | {
+        "workspace_bytes": given.workspace,
+        "fallback": not given.no_fallback,
+        "verify": not given.no_verify,
+        "cache": not given.no_cache,
+        "progress": not given.verbose,
+    }

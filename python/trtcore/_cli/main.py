@@ -1,0 +1,109 @@
+"""Reads the command line, and reports what goes wrong in one line."""
+
+import argparse
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+import trtcore
+from trtcore._cli import commands, doctor, flags, inspection
+from trtcore._errors import Error, restoring
+from trtcore._progress import verbose
+
+_MODEL = "an .onnx, .pt2 or TorchScript file"
+_COMPILED = f"a .trtcore, .ts or .engine file; or {_MODEL}"
+_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(_MISUSED, f"trtcore: {message} (see '{self.prog} --help')\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="trtcore",
+        description="Compiles models into TensorRT engines. With no command, it takes trtexec's everyday flags.",
+    )
+    parser.add_argument("--version", action="version", version=f"trtcore {trtcore.__version__}")
+    flags.add_trtexec(parser)
+    parser.set_defaults(command=commands.like_trtexec)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def command(name: str, function: Any, summary: str, file: str | None, *adders: Any) -> argparse.ArgumentParser:
+        each = subparsers.add_parser(name, help=summary, description=summary)
+        each.set_defaults(command=function)
+        if file:
+            each.add_argument("model", metavar="FILE", help=file)
+        for add in (*adders, flags.add_reporting):
+            add(each)
+        return each
+
+    compiling = flags.add_inputs, flags.add_compiling
+    build = command("build", commands.build, "compile a model and save it", _MODEL, *compiling)
+    build.add_argument("-o", "--output", required=True, help="a .trtcore, .ts or .engine file")
+    build.add_argument("--no-portable", action="store_true", help="leave out what another TensorRT or GPU needs")
+    explain = command("explain", commands.explain, "show what would go into engines", _MODEL, *compiling)
+    explain.add_argument("--html", nargs="?", const="report.html", metavar="FILE", help="also write it as a page")
+    command("inspect", inspection.inspect, "show a file's inputs, outputs and engines", _COMPILED)
+    run = command("run", commands.run, "call a model once", _COMPILED, *compiling)
+    run.add_argument("arrays", nargs="*", metavar="INPUT", help="as --inputs")
+    run.add_argument("-o", "--output", help="an .npy file for one result, or an .npz file")
+    command("bench", commands.bench, "measure latency and throughput", _COMPILED, *compiling, flags.add_timing)
+    command("doctor", doctor.doctor, "check the installation and the GPU", None)
+    return parser
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    if not arguments:
+        parser.print_help(sys.stderr)
+        parser.exit(_MISUSED)
+    given, unknown = parser.parse_known_args(arguments)
+    if given.command is commands.run:
+        # argparse takes positional arguments in one run, and these may follow an option.
+        given.inputs = [*given.inputs, *given.arrays, *(word for word in unknown if not word.startswith("-"))]
+        unknown = [word for word in unknown if word.startswith("-")]
+    if unknown:
+        parser.error(f"unknown argument {', '.join(word.partition('=')[0] for word in unknown)}")
+    if given.command is not commands.like_trtexec and arguments[0].startswith("-"):
+        parser.error(f"{arguments[0].partition('=')[0]} goes after the command")
+    return given
+
+
+def _say(message: Any) -> None:
+    print(f"trtcore: {str(message).removeprefix('trtcore: ')}", file=sys.stderr)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"'{error.filename}': {error.strerror}"
+    if isinstance(error, Error | torch.OutOfMemoryError):
+        return flags.reworded(str(error))
+    return f"{type(error).__name__}: {' '.join(str(error).split())} (--verbose shows where)"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = _parse(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with warnings.catch_warnings(), restoring(), verbose(given.verbose):
+            if not given.verbose:
+                warnings.filterwarnings("ignore", message=r"(?!trtcore: )")
+            warnings.showwarning = lambda message, *_, **__: _say(
+                f"warning: {flags.reworded(str(message).removeprefix('trtcore: '))}"
+            )
+            return given.command(given) or 0
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:
+        if given.verbose:
+            traceback.print_exc()
+        _say(_cause(error))
+        return _FAILED

@@ -1,0 +1,123 @@
+"""Turns a model file and the flags about its inputs into the arguments of `compile`."""
+
+import argparse
+import fnmatch
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from trtcore._call import CallForm
+from trtcore._capture.model import load_model
+from trtcore._cli import arrays
+from trtcore._cli.flags import Shapes
+from trtcore._errors import InputError
+from trtcore._input import Input
+from trtcore._onnx import is_onnx, require_onnx
+from trtcore._torchscript.mirror import mirrored
+
+Arguments = tuple[Any, Any, Mapping[str, Any] | None]
+
+
+def arguments(path: str, given: argparse.Namespace) -> Arguments:
+    """The model, its inputs and its keywords."""
+    if is_onnx(path):
+        return _of_onnx(path, given)
+    model = load_model(path)
+    return _of_program(model, given) if isinstance(model, torch.export.ExportedProgram) else _of_script(model, given)
+
+
+def by_input(shapes: Shapes, names: Sequence[str]) -> Shapes:
+    """A name with a * stands for the inputs that it matches, unless they are named too."""
+    found: Shapes = {}
+    for pattern, shape in shapes.items():
+        matches = fnmatch.filter(names, re.sub(r"[\[?]", r"[\g<0>]", pattern))
+        if not matches:
+            raise InputError(f"a shape is given for '{pattern}', but the model's inputs are {', '.join(names)}")
+        found |= {name: shape for name in matches if name == pattern or name not in shapes}
+    return found
+
+
+def _specs(given: argparse.Namespace, known: Mapping[str, torch.Tensor | torch.dtype]) -> dict[str, Input]:
+    """For the inputs that flags describe. `known` has the model's own example of each input, or else its dtype."""
+    names = list(known)
+    values = arrays.read(given.inputs, names)
+    fixed, low, optimal, high = (
+        by_input(each, names) for each in (given.shapes, given.min_shapes, given.opt_shapes, given.max_shapes)
+    )
+    specs = {}
+    for name, own in known.items():
+        example, dtype = (own, own.dtype) if isinstance(own, torch.Tensor) else (None, own)
+        if (name in low) != (name in high):
+            raise InputError(f"'{name}' needs both --minShapes and --maxShapes, or neither")
+        shape = optimal.get(name, fixed.get(name, tuple(values[name].shape) if name in values else high.get(name)))
+        if shape is None:
+            continue
+        if name in values:
+            example = fitted(name, values[name], dtype, given.cast_inputs)
+        elif example is None and not dtype.is_floating_point:
+            example = torch.ones([1] * len(shape), dtype=dtype)
+        try:
+            ends = {"min_shape": low.get(name, shape), "max_shape": high.get(name, shape)}
+            specs[name] = Input(opt_shape=shape, dtype=dtype, example=example, **ends)
+        except InputError as error:
+            raise InputError(f"the shapes of '{name}' do not fit: {error}") from None
+    return specs
+
+
+def fitted(name: str, tensor: torch.Tensor, dtype: torch.dtype, cast: bool) -> torch.Tensor:
+    if tensor.dtype != dtype and not cast and not (arrays.lacks(dtype) and tensor.is_floating_point()):
+        raise InputError(f"input '{name}' must be {dtype}, but its array is {tensor.dtype}; --cast-inputs converts it")
+    return tensor.to(dtype)
+
+
+def _of_onnx(path: str, given: argparse.Namespace) -> Arguments:
+    require_onnx()
+    from trtcore._onnx.inputs import declared_shape, input_dtype, unbounded
+    from trtcore._onnx.reading import read
+
+    values = read(path).graph.inputs
+    specs = _specs(given, {str(value.name): input_dtype(value) for value in values})
+    if open_inputs := unbounded(values, specs):
+        _ask_for_shapes({str(value.name): declared_shape(value) for value in open_inputs})
+    return path, None, specs
+
+
+def _ask_for_shapes(shapes: Mapping[str, Sequence[Any] | None]) -> None:
+    def spec(filler: int) -> str:
+        sizes = {name: ["SHAPE"] if shape is None else shape for name, shape in shapes.items()}
+        return ",".join(
+            f"{name}:{'x'.join(str(size if isinstance(size, int) or size == 'SHAPE' else filler) for size in shape)}"
+            for name, shape in sizes.items()
+        )
+
+    raise InputError(
+        f"the model leaves the sizes of {', '.join(map(repr, shapes))} open. With your own sizes, add "
+        f"--shapes={spec(1)} or, for a range, --minShapes={spec(1)} --optShapes={spec(8)} --maxShapes={spec(32)}"
+    )
+
+
+def _of_program(program: torch.export.ExportedProgram, given: argparse.Namespace) -> Arguments:
+    if not (given.inputs or given.shapes or given.min_shapes or given.opt_shapes or given.max_shapes):
+        return program, None, None
+    if program.example_inputs is None:
+        raise InputError("the exported program holds no example inputs, so the form of its call is unknown")
+    form, leaves = CallForm.of(program.module().forward, *program.example_inputs)
+    specs = _specs(given, dict(leaves))
+    return program, *form.unflatten(specs.get(name, example) for name, example in leaves)
+
+
+def _of_script(script: Any, given: argparse.Namespace) -> Arguments:
+    """TorchScript records no dtypes, so an input has that of its array, or else that of the weights."""
+    parameters = inspect.signature(mirrored(script).forward).parameters
+    weights = (each.dtype for each in script.parameters() if each.is_floating_point())
+    known = dict.fromkeys(parameters, next(weights, torch.float32))
+    if not given.cast_inputs:
+        known |= {name: each.dtype for name, each in arrays.read(given.inputs, list(known)).items()}
+    specs = _specs(given, known)
+    if missing := [name for name, each in parameters.items() if name not in specs and each.default is each.empty]:
+        _ask_for_shapes(dict.fromkeys(missing))
+    leading = next((index for index, name in enumerate(parameters) if name not in specs), len(specs))
+    return script, list(specs.values())[:leading], dict(list(specs.items())[leading:])

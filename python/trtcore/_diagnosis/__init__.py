@@ -1,0 +1,1 @@
+"""Finds the operator at which a compiled module parts from its model."""

@@ -1,0 +1,59 @@
+"""Runs a plain TensorRT plan, whoever built it, as a compiled module."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trtcore import _tensorrt
+from trtcore._build.plan import Plan
+from trtcore._build.writer import ProgramWriter
+from trtcore._call import CallForm
+from trtcore._errors import LoadError
+from trtcore._files.cache import Cache
+from trtcore._module import CompiledModule
+from trtcore._options import place
+from trtcore._report import EngineInfo, Report
+from trtcore._runtime.signature import Binding, Signature, Symbol
+from trtcore._structure import named_results
+from trtcore._tensorrt import TensorRT
+
+
+def load_engine(path: str, device: Any) -> CompiledModule:
+    placement, tensorrt = place(device, "auto"), _tensorrt.find()
+    if placement.executor != "tensorrt":
+        raise LoadError(f"'{path}' is a plain engine, which TensorRT opens on a GPU only; a .trtcore file needs none")
+    data = Path(path).read_bytes()
+    runtime = tensorrt.api.Runtime(tensorrt.runtime_logger)
+    with torch.cuda.device(placement.device):
+        if (engine := runtime.deserialize_cuda_engine(data)) is None:
+            raise LoadError(f"{tensorrt.name} refuses '{path}': it is cut off, or is for another release or GPU")
+        call = signature_of(tensorrt, engine)
+        del engine
+
+    plan = Plan.of(json.dumps({"builder": tensorrt.name}).encode(), data, b"", b"")
+    writer, text = ProgramWriter(len(call.inputs), placement), call.text(placement)
+    writer.graph.output(writer.execute(plan.pack(Cache.of(True)), call, writer.arguments))
+    program = writer.finish(text, named_results([each.name for each in call.outputs]))
+    report = Report(placement.executor, tensorrt.name, [EngineInfo(0, 0, *call.describe_engine(), len(data))])
+    form = CallForm.of_tensors([each.name for each in call.inputs])
+    return CompiledModule(form, text, [program], report, {"device": placement.device})
+
+
+def signature_of(tensorrt: TensorRT, engine: Any) -> Signature:
+    """For the engine's first profile."""
+    inputs, outputs, symbols = [], [], list[Symbol]()
+    for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+        dtype, shape = tensorrt.dtype_name(engine.get_tensor_dtype(name)), list(engine.get_tensor_shape(name))
+        if dtype is None or engine.is_shape_inference_io(name) or engine.get_tensor_format(name).name != "LINEAR":
+            raise LoadError(f"the engine's tensor '{name}' is a shape, or has a type or a layout that PyTorch lacks")
+        if engine.get_tensor_mode(name).name == "OUTPUT":
+            outputs.append(Binding(name, dtype, shape))
+            continue
+        for axis in (axis for axis, size in enumerate(shape) if size < 0):
+            low, optimal, high = (each[axis] for each in engine.get_tensor_profile_shape(name, 0))
+            symbols.append(Symbol(f"d{len(symbols)}", low, high, [optimal]))
+            shape[axis] = symbols[-1].name
+        inputs.append(Binding(name, dtype, shape))
+    return Signature(inputs, outputs, symbols)

@@ -1,0 +1,212 @@
+"""Makes a module of an ONNX model: repaired, divided between engines and ONNX Runtime, and built."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+import torch
+
+from trtcore._build.engine import output_shapes
+from trtcore._build.maker import Maker
+from trtcore._build.plan import Plan, host_plan
+from trtcore._build.writer import ProgramWriter
+from trtcore._call import CallForm
+from trtcore._capture.space import ShapeSpace
+from trtcore._errors import BuildError, UnsupportedError
+from trtcore._module import CompiledModule
+from trtcore._onnx.graphs import operands, origin, torch_dtype_of, type_name
+from trtcore._onnx.inputs import input_dtype
+from trtcore._onnx.partition import Refusals, Segment, divide, evident_refusal
+from trtcore._onnx.pieces import Cutter, Piece
+from trtcore._onnx.precision import lower
+from trtcore._onnx.preparation import name_ports, prepared, simplify, unname_outputs
+from trtcore._onnx.repairs import mark_refused, repair
+from trtcore._onnx.selection import is_named
+from trtcore._onnx.session import Session
+from trtcore._onnx.survey import fill_in_ranks
+from trtcore._onnx.trials import Trials
+from trtcore._options import Options
+from trtcore._precision.treatments import BY_HAND, BY_SEARCH
+from trtcore._progress import Step
+from trtcore._report import EngineInfo, Fallback, Place, Repair, Report, listing, operations
+from trtcore._runtime.program import Program
+from trtcore._runtime.signature import Signature
+from trtcore._structure import named_results
+
+_PINNED = "run_in_torch names it"
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """How to compile. `peaks` come from calibration, and `kept` is what the search has left in float32."""
+
+    space: ShapeSpace
+    options: Options
+    maker: Maker
+    peaks: dict[str, float] = dataclasses.field(default_factory=dict)
+    kept: frozenset[Place] = frozenset()
+
+    def exact(self) -> "Order":
+        """In the model's own precision."""
+        return dataclasses.replace(self, options=self.options.exact())
+
+
+class Assembly:
+    """It works on a copy of the model, and serves one call of `report` or `module`."""
+
+    def __init__(self, model: ir.Model, order: Order, step: Step) -> None:
+        self._order = order
+        self._space, self._options, self._maker = order.space, order.options, order.maker
+        self._step = step
+        self._report = dataclasses.replace(self._maker.new_report(), fallback_runtime="ONNX Runtime")
+        self._inputs = [str(value.name) for value in model.graph.inputs]
+        self._outputs = [str(value.name) for value in model.graph.outputs]
+        self._call = Signature(self._space.bindings, symbols=self._space.symbols, cast_inputs=self._options.cast_inputs)
+        self._report.repairs += [
+            Repair(*origin(node), "the model's own function, written out")
+            for node in model.graph
+            if node.op_identifier() in model.functions
+        ]
+        self.model = prepared(model.clone(), self._space.bindings)
+        if fill_in_ranks(self.model, self._space):
+            simplify(self.model)
+        self._dtypes = {origin(node): type_name(node.outputs[0]) for node in self.model.graph}
+        for value in self.model.graph.outputs:
+            input_dtype(value)
+        for node in self.model.graph.all_nodes():
+            if is_named(node, self._options.run_in_torch):
+                node.meta["refusal"] = _PINNED
+
+    def dtypes(self) -> set[torch.dtype | None]:
+        return {
+            torch_dtype_of(value) for node in self.model.graph.all_nodes() for value in (*operands(node), *node.outputs)
+        }
+
+    def report(self) -> Report:
+        self._divide()
+        return self._report
+
+    def module(self) -> CompiledModule:
+        parts = self._divide()
+        self._require_fallbacks([piece for piece, plan in parts if plan.host])
+        placement, graph = self._maker.placement, self.model.graph
+        dtypes = [dtype for value in (*graph.inputs, *graph.outputs) if (dtype := input_dtype(value)).is_floating_point]
+        attributes = {"dtype": next(iter(dtypes), torch.float32), "device": placement.device}
+        form = CallForm.of_tensors(self._inputs)
+        return CompiledModule(form, self._call.text(placement), [self._program(parts)], self._report, attributes)
+
+    def _kept(self, node: ir.Node) -> str | None:
+        if is_named(node, self._options.keep_fp32):
+            return BY_HAND
+        return BY_SEARCH if Place(*origin(node), "") in self._order.kept else None
+
+    def _divide(self) -> list[tuple[Piece, Plan]]:
+        """Builds the largest engines that it can. Where one fails, it finds the nodes at fault and starts again."""
+        graph, found = self.model.graph, Refusals()
+        if self._options.lowers:
+            self._report.pins, self._dtypes = lower(self.model, self._options, self._order.peaks, self._kept)
+            simplify(self.model)
+        self._repair()
+        while True:
+            evident = {node: reason for node in graph if (reason := evident_refusal(node, graph.opset_imports))}
+            segments, refusals = divide(graph, evident | {node: found[node] for node in graph if node in found})
+            trials, parts, refused = Trials(self._maker, graph, self._cutter, refusals), {}, Refusals()
+            for index, segment in enumerate(segments):
+                try:
+                    parts[index] = self._part(segment, index)
+                except BuildError as error:
+                    self._step("Looking for the nodes that TensorRT refuses")
+                    refused |= trials.refused(segment) or ({} if refused else self._blame(trials, segment, error))
+            if not refused:
+                self._describe(segments, parts, refusals)
+                return list(parts.values())
+            found |= refused
+            if mark_refused(refused):
+                self._repair()
+
+    def _blame(self, trials: Trials, segment: Segment, error: BuildError) -> Refusals:
+        """For a segment in which no node fails alone."""
+        unknown = {value for value in segment.inputs if not self._is_known(value)}
+        readers = [node for node in segment.nodes if unknown.intersection(trials.needs.of([node]))]
+        return {node: "the shape of an input is unknown" for node in readers} or trials.first_failure(segment, error)
+
+    def _is_known(self, value: ir.Value) -> bool:
+        return value.type is not None and self._cutter.sizes(value) is not None
+
+    def _repair(self) -> None:
+        self._step("Repairing")
+        unname_outputs(self.model.graph)
+        self._report.repairs += [each for each in repair(self.model) if each not in self._report.repairs]
+        if fill_in_ranks(self.model, self._space):
+            simplify(self.model)
+        name_ports(self.model, self._inputs, self._outputs)
+        self._cutter = Cutter(self.model, self._space)
+
+    def _part(self, segment: Segment, index: int) -> tuple[Piece, Plan]:
+        if not segment.engine:
+            piece = self._cutter.for_host(segment.inputs, segment.outputs)
+            return piece, host_plan(piece.network)
+        if not all(map(self._is_known, segment.inputs)):
+            raise BuildError("the shapes of its inputs are unknown")
+        self._step(f"Building an engine ({len(segment.nodes)} nodes)")
+        piece = self._cutter.for_engine(segment.inputs, segment.outputs)
+        shapes = output_shapes(self._maker.tensorrt, piece.network, self._maker.placement.device)
+        outputs = [
+            dataclasses.replace(each, shape=shape) for each, shape in zip(piece.signature.outputs, shapes, strict=True)
+        ]
+        signature = dataclasses.replace(piece.signature, outputs=outputs, cuda_graphs=self._options.cuda_graphs)
+        return dataclasses.replace(piece, signature=signature), self._maker.plan(piece.network)
+
+    def _describe(
+        self, segments: Sequence[Segment], parts: Mapping[int, tuple[Piece, Plan]], refusals: Refusals
+    ) -> None:
+        for index, (piece, plan) in parts.items():
+            if not plan.host:
+                nodes = [node for node in segments[index].nodes if not node.meta.get("output")]
+                ports = piece.signature.describe_engine()
+                own = [(Place(*place, ""), self._dtypes.get(place, "")) for place in dict.fromkeys(map(origin, nodes))]
+                self._report.operations += operations(own, len(self._report.engines))
+                self._report.engines.append(EngineInfo(len(own), len(nodes), *ports, len(plan.engine)))
+        reasons: dict[tuple[str, str], str] = {}
+        for node in self.model.graph:
+            if node in refusals and not (node.meta.get("output") and any(node.predecessors())):
+                reasons.setdefault(origin(node), refusals[node])
+        self._report.fallbacks = [Fallback(op, reason, name, "") for (op, name), reason in reasons.items()]
+
+    def _require_fallbacks(self, pieces: Sequence[Piece]) -> None:
+        refused = [each for each in self._report.fallbacks if each.reason != _PINNED]
+        problem = f"{len(refused)} of the model's nodes cannot run in TensorRT"
+        if refused and not self._options.fallback:
+            raise UnsupportedError(f"fallback=False, but {problem}:{listing(refused, None)}")
+        try:
+            for piece in pieces:
+                Session(piece.network)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{problem}:{listing(refused, None)}\n{error}") from None
+
+    def _program(self, parts: Sequence[tuple[Piece, Plan]]) -> Program:
+        graph, placement = self.model.graph, self._maker.placement
+        writer = ProgramWriter(len(graph.inputs), placement)
+        if len(parts) == 1 and not parts[0][1].host:
+            # One engine makes the checks itself.
+            (piece, plan), call = parts[0], self._call
+            inputs = [
+                dataclasses.replace(each, bound=value in piece.inputs)
+                for each, value in zip(call.inputs, graph.inputs, strict=True)
+            ]
+            call = dataclasses.replace(
+                call, inputs=inputs, outputs=piece.signature.outputs, cuda_graphs=self._options.cuda_graphs
+            )
+            parts = [(dataclasses.replace(piece, inputs=graph.inputs, signature=call), plan)]
+            text, arguments = call.text(placement), writer.arguments
+        else:
+            text, arguments = writer.enter(self._call)
+        nodes = dict(zip(graph.inputs, arguments, strict=True))
+        for piece, plan in parts:
+            results = writer.execute(
+                plan.pack(self._maker.cache), piece.signature, [nodes[each] for each in piece.inputs]
+            )
+            nodes.update(zip(piece.outputs, results, strict=True))
+        by_name = {name: nodes[value] for name, value in zip(self._outputs, graph.outputs, strict=True)}
+        writer.graph.output(list(by_name.values()))
+        return writer.finish(text, named_results(list(by_name)))

@@ -1,0 +1,65 @@
+"""Cuts of an ONNX model, for finding the node at fault."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from trtcore._accuracy import Bounds, error_of
+from trtcore._diagnosis.bisection import Way
+from trtcore._onnx.assembly import Assembly, Order
+from trtcore._onnx.graphs import downstream, is_random, operands, origin, torch_dtype_of
+from trtcore._onnx.verify import Original
+from trtcore._progress import log
+from trtcore._report import Place
+
+
+class Cuts:
+    def __init__(self, model: ir.Model, order: Order, tensors: Sequence[torch.Tensor]) -> None:
+        self._model = model
+        self._order = dataclasses.replace(order, options=dataclasses.replace(order.options, fallback=True))
+        self._tensors = tensors
+        prepared = Assembly(model, order, log.debug)
+        self._types = {x.name: x.type for node in prepared.model.graph for x in node.outputs if torch_dtype_of(x)}
+        random = downstream(model.graph, filter(is_random, model.graph))
+        self._ends = [
+            index
+            for index, node in enumerate(model.graph)
+            if node not in random and any(value.name in self._types for value in node.outputs)
+        ]
+        self._types = {
+            x.name: self._types[x.name] for at in self._ends for x in model.graph[at].outputs if x.name in self._types
+        }
+        self.places = [Place(*origin(model.graph[index]), "") for index in self._ends]
+        self.tolerance = Bounds.of([*prepared.dtypes(), order.options.precision], order.options.quantize).tolerance
+        self.on_tensorrt = order.maker.placement.executor == "tensorrt"
+        self.is_lowered = order.options.lowers
+        self.is_narrow = not prepared.dtypes().isdisjoint({torch.float16, torch.bfloat16})
+
+    def error(self, index: int, way: Way) -> float:
+        cut = self._cut(self._ends[index])
+        order = self._order if way in (Way.AS_ASKED, Way.REFERENCE) else self._order.exact()
+        maker = order.maker.uncached() if way is Way.AS_ASKED else order.maker.on_reference_executor()
+        if way is Way.ALONE:
+            others = [node.name for node in cut.graph if node.name != self.places[index].module]
+            order = dataclasses.replace(order, options=dataclasses.replace(order.options, run_in_torch=others))
+        fast = Assembly(cut, dataclasses.replace(order, maker=maker), log.debug).module()
+        returned = fast(*(each.to(fast.device) for each in self._tensors))
+        results = returned.values() if isinstance(returned, dict) else [returned]
+        expected = Original(cut, order.space).session.run(self._tensors)
+        return max(error_of(got.cpu(), want) for got, want in zip(results, expected, strict=True))
+
+    def _cut(self, end: int) -> ir.Model:
+        cut = self._model.clone()
+        nodes = list(cut.graph)
+        later = {*cut.graph.outputs, *nodes[end].outputs, *(x for node in nodes[end + 1 :] for x in operands(node))}
+        live = [
+            value for node in nodes[: end + 1] for value in node.outputs if value in later and value.name in self._types
+        ]
+        for value in live:
+            value.type = self._types[value.name]
+        cut.graph.outputs[:] = live
+        RemoveUnusedNodesPass()(cut)
+        return cut

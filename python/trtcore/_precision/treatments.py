@@ -1,0 +1,43 @@
+"""Asks the core how each node is to compute."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from trtcore import _C
+from trtcore._dtypes import dtype_name
+from trtcore._options import QUANTIZED_TYPES, Options
+
+BY_HAND = "keep_fp32 names it"
+BY_SEARCH = "verify fails unless it keeps its precision"
+
+
+def peak_of(tensor: Any) -> float:
+    """The largest finite magnitude, or 0 for anything but dense floats."""
+    if not (isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and tensor.numel()):
+        return 0
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        return 0
+    return float(tensor.abs().nan_to_num_(0, 0).max())
+
+
+def choose_treatments(
+    core: Any, options: Options, peaks: Mapping[int, float], casts: Mapping[int, Any], kept: Mapping[int, str]
+) -> dict[int, str]:
+    """The nodes that are pinned, those in `kept` among them, with the reasons."""
+    narrow, quantized = (
+        dtype_name(options.precision or torch.float32),
+        QUANTIZED_TYPES.get(options.quantize or "", "other"),
+    )
+    found = _C.choose_treatments(core, narrow, quantized, peaks, casts, set(kept))
+    return dict(sorted({**found, **kept}.items()))
+
+
+def treated_dtype(core: Any, node: int, own: str) -> str:
+    """Such as "float16", or "float16 with int8 weights", for a node whose result is `own` in the model."""
+    treatment = _C.treatment(core, node)
+    dtype = treatment.narrow if own == "float32" else own
+    if not treatment.weight:
+        return dtype
+    return f"{dtype} with {'float8 operands' if treatment.activation else 'int8 weights'}"

@@ -1,0 +1,105 @@
+"""A model's weights, as `update_weights` keeps and changes them."""
+
+import collections
+import dataclasses
+import difflib
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from trtcore._errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """`saved` has the keys that a checkpoint has, which leaves out buffers that are not persistent."""
+
+    tensors: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    saved: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, model: torch.nn.Module | None) -> "Weights":
+        if model is None:
+            return cls()
+        saved = {key: value for key, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+        entries = dict(model.named_buffers(remove_duplicate=False)) | saved
+        return cls({key: value.detach() for key, value in entries.items()}, frozenset(saved))
+
+    def copied(self, copy: "Copier") -> "Weights":
+        return Weights({key: copy(value) for key, value in self.tensors.items()}, self.saved)
+
+    def assign(self, given: Any, read: Sequence[torch.Tensor] | None) -> None:
+        """Writes in place. `read` has the tensors that the compiled call depends on, if those are known."""
+        if not isinstance(given, Mapping):
+            raise InputError(f"update_weights takes a state_dict, not {type(given).__name__}")
+        own = self.tensors
+        for key, value in given.items():
+            _require_fit(own, key, value)
+        changed = [key for key, value in given.items() if not _same(own[key], value)]
+        # A whole checkpoint rightly has entries that this call does not use, such as a head for training.
+        is_whole = {_memory(own[key]) for key in self.saved} <= {_memory(own[key]) for key in given}
+        used = None if read is None or is_whole else set(map(_memory, read))
+        for key in changed:
+            if not _is_plain(own[key]):
+                raise InputError(f"'{key}' cannot take effect, since it is sparse, quantized or of a subclass")
+            if used is not None and _memory(own[key]) not in used and not key.endswith("num_batches_tracked"):
+                raise InputError(f"'{key}' cannot take effect, since the compiled call does not read it")
+            own[key].copy_(given[key])
+        sharing = collections.Counter(_memory(own[key]) for key in given)
+        for key, value in given.items():
+            if sharing[_memory(own[key])] > 1 and not _same(own[key], value):
+                other = next(each for each in changed if each != key and _memory(own[each]) == _memory(own[key]))
+                raise InputError(f"'{key}' and '{other}' are tied in the model, but are given different values")
+
+    def require_those_of(self, model: torch.nn.Module | None) -> None:
+        for key, value in () if model is None else model.named_parameters():
+            if key not in self.tensors or not _same(self.tensors[key], value):
+                raise InputError(
+                    f"the model's '{key}' is not what the module was compiled with; pass the model's state_dict to "
+                    "update_weights"
+                )
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def _memory(tensor: torch.Tensor) -> Hashable:
+    return StorageWeakRef(tensor.untyped_storage()) if _is_plain(tensor) else id(tensor)
+
+
+class Copier:
+    """Copies tensors so that tied ones, and views of one another, stay so."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._storages: dict[Hashable, torch.UntypedStorage] = {}
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not _is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
+            return tensor.to(self._device, copy=True)
+        if (key := _memory(tensor)) not in self._storages:
+            storage = tensor.untyped_storage()
+            self._storages[key] = torch.UntypedStorage(storage.nbytes(), device=self._device).copy_(storage)
+        copied = torch.empty(0, dtype=tensor.dtype, device=self._device)
+        return copied.set_(self._storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    a, b = (each.detach().to_dense().cpu() for each in (a, b))
+    return a.shape == b.shape and bool(((a == b.to(a.dtype)) | (a.isnan() & b.isnan())).all())
+
+
+def _require_fit(weights: Mapping[str, torch.Tensor], key: Any, value: Any) -> None:
+    if key not in weights:
+        nearest = "".join(f" Did you mean '{each}'?" for each in difflib.get_close_matches(str(key), weights, n=1))
+        remedy = " Merge a LoRA into the model's own weights first." if "lora" in str(key).lower() else nearest
+        raise InputError(f"the model has no weight {key!r}.{remedy}")
+    if not isinstance(value, torch.Tensor) or value.is_meta:
+        raise InputError(f"'{key}' must be a tensor that holds values, not {type(value).__name__}")
+    if value.shape != weights[key].shape:
+        raise InputError(f"'{key}' has the shape {tuple(weights[key].shape)} in the model, not {tuple(value.shape)}")
+    if value.is_floating_point() != weights[key].is_floating_point():
+        raise InputError(f"'{key}' is {weights[key].dtype} in the model, not {value.dtype}")
