@@ -60,6 +60,9 @@ class Compilation:
         if fast._recipe is None:
             kept = frozenset(Place(each.op, each.module, each.source) for each in fast.report.pins)
             recipe = dataclasses.replace(self._recipe(), kept=kept)
+            # These inputs must not add pins. Float8 needs some scales, and the first ones are lost.
+            for variant in () if self._options.quantize == "fp8" else recipe.variants:
+                variant.capture.peaks.clear()
         else:
             fast._program_for(tensors)
             fast._recipe.weights.require_those_of(subject.flat.model)

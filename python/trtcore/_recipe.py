@@ -180,6 +180,9 @@ class Recipe:
             if self.options.lowers:
                 _calibrate(Graph(variant, self.device), tensors)
             program = self.program(variant, report, log.info)
+        # So that new weights reach it too.
+        own = self.weights.tensors
+        late.held = {node: (name, own.get(name.partition(".")[2], x)) for node, (name, x) in late.held.items()}
         self.variants.append(variant)
         return program
 

@@ -7,10 +7,12 @@ import typing as _typing
 import torch as _torch
 
 import trtcore as _trtcore
+from trtcore._capture.model import load_model as _load_model
 from trtcore._errors import warn as _warn
 from trtcore._files.kinds import Kind as _Kind
 from trtcore._files.kinds import kind_of as _kind_of
-from trtcore._files.saving import save_script as _save_script
+from trtcore._files.pytorch import save_program as _save_program
+from trtcore._files.pytorch import save_script as _save_script
 from trtcore._options import Options as _Options
 from trtcore._progress import log as _log
 from trtcore._progress import verbose as _verbose
@@ -29,7 +31,7 @@ _MEANINGLESS = {
     "use_python_runtime": "there is one runtime",
     "use_explicit_typing": "networks are always strongly typed",
     "format": "inputs may have any strides",
-    "retrace": "the module is saved as it is",
+    "retrace": "saving always works in one way",
 }
 _warned: set[str] = set()
 
@@ -113,11 +115,11 @@ def save(
     kwarg_inputs: _Any = None,
     retrace: bool | None = None,
 ) -> None:
-    """Writes trtcore's own archive, or TorchScript. Neither needs inputs, and both keep the whole range of shapes."""
+    """Neither format needs inputs. An exported program holds one path through the model; TorchScript holds all."""
     if retrace is not None:
         _ignore("retrace")
     if output_format == "exported_program":
-        _trtcore.save(module, file_path)
+        _save_program(module, file_path)
     elif output_format == "torchscript":
         _save_script(module, file_path)
     else:
@@ -125,14 +127,8 @@ def save(
 
 
 def load(file_path: _Path) -> _Any:
-    """The module, which `.module()` also gives, as it would of an ExportedProgram."""
-    if _kind_of(file_path) is _Kind.COMPILED_SCRIPT:
+    """An ExportedProgram, whose `.module()` runs; or a TorchScript or trtcore module."""
+    kind = _kind_of(file_path)
+    if kind is _Kind.COMPILED_SCRIPT:
         return _torch.jit.load(file_path)
-    fast = _trtcore.load(file_path)
-    fast.__class__ = _Loaded
-    return fast
-
-
-class _Loaded(_trtcore.CompiledModule):
-    def module(self) -> "_Loaded":
-        return self
+    return _load_model(_os.fspath(file_path)) if kind in (_Kind.PROGRAM, _Kind.SCRIPT) else _trtcore.load(file_path)

@@ -4,10 +4,10 @@ import inspect
 
 import pytest
 import torch
-from support import compile_unchecked, on_device, ranged, relative_error
 from torch import nn
 
 import trtcore
+from support import compile_unchecked, on_device, ranged, relative_error
 from trtcore._build.layers import Replay
 from trtcore._diagnosis.bisection import Way, guilty
 from trtcore._reference import layers
@@ -47,7 +47,9 @@ def wrong_tanh(monkeypatch):
 
 def plant_in_tensorrt(monkeypatch):
     right = Replay.activation
-    monkeypatch.setattr(Replay, "activation", lambda self, x, function, **rest: right(self, x, function="SIGMOID", **rest))
+    monkeypatch.setattr(
+        Replay, "activation", lambda self, x, function, **rest: right(self, x, function="SIGMOID", **rest)
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": torch.float16}, {"run_in_torch": "1"}])
@@ -125,7 +127,12 @@ def test_a_wrong_decomposition(monkeypatch):
     with pytest.raises(trtcore.AccuracyError) as raised:
         trtcore.compile(model, X)
     found = raised.value.diagnosis
-    assert (found.op, found.module, found.source, found.cause) == ("diagnosed.double", "3", line_of(Doubling), "converter")
+    assert (found.op, found.module, found.source, found.cause) == (
+        "diagnosed.double",
+        "3",
+        line_of(Doubling),
+        "converter",
+    )
     trtcore.compile(model, X, **found.options)
 
 

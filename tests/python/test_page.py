@@ -6,7 +6,7 @@ from torch import nn
 
 import trtcore
 
-HOSTILE = "<img src=x onerror=\"alert('&')\">"
+HOSTILE = "<img src=x onerror=alert(1)>&amp;"
 
 
 class Reader(html.parser.HTMLParser):
@@ -28,11 +28,24 @@ class Reader(html.parser.HTMLParser):
 
 
 def test_the_page_shows_every_place_and_keeps_names_as_text(tmp_path):
-    model = nn.Sequential(collections.OrderedDict([(HOSTILE, nn.Linear(4, 4)), ("naïve", nn.Tanh()), ("head", nn.Linear(4, 4))]))
-    report = trtcore.compile(model, torch.ones(4), precision=torch.float16, run_in_torch="naïve", keep_fp32="head").report
+    model = nn.Sequential(
+        collections.OrderedDict([(HOSTILE, nn.Linear(4, 4)), ("naïve", nn.Tanh()), ("head", nn.Linear(4, 4))])
+    )
+    report = trtcore.compile(
+        model, torch.ones(4), precision=torch.float16, run_in_torch="naïve", keep_fp32="head"
+    ).report
     report.save(tmp_path / "report.html")
     page = Reader((tmp_path / "report.html").read_text(encoding="utf-8"))
-    expected = {HOSTILE, "naïve", "engine 1", "float16", "1 in PyTorch", "1 pinned", "run_in_torch names it", "keep_fp32 names it"}
+    expected = {
+        HOSTILE,
+        "naïve",
+        "engine 1",
+        "float16",
+        "1 in PyTorch",
+        "1 pinned",
+        "run_in_torch names it",
+        "keep_fp32 names it",
+    }
     assert expected | {report.fallbacks[0].source} <= set(page.texts)
     assert page.depth == 0
     assert not {"img", "script", "link"} & page.tags.keys()

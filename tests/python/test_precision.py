@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import DEVICE, compile_unchecked, on_device, ranged, relative_error
 from torch import nn
 
 import trtcore
+from support import DEVICE, compile_unchecked, on_device, ranged, relative_error
 from trtcore._build.plan import Plan
 from trtcore._network import deserialize
 from trtcore._precision.search import fewest
@@ -44,7 +44,9 @@ def swelling(factor):
 
 @HALVES
 def test_computes_in_the_narrow_type_with_the_models_types_outside(dtype, bound):
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 4))
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 4)
+    )
     x = torch.randn(2, 3, 8, 8)
     fast = trtcore.compile(model.eval(), x, precision=dtype)
     assert fast(x.to(DEVICE)).dtype == fast.dtype == torch.float32
@@ -107,7 +109,11 @@ def test_statistics_and_sums_stay_in_float32():
 
         def forward(self, x):
             x = self.linear(x)
-            return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6), x.abs().cumsum(-1), x.relu() / x.relu().clamp(min=1e-12)
+            return (
+                x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
+                x.abs().cumsum(-1),
+                x.relu() / x.relu().clamp(min=1e-12),
+            )
 
     model, x = Model(), torch.randn(2, 16)
     fast = compile_unchecked(model, x, precision=torch.float16)
@@ -177,7 +183,9 @@ def test_the_search_finds_the_layer_that_loses_digits():
     assert error(compile_unchecked(model, x, precision=torch.float16), model, x) > 0.05
     fast = trtcore.compile(model, x, precision=torch.float16)
     assert error(fast, model, x) < 0.01
-    assert {(each.module, each.reason) for each in fast.report.pins} == {("5", "verify fails unless it keeps its precision")}
+    assert {(each.module, each.reason) for each in fast.report.pins} == {
+        ("5", "verify fails unless it keeps its precision")
+    }
 
 
 @pytest.mark.parametrize("needed", [{0}, {499}, {7, 8}, {30, 400}])
@@ -242,7 +250,10 @@ def test_bad_options(options, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"precision": torch.bfloat16, "target": "7.5"}, "8.0 or later.*SM75"), ({"quantize": "fp8", "target": "8.6"}, "8.9 or later.*SM86")],
+    [
+        ({"precision": torch.bfloat16, "target": "7.5"}, "8.0 or later.*SM75"),
+        ({"quantize": "fp8", "target": "8.6"}, "8.9 or later.*SM86"),
+    ],
 )
 def test_a_target_that_lacks_the_type(options, message):
     with pytest.raises(trtcore.UnsupportedError, match=message):

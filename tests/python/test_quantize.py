@@ -1,10 +1,10 @@
 import pytest
 import torch
-import torch.ao.quantization.fx._decomposed  # noqa: F401  (registers the quantized_decomposed operators)
-from support import agree, compile_unchecked, on_device, ranged, relative_error
+import torch.ao.quantization.fx._decomposed
 from torch import nn
 
 import trtcore
+from support import agree, compile_unchecked, on_device, ranged, relative_error
 from trtcore import _C
 from trtcore._dtypes import raw_bytes
 
@@ -23,7 +23,13 @@ class Language(nn.Module):
 
 
 def convolutional():
-    layers = nn.Conv2d(3, 256, 3), nn.ReLU(), nn.Conv2d(256, 512, 3), nn.BatchNorm2d(512), nn.Conv2d(512, 512, 3, groups=512)
+    layers = (
+        nn.Conv2d(3, 256, 3),
+        nn.ReLU(),
+        nn.Conv2d(256, 512, 3),
+        nn.BatchNorm2d(512),
+        nn.Conv2d(512, 512, 3, groups=512),
+    )
     return nn.Sequential(*layers).eval()
 
 
@@ -33,7 +39,10 @@ def quantized(report):
 
 @pytest.mark.parametrize(
     ("make", "x", "modules"),
-    [(Language, torch.arange(16).view(2, 8), ["embedding", "body.0", "body.2", ""]), (convolutional, torch.randn(1, 3, 9, 9), ["2"])],
+    [
+        (Language, torch.arange(16).view(2, 8), ["embedding", "body.0", "body.2", ""]),
+        (convolutional, torch.randn(1, 3, 9, 9), ["2"]),
+    ],
 )
 def test_int8_weights_take_a_third_of_the_room(make, x, modules):
     model = make()
@@ -90,7 +99,9 @@ def test_a_sensitive_layer_is_left_out():
 
 
 def test_float8_rounds_as_pytorch_does():
-    values = torch.cat([torch.tensor([448.0, -448, 0, 2**-10, 3 * 2**-10, 17, 19]), torch.randn(999) * torch.logspace(-4, 2, 999)])
+    values = torch.cat(
+        [torch.tensor([448.0, -448, 0, 2**-10, 3 * 2**-10, 17, 19]), torch.randn(999) * torch.logspace(-4, 2, 999)]
+    )
     core = _C.Graph()
     constant = core.add_constant("float32", [1, len(values)], raw_bytes(values))
     elements, scales = _C.quantize(core, constant, 0, "float8_e4m3fn", "float32")
@@ -98,7 +109,10 @@ def test_float8_rounds_as_pytorch_does():
     assert elements.tolist() == values.to(torch.float8_e4m3fn).view(torch.uint8).tolist()
 
 
-@pytest.mark.parametrize(("low", "high", "zero", "dtype"), [(-128, 127, 0, torch.int8), (0, 255, 131, torch.uint8), (-127, 127, -3, torch.int8)])
+@pytest.mark.parametrize(
+    ("low", "high", "zero", "dtype"),
+    [(-128, 127, 0, torch.int8), (0, 255, 131, torch.uint8), (-127, 127, -3, torch.int8)],
+)
 def test_models_with_their_own_quantize_nodes(low, high, zero, dtype):
     scales, zeros = torch.rand(6) / 50 + 0.01, torch.full((6,), zero)
     weight = decomposed.quantize_per_channel(torch.randn(6, 6), scales, zeros, 0, low, high, dtype)

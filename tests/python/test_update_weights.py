@@ -6,10 +6,10 @@ import weakref
 
 import pytest
 import torch
-from support import DEVICE, assert_close, on_device, ranged, relative_error
 from torch import nn
 
 import trtcore
+from support import DEVICE, assert_close, on_device, ranged, relative_error
 
 
 class Model(nn.Module):

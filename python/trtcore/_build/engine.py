@@ -19,6 +19,8 @@ from trtcore._tensorrt import TensorRT
 _UNRELATED = "CUDA driver version is insufficient"
 # Marks the cause of a failure, where the parser itself says only that a layer is missing.
 _API_ERROR = "API Usage Error"
+# Every builder warns of this, and still logs its errors to its own logger.
+_SECOND_LOGGER = "differs from one already registered"
 FROM_DATA = "it has a size that depends on data"
 
 
@@ -74,7 +76,7 @@ def _logger(api: Any, errors: list[str]) -> Any:
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(api.ILogger.ERROR):
                 errors.append(message.strip())
-            if int(severity) <= int(api.ILogger.WARNING):
+            if int(severity) <= int(api.ILogger.WARNING) and _SECOND_LOGGER not in message:
                 log.debug("TensorRT: %s", message)
 
     return Logger()

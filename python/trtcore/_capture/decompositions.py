@@ -8,6 +8,7 @@ import torch
 from torch._decomp import get_decompositions
 
 from trtcore import _C
+from trtcore._capture import quantized
 from trtcore._capture.compositions import RULES
 from trtcore._capture.nodes import op_name
 from trtcore._errors import InputError
@@ -73,4 +74,5 @@ def _standard() -> Table:
 
 def decomposition_table(kept_whole: Set[Any]) -> Table:
     """Users' rules, and the standard ones for operators without a converter, but for those that are to stay whole."""
-    return {operator: rule for operator, rule in (_standard() | _from_users).items() if operator not in kept_whole}
+    table = _standard() | quantized.rules() | _from_users
+    return {operator: rule for operator, rule in table.items() if operator not in kept_whole}

@@ -55,5 +55,6 @@ def place_of(node: Node) -> Place:
 
 def cast_of(node: Node) -> Any:
     """The `_C.Cast` that the node stands for, if the model's source made its result float32."""
-    name = node.meta.get("custom", {}).get(CAST_KEY)
-    return name and getattr(_C.Cast, name)
+    # The operator that reads the alias inherits its mark.
+    name = node.target is torch.ops.aten.alias.default and node.meta.get("custom", {}).get(CAST_KEY)
+    return getattr(_C.Cast, name) if name else None

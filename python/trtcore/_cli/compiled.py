@@ -12,7 +12,7 @@ import trtcore
 from trtcore._errors import InputError
 from trtcore._files.kinds import Kind, kind_of
 from trtcore._files.plain import load_engine
-from trtcore._files.saving import save_script
+from trtcore._files.pytorch import save_script
 from trtcore._module import CompiledModule
 from trtcore._options import Placement, place
 from trtcore._runtime.signature import Signature, parsed

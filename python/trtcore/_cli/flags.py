@@ -21,7 +21,7 @@ _IN_FLAGS = {
     "cast_inputs=True": "--cast-inputs",
     "run_in_torch": "--run-in-torch",
     "keep_fp32": "--keep-fp32",
-    "Use trtcore.save or TorchScript": "Write a .trtcore or .ts file",
+    "trtcore.save or TorchScript": ".trtcore or .ts files",
     "Pass real example inputs": "Pass real values with --inputs",
 }
 

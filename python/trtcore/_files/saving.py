@@ -35,7 +35,7 @@ def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = 
     With `portable`, the file also holds the networks, from which `load` builds the engines again under another
     TensorRT release or GPU.
     """
-    _require_compiled(module, path, "save")
+    require_compiled(module, path, "save")
     writer, tensors = Writer(), Tensors()
     programs = [
         {
@@ -86,7 +86,7 @@ def load(
 
 def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     """Writes the module's one engine as a plain plan, which TensorRT's own runtime loads."""
-    _require_compiled(module, path, "save_engine")
+    require_compiled(module, path, "save_engine")
     program, *others = module._shipped_programs("saved")
     remedy = "Use trtcore.save or TorchScript, which keep all of it"
     if fallbacks := module.report.fallbacks:
@@ -110,20 +110,12 @@ def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
         file.write(engine)
 
 
-def save_script(module: CompiledModule, path: str | os.PathLike[str]) -> None:
-    """As `torch.jit.save`, but atomically."""
-    _require_compiled(module, path, "save")
-    script = torch.jit.script(module)
-    with replacing(path) as file:
-        torch.jit.save(script, file)
-
-
 def _require_path(path: Any) -> None:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path must be a str or a Path, not {type(path).__name__}")
 
 
-def _require_compiled(module: Any, path: Any, function: str) -> None:
+def require_compiled(module: Any, path: Any, function: str) -> None:
     if not isinstance(module, CompiledModule):
         raise InputError(f"{function}(module, path) takes the result of trtcore.compile, not {type(module).__name__}")
     _require_path(path)

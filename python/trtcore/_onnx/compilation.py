@@ -80,8 +80,9 @@ class OnnxCompilation:
             self._original.verify(fast, tensors, dataclasses.replace(self._bounds, strict=True))
         except AccuracyError as error:
             kept = frozenset(Place(each.op, each.module, each.source) for each in fast.report.pins)
-            space = self._space.within(fast._entry)
-            return self._guilty(dataclasses.replace(self._order, space=space, kept=kept), tensors) or unplaced(error)
+            peaks = self._order.peaks if self._options.quantize == "fp8" else {}
+            order = dataclasses.replace(self._order, space=self._space.within(fast._entry), peaks=peaks, kept=kept)
+            return self._guilty(order, tensors) or unplaced(error)
         return None
 
     def _attempt(self, kept: Set[Place]) -> CompiledModule:

@@ -1,7 +1,7 @@
 """Brings a model to the form that repairs and partitioning rely on."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -14,6 +14,7 @@ from trtcore._runtime.signature import Binding, printable
 
 # Repairs are written in this opset, in forms that later ones share.
 OPSET = 18
+_DROPPED_MODE = "tf_half_pixel_for_nn"
 _MOST_FOLDED_ELEMENTS = 1 << 18
 
 # It warns of each node that it does not fold, which Python would print for want of a handler.
@@ -80,11 +81,24 @@ def name_ports(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -
     common.NameFixPass()(model)
 
 
+def _attributes(graph: onnx.GraphProto) -> Iterator[tuple[onnx.NodeProto, onnx.AttributeProto]]:
+    for node in graph.node:
+        for attribute in node.attribute:
+            yield node, attribute
+            yield from _attributes(attribute.g)
+
+
 def _upgraded(model: ir.Model) -> ir.Model:
     version = model.opset_imports.setdefault("", OPSET)
     if version >= OPSET:
         return model
     proto, tensors = skeleton(model.graph, model.ir_version)
+    # The converter refuses this mode, which opset 13 dropped, and which a repair replaces.
+    dropped = set()
+    for node, attribute in _attributes(proto.graph):
+        if attribute.s == _DROPPED_MODE.encode():
+            attribute.s = b"asymmetric"
+            dropped.add(node.output[0])
     try:
         upgraded = embodied(onnx.version_converter.convert_version(proto, OPSET), tensors)
     except Exception as error:  # it raises several unrelated classes
@@ -94,6 +108,8 @@ def _upgraded(model: ir.Model) -> ir.Model:
     if [value.shape for value in upgraded.graph.inputs] != [value.shape for value in model.graph.inputs]:
         return model
     for node in upgraded.graph.all_nodes():
+        if node.op_type == "Resize" and node.outputs[0].name in dropped:
+            node.attributes.add(ir.AttrString("coordinate_transformation_mode", _DROPPED_MODE))
         # The converter leaves these to defaults that have since changed.
         if node.op_type == "Resize" and version < 11:
             node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))

@@ -36,16 +36,19 @@ def typed_with_results(node: ir.Node, opsets: Mapping[str, int], dtype: T) -> li
 
 
 class Retyper:
-    def __init__(self, model: ir.Model, folds_constants: bool = True) -> None:
-        self._folds_constants = folds_constants
+    """With `literal`, it writes every cast: it converts no constant, and skips no rounding between two nodes."""
+
+    def __init__(self, model: ir.Model, literal: bool = False) -> None:
+        self._literal = literal
         self._opsets = model.opset_imports
         # Each value in its other type.
         self._twins: dict[ir.Value, ir.Value] = {}
 
     def retype(self, node: ir.Node, old: T, new: T) -> None:
         """Nodes must come in the graph's order. What reads the results still gets them as `old`."""
-        graph, typed = node.graph, typed_with_results(node, self._opsets, old)
-        if graph is None or not typed:
+        if (graph := node.graph) is None or not any(value is not None and value.dtype == old for value in node.inputs):
+            return
+        if not (typed := typed_with_results(node, self._opsets, old)):
             return
         for index in typed:
             value = node.inputs[index]
@@ -60,13 +63,15 @@ class Retyper:
             restored = back.outputs[0]
             for reader, index in readers:
                 reader.replace_input_with(index, restored)
-            graph.outputs[:] = [restored if each is value else each for each in graph.outputs]
+            if value.is_graph_output():
+                graph.outputs[:] = [restored if each is value else each for each in graph.outputs]
             restored.name, value.name, value.type = value.name, restored.name, ir.TensorType(new)
-            self._twins[restored] = value
+            if not self._literal:
+                self._twins[restored] = value
 
     def _made(self, value: ir.Value, dtype: T, user: ir.Node) -> ir.Node:
         result = ir.Value(name=next(_names), type=ir.TensorType(dtype), shape=value.shape)
-        if value.const_value is None or not self._folds_constants:
+        if value.const_value is None or self._literal:
             node = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=next(_names))
         else:
             tensor = ir.Tensor(value.const_value.numpy().astype(dtype.numpy()), dtype)

@@ -31,7 +31,7 @@ class ReferenceDriver:
             require_onnx()
             from trtcore._onnx.session import Session
 
-            self._run = Session(network).run
+            self._run = Session(network, like_engine=not signature.host).run
 
     def create_context(self, profile: int, use: Any, stream: int) -> "_Context":
         return _Context(self._ports, self._run)

@@ -11,6 +11,8 @@ from trtcore._onnx.repairs.rules import Replacement, Site, rule
 from trtcore._onnx.repairs.writing import Expr, Size
 
 _CROP = "tf_crop_and_resize"
+# ONNX Runtime takes a place this near to the middle between two elements for a tie.
+_TIE = 1e-6
 _LAYER_COORDINATES = {"half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"}
 # With a whole factor, these repeat every element equally often.
 _REPEATING = {
@@ -220,8 +222,8 @@ def _nearest(site: Site, x: Expr, stretch: _Stretch, source: Expr) -> Expr:
     goes_up = {
         "floor": source < below,
         "ceil": source > below,
-        "round_prefer_floor": source - below > 0.5,
-        "round_prefer_ceil": ~(source - below < 0.5),
+        "round_prefer_floor": ~(source - below - 0.5 < _TIE),
+        "round_prefer_ceil": source - below - 0.5 > -_TIE,
     }[rounding]
     if site.node.meta.get("before_opset_11"):
         goes_up = (source > below) & (stretch.scale < 1)

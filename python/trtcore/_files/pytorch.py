@@ -1,0 +1,39 @@
+"""Saves a compiled module in PyTorch's own formats, atomically."""
+
+import os
+
+import torch
+
+from trtcore._errors import warn
+from trtcore._files.atomic import replacing
+from trtcore._files.saving import require_compiled
+from trtcore._module import CompiledModule
+from trtcore._runtime.signature import Signature, zeros
+
+
+def save_script(module: CompiledModule, path: str | os.PathLike[str]) -> None:
+    require_compiled(module, path, "save")
+    script = torch.jit.script(module)
+    with replacing(path) as file:
+        torch.jit.save(script, file)
+
+
+def save_program(module: CompiledModule, path: str | os.PathLike[str]) -> None:
+    """An exported program for the module's whole range, or for the path that its optimal sizes take."""
+    require_compiled(module, path, "save")
+    first, *others = module._shipped_programs("exported")
+    if others:
+        warn("the model takes several paths over its range, and an exported program holds one. TorchScript holds all.")
+    call = Signature.read(first.signature)
+    # Export takes an example's size of 1 for a fixed one.
+    point = {each.name: min(max(each.optimal[0], 2), each.high) for each in call.symbols}
+    tensors = [zeros(binding, point, module.device) for binding in call.inputs]
+    shapes = torch.export.ShapesCollection()
+    for binding, tensor in zip(call.inputs, tensors, strict=True):
+        shapes[tensor] = {
+            axis: torch.export.Dim.AUTO for axis, size in enumerate(binding.shape) if isinstance(size, str)
+        }
+    args, kwargs = module._form.unflatten(tensors)
+    program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=shapes, strict=False)
+    with replacing(path) as file:
+        torch.export.save(program, file)

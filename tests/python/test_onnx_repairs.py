@@ -1,0 +1,115 @@
+import itertools
+
+import numpy as np
+import onnx_sweep
+import pytest
+import torch
+
+import trtcore
+from onnx_support import agree, model_of, same
+
+ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize")
+PARAMETERS = {
+    "region": np.float32([0, 0, 0.1, -0.2, 1, 1, 0.8, 1.3]),
+    "none": np.zeros(0, np.float32),
+    "sizes": [2, 3, 12, 4],
+    "scales": np.float32([1, 1, 2, 0.5]),
+}
+
+
+def resizes(dtype, opset, coordinates, modes, shape="2, 3, 5, 8"):
+    """One output for each mode, by sizes and by scales."""
+    forms = list(itertools.product(modes, ("none, sizes", "scales")))
+    outputs = ", ".join(f"{dtype}[?, ?, ?, ?] y{index}" for index in range(len(forms)))
+    nodes = "\n".join(
+        f'y{index} = Resize <coordinate_transformation_mode = "{coordinates}", extrapolation_value = 9.0, {mode}> (x, region, {size})'
+        for index, (mode, size) in enumerate(forms)
+    )
+    return model_of(f"({dtype}[{shape}] x) => ({outputs}) {{ {nodes} }}", opset, **PARAMETERS)
+
+
+NEAREST = [f'mode = "nearest", nearest_mode = "{each}"' for each in ROUNDINGS]
+
+
+@pytest.mark.parametrize("dtype", ["float", "int32", "uint8"])
+@pytest.mark.parametrize("coordinates", [*COORDINATES, "tf_half_pixel_for_nn"])
+def test_nearest_resize_at_opset_11(coordinates, dtype):
+    x = torch.arange(240).view(2, 3, 5, 8).to(getattr(torch, dtype))
+    agree(resizes(dtype, 11, coordinates, NEAREST), x)
+
+
+@pytest.mark.parametrize("coordinates", [*COORDINATES, "half_pixel_symmetric"])
+def test_interpolating_resize(coordinates):
+    modes = ['mode = "linear"', 'mode = "cubic"', 'mode = "cubic", cubic_coeff_a = -0.5, exclude_outside = 1']
+    agree(resizes("float", 19, coordinates, modes), torch.randn(2, 3, 5, 8))
+
+
+@pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric", "tf_half_pixel_for_nn"])
+def test_resize_over_a_range(coordinates):
+    model = resizes("float", 11, coordinates, [*NEAREST, 'mode = "linear"'], "2, 3, h, w")
+    fast = trtcore.compile(model, dims={"h": (2, 5, 9), "w": (2, 8, 12)}, fallback=False)
+    for height, width in ((2, 2), (3, 7), (6, 8), (9, 12)):
+        same(fast, model, torch.randn(2, 3, height, width))
+
+
+@pytest.mark.parametrize("reduction", ["add", "mul", "min", "max"])
+@pytest.mark.parametrize("count", [6, 3000])
+def test_scatters_with_repeated_indices(reduction, count):
+    model = model_of(f"""(float[4, 3] x, int64[{count}, 3] places, int64[{count}, 1] rows, float[{count}, 3] new)
+        => (float[4, 3] a, float[4, 3] b) {{
+            a = ScatterElements <reduction = "{reduction}"> (x, places, new)
+            b = ScatterND <reduction = "{reduction}"> (x, rows, new)
+        }}""")
+    agree(
+        model,
+        torch.randn(4, 3),
+        torch.randint(-4, 4, (count, 3)),
+        torch.randint(4, (count, 1)),
+        1 + torch.randn(count, 3) / 100,
+    )
+
+
+def test_log_sum_exp_of_large_values():
+    model = model_of("(float[3, 2] x) => (float[3] y) { y = ReduceLogSumExp <keepdims = 0> (x, axes) }", axes=[1])
+    fast = agree(model, torch.tensor([[1000.0, 999], [-1000, -1001], [0, -torch.inf]]))
+    assert [each.op for each in fast.report.repairs] == ["ReduceLogSumExp"]
+
+
+def test_float64_and_uint8_in_the_middle():
+    model = model_of(
+        """(float[8] x) => (float[8] a, float[8] b) {
+            wide = Cast <to = 11> (x)
+            root = Sqrt (wide)
+            a = Cast <to = 1> (root)
+            bytes = Cast <to = 2> (x)
+            wrapped = Add (bytes, offset)
+            b = Cast <to = 1> (wrapped)
+        }""",
+        offset=np.uint8(200),
+    )
+    agree(model, torch.rand(8) * 255)
+
+
+def test_dilated_pooling_over_a_range():
+    window = "kernel_shape = [2, 3], dilations = [2, 2], pads = [1, 0, 1, 1], strides = [1, 2]"
+    text = f"(float[1, 2, h, 9] x) => (float[1, 2, ?, ?] a, float[1, 2, ?, ?] b) {{ a = MaxPool <{window}> (x) \n b = AveragePool <{window}> (x) }}"
+    fast = trtcore.compile(model := model_of(text, 19), dims={"h": (3, 5, 8)}, fallback=False)
+    for height in (3, 6, 8):
+        same(fast, model, torch.randn(1, 2, height, 9))
+
+
+def test_the_models_own_functions():
+    model = model_of("""(float[4] x) => (float[4] y) { [mine] y = own.Swish (x) }
+        <domain: "own", opset_import: ["" : 18]> Swish (a) => (b) { s = Sigmoid (a) \n b = Mul (a, s) }""")
+    assert [(each.op, each.node) for each in agree(model, torch.randn(4)).report.repairs] == [("Swish", "mine")]
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_a_slice_of_the_node_tests_is_as_recorded(part):
+    """`python tools/onnx_sweep.py` runs them all."""
+    cases, recorded = onnx_sweep.cases(), onnx_sweep.recorded()
+    names = sorted(cases)[part * 5 :: 20]
+    assert {name: onnx_sweep.outcome(cases[name])[0] for name in names} == {
+        name: recorded.get(name, "whole") for name in names
+    }
