@@ -5,6 +5,7 @@ Only tests whose inputs and outputs are tensors of TensorRT's types are taken. S
 
 import argparse
 import collections
+import faulthandler
 import fnmatch
 import multiprocessing
 import sys
@@ -26,6 +27,7 @@ FAILURES = ("wrong", "crash")
 _TYPES = {T.BOOL, T.UINT8, T.INT8, T.INT32, T.INT64, T.FLOAT16, T.BFLOAT16, T.FLOAT}
 _TYPES |= {T.FLOAT8E4M3FN, T.FLOAT8E8M0, T.FLOAT4E2M1, T.INT4}
 _MOST_FROZEN_ELEMENTS = 16
+_MOST_SECONDS = 90
 _FLOAT_PARAMETERS = ("scale", "roi", "depth", "ratio", "limit", "delta")
 # One rounding of each type, for results that cancel to nearly nothing.
 _ROUNDING = {"float32": 2**-20, "float16": 2**-9, "bfloat16": 2**-6}
@@ -95,6 +97,15 @@ def outcome(case: Any) -> tuple[str, str]:
     return ("split", reasons) if reasons else ("whole", "")
 
 
+def _outcome_in_time(case: Any) -> tuple[str, str]:
+    """A build that never ends cannot be interrupted, so this ends the sweep and shows where it was."""
+    faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
+    try:
+        return outcome(case)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def recorded() -> dict[str, str]:
     """The status of each test that is not whole. The first line of the file says how they were measured."""
     lines = RESULTS.read_text(encoding="utf-8").splitlines()[1:]
@@ -110,7 +121,7 @@ def main() -> bool:
     chosen = {name: x for name, x in cases().items() if any(fnmatch.fnmatchcase(name, each) for each in options.names)}
     counts, lines = collections.Counter[str](), []
     with futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for name, (status, detail) in zip(chosen, pool.map(outcome, chosen.values()), strict=True):
+        for name, (status, detail) in zip(chosen, pool.map(_outcome_in_time, chosen.values()), strict=True):
             counts[status] += 1
             if status != "whole":
                 lines.append(f"{name}\t{status}\t{detail[:200]}".rstrip())

@@ -84,7 +84,8 @@ void bind_network(py::module_& module) {
       .def_readonly("outputs", &net::Layer::outputs)
       .def_readonly("attributes", &net::Layer::attributes)
       .def_readonly("origin", &net::Layer::origin)
-      .def_property_readonly("weights", [](const net::Layer& layer) { return layer.weights ? bytes_of(*layer.weights) : py::none(); });
+      .def_property_readonly(
+          "weights", [](const net::Layer& layer) { return layer.weights ? bytes_of(*layer.weights) : py::none(); });
   py::class_<net::Network>(module, "Network")
       .def_readonly("tensors", &net::Network::tensors)
       .def_readonly("layers", &net::Network::layers)

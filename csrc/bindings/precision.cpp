@@ -10,7 +10,10 @@ void bind_precision(py::module_& module) {
   using graph::Cast;
   using graph::Graph;
   using graph::Treatment;
-  py::enum_<Cast>(module, "Cast").value("WIDENS", Cast::Widens).value("WIDENS_OR_RESTORES", Cast::WidensOrRestores).value("RESTORES", Cast::Restores);
+  py::enum_<Cast>(module, "Cast")
+      .value("WIDENS", Cast::Widens)
+      .value("WIDENS_OR_RESTORES", Cast::WidensOrRestores)
+      .value("RESTORES", Cast::Restores);
   py::class_<Treatment>(module, "Treatment")
       .def_readonly("narrow", &Treatment::narrow)
       .def_readonly("quantized", &Treatment::quantized)

@@ -63,7 +63,8 @@ std::vector<SymbolValues> optimal(const Signature& signature) {
 auto symbols(const Signature& signature) {
   std::vector<std::tuple<std::string, std::int64_t, std::int64_t, Ints>> listed;
   listed.reserve(signature.symbols.size());
-  for (const auto& each : signature.symbols) listed.emplace_back(each.name, each.range.low, each.range.high, each.optimal);
+  for (const auto& each : signature.symbols)
+    listed.emplace_back(each.name, each.range.low, each.range.high, each.optimal);
   return listed;
 }
 

@@ -23,15 +23,25 @@ std::string_view family(const Node& node) {
 
 // The work that lower precision is for.
 bool is_heavy(const Node& node) {
-  static const std::set<std::string_view> heavy{
-      "addmm",    "baddbmm",  "bmm", "convolution", "gru", "linear", "lstm", "matmul", "mm", "mv",
-      "rnn_relu", "rnn_tanh", "scaled_dot_product_attention"};
+  static const std::set<std::string_view> heavy{"addmm",
+                                                "baddbmm",
+                                                "bmm",
+                                                "convolution",
+                                                "gru",
+                                                "linear",
+                                                "lstm",
+                                                "matmul",
+                                                "mm",
+                                                "mv",
+                                                "rnn_relu",
+                                                "rnn_tanh",
+                                                "scaled_dot_product_attention"};
   return heavy.contains(family(node));
 }
 
 bool accumulates(const Node& node) {
-  static const std::set<std::string_view> sums{"cumprod", "cumsum", "linalg_vector_norm", "logcumsumexp", "mean", "prod",
-                                               "std",     "sum",    "var",                "var_mean"};
+  static const std::set<std::string_view> sums{
+      "cumprod", "cumsum", "linalg_vector_norm", "logcumsumexp", "mean", "prod", "std", "sum", "var", "var_mean"};
   return sums.contains(family(node));
 }
 
@@ -110,7 +120,8 @@ class Chooser {
   }
 
   bool is_summed_square(const Node& node) const {
-    const bool squares = family(node) == "pow" || (family(node) == "mul" && node.operand("self") == node.operand("other"));
+    const bool squares =
+        family(node) == "pow" || (family(node) == "mul" && node.operand("self") == node.operand("other"));
     return squares && summed_.contains(node.outputs.front());
   }
 
@@ -164,14 +175,15 @@ class Chooser {
   void choose_quantization(Node& node) const {
     // The arguments that hold the activation and the weight, and the weight's axis of output channels.
     static const std::map<std::string, std::tuple<std::string, std::string, int>> layers{
-        {"aten.addmm", {"mat1", "mat2", 1}},     {"aten.convolution", {"input", "weight", 0}},
-        {"aten.embedding", {"", "weight", 0}},   {"aten.linear", {"input", "weight", 0}},
-        {"aten.matmul", {"self", "other", 1}},   {"aten.mm", {"self", "mat2", 1}}};
+        {"aten.addmm", {"mat1", "mat2", 1}},   {"aten.convolution", {"input", "weight", 0}},
+        {"aten.embedding", {"", "weight", 0}}, {"aten.linear", {"input", "weight", 0}},
+        {"aten.matmul", {"self", "other", 1}}, {"aten.mm", {"self", "mat2", 1}}};
     const auto layer = layers.find(node.op);
     if (request_.quantized == DType::Other || layer == layers.end() || is_set(node, "transposed")) return;
     const auto& [activation, name, axis] = layer->second;
     const Value& weight = graph_.values[node.operand(name)];
-    if (!weight.constant || !is_float(weight.dtype) || (weight.shape.size() != 2 && family(node) != "convolution")) return;
+    if (!weight.constant || !is_float(weight.dtype) || (weight.shape.size() != 2 && family(node) != "convolution"))
+      return;
     const std::int64_t count = weight.constant->count();
     if (count < kFewestQuantizedWeights || count / weight.shape[axis].value() < kFewestQuantizedTerms) return;
     if (!weight.constant->is_finite()) return;

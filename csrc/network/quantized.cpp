@@ -8,7 +8,8 @@ Tensor dequantized_constant(const Weights& elements, const Ints& shape, const Te
           elements.dtype());
   require(scale.shape == Shape{shape.at(axis)}, "scales of shape ", scale.shape, " do not fit ", to_shape(shape));
   const Attributes attributes{{"shape", shape}, {"axis", axis}, {"stored", std::string(name(elements.dtype()))}};
-  return scale.builder->add_holding(elements, "dequantized_constant", {scale}, attributes, {scale.dtype, to_shape(shape)});
+  return scale.builder->add_holding(elements, "dequantized_constant", {scale}, attributes,
+                                    {scale.dtype, to_shape(shape)});
 }
 
 Tensor round_to_float8(const Tensor& x, double scale) {

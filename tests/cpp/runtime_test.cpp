@@ -93,5 +93,19 @@ TEST(Engine, NeverRunsAnEngineThatWouldOverrunItsOutput) {
   EXPECT_TRUE(fails_with<ExecutionError>([] { run_with_claimed_length(4); }, {"'output'", "[4]", "[3]"}));
 }
 
+TEST(Engine, AsksTheDriverForASizeThatTheSignatureLeavesOpen) {
+  register_driver("reference", [](const Plan&, const Signature&) { return std::make_unique<CountingDriver>(5); });
+  const char* text = "trtcore 1\ndevice cpu\ndriver reference\nhost 1\ninput float32 1 0 x\noutput float32 1 1 -1 y";
+  Engine engine({}, std::make_shared<Signature>(Signature::parse(text)), nullptr);
+  float input = 0;
+  std::vector<float> output;
+  const auto allocate = [&](DType /*dtype*/, const Ints& shape) {
+    output.resize(shape.at(0));
+    return output.data();
+  };
+  engine.run_open(std::array<void*, 1>{&input}, allocate, {}, nullptr);
+  EXPECT_EQ(output, std::vector(5, 1.F));
+}
+
 }  // namespace
 }  // namespace trtcore::runtime

@@ -41,6 +41,8 @@ def evident_refusal(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
             if value is not None and value.type is not None and not _fits_engine(value):
                 return f"TensorRT has no {type_name(value)}"
     for value in (*operands(node), *node.outputs):
+        if value.dtype == T.UINT8 and value.const_value is None and 0 in (value.shape or ()):
+            return "TensorRT-RTX 1.6.1 never finishes building a cast of an empty uint8 tensor"
         if value.dtype in _ONLY_INSIDE and (_is_port(value) or not node.op_type.endswith("uantizeLinear")):
             return f"TensorRT has {type_name(value)} only on its way to a DequantizeLinear"
     return "it draws random numbers, which an engine would repeat in every call" if is_random(node) else None

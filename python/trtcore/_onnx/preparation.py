@@ -32,8 +32,21 @@ def prepared(model: ir.Model, bindings: Sequence[Binding]) -> ir.Model:
     for value, binding in zip(model.graph.inputs, bindings, strict=True):
         value.shape = ir.Shape(binding.shape)
     model = _upgraded(model)
+    _name_cast_types(model)
     simplify(model)
     return model
+
+
+def _name_cast_types(model: ir.Model) -> None:
+    """Folding would make each CastLike a Cast too, but without its attributes."""
+    nodes = [node for node in model.graph.all_nodes() if node.op_type == "CastLike" and node.attributes]
+    if nodes:
+        common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    for node in nodes:
+        if (like := node.inputs[1]) is not None and like.dtype is not None:
+            node.op_type = "Cast"
+            node.attributes.add(ir.AttrInt64("to", int(like.dtype)))
+            node.resize_inputs(1)
 
 
 def simplify(model: ir.Model) -> None:

@@ -7,23 +7,8 @@ from trtcore._onnx.repairs.rules import Replacement, Site, rule
 from trtcore._onnx.repairs.writing import Expr, Writer
 
 _AVOIDED = "a form that TensorRT computes wrongly is avoided"
-_FUSED_AFTER_CONVOLUTION = {
-    *[
-        "Add",
-        "BatchNormalization",
-        "Clip",
-        "Div",
-        "Elu",
-        "HardSigmoid",
-        "LeakyRelu",
-        "Mul",
-        "Relu",
-        "Reshape",
-        "Sigmoid",
-        "Sub",
-        "Tanh",
-    ]
-}
+_FUSED_AFTER_CONVOLUTION = {"Add", "BatchNormalization", "Div", "Mul", "Reshape", "Sub"}
+_FUSED_AFTER_CONVOLUTION |= {"Clip", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"}
 _SPARE_COLUMNS = 8
 _MOST_RANK = 8
 

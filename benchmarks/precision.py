@@ -1,0 +1,134 @@
+"""Measures what each kind of lower precision costs and gains, and prints a table.
+
+`accuracy` downloads pretrained models, and runs on the reference executor where there is no GPU. `speed` and `swap`
+need a GPU, and use seeded weights.
+"""
+
+import argparse
+import copy
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+import models
+import trtcore
+from latency import median_milliseconds
+
+WAYS: dict[str, dict[str, Any]] = {
+    "float32": {},
+    "float16": {"precision": torch.float16},
+    "bfloat16": {"precision": torch.bfloat16},
+    "int8 weights": {"quantize": "int8_weights"},
+    "fp8": {"quantize": "fp8"},
+}
+TEXTS = (
+    "The ferry leaves the harbour at dawn, and reaches the island well before the tide turns in the afternoon.",
+    "Whisk three eggs with the sugar until they are pale, then fold in the flour and bake for twenty minutes.",
+    "Our quarterly revenue fell by four percent, although the number of paying customers grew in every region.",
+    "She tuned the old piano herself, because nobody in the village could remember when it had last been played.",
+)
+# A model, the input to compile and calibrate with, and another to measure on.
+Case = tuple[nn.Module, torch.Tensor, torch.Tensor]
+
+
+def _vision(name: str) -> Case:
+    import skimage.data
+    import timm
+    from PIL import Image
+
+    model = timm.create_model(name, pretrained=True)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    photographs = (getattr(skimage.data, each)() for each in ("astronaut", "coffee", "chelsea", "rocket"))
+    return model, *torch.stack([transform(Image.fromarray(each)) for each in photographs]).chunk(2)
+
+
+def _text(name: str, loader: str = "AutoModel") -> Case:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer(list(TEXTS), truncation=True, max_length=20, return_tensors="pt").input_ids
+    return models.FirstOutput(getattr(transformers, loader).from_pretrained(name)), *ids.chunk(2)
+
+
+PRETRAINED: dict[str, Callable[[], Case]] = {
+    "ResNet-50": lambda: _vision("resnet50.a1_in1k"),
+    "BERT-base": lambda: _text("google-bert/bert-base-uncased"),
+    "Flan-T5-small encoder": lambda: _text("google/flan-t5-small", "T5EncoderModel"),
+}
+
+
+def _row(*cells: Any) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def _error(got: torch.Tensor, want: torch.Tensor) -> str:
+    return f"{float((got.cpu().float() - want.cpu()).norm() / want.norm()):.4f}"
+
+
+def accuracy(name: str) -> None:
+    model, seen, unseen = PRETRAINED[name]()
+    want, sizes = model.eval()(unseen), []
+    halved = copy.deepcopy(model).half()(unseen.half() if unseen.is_floating_point() else unseen)
+    _row(name, "`.half()` in PyTorch", _error(halved, want), "", "")
+    for way, options in WAYS.items():
+        fast = trtcore.compile(model, seen, cache=False, **options)
+        sizes.append(sum(each.size_bytes or 0 for each in fast.report.engines))
+        error = _error(fast(unseen.to(fast.device)), want)
+        _row(name, way, error, len(fast.report.pins), f"{sizes[-1] / sizes[0]:.2f}")
+
+
+def speed(name: str) -> None:
+    model, inputs = models.load(name)
+    want, halves = model(*inputs), tuple(x.half() if x.is_floating_point() else x for x in inputs)
+    entries = {"`.half()`": (copy.deepcopy(model).half(), halves, {})}
+    for way, options in WAYS.items():
+        entries[way] = model, inputs, options | ({"precision": torch.float16} if "quantize" in options else {})
+    for way, (source, given, options) in entries.items():
+        fast = trtcore.compile(source, given, verify=False, **options)
+        milliseconds = median_milliseconds(lambda: fast(*given))  # noqa: B023
+        _row(name, way, f"{milliseconds:.3f}", _error(fast(*given), want), len(fast.report.pins))
+
+
+def swap(name: str) -> None:
+    model, inputs = models.load(name)
+    start = time.perf_counter()
+    fast = trtcore.compile(model, inputs, precision=torch.float16, cache=False)
+    cold, before = time.perf_counter() - start, median_milliseconds(lambda: fast(*inputs))
+    for factor in (0.99, 0.98):
+        checkpoint = {key: x * factor if x.is_floating_point() else x for key, x in model.state_dict().items()}
+        start = time.perf_counter()
+        fast.update_weights(checkpoint)
+        seconds, after = time.perf_counter() - start, median_milliseconds(lambda: fast(*inputs))
+        _row(name, f"{cold:.1f}", f"{seconds:.1f}", f"{before:.3f}", f"{after:.3f}")
+
+
+TABLES = {
+    "accuracy": (accuracy, list(PRETRAINED), ("Way", "Error", "Pins", "Engine size")),
+    "speed": (speed, ["resnet50-b32", "bert-32x128"], ("Way", "Milliseconds", "Error", "Pins")),
+    "swap": (swap, ["bert-1x128"], ("Cold compile, s", "Swap, s", "Call before, ms", "Call after, ms")),
+}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=TABLES)
+    parser.add_argument("--models", nargs="+", choices=[*PRETRAINED, *models.MODELS])
+    arguments = parser.parse_args()
+    if arguments.table != "accuracy" and not torch.cuda.is_available():
+        parser.error(f"'{arguments.table}' needs an NVIDIA GPU")
+    warnings.filterwarnings("ignore", "trtcore: there is no GPU")
+    measure, names, columns = TABLES[arguments.table]
+    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "The reference executor", end="\n\n")
+    _row("Model", *columns)
+    _row(*["---"] * (len(columns) + 1))
+    for name in arguments.models or names:
+        measure(name)
+
+
+if __name__ == "__main__":
+    main()
