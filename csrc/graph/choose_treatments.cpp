@@ -68,12 +68,14 @@ class Chooser {
     const std::vector<int> inputs = floats(node.inputs());
     const std::vector<int> outputs = floats(node.outputs);
     const Claim claim = claim_of(node, inputs);
-    const bool wide = claim != Claim::None || follows_inputs(node, inputs) || !narrows(node, outputs);
+    const bool wide = claim != Claim::None || follows_inputs(node, inputs) || !narrows(node, outputs) ||
+                      is_idle_cast(outputs, inputs);
     const std::string reason = wide || kept ? "" : range_problem(node, inputs, outputs);
     node.treatment = {};
     if (!wide && !kept && reason.empty()) node.treatment.narrow = request_.narrow;
     if (!kept && reason.empty() && claim != Claim::Explicit) choose_quantization(node);
     for (const int id : outputs) claims_[id] = after_cast(id, claim);
+    if (node.treatment.narrow != DType::Float32) narrow_.insert(outputs.begin(), outputs.end());
     return reason;
   }
 
@@ -110,6 +112,11 @@ class Chooser {
   // A node that compares, or reads bits, has no float result to narrow.
   bool narrows(const Node& node, const std::vector<int>& outputs) const {
     return request_.narrow != DType::Float32 && !outputs.empty() && node.op != "aten.view.dtype";
+  }
+
+  // The mark of a cast must round nothing itself.
+  bool is_idle_cast(const std::vector<int>& outputs, const std::vector<int>& inputs) const {
+    return request_.casts.contains(outputs.front()) && !narrow_.contains(inputs.front());
   }
 
   Claim after_cast(int id, Claim claim) const {
@@ -201,6 +208,7 @@ class Chooser {
   const PrecisionRequest& request_;
   std::vector<Claim> claims_;
   std::set<int> summed_;
+  std::set<int> narrow_;
 };
 
 }  // namespace

@@ -29,7 +29,8 @@ class Bounds:
         """For a graph that holds these dtypes."""
         present = {*dtypes, torch.float32}
         floats = next(each for dtype, each in _PRECISIONS.items() if dtype in present)
-        return cls(*map(max, zip(floats, _QUANTIZED.get(quantize or "", floats), strict=True)))
+        tolerance, rounding = map(max, floats, _QUANTIZED.get(quantize or "", floats))
+        return cls(tolerance, rounding)
 
     def objection(self, got: torch.Tensor, want: torch.Tensor, noise: Callable[[], Iterable[float]]) -> str | None:
         """How the result differs, if by too much. `noise` gives the errors that rounding alone brings about."""
@@ -38,11 +39,11 @@ class Bounds:
             return None
         if not (self.strict and is_float) and any(error <= _MARGIN * each for each in noise()):
             return None
-        return _describe(got, want, error, self.tolerance)
+        return _describe(_computable(got), _computable(want), error, self.tolerance)
 
     def disturbed(self, tensor: torch.Tensor) -> torch.Tensor:
         """As if by a few roundings."""
-        if not tensor.is_floating_point() or tensor.numel() == 0:
+        if not tensor.is_floating_point() or tensor.numel() == 0 or tensor.element_size() == 1:
             return tensor
         wide = tensor.to(torch.float64 if tensor.dtype == torch.float64 else torch.float32)
         # Zeros move too, so that ties among them break either way.
@@ -59,6 +60,7 @@ def error_of(got: torch.Tensor, want: torch.Tensor) -> float:
     """The relative L2 error of floats, or the share of other elements that differ."""
     if got.shape != want.shape:
         return math.inf
+    got, want = _computable(got), _computable(want)
     if not (want.is_floating_point() or want.is_complex()):
         return float((got != want).sum()) / max(want.numel(), 1)
     got, want = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in (got, want))
@@ -70,6 +72,11 @@ def error_of(got: torch.Tensor, want: torch.Tensor) -> float:
         got, want = got[ordinary], want[ordinary]
     gap, size = (float(torch.linalg.vector_norm(x, dtype=torch.float64)) for x in (got.double() - want, want))
     return 0.0 if gap == 0 else gap / size if size > 0 and math.isfinite(gap) else math.inf
+
+
+def _computable(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch has next to no operators for float8."""
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 
 
 def _describe(got: torch.Tensor, want: torch.Tensor, error: float, tolerance: float) -> str:

@@ -158,7 +158,7 @@ class CallForm:
                 self._plain_count = len(args)
         return tensors
 
-    def unflatten(self, tensors: Iterable[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+    def unflatten(self, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The compiled call, around other tensors."""
         leaves = iter(tensors)
         values = {name: rebuild(structure, leaves) for name, structure in self.arguments.items()}

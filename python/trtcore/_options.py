@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trtcore._dtypes import torch_dtype
+from trtcore._dtypes import dtype_name, torch_dtype
 from trtcore._errors import BuildError, InputError
 from trtcore._report import Report
 
@@ -87,6 +87,10 @@ class Options:
     def exact(self) -> "Options":
         """In the model's own precision."""
         return dataclasses.replace(self, precision=None, quantize=None, calibration=None)
+
+    @property
+    def precision_name(self) -> str | None:
+        return None if self.precision is None else dtype_name(self.precision)
 
     @property
     def lowers(self) -> bool:

@@ -15,8 +15,8 @@ _TYPE_COLOURS = {
     "8 bits": "#7d5bb5",
     "other": "#9aa3ab",
 }
-# The tree opens this far, and along the way to this many fallbacks and pins.
-_OPEN_DEPTH, _MOST_OPENED = 2, 4
+# The tree opens this far, and along the way to this many fallbacks or pins.
+_OPEN_DEPTH, _MOST_OPENED = 3, 1
 
 _STYLE = """
 .trtcore{font:14px/1.45 system-ui,sans-serif;color:#1c2329;background:#fff;max-width:1100px;margin:auto;padding:16px}
@@ -24,6 +24,7 @@ _STYLE = """
 .trtcore table{border-collapse:collapse;width:100%;font-size:13px}
 .trtcore th,.trtcore td{text-align:left;vertical-align:top;padding:2px 10px 2px 0;border-bottom:1px solid #e6e9ec}
 .trtcore td{overflow-wrap:anywhere}.trtcore td:nth-child(-n+3){overflow-wrap:normal}
+.trtcore details td:nth-child(-n+3){white-space:nowrap}
 .trtcore th{color:#56606a;font-weight:500}
 .trtcore details>div{margin-left:7px;padding-left:12px;border-left:1px solid #d5dade}
 .trtcore summary,.trtcore .head{display:flex;gap:10px;align-items:center;padding:1px 0}
@@ -33,7 +34,8 @@ _STYLE = """
 .trtcore .count{width:50px;text-align:right;color:#56606a}
 .trtcore .bar{display:flex;width:min(150px,18vw);flex:none}.trtcore .bar i{height:10px;min-width:3px}
 .trtcore .key{display:inline-block;width:10px;height:10px;margin:0 4px 0 0}.trtcore p .key{margin-left:10px}
-.trtcore .fallback{color:#b52b27}.trtcore .pin{color:#8a5a00}
+.trtcore .fallback,.trtcore .pin{font-size:11px;border-radius:8px;padding:1px 7px;margin-left:4px}
+.trtcore .fallback{color:#9c211d;background:#fbe3e2}.trtcore .pin{color:#7a4f00;background:#fcefd2}
 """
 
 
@@ -116,10 +118,13 @@ def fragment(report: Any) -> str:
 def _tree(report: Any) -> _Module:
     root, opened = _Module(), set[str]()
     pins = {(each.op, each.module, each.source): each.reason for each in report.pins}
-    rows = [
-        (x.module, _Row(x.op, x.count, x.engine, x.dtype, x.source, pins.get((x.op, x.module, x.source), "")))
-        for x in report.operations
-    ]
+
+    def pin_of(operation: Any) -> str:
+        # One line may hold a pinned operator beside a narrow one of its kind.
+        is_narrow = operation.dtype == report.precision or " with " in operation.dtype
+        return "" if is_narrow else pins.get((operation.op, operation.module, operation.source), "")
+
+    rows = [(x.module, _Row(x.op, x.count, x.engine, x.dtype, x.source, pin_of(x))) for x in report.operations]
     rows += [
         (x.module, _Row(x.op, count, None, "", x.source, x.reason))
         for x, count in collections.Counter(report.fallbacks).items()
@@ -163,6 +168,9 @@ def _details(name: str, module: _Module, runtime: str) -> str:
     def where(row: _Row) -> str:
         return runtime if row.engine is None else f"engine {row.engine}"
 
+    while len(module.children) == 1 and not module.rows and name != "model":
+        ((child, module),) = module.children.items()
+        name = f"{name}.{child}"
     title = escape(name)
     for kind, is_outside, text in (("fallback", True, f"in {escape(runtime)}"), ("pin", False, "pinned")):
         if count := sum(x.count for x in module.within if x.reason and (x.engine is None) == is_outside):

@@ -1,4 +1,5 @@
 import copy
+import os
 import pickle
 import re
 
@@ -12,6 +13,7 @@ import transformers
 import trtcore
 from onnx_support import agree, detector, from_tensorflow, in_runtime, model_of, same
 from support import DEVICE, assert_close, on_device, ranged, relative_error
+from trtcore._onnx.repairs.writing import Expr
 
 PAIR = """(float[batch, 3] a, float[batch, width] b) => (float[batch, 3] twice, float[batch, ?] joined) {
     twice = Add (a, a)
@@ -143,9 +145,43 @@ def test_external_data_as_a_model_cache_keeps_it(tmp_path):
         trtcore.compile(snapshot / "m.onnx")
 
 
-def test_verify_finds_a_wrong_repair(monkeypatch):
-    from trtcore._onnx.repairs.writing import Expr
+@pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 20e9, reason="it takes 12 GB of memory")
+def test_a_model_of_over_2_gb(tmp_path):
+    """The file is sparse, so only the engine takes room."""
+    rows, width = (1 << 19) + 64, 1024
+    model = model_of(f"(int64[2] ids) => (float[2, {width}] y) {{ y = Gather (table, ids) }}")
+    table = model.graph.initializer.add(name="table", data_type=onnx.TensorProto.FLOAT, dims=[rows, width])
+    table.data_location = onnx.TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="table.bin")
+    onnx.save(model, tmp_path / "m.onnx")
+    with open(tmp_path / "table.bin", "wb") as file:
+        file.seek((rows - 1) * width * 4)
+        file.write(np.arange(width, dtype=np.float32).tobytes())
+    fast = trtcore.compile(tmp_path / "m.onnx", cache=False, verify=False, fallback=False)
+    assert fast.report.engines[0].size_bytes > 1 << 31
+    assert_close(fast(torch.tensor([0, rows - 1], device=DEVICE)), torch.arange(width) * torch.tensor([[0.0], [1]]))
 
+
+def test_the_steps_of_a_loop_are_stacked_where_onnx_runtime_lacks_the_type():
+    model = model_of(
+        """(bfloat16[2, 3] x) => (bfloat16[?, 2, 3] y) {
+            wide = Cast <to = 1> (x)
+            last, steps = Loop <body = step (int64 i, bool go, float[2, 3] a)
+                                => (bool on, float[2, 3] b, float[2, 3] c) {
+                on = Identity (go)
+                b = Add (a, a)
+                c = Identity (a)
+            }> (count, yes, wide)
+            y = Cast <to = 16> (steps)
+        }""",
+        count=2,
+        yes=True,
+    )
+    x = torch.randn(2, 3).bfloat16()
+    assert_close(trtcore.compile(model)(x.to(DEVICE)), torch.stack([x, x * 2]))
+
+
+def test_verify_finds_a_wrong_repair(monkeypatch):
     model = model_of(
         """(float[2, 8] x) => (float[2, 1] y) {
         a = Tanh (x)
@@ -166,7 +202,11 @@ def test_verify_finds_a_wrong_repair(monkeypatch):
 
 def layers(middle):
     weights = {name: torch.nn.init.orthogonal_(torch.empty(64, 64)).numpy() for name in ("u", "v")}
-    text = f"(float[n, 64] x) => (float[n, 64] y) {{ [first] a = MatMul (x, u) \n {middle} \n [last] y = Gemm <transB = 1> (c, v) }}"
+    text = f"""(float[n, 64] x) => (float[n, 64] y) {{
+        [first] a = MatMul (x, u)
+        {middle}
+        [last] y = Gemm <transB = 1> (c, v)
+    }}"""
     return model_of(text, **weights, large=np.float32(3000))
 
 

@@ -7,6 +7,7 @@ import torch
 
 import trtcore
 from onnx_support import agree, model_of, same
+from support import on_device
 
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize")
@@ -22,10 +23,8 @@ def resizes(dtype, opset, coordinates, modes, shape="2, 3, 5, 8"):
     """One output for each mode, by sizes and by scales."""
     forms = list(itertools.product(modes, ("none, sizes", "scales")))
     outputs = ", ".join(f"{dtype}[?, ?, ?, ?] y{index}" for index in range(len(forms)))
-    nodes = "\n".join(
-        f'y{index} = Resize <coordinate_transformation_mode = "{coordinates}", extrapolation_value = 9.0, {mode}> (x, region, {size})'
-        for index, (mode, size) in enumerate(forms)
-    )
+    shared = f'coordinate_transformation_mode = "{coordinates}", extrapolation_value = 9.0'
+    nodes = "\n".join(f"y{at} = Resize <{shared}, {mode}> (x, region, {size})" for at, (mode, size) in enumerate(forms))
     return model_of(f"({dtype}[{shape}] x) => ({outputs}) {{ {nodes} }}", opset, **PARAMETERS)
 
 
@@ -93,7 +92,10 @@ def test_float64_and_uint8_in_the_middle():
 
 def test_dilated_pooling_over_a_range():
     window = "kernel_shape = [2, 3], dilations = [2, 2], pads = [1, 0, 1, 1], strides = [1, 2]"
-    text = f"(float[1, 2, h, 9] x) => (float[1, 2, ?, ?] a, float[1, 2, ?, ?] b) {{ a = MaxPool <{window}> (x) \n b = AveragePool <{window}> (x) }}"
+    text = f"""(float[1, 2, h, 9] x) => (float[1, 2, ?, ?] a, float[1, 2, ?, ?] b) {{
+        a = MaxPool <{window}> (x)
+        b = AveragePool <{window}> (x)
+    }}"""
     fast = trtcore.compile(model := model_of(text, 19), dims={"h": (3, 5, 8)}, fallback=False)
     for height in (3, 6, 8):
         same(fast, model, torch.randn(1, 2, height, 9))
@@ -113,3 +115,19 @@ def test_a_slice_of_the_node_tests_is_as_recorded(part):
     assert {name: onnx_sweep.outcome(cases[name])[0] for name in names} == {
         name: recorded.get(name, "whole") for name in names
     }
+
+
+def test_an_empty_input_of_bytes_does_not_hang_the_builder():
+    agree(
+        model_of("(uint8[2, 0] x) => (float[2, 0] y) { y = Cast <to = 1> (x) }"),
+        torch.zeros(2, 0, dtype=torch.uint8),
+        whole=False,
+    )
+
+
+def test_cast_like_keeps_its_attributes():
+    model = model_of(
+        "(float[2] x, float8e4m3fn[1] like) => (float8e4m3fn[2] y) { y = CastLike <saturate = 0> (x, like) }", 19
+    )
+    inputs = torch.tensor([1, 1e4]), torch.zeros(1, dtype=torch.float8_e4m3fn)
+    assert trtcore.compile(model, inputs)(*on_device(inputs)).float().isnan().tolist() == [False, True]

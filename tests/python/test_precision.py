@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 import trtcore
-from support import DEVICE, compile_unchecked, on_device, ranged, relative_error
+from support import DEVICE, agree, compile_unchecked, on_device, ranged, relative_error
 from trtcore._build.plan import Plan
 from trtcore._network import deserialize
 from trtcore._precision.search import fewest
@@ -137,6 +137,14 @@ def test_explicit_casts_stay_until_they_are_undone():
 
     found = dtypes(trtcore.explain(Model(), torch.randn(2, 8), precision=torch.float16))
     assert [found["", f"aten.{op}"] for op in ("mm", "exp", "tanh", "linear")] == ["float32"] * 2 + ["float16"] * 2
+
+
+def test_a_cast_that_changes_nothing_rounds_nothing():
+    def model(x, weight):
+        return (x @ weight).type_as(x).float()
+
+    inputs = torch.randn(4, 4), torch.randn(4, 4)
+    agree(model, *inputs, precision=torch.float16, keep_fp32="aten.matmul")
 
 
 def test_positions_keep_their_digits():

@@ -80,7 +80,7 @@ def engine_part(lowered: Lowered, segment: Any, options: Options) -> EnginePart:
     signature = dataclasses.replace(signature, outputs=outputs, rulers=rulers, cuda_graphs=options.cuda_graphs)
     ports = [each for each in inputs if each.bound] + rulers, [each for each in outputs if each.bound]
     network = Network.of(converted, *ports, signature.symbols)
-    return EnginePart(network, signature, values, segment.outputs, len(segment.nodes))
+    return EnginePart(network, signature, values, segment.outputs, len(lowered.places(segment)))
 
 
 class Assembly:

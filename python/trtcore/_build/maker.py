@@ -31,7 +31,7 @@ class Maker:
         )
         self.cache = Cache.of(options.cache)
         self._require_types(options)
-        self._precision = options.precision and dtype_name(options.precision)
+        self._precision = options.precision_name
         self._quantize = options.quantize
 
     def _require_types(self, options: Options) -> None:
@@ -40,7 +40,7 @@ class Maker:
             major, minor = torch.cuda.get_device_capability(self.placement.device)
             targets[torch.cuda.get_device_name(self.placement.device)] = 10 * major + minor
         wanted = {
-            f"precision={options.precision}": options.precision and dtype_name(options.precision),
+            f"precision={options.precision}": options.precision_name,
             f"quantize={options.quantize!r}": QUANTIZED_TYPES.get(options.quantize or ""),
         }
         for (option, dtype), (name, capability) in itertools.product(wanted.items(), targets.items()):

@@ -51,23 +51,25 @@ class Lowered:
         return [
             Fallback(reason=reason, **place_of(node)._asdict())
             for node, reason in zip(self.nodes, self._refusals, strict=True)
-            if reason and (isinstance(node.meta.get("val"), torch.Tensor | tuple | list) or _reads_data(node))
+            if reason
+            and not cast_of(node)
+            and (isinstance(node.meta.get("val"), torch.Tensor | tuple | list) or _reads_data(node))
         ]
 
     def choose_treatments(self, options: Options, kept: Callable[[Node], str | None]) -> list[Pin]:
         """Decides on lower precision. `kept` gives the reason to leave a node alone, if there is one."""
-        peaks, casts = {}, {}
+        peaks, casts = dict[int, float](), dict[int, Any]()
         for node, ids in self.values.items():
             seen = [peak_of(self.constants[ids])] if isinstance(ids, int) and ids in self.constants else None
             listed = ids if isinstance(ids, list) else [ids]
-            peaks.update(zip(listed, seen or self.variant.capture.peaks.get(node.name, ()), strict=False))
+            peaks.update(zip(listed, seen or self.variant.capture.peaks.get(node.name, []), strict=False))
             casts.update(dict.fromkeys(listed, cast) if (cast := _explicit_cast(node, seen is not None)) else {})
         reasons = {index: reason for index, node in enumerate(self.nodes) if (reason := kept(node))}
         reasons = choose_treatments(self.core, options, peaks, casts, reasons)
         return [
             Pin(reason=why, **place_of(self.nodes[at])._asdict())
             for at, why in reasons.items()
-            if not self._refusals[at]
+            if not self._refusals[at] and not cast_of(self.nodes[at])
         ]
 
     def places(self, segment: Any) -> list[tuple[Place, str]]:
@@ -76,6 +78,7 @@ class Lowered:
         return [
             (place_of(self.nodes[index]), treated_dtype(self.core, index, self.core.dtype(result)))
             for index, result in zip(segment.nodes, results, strict=True)
+            if not cast_of(self.nodes[index])
         ]
 
     def _lower(self, graph: torch.fx.Graph, constants: dict[Node, Any]) -> None:

@@ -53,7 +53,7 @@ def write(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
         raise InputError(f"'{path}' can hold one array, but the model gives {len(arrays)}; name an .npz file")
     with replacing(path) as file:
         if not is_archive:
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
             return
         # np.savez takes the names as keywords, among which some are its own.
         with zipfile.ZipFile(file, "w") as archive:

@@ -60,8 +60,8 @@ def _specs(given: argparse.Namespace, known: Mapping[str, torch.Tensor | torch.d
         elif example is None and not dtype.is_floating_point:
             example = torch.ones([1] * len(shape), dtype=dtype)
         try:
-            ends = {"min_shape": low.get(name, shape), "max_shape": high.get(name, shape)}
-            specs[name] = Input(opt_shape=shape, dtype=dtype, example=example, **ends)
+            smallest, largest = low.get(name, shape), high.get(name, shape)
+            specs[name] = Input(min_shape=smallest, opt_shape=shape, max_shape=largest, dtype=dtype, example=example)
         except InputError as error:
             raise InputError(f"the shapes of '{name}' do not fit: {error}") from None
     return specs

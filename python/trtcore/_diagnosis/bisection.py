@@ -6,7 +6,7 @@ import enum
 import functools
 import glob
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from trtcore._errors import AccuracyError, Error
@@ -62,7 +62,7 @@ class Way(enum.Enum):
 class Cuts(Protocol):
     """The model up to each of `places`, returning all values that the rest of it reads."""
 
-    places: Sequence[Place]
+    places: list[Place]
     tolerance: float
     on_tensorrt: bool
     # Whether the options lower the precision, and whether the model itself has half types.

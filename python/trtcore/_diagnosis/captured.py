@@ -109,7 +109,7 @@ def _operator(node: Node) -> Node:
 def _in_capture(graph: Graph, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds) -> Diagnosis | None:
     """A decomposition may be wrong. Then some line of the source gives what none of its nodes does."""
     capture, unspecified = graph.capture, unspecified_nodes(graph.capture)
-    by_line, lines = collections.defaultdict(list), _Lines()
+    by_line, lines = collections.defaultdict[str, list[Any]](list), _Lines()
 
     def keep(node: Node, result: Any) -> Any:
         by_line[source_of(node)] += [(node, each.cpu()) for each in _tensors_in(result) if node.op == "call_function"]

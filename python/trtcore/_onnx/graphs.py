@@ -53,7 +53,9 @@ def to_torch(array: np.ndarray) -> torch.Tensor:
     if array.size == 0:
         return torch.zeros(array.shape, dtype=dtype, device="cpu")
     return (
-        torch.from_numpy(np.require(array.reshape(-1), requirements="CW").view(np.uint8)).view(dtype).view(array.shape)
+        torch.from_numpy(np.require(array.reshape(-1), requirements=["C", "W"]).view(np.uint8))
+        .view(dtype)
+        .view(array.shape)
     )
 
 

@@ -143,7 +143,8 @@ def _spec(value: ir.Value, low: Any, optimal: Any, high: Any, example: torch.Ten
 
 def _own_spec(value: ir.Value, ranges: Mapping[str, _Range]) -> Input:
     axes = [(size,) * 3 if isinstance(size, int) else ranges[str(size)] for size in declared_shape(value) or ()]
-    return _spec(value, *([each[end] for each in axes] for end in range(3)), None)
+    low, optimal, high = ([each[end] for each in axes] for end in range(3))
+    return _spec(value, low, optimal, high, None)
 
 
 def _given_spec(value: ir.Value, given: Any, ranges: Mapping[str, _Range]) -> Input:

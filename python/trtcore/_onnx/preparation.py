@@ -108,10 +108,10 @@ def _upgraded(model: ir.Model) -> ir.Model:
     proto, tensors = skeleton(model.graph, model.ir_version)
     # The converter refuses this mode, which opset 13 dropped, and which a repair replaces.
     dropped = set()
-    for node, attribute in _attributes(proto.graph):
+    for owner, attribute in _attributes(proto.graph):
         if attribute.s == _DROPPED_MODE.encode():
             attribute.s = b"asymmetric"
-            dropped.add(node.output[0])
+            dropped.add(owner.output[0])
     try:
         upgraded = embodied(onnx.version_converter.convert_version(proto, OPSET), tensors)
     except Exception as error:  # it raises several unrelated classes

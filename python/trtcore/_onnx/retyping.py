@@ -1,7 +1,7 @@
 """Makes a node compute in another float type, with casts around it."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -21,7 +21,7 @@ def typed_with_results(node: ir.Node, opsets: Mapping[str, int], dtype: T) -> li
         return None
     schema = onnx.defs.get_schema(node.op_type, opsets[""])
 
-    def formal(formals: list[onnx.defs.OpSchema.FormalParameter], index: int) -> onnx.defs.OpSchema.FormalParameter:
+    def formal(formals: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> onnx.defs.OpSchema.FormalParameter:
         return formals[min(index, len(formals) - 1)]
 
     outputs = [formal(schema.outputs, value.index() or 0) for value in results(node) if value.dtype == dtype]

@@ -70,6 +70,7 @@ class Loop(op_loop.Loop):
     """ONNX's own joins the values of the steps along their first axis, where it should stack them."""
 
     op_domain = ""
+    _run_body: Any
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)

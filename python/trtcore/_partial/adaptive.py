@@ -11,7 +11,6 @@ import torch
 
 from trtcore._capture.model import Subject
 from trtcore._compilation import Compilation
-from trtcore._dtypes import dtype_name
 from trtcore._errors import AccuracyError, BuildError, InputError, UnsupportedError, is_library_file, restoring, warn
 from trtcore._input import Input
 from trtcore._options import Options, Placement
@@ -50,7 +49,7 @@ class Job:
     explaining: bool = False
 
     def __post_init__(self) -> None:
-        self.report.precision = self.options.precision and dtype_name(self.options.precision)
+        self.report.precision = self.options.precision_name
         self.report.quantize = self.options.quantize
         if self.options.calibration:
             warn(

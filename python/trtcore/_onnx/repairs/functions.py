@@ -1,5 +1,7 @@
 """Operators that ONNX defines by a function of others."""
 
+from typing import Any
+
 import onnx
 import onnx.inliner
 import onnx_ir as ir
@@ -28,12 +30,12 @@ def expand(site: Site) -> Replacement:
         value.replace_all_uses_with(node.inputs[int(str(value.name)[1:])])  # type: ignore[arg-type]
     body.remove(nodes)
     site.nodes += nodes
-    return [Expr(site, value) if (value := outputs.get(f"o{at}")) else None for at in range(len(node.outputs))]
+    return [Expr(site, x) if (x := outputs.get(f"o{at}")) else None for at in range(len(node.outputs))]
 
 
 def _definition(node: ir.Node, opsets: dict[str, int]) -> ir.Graph | None:
     """A graph of its own for the node, whose inputs and outputs are named by their numbers."""
-    schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
+    schema: Any = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
     if not (schema.has_function or schema.has_context_dependent_function):
         return None
     inputs = [x and ir.Value(name=f"i{at}", type=x.type, shape=x.shape) for at, x in enumerate(node.inputs)]

@@ -165,8 +165,8 @@ def volume(sizes: Sequence[Any]) -> Size:
 
 
 def lowest(dtype: T) -> float:
-    return -math.inf if dtype.is_floating_point() else dtype.min
+    return -math.inf if dtype.is_floating_point() else int(dtype.min)
 
 
 def highest(dtype: T) -> float:
-    return math.inf if dtype.is_floating_point() else dtype.max
+    return math.inf if dtype.is_floating_point() else int(dtype.max)
