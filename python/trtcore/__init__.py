@@ -2,7 +2,7 @@
 
 import torch as _torch  # noqa: F401  (loads the libraries that the C++ core links)
 
-from trtcore._api import compile, diagnose, explain
+from trtcore._api import compile, compile_generator, diagnose, explain
 from trtcore._capture.decompositions import decomposition
 from trtcore._diagnosis.bisection import Diagnosis
 from trtcore._errors import AccuracyError, BuildError, Error, InputError, LoadError, UnsupportedError
@@ -25,6 +25,7 @@ __all__ = [
     "Report",
     "UnsupportedError",
     "compile",
+    "compile_generator",
     "decomposition",
     "diagnose",
     "explain",

@@ -1,4 +1,4 @@
-"""`compile`, `explain` and `diagnose`."""
+"""The functions that take a model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -38,6 +38,16 @@ def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
         except CaptureError as refusal:
             before.restore_objects()
             return compile_in_parts(subject, settings, step, refusal)
+
+
+def compile_generator(model: Any, max_length: int, max_batch: int = 1, **options: Any) -> Any:
+    """Compiles a causal language model of transformers, and returns one whose `generate` runs through engines.
+
+    `max_length` counts the prompt and the new tokens, and `max_batch` the sequences, beams included.
+    """
+    from trtcore import _generation
+
+    return _generation.compile_generator(model, max_length, max_batch, options)
 
 
 def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Report:

@@ -6,7 +6,7 @@ import functools
 import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -162,6 +162,12 @@ class CompiledModule(torch.nn.Module):
         with _changing, restoring(), torch.inference_mode(False), torch.no_grad():
             self._take_over(*self._recipe.updated(state_dict))
         return self
+
+    def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            "this module is one call of the model. To generate text through engines, use "
+            "trtcore.compile_generator(model, max_length=1024).generate(...)."
+        )
 
     def _shipped_programs(self, participle: str) -> list[Program]:
         """What every way of saving takes from the module."""

@@ -24,8 +24,8 @@ def reports(monkeypatch):
     torch.compiler.reset()
     made, module = [], Compilation.module
 
-    def recording(self):
-        fast = module(self)
+    def recording(self, **settings):
+        fast = module(self, **settings)
         made.append(fast.report)
         return fast
 

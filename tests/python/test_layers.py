@@ -260,8 +260,20 @@ def loops(net, dtype):
             net.show(result, dtype_name(dtype))
 
 
+def quantized(net, dtype):
+    for stored, axis in itertools.product((torch.int8, torch.float8_e4m3fn), (0, 1)):
+        name = str(len(net.weights))
+        net.weights[name] = raw_bytes((torch.randn(32, 32) * 30).clamp(-127, 127).to(stored))
+        scale = net.constant(torch.logspace(-8, -5, 32, base=2).to(dtype))
+        attributes = {"shape": [32, 32], "axis": axis, "stored": dtype_name(stored), "weights": name}
+        weight = net.inner("dequantized_constant", scale, dtype=dtype, **attributes)
+        net.add("matmul", torch.eye(32, dtype=dtype), weight, transpose_b=axis == 0)
+    scale = net.constant(torch.tensor(2**-7, dtype=dtype))
+    net.add("round_to_float8", randn(dtype, 16, 32) * 2, scale)
+
+
 CASES = [
-    *itertools.product((pointwise, reductions, products, images, transformers, loops), FLOATS),
+    *itertools.product((pointwise, reductions, products, images, transformers, loops, quantized), FLOATS),
     *itertools.product((integers,), INTEGERS),
     *itertools.product((movement,), (*FLOATS, *INTEGERS, torch.bool)),
     (logic_and_bytes, torch.bool),

@@ -17,6 +17,16 @@ def test_a_matrix_times_itself(product, dtype):
     agree(product, randn(64, 64, dtype=dtype) / 4)
 
 
+@pytest.mark.parametrize(
+    "image", [lambda x: F.avg_pool2d(x, 2).squeeze(-1), lambda x: F.conv2d(x, torch.ones_like(x)[:, :, :2, :1]).sum(-1)]
+)
+@pytest.mark.parametrize(
+    "product", [F.linear, lambda a, b: a.T @ b[:, :3], lambda a, b: a.T @ torch.ones(4, 3, device=a.device)]
+)
+def test_an_image_without_its_last_axis_beside_a_product(image, product):
+    agree(lambda x, a, b: (image(x), product(a, b)), randn(2, 3, 8, 2), randn(4, 4), randn(4, 4))
+
+
 @pytest.mark.tf32
 @torch.no_grad()
 def test_the_sum_of_two_convolutions_is_right_in_every_call():

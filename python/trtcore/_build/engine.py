@@ -21,6 +21,8 @@ _UNRELATED = "CUDA driver version is insufficient"
 _API_ERROR = "API Usage Error"
 # Every builder warns of this, and still logs its errors to its own logger.
 _SECOND_LOGGER = "differs from one already registered"
+# RTX 1.6.1 fails so on an output that is an image without its last axis, beside some matrix products.
+_LOST_LAYOUT = "stride_order().size()"
 FROM_DATA = "it has a size that depends on data"
 
 
@@ -128,6 +130,17 @@ class _Draft:
                 raise _Refused([*self._errors, f"the parser does not give '{port.name}' as {port.dtype}"], None)
         return [list(output.shape) for output in outputs]
 
+    def compute_outputs_again(self) -> None:
+        """As the larger of each and itself, which gives it a layout of its own."""
+        definition, api = self._definition, self._tensorrt.api
+        for output in [definition.get_output(index) for index in range(definition.num_outputs)]:
+            definition.unmark_output(output)
+            if self._tensorrt.dtype_name(output.dtype) in ("float32", "float16", "bfloat16"):
+                name, output.name = output.name, f"{output.name}%inner"
+                output = definition.add_elementwise(output, output, api.ElementWiseOperation.MAX).get_output(0)
+                output.name = name
+            definition.mark_output(output)
+
     def build(self, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
         config = _config(self._tensorrt, self._builder, network, settings)
         engine = self._builder.build_serialized_network(self._definition, config)
@@ -137,11 +150,21 @@ class _Draft:
 
 
 def _attempt(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
-    draft = _Draft(tensorrt)
-    if isinstance(network, Network):
-        draft.replay(network)
-    else:
-        draft.parse(network)
+    def drafted() -> _Draft:
+        draft = _Draft(tensorrt)
+        if isinstance(network, Network):
+            draft.replay(network)
+        else:
+            draft.parse(network)
+        return draft
+
+    try:
+        return drafted().build(network, settings)
+    except _Refused as refusal:
+        if _LOST_LAYOUT not in str(refusal):
+            raise
+    draft = drafted()
+    draft.compute_outputs_again()
     return draft.build(network, settings)
 
 
