@@ -4,7 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "common/dtype.h"
-#include "common/size.h"
+#include "common/size_reader.h"
 #include "common/weights.h"
 
 namespace trtcore::bindings {
@@ -38,7 +38,8 @@ struct type_caster<trtcore::Size> {
 
   bool load(handle source, bool /*convert*/) {
     if (!isinstance<int_>(source) && !isinstance<str>(source)) return false;
-    value = isinstance<str>(source) ? trtcore::Size::parse(source.cast<std::string>()) : source.cast<std::int64_t>();
+    value =
+        isinstance<str>(source) ? trtcore::SizeReader().read(source.cast<std::string>()) : source.cast<std::int64_t>();
     return true;
   }
 

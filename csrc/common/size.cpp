@@ -1,7 +1,6 @@
 #include "common/size.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <ostream>
 
@@ -10,10 +9,25 @@
 namespace trtcore {
 namespace {
 
-constexpr int kDeepestExpression = 2000;
+// A size that overflows is Unsupported while compiling, and an InputError in a call.
+template <class Failure = Unsupported>
+std::int64_t plus(std::int64_t a, std::int64_t b) {
+  std::int64_t sum = 0;
+  if (__builtin_add_overflow(a, b, &sum)) throw Failure("a size does not fit in 64 bits");
+  return sum;
+}
 
+template <class Failure = Unsupported>
+std::int64_t times(std::int64_t a, std::int64_t b) {
+  std::int64_t product = 0;
+  if (__builtin_mul_overflow(a, b, &product)) throw Failure("a size does not fit in 64 bits");
+  return product;
+}
+
+template <class Failure = Unsupported>
 std::int64_t floor_quotient(std::int64_t a, std::int64_t b) {
   if (b == 0) throw InputError("these input sizes make the model divide a size by zero");
+  if (b == -1) return times<Failure>(a, b);
   return a / b - ((a % b != 0 && (a < 0) != (b < 0)) ? 1 : 0);
 }
 
@@ -50,7 +64,7 @@ std::int64_t atom_value(const Size::Atom& atom, const SymbolValues& values) {
   }
   const std::int64_t a = atom.operands[0].evaluate(values);
   const std::int64_t b = atom.operands[1].evaluate(values);
-  if (atom.kind == Size::Kind::FloorDiv) return floor_quotient(a, b);
+  if (atom.kind == Size::Kind::FloorDiv) return floor_quotient<InputError>(a, b);
   return atom.kind == Size::Kind::Min ? std::min(a, b) : std::max(a, b);
 }
 
@@ -60,34 +74,6 @@ bool factors_before(const Size::Term& a, const Size::Term& b) {
 
 std::string call(std::string_view function, const std::string& a, const std::string& b) {
   return std::string(function) + "(" + a + "," + b + ")";
-}
-
-void expect(std::string_view& rest, char wanted) {
-  if (!rest.starts_with(wanted)) throw LoadError("a size expression lacks '", wanted, "' before '", rest, "'");
-  rest.remove_prefix(1);
-}
-
-Size parse_next(std::string_view& rest, int depth) {
-  const std::string_view word = rest.substr(0, rest.find_first_of("(),"));
-  if (word.empty() || depth > kDeepestExpression) throw LoadError("a size expression is malformed");
-  rest.remove_prefix(word.size());
-  if (!rest.starts_with('(')) {
-    std::int64_t number = 0;
-    const auto [end, error] = std::from_chars(word.begin(), word.end(), number);
-    return error == std::errc() && end == word.end() ? Size(number) : Size::symbol(std::string(word));
-  }
-  expect(rest, '(');
-  const Size a = parse_next(rest, depth + 1);
-  expect(rest, ',');
-  const Size b = parse_next(rest, depth + 1);
-  expect(rest, ')');
-  if (word == "add") return a + b;
-  if (word == "mul") return a * b;
-  if (word == "div") return floor_div(a, b);
-  if (word == "mod") return mod(a, b);
-  if (word == "min") return min(a, b);
-  if (word == "max") return max(a, b);
-  throw LoadError("a size expression uses the unknown function '", word, "'");
 }
 
 }  // namespace
@@ -100,12 +86,6 @@ Size Size::atom(Kind kind, std::string text, std::vector<Size> operands) {
 
 Size Size::symbol(std::string name) { return atom(Kind::Symbol, std::move(name), {}); }
 
-Size Size::parse(std::string_view source) {
-  Size result = parse_next(source, 0);
-  if (!source.empty()) throw LoadError("a size expression ends in '", source, "'");
-  return result;
-}
-
 void Size::add(Term term) {
   if (term.coefficient == 0) return;
   const auto place = std::ranges::lower_bound(terms_, term, factors_before);
@@ -113,7 +93,7 @@ void Size::add(Term term) {
     terms_.insert(place, std::move(term));
     return;
   }
-  place->coefficient += term.coefficient;
+  place->coefficient = plus(place->coefficient, term.coefficient);
   if (place->coefficient == 0) terms_.erase(place);
 }
 
@@ -126,8 +106,8 @@ std::int64_t Size::evaluate(const SymbolValues& values) const {
   std::int64_t sum = offset_;
   for (const Term& term : terms_) {
     std::int64_t product = term.coefficient;
-    for (const auto& factor : term.factors) product *= atom_value(*factor, values);
-    sum += product;
+    for (const auto& factor : term.factors) product = times<InputError>(product, atom_value(*factor, values));
+    sum = plus<InputError>(sum, product);
   }
   return sum;
 }
@@ -175,18 +155,18 @@ bool operator==(const Size& a, const Size& b) {
 
 Size operator+(const Size& a, const Size& b) {
   Size sum = a;
-  sum.offset_ += b.offset_;
+  sum.offset_ = plus(a.offset_, b.offset_);
   for (const Size::Term& term : b.terms_) sum.add(term);
   return sum;
 }
 
 Size operator*(const Size& a, const Size& b) {
-  Size product(a.offset_ * b.offset_);
-  for (const Size::Term& y : b.terms_) product.add({a.offset_ * y.coefficient, y.factors});
+  Size product(times(a.offset_, b.offset_));
+  for (const Size::Term& y : b.terms_) product.add({times(a.offset_, y.coefficient), y.factors});
   for (const Size::Term& x : a.terms_) {
-    product.add({x.coefficient * b.offset_, x.factors});
+    product.add({times(x.coefficient, b.offset_), x.factors});
     for (const Size::Term& y : b.terms_) {
-      Size::Term term{x.coefficient * y.coefficient, {}};
+      Size::Term term{times(x.coefficient, y.coefficient), {}};
       std::ranges::merge(x.factors, y.factors, std::back_inserter(term.factors), {}, &Size::Atom::text,
                          &Size::Atom::text);
       product.add(std::move(term));
@@ -197,9 +177,11 @@ Size operator*(const Size& a, const Size& b) {
 
 Size floor_div(const Size& a, const Size& b) {
   if (!b.known()) return Size::atom(Size::Kind::FloorDiv, call("div", a.str(), b.str()), {a, b});
+  if (b.offset_ == -1) return -a;
   // Whole multiples of the divisor leave the division, which makes equal quotients look alike.
   Size whole(floor_quotient(a.offset_, b.offset_));
-  Size rest(a.offset_ - whole.offset_ * b.offset_);
+  const std::int64_t left = a.offset_ % b.offset_;
+  Size rest(left != 0 && (left < 0) != (b.offset_ < 0) ? left + b.offset_ : left);
   for (const Size::Term& term : a.terms_) {
     if (term.coefficient % b.offset_ == 0) {
       whole.add({term.coefficient / b.offset_, term.factors});

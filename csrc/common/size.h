@@ -6,7 +6,6 @@
 #include <memory>
 #include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace trtcore {
@@ -39,8 +38,6 @@ class Size {
 
   Size(std::int64_t value = 0) : offset_(value) {}  // NOLINT(google-explicit-constructor)
   static Size symbol(std::string name);
-  // Reads the form that `str` writes, such as "add(mul(2,s0),1)". Also takes mod(a,b).
-  static Size parse(std::string_view source);
 
   // Whether the value needs no symbols.
   bool known() const { return terms_.empty(); }
@@ -52,6 +49,7 @@ class Size {
   Interval bounds(const SymbolRanges& ranges) const;
   // The symbols that the value depends on.
   std::set<std::string> symbols() const;
+  // Such as "add(mul(2,s0),1)".
   std::string str() const;
 
   // The value is the offset plus the sum of the terms.

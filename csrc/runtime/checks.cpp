@@ -87,7 +87,8 @@ SymbolValues find_symbols(const Signature& signature, std::span<const Argument> 
   for (std::size_t index = 0; index < sizes.size(); ++index) values[signature.passed[index]] = sizes[index];
   for (const SymbolSource& source : signature.sources) {
     const Symbol& symbol = signature.symbols[source.symbol];
-    const std::int64_t value = (arguments[source.input].sizes[source.axis] - source.offset) / source.scale;
+    const std::int64_t value =
+        floor_div(Size(arguments[source.input].sizes[source.axis]) - source.offset, source.scale).value();
     if (value < symbol.range.low || value > symbol.range.high) {
       refuse_size(signature, signature.inputs[source.input], arguments[source.input], source.axis);
     }

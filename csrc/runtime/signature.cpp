@@ -6,12 +6,15 @@
 #include <sstream>
 
 #include "common/errors.h"
+#include "common/size_reader.h"
 #include "runtime/driver.h"
 
 namespace trtcore::runtime {
 namespace {
 
 constexpr int kVersion = 1;
+constexpr std::size_t kMostBytes = std::size_t{1} << 22;
+constexpr int kMostAxes = 64;
 
 template <class T>
 T next(std::istringstream& line) {
@@ -28,20 +31,23 @@ Device read_device(const std::string& type, std::istringstream& line) {
 
 Symbol read_symbol(std::istringstream& line) {
   Symbol symbol{next<std::string>(line), {next<std::int64_t>(line), next<std::int64_t>(line)}, {}};
+  if (symbol.range.low > symbol.range.high) throw LoadError("the size '", symbol.name, "' has an empty range");
   while (!line.eof()) symbol.optimal.push_back(next<std::int64_t>(line));
   return symbol;
 }
 
-Binding read_binding(std::istringstream& line) {
+Binding read_binding(std::istringstream& line, SizeReader& sizes) {
   Binding binding;
   binding.dtype = parse_dtype(next<std::string>(line));
   binding.bound = next<bool>(line);
-  for (int rank = next<int>(line); rank > 0; --rank) binding.shape.push_back(Size::parse(next<std::string>(line)));
+  const int rank = next<int>(line);
+  if (rank < 0 || rank > kMostAxes) throw LoadError("a tensor has ", rank, " axes, and may have up to ", kMostAxes);
+  for (int axis = 0; axis < rank; ++axis) binding.shape.push_back(sizes.read(next<std::string>(line)));
   std::getline(line >> std::ws, binding.name);
   return binding;
 }
 
-void read_entry(Signature& signature, std::istringstream& line) {
+void read_entry(Signature& signature, std::istringstream& line, SizeReader& sizes) {
   const auto key = next<std::string>(line);
   if (key == "device") {
     const auto type = next<std::string>(line);
@@ -60,33 +66,48 @@ void read_entry(Signature& signature, std::istringstream& line) {
   } else if (key == "passed") {
     signature.passed.push_back(next<std::string>(line));
   } else if (key == "guard") {
-    signature.guards.push_back(Size::parse(next<std::string>(line)));
+    signature.guards.push_back(sizes.read(next<std::string>(line)));
   } else if (key == "input") {
-    signature.inputs.push_back(read_binding(line));
+    signature.inputs.push_back(read_binding(line, sizes));
   } else if (key == "ruler") {
-    signature.rulers.push_back(read_binding(line));
+    signature.rulers.push_back(read_binding(line, sizes));
   } else if (key == "output") {
-    signature.outputs.push_back(read_binding(line));
+    signature.outputs.push_back(read_binding(line, sizes));
   } else {
     throw LoadError("the signature has the unknown entry '", key, "'");
   }
 }
 
-void find_source(Signature& signature, std::size_t symbol) {
-  const std::string& name = signature.symbols[symbol].name;
-  if (std::ranges::find(signature.passed, name) != signature.passed.end()) return;
+void require_declared(const Signature& signature) {
+  std::set<std::string> used(signature.passed.begin(), signature.passed.end());
+  for (const Size& guard : signature.guards) used.merge(guard.symbols());
+  for (const auto* bindings : {&signature.inputs, &signature.rulers, &signature.outputs}) {
+    for (const Binding& binding : *bindings) {
+      for (const Size& size : binding.shape) used.merge(size.symbols());
+    }
+  }
+  for (const Symbol& symbol : signature.symbols) used.erase(symbol.name);
+  if (!used.empty()) throw LoadError("the signature has no range for the size '", *used.begin(), "'");
+}
+
+void find_sources(Signature& signature) {
+  std::map<std::string, SymbolSource> first;
   for (std::size_t input = 0; input < signature.inputs.size(); ++input) {
     const Shape& shape = signature.inputs[input].shape;
     for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-      const Size& size = shape[axis];
-      if (size.terms().size() != 1) continue;
-      const std::int64_t scale = size.terms().front().coefficient;
-      if (size != Size::symbol(name) * scale + size.offset()) continue;
-      signature.sources.push_back({symbol, input, axis, scale, size.offset()});
-      return;
+      if (shape[axis].terms().size() != 1) continue;
+      const auto& [scale, factors] = shape[axis].terms().front();
+      if (factors.size() > 1) continue;
+      first.try_emplace(factors.front()->text, SymbolSource{0, input, axis, scale, shape[axis].offset()});
     }
   }
-  throw LoadError("no input of the signature gives the size '", name, "'");
+  const std::set<std::string> passed(signature.passed.begin(), signature.passed.end());
+  for (std::size_t symbol = 0; symbol < signature.symbols.size(); ++symbol) {
+    const std::string& name = signature.symbols[symbol].name;
+    if (passed.contains(name)) continue;
+    if (!first.contains(name)) throw LoadError("no input of the signature gives the size '", name, "'");
+    signature.sources.emplace_back(first.at(name)).symbol = symbol;
+  }
 }
 
 }  // namespace
@@ -96,6 +117,7 @@ std::ostream& operator<<(std::ostream& out, const Device& device) {
 }
 
 Signature Signature::parse(const std::string& source) {
+  if (source.size() > kMostBytes) throw LoadError("the signature is longer than ", kMostBytes, " bytes");
   std::istringstream lines(source);
   std::string magic;
   int version = 0;
@@ -103,15 +125,17 @@ Signature Signature::parse(const std::string& source) {
   if (version > kVersion) throw LoadError("the signature has version ", version, "; upgrade trtcore to run it");
 
   Signature signature;
+  SizeReader sizes;
   for (std::string entry; std::getline(lines >> std::ws, entry);) {
     std::istringstream line(entry);
-    read_entry(signature, line);
+    read_entry(signature, line, sizes);
   }
-  for (std::size_t symbol = 0; symbol < signature.symbols.size(); ++symbol) {
-    const std::size_t profiles = signature.symbols[symbol].optimal.size();
+  for (const Symbol& symbol : signature.symbols) {
+    const std::size_t profiles = symbol.optimal.size();
     if (profiles == 0 || profiles != signature.profile_count()) throw LoadError("the signature's profiles differ");
-    find_source(signature, symbol);
   }
+  require_declared(signature);
+  find_sources(signature);
   if (signature.host) signature.driver = kReferenceDriver;
   signature.open = std::ranges::any_of(signature.outputs, [](const Binding& output) {
     return std::ranges::find(output.shape, Size(kOpenSize)) != output.shape.end();

@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "common/size.h"
+#include "common/size_reader.h"
 #include "common/weights.h"
 #include "support.h"
 
@@ -31,7 +32,7 @@ TEST(Size, DividesAsPythonDoes) {
 TEST(Size, TextRoundTripsAndBoundsHoldEveryValue) {
   const Size n = Size::symbol("n");
   const Size size = min(mod(-n, 7) * n, 40) - floor_div(100, n) + max(n - 5, 0);
-  EXPECT_EQ(Size::parse(size.str()), size);
+  EXPECT_EQ(SizeReader().read(size.str()), size);
   const auto [low, high] = size.bounds({{"n", {1, 30}}});
   for (std::int64_t value = 1; value <= 30; ++value) {
     EXPECT_LE(low, size.evaluate({{"n", value}}));
@@ -40,9 +41,30 @@ TEST(Size, TextRoundTripsAndBoundsHoldEveryValue) {
 }
 
 TEST(Size, RefusesMalformedText) {
-  for (const char* source : {"", "add(1", "add(1,2))", "pow(2,3)", "add(,1)"}) {
-    EXPECT_THROW(Size::parse(source), LoadError) << source;
+  for (const char* source : {"", "add(1", "add(1,2))", "pow(2,3)", "add(,1)", "div(n,0)", "add(9223372036854775807,1)",
+                             "mul(mul(4294967296,n),4294967296)", "div(-9223372036854775808,-1)"}) {
+    EXPECT_THROW(SizeReader().read(source), LoadError) << source;
   }
+}
+
+TEST(Size, NeverOverflows) {
+  const Size n = Size::symbol("n");
+  constexpr std::int64_t kLeast = std::numeric_limits<std::int64_t>::min();
+  EXPECT_THROW(n + kLeast - 1, Unsupported);
+  EXPECT_THROW((n * n).evaluate({{"n", 1LL << 32}}), InputError);
+  EXPECT_THROW(floor_div(kLeast, n).evaluate({{"n", -1}}), InputError);
+  EXPECT_EQ(floor_div(n + kLeast, 3).evaluate({{"n", 2}}), (kLeast + 2) / 3);
+}
+
+TEST(Size, RefusesTextThatWouldExplode) {
+  std::string remainders = "n";
+  std::string products = "n";
+  for (int level = 0; level < 60; ++level) {
+    remainders = text("mod(", remainders, ",m", level, ")");
+    products = text("mul(", products, ",add(1,m", level, "))");
+  }
+  EXPECT_TRUE(fails_with<LoadError>([&] { SizeReader().read(remainders); }, {"too large"}));
+  EXPECT_TRUE(fails_with<LoadError>([&] { SizeReader().read(products); }, {"too large"}));
 }
 
 TEST(Weights, RoundsHalvesToNearestEven) {

@@ -38,8 +38,10 @@ TEST(Signature, NamesTheInputWhatWasExpectedWhatCameAndTheRemedy) {
 }
 
 TEST(Signature, RefusesTextThatItCannotTrust) {
-  for (const char* source : {"", "other 1", "trtcore 99", "trtcore 1\nnews 1", "trtcore 1\nsymbol n 1 8 2",
-                             "trtcore 1\ninput float32 1 2 4"}) {
+  for (const char* source :
+       {"", "other 1", "trtcore 99", "trtcore 1\nnews 1", "trtcore 1\nsymbol n 1 8 2", "trtcore 1\ninput float32 1 2 4",
+        "trtcore 1\ninput float32 1 -1 x", "trtcore 1\ninput float32 1 1 n x", "trtcore 1\nguard n",
+        "trtcore 1\npassed n", "trtcore 1\nsymbol n 8 1 2\npassed n"}) {
     EXPECT_THROW(Signature::parse(source), LoadError) << source;
   }
 }
