@@ -48,6 +48,14 @@ Tensor flatten(const Tensor& x, int first, int last) {
 
 Tensor corner(const Tensor& x, const Shape& shape) { return slice(x, Shape(x.rank(), 0), shape, Shape(x.rank(), 1)); }
 
+Tensor readable(const Tensor& indices, const Size& length) {
+  if (length.known()) return indices;
+  const Tensor index = cast(indices, DType::Int64);
+  const Tensor end = indices.builder->size(length);
+  const Tensor place = select(index < 0, index + end, index);
+  return select(place < 0, end, place);
+}
+
 Tensor held_within(const Tensor& places, const Size& length) {
   const Tensor last = cast(places.builder->size(length - 1), places.dtype);
   return elementwise("MAX", elementwise("MIN", places, last), like(places, 0));
@@ -55,14 +63,18 @@ Tensor held_within(const Tensor& places, const Size& length) {
 
 namespace {
 
+Tensor read(const Tensor& x, const Tensor& indices, int axis) {
+  return gather(x, readable(indices, x.size(axis)), axis);
+}
+
 Tensor embedding(Op& op) {
   op.ignore({"padding_idx", "scale_grad_by_freq", "sparse"});
-  return gather(op.tensor("weight"), op.tensor("indices"), 0);
+  return read(op.tensor("weight"), op.tensor("indices"), 0);
 }
 
 Tensor index_select(Op& op) {
   const Tensor x = op.tensor("self");
-  return reshape(gather(with_rank(x, 1), with_rank(op.tensor("index"), 1), op.axis("dim", x.rank())), op.shape());
+  return reshape(read(with_rank(x, 1), with_rank(op.tensor("index"), 1), op.axis("dim", x.rank())), op.shape());
 }
 
 Tensor index(Op& op) {
@@ -71,9 +83,9 @@ Tensor index(Op& op) {
   const Addressed addressed = address(x, indices);
   const int count = static_cast<int>(addressed.axes.size());
   const int position = addressed.position();
-  if (count == 1) return gather(x, indices[position], position);
+  if (count == 1) return read(x, indices[position], position);
   if (position == 0) x = permute(x, leading(addressed.axes, x.rank()));
-  return gather(flatten(x, position, position + count), addressed.places, position);
+  return read(flatten(x, position, position + count), addressed.places, position);
 }
 
 Tensor gathered(Op& op) {
@@ -83,7 +95,7 @@ Tensor gathered(Op& op) {
   const int axis = op.axis("dim", x.rank());
   Shape reach = indices.shape;
   reach[axis] = x.size(axis);
-  return reshape(gather_elements(corner(x, reach), indices, axis), op.shape());
+  return reshape(gather_elements(corner(x, reach), readable(indices, x.size(axis)), axis), op.shape());
 }
 
 }  // namespace

@@ -28,6 +28,8 @@ Shape sizes_of(const Tensor& x, int first, int last);
 Tensor flatten(const Tensor& x, int first, int last);
 // The start of x, with this shape.
 Tensor corner(const Tensor& x, const Shape& shape);
+// A user's indices for a gather. TensorRT leaves negative ones undefined along an axis whose length changes.
+Tensor readable(const Tensor& indices, const Size& length);
 // Integers held between 0 and `length - 1`.
 Tensor held_within(const Tensor& places, const Size& length);
 

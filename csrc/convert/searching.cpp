@@ -30,7 +30,7 @@ Converter search(const std::string& sequence) {
     const DType dtype = op.promoted({sequence, "self"});
     Tensor sorted = numeric(op.operand(sequence, dtype));
     const int last = sorted.rank() - 1;
-    if (op.has("sorter")) sorted = gather_elements(sorted, op.tensor("sorter"), last);
+    if (op.has("sorter")) sorted = gather_elements(sorted, readable(op.tensor("sorter"), sorted.size(last)), last);
     const Tensor values = numeric(op.operand("self", dtype));
     const bool right_side = op.has("side") && op.string("side") == "right";
     const bool right = op.flag("right") || right_side;
@@ -51,7 +51,8 @@ Tensor embedding_bag(Op& op) {
   op.ignore({"scale_grad_by_freq", "sparse", "include_last_offset"});
   const Tensor indices = op.tensor("indices");
   const Size& bags = op.shape()[0];
-  Tensor rows = widened(gather(op.tensor("weight"), indices, 0));
+  const Tensor table = op.tensor("weight");
+  Tensor rows = widened(gather(table, readable(indices, table.size(0)), 0));
   if (op.has("per_sample_weights")) rows = rows * unsqueeze(op.operand("per_sample_weights", rows.dtype), 1);
   const Tensor steps = as_row(iota(op.builder(), indices.size(0)));
   const Tensor bag = bisect(as_row(op.operand("offsets", DType::Int64)), steps, true) - 1;

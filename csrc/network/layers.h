@@ -46,7 +46,8 @@ Tensor permute(const Tensor& x, const Axes& order);
 Tensor slice(const Tensor& x, const Shape& start, const Shape& size, const Shape& stride,
              const std::string& mode = "STRICT_BOUNDS", const Tensor& fill = {});
 Tensor concat(const std::vector<Tensor>& parts, int axis);
-// Replaces the axis by the axes of `indices`. As in all gathers, negative indices count from the end.
+// Replaces the axis by the axes of `indices`. As in all gathers, an index out of range gives zeros. Negative ones
+// count from the end, and are allowed only along an axis of fixed length.
 Tensor gather(const Tensor& x, const Tensor& indices, int axis);
 // As torch.gather, but every other axis of `indices` is as long as that of x.
 Tensor gather_elements(const Tensor& x, const Tensor& indices, int axis);

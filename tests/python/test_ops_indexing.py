@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import randint, randn, tensor
 
 from op_support import agree_on_each, assign
-from support import INF, NAN, agree, agree_over, compile_unchecked, on_device, ranged
+from support import DEVICE, INF, NAN, agree, agree_over, assert_close, compile_unchecked, on_device, ranged
+from trtcore._reference import layers
 
 ALL = slice(None)
 
@@ -155,3 +156,17 @@ def test_an_index_out_of_range_stays_inside_the_tensor():
     fast = compile_unchecked(lambda x, i: (x[i], assign(x, i, 9.0)), (torch.ones(3), tensor([0])))
     read, written = fast(*on_device((torch.ones(3), tensor([1000]))))
     assert (read.tolist(), written.tolist()) == ([0], [1, 1, 9])
+
+
+def test_no_negative_index_reaches_an_axis_whose_length_changes(monkeypatch):
+    lowest, within = [], layers._within
+    monkeypatch.setattr(layers, "_within", lambda i, length: lowest.append(int(i.min())) or within(i, length))
+
+    def model(x, i):
+        return x[i], x[i, i], x.index_select(0, i), x.gather(0, i[:, None]), F.embedding(i, x)
+
+    fast = compile_unchecked(model, (ranged((2, 2), (3, 2), (9, 2)), tensor([0, 1])))
+    x = randn(4, 2)
+    assert_close(fast(*on_device((x, tensor([-1, -2]))))[:2], (x[[3, 2]], x[[3, 2], [1, 0]]))
+    assert not any(each.any() for each in fast(*on_device((x, tensor([-1000, 1000])))))
+    assert DEVICE.type == "cuda" or min(lowest) >= 0

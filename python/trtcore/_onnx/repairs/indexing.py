@@ -40,9 +40,9 @@ def scatter_with_reduction(site: Site) -> Replacement:
     return site.Reshape(result, data.shape, allowzero=1).cast(site[0].dtype)
 
 
-@rule("ScatterElements", "ScatterND", change=_FROM_THE_END)
+@rule("ScatterElements", "ScatterND", change=f"{_FROM_THE_END}, and all are held within the tensor")
 def scatter_from_the_end(site: Site) -> Replacement:
-    return site.again(site[0], _counted_forwards(site), site[2]) if _may_be_negative(site[1]) else None
+    return site.again(site[0], _held_within(site), site[2]) if _may_be_negative(site[1]) else None
 
 
 @rule("Gather", "GatherElements", "GatherND", change=_FROM_THE_END)
@@ -52,7 +52,8 @@ def gather_from_the_end(site: Site) -> Replacement:
         return None
     if site.node.op_type == "Gather" and site[0].known_shape[site.attribute("axis", 0)] is not None:
         return None
-    return site.again(site[0], _counted_forwards(site))
+    places, lengths = _counted_forwards(site)
+    return site.again(site[0], site.Where(places < 0, lengths, places))
 
 
 def _may_be_negative(indices: Expr) -> bool:
@@ -65,12 +66,20 @@ def _tuple_length(site: Site) -> int:
     return length
 
 
-def _counted_forwards(site: Site) -> Expr:
+def _counted_forwards(site: Site) -> tuple[Expr, Expr]:
+    """The indices, and the lengths of their axes."""
     data, indices = site[0], site[1].cast(T.INT64)
-    if not site.node.op_type.endswith("ND"):
-        return site.Where(indices < 0, indices + data.size(site.attribute("axis", 0)), indices)
-    sizes = data.shape[site.attribute("batch_dims", 0) :][: _tuple_length(site)]
-    return site.Where(indices < 0, indices + sizes, indices)
+    if site.node.op_type.endswith("ND"):
+        lengths = site.vector(data.shape[site.attribute("batch_dims", 0) :][: _tuple_length(site)])
+    else:
+        lengths = site.scalar(data.size(site.attribute("axis", 0)))
+    return site.Where(indices < 0, indices + lengths, indices), lengths
+
+
+def _held_within(site: Site) -> Expr:
+    """TensorRT does not promise to check where a scatter writes."""
+    places, lengths = _counted_forwards(site)
+    return site.Max(site.Min(places, lengths - 1), 0)
 
 
 def _update_count(site: Site) -> Size:
@@ -79,7 +88,7 @@ def _update_count(site: Site) -> Size:
 
 def _flat_places(site: Site) -> tuple[Expr, int]:
     """The place of each update among the leading axes of the data, and how many axes those are."""
-    shape, indices = site[0].shape, _counted_forwards(site)
+    shape, indices = site[0].shape, _held_within(site)
     if site.node.op_type == "ScatterND":
         indexed = _tuple_length(site)
         strides = [volume(shape[axis + 1 : indexed]) for axis in range(indexed)]

@@ -72,14 +72,15 @@ class Writer:
     def full(self, shape: Sequence[Size], fill: float, dtype: T) -> "Expr":
         return self.Expand(self.constant(fill, dtype), list(shape))
 
+    def vector(self, sizes: Sequence[Size]) -> "Expr":
+        if not any(isinstance(each, Expr) for each in sizes):
+            return self.constant(sizes)
+        return self.Concat(*(self.Unsqueeze(self.scalar(each), [0]) for each in sizes), axis=0)
+
     def _expr(self, given: Any, dtype: T) -> "Expr | None":
         if given is None or isinstance(given, Expr):
             return given
-        if not isinstance(given, list):
-            return self.constant(given, dtype)
-        if not any(isinstance(each, Expr) for each in given):
-            return self.constant(given)
-        return self.Concat(*(self.Unsqueeze(self.scalar(each), [0]) for each in given), axis=0)
+        return self.vector(given) if isinstance(given, list) else self.constant(given, dtype)
 
 
 def _binary(op_type: str, swapped: bool = False) -> Callable[["Expr", Any], "Expr"]:
