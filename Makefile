@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
+SANITIZERS ?= address,undefined
+FUZZ_SECONDS ?= 300
 BUILD := build/editable
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 SHELL := /bin/bash
@@ -9,14 +11,19 @@ SHELL := /bin/bash
 PIP := $(VENV)/bin/python -m pip
 CPP_FILES = $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 INSTALL = $(PIP) install --quiet --no-build-isolation --editable . -Cbuild-dir=$(BUILD)
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DTRTCORE_TESTS=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+SANITIZE = -O1 -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -fsanitize=
+FUZZ_LIMITS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -rss_limit_mb=2048 -artifact_prefix=build/fuzz/
+comma := ,
+SANITIZED = build/$(subst $(comma),-,$(SANITIZERS))
 
-.PHONY: demo test lint tidy format wheel test-build googletest
+.PHONY: demo test lint tidy sanitize fuzz format wheel test-build googletest
 
 demo: $(VENV)/group-build $(VENV)/group-demo
 	$(INSTALL)
 	python examples/demo.py
 
-test: lint tidy
+test: lint tidy sanitize
 	ctest --test-dir $(BUILD) --output-on-failure --progress
 	pytest --numprocesses $(JOBS) --dist worksteal
 	pytest --tf32
@@ -31,6 +38,20 @@ lint: test-build
 tidy: test-build
 	grep -oP '"file": "\K$(CURDIR)/(csrc|tests)/[^"]+' $(BUILD)/compile_commands.json | sort -u \
 		| xargs -d '\n' -P $(JOBS) -n 1 clang-tidy --quiet -p $(BUILD)
+
+# The C++ tests that need no Python. The sanitizers of g++ 12 cannot start where addresses are widely randomised, as
+# on recent kernels, so that is turned off where the system allows it.
+sanitize: $(VENV)/group-build googletest
+	$(CONFIGURE) -B $(SANITIZED) -DCMAKE_CXX_FLAGS='$(SANITIZE)$(SANITIZERS)'
+	cmake --build $(SANITIZED) --parallel $(JOBS) --target trtcore_tests stream_tests
+	$$(setarch -R true && echo setarch -R) ctest --test-dir $(SANITIZED) --output-on-failure --progress -E '^Drivers'
+
+# Needs Clang with its runtimes (on Debian, clang and libclang-rt-dev). Findings land in build/fuzz.
+fuzz: test-build $(VENV)/group-fuzz
+	$(CONFIGURE) -B build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS='$(SANITIZE)address,undefined,fuzzer-no-link'
+	cmake --build build/fuzz --target fuzz_parsers
+	build/fuzz/tests/cpp/fuzz_parsers $(FUZZ_LIMITS) -dict=tests/fuzz/parsers.dict
+	python tests/fuzz/files.py $(FUZZ_LIMITS)
 
 format: $(VENV)/group-test
 	ruff check --fix-only .

@@ -8,6 +8,7 @@
 
 #include "common/errors.h"
 #include "ops/hooks.h"
+#include "runtime/fork.h"
 
 namespace trtcore::ops {
 namespace {
@@ -34,7 +35,9 @@ Registry& registry() {
   return *instance;
 }
 
+// A forked child leaves its engines alone, since they belong to its parent's CUDA context.
 void retire(const void* address) {
+  if (runtime::is_forked()) return;
   {
     const std::scoped_lock lock(registry().mutex);
     auto entry = registry().by_address.extract(address);
@@ -103,6 +106,7 @@ runtime::Engine& Site::engine(const Tensor& plan) {
 }
 
 std::shared_ptr<Site> site_for(const Tensor& plan, const std::string& signature) {
+  runtime::refuse_if_forked();
   const std::scoped_lock adoption(registry().adoption);
   const void* const address = plan.data_ptr();
   bool adopted = false;
@@ -129,6 +133,7 @@ void warn(const std::string& message) { registry().warning_handler.load()(messag
 void set_release_scheduler(void (*scheduler)()) { registry().scheduler = scheduler; }
 
 void release_retired() {
+  if (runtime::is_forked()) return;
   std::vector<Sites> retired;
   const std::scoped_lock lock(registry().mutex);
   // The lock is released before `retired` is destroyed.
@@ -136,6 +141,7 @@ void release_retired() {
 }
 
 void release_all() {
+  if (runtime::is_forked()) return;
   {
     const std::scoped_lock lock(registry().mutex);
     for (auto& [address, sites] : registry().by_address) registry().retired.push_back(std::exchange(sites, {}));

@@ -15,6 +15,18 @@ bool same_shapes(const std::vector<Buffer>& a, const std::vector<Buffer>& b) {
   return std::ranges::equal(a, b, {}, &Buffer::shape, &Buffer::shape);
 }
 
+// Unlike a destructor, `last` may throw.
+template <class Work, class Last>
+void then_always(const Work& work, const Last& last) {
+  try {
+    work();
+  } catch (...) {
+    last();
+    throw;
+  }
+  last();
+}
+
 }  // namespace
 
 void bind_checked(DriverContext& context, const Call& call, void* scratch) {
@@ -91,31 +103,43 @@ void Context::copy_out(const Call& call, Stream stream) const {
 void Context::enqueue_after(Stream stream) {
   cuda::record(handover_, stream);
   cuda::wait(own_stream_.get(), handover_);
-  driver_->enqueue(own_stream_.get());
-  cuda::record(handover_, own_stream_.get());
-  cuda::wait(stream, handover_);
+  then_always([&] { driver_->enqueue(own_stream_.get()); },
+              [&] {
+                cuda::record(handover_, own_stream_.get());
+                cuda::wait(stream, handover_);
+              });
+}
+
+// Orders `work` after the context's earlier work, and its later work after this, even if `work` fails half way. That
+// covers new memory too, which the allocator hands out in the order of the caller's stream.
+template <class Work>
+void Context::in_turn(Stream stream, const Work& work) {
+  if (last_stream_ && (*last_stream_ != stream || cuda::is_per_thread(stream))) cuda::wait(stream, finished());
+  last_stream_ = stream;
+  then_always(work, [&] {
+    unmarked_ = stream == nullptr;
+    if (!unmarked_) cuda::record(finished_, stream);
+  });
 }
 
 void Context::run(const Call& call, Stream stream) {
-  if (last_stream_ && *last_stream_ != stream) cuda::wait(stream, finished());
-  last_stream_ = stream;
-  bind(call);
-  copy_in(call, stream);
-  if (graph_) {
-    cuda::launch(*graph_, stream);
-  } else {
-    enqueue_after(stream);
-  }
-  copy_out(call, stream);
-  unmarked_ = stream == nullptr;
-  if (!unmarked_) cuda::record(finished_, stream);
-
+  in_turn(stream, [&] {
+    bind(call);
+    copy_in(call, stream);
+    if (graph_) {
+      cuda::launch(*graph_, stream);
+    } else {
+      enqueue_after(stream);
+    }
+    copy_out(call, stream);
+  });
   if (use_ == Use::Captured && !std::exchange(capture_tried_, true) && driver_->capturable(own_stream_.get())) {
     graph_ = cuda::capture(own_stream_.get(), [this] { driver_->enqueue(own_stream_.get()); });
   }
 }
 
-std::vector<Ints> Context::measure(Call call) {
+std::vector<Ints> Context::measure(Call call, Stream stream) {
+  if (!last_stream_ && !cuda::is_capturing(stream)) in_turn(stream, [] {});
   bound_.reset();
   // The caller's tensors need not be aligned.
   for (Buffer& input : call.inputs) input.address = nullptr;

@@ -29,7 +29,7 @@ class Context {
   // Runs the call in the order of the stream. Once warm, it never blocks the host.
   void run(const Call& call, Stream stream);
   // The shapes of the outputs for inputs of the call's shapes.
-  std::vector<Ints> measure(Call call);
+  std::vector<Ints> measure(Call call, Stream stream);
   // Makes the context ready for `record`, using zeros as inputs.
   void warm_up(const Call& call);
   // Puts the call into the capture that is under way on the stream.
@@ -46,6 +46,8 @@ class Context {
   };
 
   const cuda::Handle& finished();
+  template <class Work>
+  void in_turn(Stream stream, const Work& work);
   void bind(const Call& call);
   void* place(const Buffer& buffer, std::size_t slot);
   void copy_in(const Call& call, Stream stream) const;

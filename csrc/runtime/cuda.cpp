@@ -11,6 +11,7 @@ namespace trtcore::runtime::cuda {
 namespace {
 
 constexpr int kOutOfMemory = 2;
+constexpr int kNotInitialized = 3;
 constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr int kThreadLocalCapture = 1;
@@ -34,7 +35,8 @@ struct Function {
     if (status == 0) return;
     const char* reason = "unknown error";
     Function<int, const char**>("cuGetErrorString").unchecked(status, &reason);
-    throw Error(status == kOutOfMemory ? "OutOfMemoryError" : "Error", text(name, " failed: ", reason));
+    const char* hint = status == kNotInitialized ? ". A forked process cannot use CUDA; start it with 'spawn'" : "";
+    throw Error(status == kOutOfMemory ? "OutOfMemoryError" : "Error", text(name, " failed: ", reason, hint));
   }
 
   const char* name;

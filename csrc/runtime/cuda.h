@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 
@@ -43,6 +44,8 @@ void wait(Stream stream, const Handle& event);
 void synchronize(const Handle& event);
 // Blocks this thread until the device is idle.
 void synchronize_device();
+// Whether the handle is CU_STREAM_PER_THREAD, which names another stream in each thread.
+inline bool is_per_thread(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream) == 2; }
 bool is_capturing(Stream stream);
 void copy(void* destination, const void* source, std::size_t bytes, Stream stream);
 void zero(void* destination, std::size_t bytes, Stream stream);

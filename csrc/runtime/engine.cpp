@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/errors.h"
+#include "runtime/fork.h"
 
 namespace trtcore::runtime {
 namespace {
@@ -45,6 +46,7 @@ Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, All
     return;
   }
   if (signature_->device.type != Device::Type::Cuda) throw LoadError("TensorRT runs engines on a GPU only");
+  watch_forks();
   const cuda::DeviceScope scope(signature_->device.index);
   const cuda::RelaxedCapture relaxed;
   driver_ = load_driver(plan, *signature_);
@@ -83,7 +85,8 @@ void Engine::run_open(std::span<void* const> inputs, const std::function<void*(D
   Call call{buffers(signature_->inputs, inputs, symbols), buffers(signature_->outputs, unplaced, symbols)};
   // On the host a size may depend on the inputs' values, so nothing is remembered.
   const auto host = on_host_ ? driver_->create_context(0, Use::Direct, nullptr) : nullptr;
-  const std::vector<Ints> shapes = host ? host->bind(call.inputs, call.outputs, nullptr) : measure(call, symbols);
+  const std::vector<Ints> shapes =
+      host ? host->bind(call.inputs, call.outputs, nullptr) : measure(call, symbols, stream);
   for (std::size_t index = 0; index < call.outputs.size(); ++index) {
     Buffer& output = call.outputs[index];
     output.shape = shapes.at(index);
@@ -105,12 +108,12 @@ void Engine::run_on_device(const Call& call, const SymbolValues& symbols, Stream
   context_for(profile).run(call, stream);
 }
 
-std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols) {
+std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols, Stream stream) {
   const std::scoped_lock lock(mutex_);
   if (const auto found = measured_.find(symbols); found != measured_.end()) return found->second;
   const cuda::DeviceScope scope(signature_->device.index);
   const cuda::RelaxedCapture relaxed;
-  std::vector<Ints> shapes = context_for(signature_->profile_for(symbols)).measure(call);
+  std::vector<Ints> shapes = context_for(signature_->profile_for(symbols)).measure(call, stream);
   if (measured_.size() >= kMostMeasured) measured_.clear();
   return measured_[symbols] = std::move(shapes);
 }

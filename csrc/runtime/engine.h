@@ -27,7 +27,7 @@ class Engine {
 
  private:
   void run_on_device(const Call& call, const SymbolValues& symbols, Stream stream);
-  std::vector<Ints> measure(const Call& call, const SymbolValues& symbols);
+  std::vector<Ints> measure(const Call& call, const SymbolValues& symbols, Stream stream);
   Context& context_for(std::size_t profile);
   Context& context_for_capture(const Call& call, std::size_t profile);
 

@@ -1,5 +1,6 @@
 """`CompiledModule`, the result of `compile`."""
 
+import atexit
 import copy
 import dataclasses
 import functools
@@ -15,6 +16,7 @@ from trtcore._errors import InputError, UnsupportedError, restored, restoring, w
 from trtcore._files.graphs import Tensors, decode_graph, encode_graph
 from trtcore._options import Placement
 from trtcore._report import Report
+from trtcore._runtime import shutdown
 from trtcore._runtime.program import Program, describe_tensors
 from trtcore._runtime.signature import moved, parsed
 from trtcore._structure import Leaf, rebuild
@@ -27,6 +29,8 @@ _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
 def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
+    if shutdown.begun:
+        shutdown.dismiss_daemon()
     tensors = module._form.flatten(args, kwargs)
     try:
         if _is_compiling():
@@ -45,6 +49,10 @@ def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
         with restoring():
             parsed(module._entry).check(describe_tensors(tensors))
     raise original
+
+
+# It runs before the hook of the C++ module, which releases the engines.
+atexit.register(shutdown.wait_for_calls, _call.__code__)
 
 
 class _Forward:

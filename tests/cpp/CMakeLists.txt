@@ -13,4 +13,14 @@ target_link_libraries(trtcore_tests PRIVATE trtcore_common trtcore_graph trtcore
                                             trtcore_runtime GTest::gtest_main)
 gtest_discover_tests(trtcore_tests DISCOVERY_MODE PRE_TEST)
 
+add_executable(stream_tests streams/streams_test.cpp streams/simulated_cuda.cpp
+                            "$<FILTER:$<TARGET_OBJECTS:trtcore_runtime>,EXCLUDE,/cuda[.]cpp>")
+target_link_libraries(stream_tests PRIVATE trtcore_common GTest::gtest_main)
+gtest_discover_tests(stream_tests DISCOVERY_MODE PRE_TEST)
+
+# Only Clang has libFuzzer, and `make fuzz` asks for it.
+add_executable(fuzz_parsers EXCLUDE_FROM_ALL ../fuzz/parsers.cpp)
+target_link_libraries(fuzz_parsers PRIVATE trtcore_common trtcore_runtime)
+target_link_options(fuzz_parsers PRIVATE -fsanitize=fuzzer)
+
 add_subdirectory(drivers)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trtcore._build.interruption import interruptible
 from trtcore._build.layers import Replay
 from trtcore._errors import BuildError
 from trtcore._network import Layer, Network, OnnxNetwork, Port
@@ -143,7 +144,9 @@ class _Draft:
 
     def build(self, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
         config = _config(self._tensorrt, self._builder, network, settings)
-        engine = self._builder.build_serialized_network(self._definition, config)
+        with interruptible(self._tensorrt.api) as monitor:
+            config.progress_monitor = monitor
+            engine = self._builder.build_serialized_network(self._definition, config)
         if engine is None or self._errors:
             raise _Refused(self._errors, None)
         return np.frombuffer(engine, np.uint8)

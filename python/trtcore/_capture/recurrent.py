@@ -43,10 +43,13 @@ class _StandIn(TorchFunctionMode):
         self._table = _stand_ins() | {getattr(torch, name): getattr(torch.ops.trtcore_tracing, name) for name in _NAMES}
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A packed sequence has 2 axes, and autocast chooses dtypes deep inside the real operator.
-        if func in self._table and len(args) == 9 and args[0].dim() == 3:
-            func = func if torch.is_autocast_enabled(args[0].device.type) else self._table[func]
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func in self._table and len(args) + len(kwargs) == 9:
+            x = args[0] if args else kwargs.get("input")
+            # A packed sequence has 2 axes, and autocast chooses dtypes deep inside the real operator.
+            if x is not None and x.dim() == 3 and not torch.is_autocast_enabled(x.device.type):
+                func = self._table[func]
+        return func(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,146 @@
+#include "simulated_cuda.h"
+
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <random>
+
+namespace trtcore::runtime::cuda {
+namespace {
+
+// An event is the place in a stream that it was recorded at.
+struct Place {
+  Stream stream = nullptr;
+  std::size_t count = 0;
+};
+
+struct Step {
+  Place after;
+  std::function<void()> kernel;
+};
+using Graph = std::vector<Step>;
+
+struct Queue {
+  std::deque<Step> waiting;
+  std::size_t done = 0;
+  Graph* recording = nullptr;
+};
+
+class Gpu {
+ public:
+  Stream new_stream() {
+    const std::scoped_lock lock(mutex_);
+    return &names_.emplace_back();
+  }
+
+  void submit(Stream stream, Step step) {
+    const std::scoped_lock lock(mutex_);
+    Queue& queue = queues_[stream];
+    if (queue.recording != nullptr) return queue.recording->push_back(std::move(step));
+    queue.waiting.push_back(std::move(step));
+    if (random_() % 2 == 0) advance();
+  }
+
+  Place end_of(Stream stream) {
+    const std::scoped_lock lock(mutex_);
+    return {stream, queues_[stream].done + queues_[stream].waiting.size()};
+  }
+
+  void run_to(Place place) {
+    const std::scoped_lock lock(mutex_);
+    while (!passed(place)) advance();
+  }
+
+  void run_all() {
+    const std::scoped_lock lock(mutex_);
+    while (advance()) continue;
+  }
+
+  void record_into(Stream stream, Graph* graph) {
+    const std::scoped_lock lock(mutex_);
+    queues_[stream].recording = graph;
+  }
+
+  bool is_recording(Stream stream) {
+    const std::scoped_lock lock(mutex_);
+    return queues_[stream].recording != nullptr;
+  }
+
+ private:
+  bool passed(Place place) { return queues_[place.stream].done >= place.count; }
+
+  bool advance() {
+    std::vector<Queue*> ready;
+    for (auto& [stream, queue] : queues_) {
+      if (!queue.waiting.empty() && passed(queue.waiting.front().after)) ready.push_back(&queue);
+    }
+    if (ready.empty()) return false;
+    Queue& queue = *ready[random_() % ready.size()];
+    if (queue.waiting.front().kernel) queue.waiting.front().kernel();
+    queue.waiting.pop_front();
+    ++queue.done;
+    return true;
+  }
+
+  std::mutex mutex_;
+  std::map<Stream, Queue> queues_;
+  std::deque<char> names_;
+  std::minstd_rand random_{std::random_device()()};
+};
+
+Gpu& gpu() {
+  static Gpu instance;
+  return instance;
+}
+
+template <class T>
+Handle create() {
+  return {new T, [](void* object) {
+            delete static_cast<T*>(object);
+            return 0;
+          }};
+}
+
+Place& place_of(const Handle& event) { return *static_cast<Place*>(event.get()); }
+
+}  // namespace
+
+void submit(Stream stream, std::function<void()> kernel) { gpu().submit(stream, {{}, std::move(kernel)}); }
+void finish(Stream stream) { gpu().run_to(gpu().end_of(stream)); }
+
+DeviceScope::DeviceScope(int /*index*/) {}
+DeviceScope::~DeviceScope() = default;
+RelaxedCapture::RelaxedCapture() : mode_(0) {}
+RelaxedCapture::~RelaxedCapture() = default;
+
+Handle create_stream() {
+  return {gpu().new_stream(), [](void* /*stream*/) { return 0; }};
+}
+Handle create_event() { return create<Place>(); }
+void record(const Handle& event, Stream stream) { place_of(event) = gpu().end_of(stream); }
+void wait(Stream stream, const Handle& event) { gpu().submit(stream, {place_of(event), nullptr}); }
+void synchronize(const Handle& event) { gpu().run_to(place_of(event)); }
+void synchronize_device() { gpu().run_all(); }
+bool is_capturing(Stream stream) { return gpu().is_recording(stream); }
+
+void copy(void* destination, const void* source, std::size_t bytes, Stream stream) {
+  submit(stream, [=] { std::memcpy(destination, source, bytes); });
+}
+
+void zero(void* destination, std::size_t bytes, Stream stream) {
+  submit(stream, [=] { std::memset(destination, 0, bytes); });
+}
+
+Handle capture(Stream stream, const std::function<void()>& work) {
+  Handle graph = create<Graph>();
+  gpu().record_into(stream, static_cast<Graph*>(graph.get()));
+  work();
+  gpu().record_into(stream, nullptr);
+  return graph;
+}
+
+void launch(const Handle& graph, Stream stream) {
+  for (const Step& step : *static_cast<Graph*>(graph.get())) gpu().submit(stream, step);
+}
+
+}  // namespace trtcore::runtime::cuda

@@ -1,0 +1,150 @@
+// The runtime's ordering of streams, memory and graphs, on a simulated GPU.
+#include <algorithm>
+#include <array>
+#include <list>
+#include <thread>
+
+#include "../support.h"
+#include "runtime/engine.h"
+#include "runtime/fork.h"
+#include "simulated_cuda.h"
+
+namespace trtcore::runtime {
+namespace {
+
+constexpr std::int64_t kLongest = 200;
+
+bool& enqueue_fails() {
+  thread_local bool flag = false;
+  return flag;
+}
+
+// Negates in two kernels, with the scratch memory between them.
+struct Negation : Driver, DriverContext {
+  std::unique_ptr<DriverContext> create_context(std::size_t /*profile*/, Use /*use*/, Stream /*stream*/) override {
+    return std::make_unique<Negation>();
+  }
+  std::size_t scratch_bytes() override { return kLongest * sizeof(int); }
+  std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs, void* memory) override {
+    call = {inputs, outputs};
+    scratch = static_cast<int*>(memory);
+    return {inputs[0].shape};
+  }
+  void enqueue(Stream stream) override {
+    const std::span<int> middle(scratch, call.inputs[0].shape[0]);
+    cuda::copy(scratch, call.inputs[0].address, middle.size_bytes(), stream);
+    if (enqueue_fails()) throw ExecutionError("planted");
+    auto* const output = static_cast<int*>(call.outputs[0].address);
+    cuda::submit(stream, [=] { std::ranges::transform(middle, output, std::negate<>()); });
+  }
+  bool capturable(Stream /*stream*/) override { return true; }
+
+  Call call;
+  int* scratch = nullptr;
+};
+
+struct Job {
+  Job(std::int64_t length, int value) : input(length, value), output(length) {}
+
+  void run(Engine& engine, Stream stream) {
+    engine.run(std::array<void*, 1>{input.data()}, std::array<void*, 1>{output.data()}, {{"n", std::ssize(input)}},
+               stream);
+  }
+  bool right() const { return output == std::vector(input.size(), -input[0]); }
+
+  std::vector<int> input;
+  std::vector<int> output;
+};
+
+// Whether the length changes, and whether CUDA graphs are on.
+class Streams : public testing::TestWithParam<std::tuple<bool, bool>> {
+ protected:
+  static std::unique_ptr<Engine> load() {
+    const auto [dynamic, graphs] = GetParam();
+    const std::string size = dynamic ? "n" : text(kLongest);
+    const std::string source = text("trtcore 1\ndevice cuda 0\ndriver negation\ncuda_graphs ", graphs,
+                                    dynamic ? text("\nsymbol n 1 ", kLongest, " 4 100") : "", "\ninput int32 1 1 ",
+                                    size, " x\noutput int32 1 1 ", size, " y");
+    register_driver("negation", [](const Plan&, const Signature&) { return std::make_unique<Negation>(); });
+    return std::make_unique<Engine>(Plan{}, std::make_shared<Signature>(Signature::parse(source)),
+                                    [](std::size_t bytes) { return std::make_shared<std::byte[]>(bytes); });
+  }
+  static std::int64_t length(int number) { return std::get<0>(GetParam()) ? 1 + (number * 37 % kLongest) : kLongest; }
+};
+
+TEST_P(Streams, SixteenThreadsGetTheirOwnResultsThoughSomeCallsFail) {
+  const auto engine = load();
+  const auto work = [&](int thread) {
+    const cuda::Handle own = cuda::create_stream();
+    const Stream stream = thread < 2 ? nullptr : own.get();
+    std::list<Job> jobs;
+    std::list<Job> failed;
+    for (int call = 1; call <= 200; ++call) {
+      enqueue_fails() = call % 7 == 0;
+      try {
+        jobs.emplace_back(length(call + thread), (thread * 1000) + call).run(*engine, stream);
+      } catch (const ExecutionError&) {
+        failed.splice(failed.end(), jobs, std::prev(jobs.end()));
+      }
+    }
+    cuda::finish(stream);
+    EXPECT_GE(jobs.size(), 172);
+    EXPECT_EQ(std::ranges::count(jobs, false, &Job::right), 0);
+  };
+  std::array<std::jthread, 16> threads;
+  for (int thread = 0; thread < std::ssize(threads); ++thread) threads.at(thread) = std::jthread(work, thread);
+}
+
+TEST_P(Streams, AFailedCallCannotSpoilTheNextOnAnotherStream) {
+  for (int round = 0; round < 200; ++round) {
+    Job failing(kLongest, 1);
+    Job next(kLongest, 2);
+    const auto engine = load();
+    enqueue_fails() = true;
+    EXPECT_THROW(failing.run(*engine, cuda::create_stream().get()), ExecutionError);
+    enqueue_fails() = false;
+    next.run(*engine, nullptr);
+    cuda::synchronize_device();
+    ASSERT_TRUE(next.right());
+  }
+}
+
+TEST_P(Streams, AnEngineFinishesItsCallsBeforeItGoes) {
+  const cuda::Handle own = cuda::create_stream();
+  for (const Stream stream : {own.get(), Stream{}}) {
+    std::list<Job> jobs;
+    auto engine = load();
+    for (int call = 1; call <= 20; ++call) jobs.emplace_back(length(call), call).run(*engine, stream);
+    engine.reset();
+    EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
+  }
+}
+
+TEST_P(Streams, TheCallersGraphStaysRightBesideOtherCalls) {
+  const auto engine = load();
+  const cuda::Handle stream = cuda::create_stream();
+  Job recorded(length(1), 0);
+  recorded.run(*engine, stream.get());
+  const cuda::Handle graph = cuda::capture(stream.get(), [&] { recorded.run(*engine, stream.get()); });
+  for (int call = 2; call < 50; ++call) {
+    cuda::synchronize_device();
+    std::ranges::fill(recorded.input, -call);
+    cuda::launch(graph, stream.get());
+    Job other(length(call), call);
+    other.run(*engine, nullptr);
+    cuda::synchronize_device();
+    ASSERT_TRUE(recorded.right() && other.right());
+  }
+}
+
+TEST_P(Streams, AForkedChildIsRefused) {
+  const auto engine = load();
+  const auto child = [] { std::_Exit(fails_with<ExecutionError>(refuse_if_forked, {"forked", "spawn"}) ? 0 : 1); };
+  EXPECT_EXIT(child(), testing::ExitedWithCode(0), "");
+  EXPECT_FALSE(is_forked());
+}
+
+INSTANTIATE_TEST_SUITE_P(EachUse, Streams, testing::Combine(testing::Bool(), testing::Bool()));
+
+}  // namespace
+}  // namespace trtcore::runtime

@@ -1,0 +1,131 @@
+"""What a long-running service does to a module. `python tools/soak.py` runs the trials at full size."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import soak
+import torch
+
+import trtcore
+from support import DEVICE, assert_close, compile_unchecked
+from trtcore._build import engine
+
+
+@pytest.fixture(scope="module")
+def served():
+    model = soak.new_model(64)
+    return soak.compiled(model), soak.cases_of(model)
+
+
+def test_sixteen_threads_with_bad_calls_among_them(served):
+    fast, cases = served
+    assert len(fast.report.engines) == 2
+    assert soak.call_from_threads(fast, cases, threads=16, calls=2000) == 0
+
+
+def test_the_trial_notices_another_calls_result(served):
+    fast, cases = served
+    swapped = [(cases[0][0], cases[1][1])]
+    assert soak.call_from_threads(fast, swapped, threads=2, calls=10) == 10
+
+
+def test_dropped_modules_give_their_memory_back():
+    assert soak.load_call_and_drop(2) == 0
+    before = soak.memory_mib()
+    assert soak.load_call_and_drop(40) == 0
+    assert max(soak.growth_since(before)) < soak.MOST_GROWTH_MIB
+
+
+def test_weights_are_swapped_and_modules_dropped_while_others_call():
+    assert soak.replace_while_called(rounds=2, threads=4) == 0
+
+
+def test_the_callers_modes_change_nothing(served):
+    fast, cases = served
+    x, expected = cases[9]
+    with torch.inference_mode(), torch.autocast(DEVICE.type):
+        assert_close(fast(x.clone()), expected)
+
+
+def answer(fast, x):
+    return fast(x.to(DEVICE)).tolist()
+
+
+def in_worker(method, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        return torch.tensor(pool.submit(*arguments).result(300))
+
+
+def test_a_spawned_worker_takes_a_module(served):
+    fast, cases = served
+    assert_close(in_worker("spawn", answer, fast, cases[9][0].cpu()), cases[9][1])
+
+
+@pytest.mark.gpu
+def test_a_forked_child_is_told_to_spawn(served):
+    fast, cases = served
+    fast(cases[0][0])
+    if (child := os.fork()) == 0:
+        try:
+            fast(cases[0][0])
+        except trtcore.Error as error:
+            os._exit("spawn" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_the_interpreter_exits_cleanly_with_calls_in_flight():
+    script = """
+        import sys, threading
+        sys.path[:0] = sys.argv[1:]
+        import soak
+        fast, started = soak.compiled(soak.new_model(64)), threading.Barrier(9)
+        x = soak.torch.ones(3, 64, device=soak.DEVICE)
+        def serve():
+            fast(x)
+            started.wait()
+            while True:
+                fast(x)
+        for _ in range(8):
+            threading.Thread(target=serve, daemon=True).start()
+        started.wait()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script), os.path.dirname(soak.__file__)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_ctrl_c_stops_the_builder_and_leaves_the_cache_sound(monkeypatch, tmp_path):
+    original, built = engine._Draft.__init__, []
+
+    class Interrupted:
+        def __init__(self, builder):
+            self.builder = builder
+
+        def __getattr__(self, name):
+            return getattr(self.builder, name)
+
+        def build_serialized_network(self, *arguments):
+            signal.raise_signal(signal.SIGINT)
+            built.append(self.builder.build_serialized_network(*arguments))
+            return built[-1]
+
+    def interrupted(draft, tensorrt):
+        original(draft, tensorrt)
+        draft._builder = Interrupted(draft._builder)
+
+    model, x = soak.new_model(8), torch.randn(2, 8, device=DEVICE)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine._Draft, "__init__", interrupted)
+        compile_unchecked(model, x, cache=tmp_path)
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert built == [None] and not list(tmp_path.glob("*.engine"))
+    assert_close(compile_unchecked(model, x, cache=tmp_path)(x), model(x))
