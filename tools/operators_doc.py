@@ -82,7 +82,7 @@ An engine cannot raise an error about the values that it is given.
 
 | Case | In an engine |
 |---|---|
-| An index out of range, when reading | Zeros. With several index tensors, zeros or another element |
+| An index out of range, when reading | Zeros, as for a bad token id, and never memory outside the tensor. With several index tensors, zeros or another element. A negative index counts from the end, even where PyTorch refuses it |
 | An index out of range, when writing | The nearest place is written, or none; never memory outside the tensor |
 | Integer division by zero | An unspecified value |
 | `torch._assert_async` | Dropped |

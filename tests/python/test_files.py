@@ -15,6 +15,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ from shipping import KINDS, Counting, assert_like_model, compiled, start_python
 from support import DEVICE, assert_close, compile_unchecked, on_device, ranged
 from trtcore import _tensorrt
 from trtcore._build.plan import Plan
+from trtcore._files.archive import Writer, reading
 
 
 @pytest.fixture
@@ -265,6 +267,59 @@ def test_claimed_sizes_are_not_allocated(saved):
     edit_manifest(saved, lambda manifest: manifest["tensors"][0].update(shape=[1 << 40]))
     with pytest.raises(trtcore.LoadError, match="malformed"):
         trtcore.load(saved)
+
+
+def first_plan(manifest):
+    return next(each for each in manifest["tensors"] if each["role"] == "plan")
+
+
+def with_hollow_rows(manifest):
+    nothing = {"data": manifest["tensors"][0]["data"], "dtype": {"torch": "uint8"}}
+    parts = {"indices": nothing | {"shape": [1, 1]}, "values": nothing | {"shape": [1]}}
+    manifest["tensors"][0] |= parts | {"shape": [1 << 40], "layout": {"torch": "sparse_csr"}, "block": None}
+
+
+def with_signature(line):
+    return lambda manifest: manifest["programs"][0].update(signature=f"{manifest['signature']}\n{line}")
+
+
+PAST_A_LIMIT = {
+    "one blob again and again": (
+        lambda m: first_plan(m)["engine"].update(inserts=[[0, first_plan(m)["engine"]["rest"]]] * 100_000),
+        "expand past",
+    ),
+    "one plan again and again": (lambda m: m["tensors"].extend([first_plan(m)] * 5000), "expand past"),
+    "rows": (with_hollow_rows, "expand past"),
+    "rank": (with_signature("input float32 1 1000000000 1"), "axes"),
+    "nesting": (with_signature("guard " + "add(1," * 100_000), "nested"),
+    "terms": (
+        with_signature("guard " + "".join(f"mul(add(1,n{at})," for at in range(60)) + "1" + ")" * 60),
+        "too large",
+    ),
+    "inputs": (with_signature("input float32 1 0 x\n" * 300_000), "longer than"),
+}
+
+
+@pytest.mark.parametrize("name", PAST_A_LIMIT)
+def test_a_file_past_a_limit_is_refused_within_a_cap_on_memory(saved, name):
+    change, cause = PAST_A_LIMIT[name]
+    edit_manifest(saved, change)
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (1 << 30), limits[1]))
+    try:
+        with pytest.raises(trtcore.LoadError, match=cause):
+            trtcore.load(saved, executor="reference")
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+
+
+def test_what_is_saved_keeps_within_the_limit_on_expansion(tmp_path):
+    writer, blob = Writer(), bytes(1 << 20)
+    numbers = [writer.add(blob) for _ in range(300)]
+    writer.write(tmp_path / "zeros", {})
+    with reading(tmp_path / "zeros") as reader:
+        assert all(reader.blob(number) == blob for number in numbers)
+    assert len(set(numbers)) == 4
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 Shapes = dict[str, tuple[int, ...]]
 
 # A name may hold colons, and commas too if it is quoted. Shells leave a backslash before some quotes.
-_ENTRY = re.compile(r"""\s*(?:\\?(['"])(?P<quoted>.+?)\\?\1|(?P<plain>[^,]+)):(?P<sizes>[^,:]*)(?:,|\Z)""", re.DOTALL)
+_ENTRY = re.compile(r"""(?:\s*\\?(['"])(?P<quoted>.+?)\\?\1|(?P<plain>[^,]+)):(?P<sizes>[^,:]*)(?:,|\Z)""", re.DOTALL)
 _BYTES = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:(b)|([kmg])(?:i?b)?)?", re.IGNORECASE | re.ASCII)
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _IN_FLAGS = {

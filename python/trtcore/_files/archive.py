@@ -19,17 +19,36 @@ _CHECKSUM_BYTES = 64
 _CHUNK_BYTES = 1 << 20
 
 
+def _allowance(stored: int) -> int:
+    """What so many bytes may expand to, by blobs that are used again and by inflating."""
+    return 64 * stored + (64 << 20)
+
+
 class Writer:
     def __init__(self) -> None:
-        self._blobs: dict[bytes, tuple[int, Any]] = {}
+        self._blobs: list[Any] = []
+        self._numbers: dict[bytes, int] = {}
+        self._stored = self._expanded = 0
 
     def add(self, data: Any) -> int:
-        """The number of the blob that holds these bytes. Equal blobs are stored once."""
-        return self._blobs.setdefault(hashlib.sha256(data).digest(), (len(self._blobs), data))[0]
+        """The number of the blob that holds these bytes. Equal blobs are stored once, as far as a reader allows."""
+        digest, size = hashlib.sha256(data).digest(), memoryview(data).nbytes
+        if digest not in self._numbers or not self.expand(size):
+            self._numbers[digest] = len(self._blobs)
+            self._blobs.append(data)
+            self._stored += size
+            self._expanded += size
+        return self._numbers[digest]
+
+    def expand(self, size: int) -> bool:
+        """Counts bytes that a reader will make and the file does not hold. False if it would refuse them."""
+        allowed = self._expanded + size <= _allowance(self._stored)
+        self._expanded += size * allowed
+        return allowed
 
     def write(self, path: str | os.PathLike[str], manifest: dict[str, Any]) -> None:
         text = json.dumps({"format": _FORMAT, "version": _VERSION} | manifest, separators=(",", ":"), allow_nan=False)
-        members = {_MANIFEST: text.encode()} | {f"blobs/{number}": data for number, data in self._blobs.values()}
+        members = {_MANIFEST: text.encode()} | {f"blobs/{number}": data for number, data in enumerate(self._blobs)}
         with replacing(path) as file:
             with zipfile.ZipFile(file, "w") as archive:
                 archive.comment = bytes(_CHECKSUM_BYTES)
@@ -42,6 +61,7 @@ class Reader:
     def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
         self._archive = archive
         self._size = size
+        self._left = _allowance(size)
         self._blobs: dict[int, bytes] = {}
         if _MANIFEST not in archive.namelist():
             raise LoadError(_foreign(archive.namelist()))
@@ -57,7 +77,13 @@ class Reader:
     def blob(self, number: int) -> bytes:
         if number not in self._blobs:
             self._blobs[number] = self._read(f"blobs/{number}")
+        self.expand(len(self._blobs[number]))
         return self._blobs[number]
+
+    def expand(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise LoadError(f"it is malformed: its {self._size} bytes would expand past {_allowance(self._size)}")
 
     def _read(self, name: str) -> bytes:
         member = self._archive.getinfo(name)

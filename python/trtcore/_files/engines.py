@@ -33,6 +33,7 @@ def write_engine(writer: Writer, engine: np.ndarray, weights: Iterable[np.ndarra
     rest = np.concatenate([*gaps, engine[end:]])
     # The rest may be mostly weights in another layout, which shrink little and would slow every load.
     deflated = 0 < rest.size <= _MOST_DEFLATED and _deflating_saves(rest) > min(rest.size / 2, engine.size / 8)
+    deflated = deflated and writer.expand(rest.size)
     stored = zlib.compress(rest.data, zlib.Z_BEST_SPEED) if deflated else rest
     return {"rest": writer.add(stored), "deflated": deflated, "inserts": inserts}
 
@@ -50,6 +51,7 @@ def read_engine(reader: Reader, entry: dict[str, Any]) -> bytes:
         data = inflater.decompress(data, _MOST_DEFLATED + 1)
         if not inflater.eof:
             raise LoadError("it is malformed: an engine does not inflate")
+        reader.expand(len(data))
     rest, pieces = memoryview(data), list[Any]()
     for gap, number in entry["inserts"]:
         pieces += [rest[:gap], reader.blob(number)]

@@ -13,14 +13,14 @@ import torch
 import trtcore
 from trtcore import _tensorrt
 from trtcore._build.plan import Plan
-from trtcore._dtypes import raw_bytes
 from trtcore._errors import Error, InputError, LoadError, UnsupportedError, restored, warn
 from trtcore._files.archive import Reader, Writer, reading
 from trtcore._files.atomic import replacing
 from trtcore._files.cache import Cache, CacheOption
 from trtcore._files.engines import read_engine, write_engine
 from trtcore._files.graphs import Tensors, decode_graph, encode_graph
-from trtcore._files.values import decode, decode_form, decode_structure, encode, encode_form, encode_structure
+from trtcore._files.tensors import read_tensor, write_tensor
+from trtcore._files.values import decode_form, decode_structure, encode_form, encode_structure
 from trtcore._module import CompiledModule
 from trtcore._options import Placement, place
 from trtcore._report import Report, listing
@@ -51,8 +51,7 @@ def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = 
         "signature": module._entry,
         "programs": programs,
         "tensors": [
-            {"role": role}
-            | (_write_plan(writer, tensor, portable) if role == "plan" else _write_tensor(writer, tensor))
+            {"role": role} | (_write_plan(writer, tensor, portable) if role == "plan" else write_tensor(writer, tensor))
             for role, tensor in tensors.items
         ],
         "report": module.report.to_dict(),
@@ -155,28 +154,6 @@ def _write_plan(writer: Writer, tensor: torch.Tensor, portable: bool) -> dict[st
     return entry | {"network": writer.add(plan.network), "weights": numbers}
 
 
-def _write_tensor(writer: Writer, tensor: torch.Tensor) -> dict[str, Any]:
-    if tensor.is_quantized:
-        raise UnsupportedError("the model holds a quantized tensor, which has no form in a file")
-    entry = {"dtype": encode(tensor.dtype), "shape": list(tensor.shape)}
-    if tensor.layout == torch.strided:
-        return entry | {"data": writer.add(raw_bytes(tensor))}
-    sparse = tensor.to_sparse_coo().coalesce()
-    parts = {"indices": _write_tensor(writer, sparse.indices()), "values": _write_tensor(writer, sparse.values())}
-    blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
-    return entry | parts | {"layout": encode(tensor.layout), "block": tensor.values().shape[1:3] if blocked else None}
-
-
-def _read_tensor(reader: Reader, entry: dict[str, Any]) -> torch.Tensor:
-    if "layout" in entry:
-        indices, values = _read_tensor(reader, entry["indices"]), _read_tensor(reader, entry["values"])
-        sparse = torch.sparse_coo_tensor(indices, values, entry["shape"], check_invariants=True).coalesce()
-        return sparse.to_sparse(layout=decode(entry["layout"]), blocksize=entry["block"])
-    data, dtype = bytearray(reader.blob(entry["data"])), decode(entry["dtype"])
-    flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
-    return flat.view(entry["shape"]).clone()
-
-
 @dataclasses.dataclass
 class _Loader:
     path: str
@@ -194,7 +171,7 @@ class _Loader:
                 plans += [] if plan.host else [plan]
                 tensors.append(plan.pack(self.cache))
             else:
-                tensors.append(_read_tensor(reader, entry).to(placement.device if entry["role"] == "value" else "cpu"))
+                tensors.append(read_tensor(reader, entry).to(placement.device if entry["role"] == "value" else "cpu"))
         programs = [
             Program(
                 decode_graph(each["graph"], tensors, placement),
