@@ -6,7 +6,10 @@ Most changes to an archive's bytes stop at its checksum, so others are made to i
 import argparse
 import contextlib
 import copy
+import gc
+import inspect
 import json
+import resource
 import sys
 import tempfile
 import warnings
@@ -14,12 +17,12 @@ import zipfile
 from pathlib import Path
 
 import atheris
+import psutil
 import torch
 
-with atheris.instrument_imports(include=["trtcore"]):
-    import trtcore
-    from trtcore._cli import flags
-    from trtcore._files.archive import Writer
+import trtcore
+from trtcore._cli import flags
+from trtcore._files.archive import Writer
 
 SAVED = (Path(__file__).parents[1] / "python/saved/v1-rtx1.6.1-portable.trtcore").read_bytes()
 TRIAL = Path(tempfile.mkdtemp()) / "trial.trtcore"
@@ -27,8 +30,10 @@ TRIAL.write_bytes(SAVED)
 with zipfile.ZipFile(TRIAL) as archive:
     MANIFEST = json.loads(archive.read("manifest.json"))
     BLOBS = [archive.read(name) for name in archive.namelist()[1:]]
-ODD = [None, True, -1, 0, 2, 1 << 31, 1 << 70, 0.5, "", [], {}, [[0, 0]] * 5000, {"range": [0, 1 << 40, 1]}]
+HUGE = {"range": [0, 1 << 40, 1]}
+ODD = [None, True, -1, 0, 2, 1 << 31, 1 << 70, 0.5, "", [], {}, [[0, 0]], HUGE]
 ODD += [{"size": [1 << 40]}, {"numpy": ["uint8", [1 << 40], "00"]}, {"node": 0}, {"set": [[]]}]
+ODD += [{"tuple": HUGE}, {"dict": [HUGE]}]
 
 
 def slots(value):
@@ -73,5 +78,11 @@ def one_input(raw):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # Atheris's import hook does not see an editable install.
+    for function in filter(inspect.isfunction, gc.get_objects()):
+        if str(function.__module__).startswith(("trtcore._files", "trtcore._cli.flags", "__main__")):
+            atheris.instrument_func(function)
+    # So that a file that asks for too much shows as a MemoryError, with its traceback.
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (1 << 30),) * 2)
     atheris.Setup(sys.argv, one_input)
     atheris.Fuzz()

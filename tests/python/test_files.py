@@ -289,6 +289,7 @@ PAST_A_LIMIT = {
         "expand past",
     ),
     "one plan again and again": (lambda m: m["tensors"].extend([first_plan(m)] * 5000), "expand past"),
+    "range": (lambda m: m["attributes"].update(dtype={"constant": {"tuple": {"range": [0, 1 << 40, 1]}}}), "a range"),
     "rows": (with_hollow_rows, "expand past"),
     "rank": (with_signature("input float32 1 1000000000 1"), "axes"),
     "nesting": (with_signature("guard " + "add(1," * 100_000), "nested"),

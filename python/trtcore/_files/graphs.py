@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from trtcore._errors import LoadError, UnsupportedError
-from trtcore._files.values import decode, encode
+from trtcore._files.values import decode, encode, spelled_out
 from trtcore._options import Placement
 from trtcore._runtime.operators import check, execute
 from trtcore._runtime.signature import moved
@@ -119,7 +119,7 @@ def decode_graph(entries: list[dict[str, Any]], tensors: Sequence[torch.Tensor],
                 root.register_buffer(name, tensors[entry["index"]], persistent=False)
                 nodes.append(graph.get_attr(name))
             case "call":
-                target, args = _target(entry["target"]), decode(entry["args"], special)
+                target, args = _target(entry["target"]), spelled_out(decode(entry["args"], special))
                 if target in (execute, check):
                     args[1] = moved(args[1], placement)
                 kwargs = {_identifier(key): decode(value, special) for key, value in entry["kwargs"].items()}

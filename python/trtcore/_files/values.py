@@ -84,7 +84,14 @@ def decode(data: Any, special: dict[str, Callable[[Any], Any]] | None = None) ->
         return data
     ((tag, content),) = data.items()
     read = (special or {}).get(tag) or _COLLECTIONS.get(tag) or _READERS[tag]
-    return read(decode(content, special))
+    return read(spelled_out(decode(content, special)))
+
+
+def spelled_out(parts: Any) -> Any:
+    """Refuses a range where a list belongs, since its few bytes could stand for any number of parts."""
+    if isinstance(parts, range):
+        raise LoadError("it is malformed: a range stands in the place of a list")
+    return parts
 
 
 def _torch_constant(name: str) -> Any:
@@ -95,13 +102,13 @@ def _torch_constant(name: str) -> Any:
 
 def _numpy(dtype: str, shape: list[int] | None, digits: str) -> Any:
     flat = np.frombuffer(bytearray.fromhex(digits), dtype)
-    return flat[0] if shape is None else flat.reshape(shape)
+    return flat[0] if shape is None else flat.reshape(spelled_out(shape))
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "enum": lambda parts: enum_member(*parts),
     "numpy": lambda parts: _numpy(*parts),
-    "dict": dict,
+    "dict": lambda pairs: dict(map(spelled_out, pairs)),
     "float": float,
     "complex": lambda parts: complex(*parts),
     "bytes": bytes.fromhex,
