@@ -144,8 +144,7 @@ class _Draft:
 
     def build(self, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
         config = _config(self._tensorrt, self._builder, network, settings)
-        with interruptible(self._tensorrt.api) as monitor:
-            config.progress_monitor = monitor
+        with interruptible(self._tensorrt.api, config):
             engine = self._builder.build_serialized_network(self._definition, config)
         if engine is None or self._errors:
             raise _Refused(self._errors, None)

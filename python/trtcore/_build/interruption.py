@@ -8,12 +8,15 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def interruptible(api: Any) -> Iterator[Any]:
-    """Gives a progress monitor that stops the build at its next step after a SIGINT.
+def interruptible(api: Any, config: Any) -> Iterator[None]:
+    """Makes a build with this configuration stop at its next step after a SIGINT.
 
     The signal is handled afterwards, since TensorRT would swallow an exception that is raised in one of its callbacks.
     """
     handler, received = signal.getsignal(signal.SIGINT), threading.Event()
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
     # A program's own handler need not mean to stop the build.
     stops = handler is signal.default_int_handler
 
@@ -27,12 +30,11 @@ def interruptible(api: Any) -> Iterator[Any]:
         def step_complete(self, name: str, step: int) -> bool:
             return not (stops and received.is_set())
 
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield Monitor()
-        return
+    monitor = Monitor()  # TensorRT does not own it
+    config.progress_monitor = monitor
     signal.signal(signal.SIGINT, lambda number, frame: received.set())
     try:
-        yield Monitor()
+        yield
     finally:
         signal.signal(signal.SIGINT, handler)
         if received.is_set():
