@@ -141,3 +141,11 @@ def test_a_scatter_out_of_range_stays_inside_the_tensor(op, shape, reduction):
     x, updates = torch.zeros(3), torch.tensor([7.0, 9.0])
     fast = agree(model, x, torch.tensor([0, -1]).view(shape), updates)
     assert fast(*on_device((x, torch.tensor([-1000, 1 << 40]).view(shape), updates))).tolist() == [7, 0, 9]
+
+
+def test_a_body_may_give_one_value_twice():
+    body = "steps (float[2] total, float[2] row) => (float[2] next, float[2] seen)"
+    body += "{ next = Add (total, row) seen = Identity (next) }"
+    scan = f"y, z = Scan <num_scan_inputs = 1, body = {body}> (start, x)"
+    model = model_of(f"(float[2] start, float[3, 2] x) => (float[2] y, float[3, 2] z) {{ {scan} }}")
+    agree(model, torch.randn(2), torch.randn(3, 2))

@@ -105,6 +105,7 @@ class Cutter:
         if not call.host:
             # An engine may return uint8, but not pass it on, even to an Identity.
             IdentityEliminationPass()(ir.Model(graph, ir_version=self._model.ir_version))
+            _separate_outputs(graph)
             read_elements_of_inputs(graph)
         for value, binding in zip((*graph.inputs, *graph.outputs), (*call.inputs, *results), strict=True):
             value.name = binding.name
@@ -118,3 +119,12 @@ class Cutter:
             [Port(index, binding.name, binding.dtype, [], [], []) for index, binding in enumerate(results)],
         )
         return Piece(inputs, outputs, network, dataclasses.replace(call, outputs=results))
+
+
+def _separate_outputs(main: ir.Graph) -> None:
+    """With onnx-ir 1.0, removing identities may make one value two outputs, of which only one would be written."""
+    for graph in (main, *main.subgraphs()):
+        for index, value in enumerate(graph.outputs):
+            if value in graph.outputs[:index]:
+                graph.outputs[index] = copy = ir.Value(name=f"{value.name}/{index}", type=value.type, shape=value.shape)
+                graph.append(ir.node("Identity", [value], outputs=[copy], name=copy.name))

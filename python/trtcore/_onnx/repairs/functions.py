@@ -40,7 +40,9 @@ def _definition(node: ir.Node, opsets: dict[str, int]) -> ir.Graph | None:
         return None
     inputs = [x and ir.Value(name=f"i{at}", type=x.type, shape=x.shape) for at, x in enumerate(node.inputs)]
     outputs = [ir.Value(name=x.name and f"o{at}", type=x.type) for at, x in enumerate(node.outputs)]
-    alone = ir.node(node.op_type, inputs, node.attributes, domain=node.domain, outputs=outputs)
+    # The inliner of onnx 1.23 does not fill in defaults.
+    defaults = {name: ir.from_proto(x.default_value) for name, x in schema.attributes.items() if x.default_value.name}
+    alone = ir.node(node.op_type, inputs, {**defaults, **node.attributes}, domain=node.domain, outputs=outputs)
     graph = ir.Graph(
         [x for x in inputs if x], [x for x in outputs if x.name], nodes=[alone], opset_imports=opsets, name="alone"
     )
