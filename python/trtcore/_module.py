@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from trtcore import _tracing
 from trtcore._call import CallForm
 from trtcore._errors import InputError, UnsupportedError, restored, restoring, warn
 from trtcore._files.graphs import Tensors, decode_graph, encode_graph
@@ -33,7 +34,7 @@ def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
         shutdown.dismiss_daemon()
     tensors = module._form.flatten(args, kwargs)
     try:
-        if _is_compiling():
+        if _is_compiling() and _tracing.in_this_thread():
             return module._exported_call(list(tensors))
         if _is_tracing():
             return traced_call(module._entry, module._shipped_programs("traced"), module._home, list(tensors))
@@ -142,7 +143,7 @@ class CompiledModule(torch.nn.Module):
                 f"the model was not captured for the shapes {[shape for _, shape in described]}, although "
                 "they are within its range. Use other sizes, or compile again with these as opt_shape."
             )
-        with _changing:
+        with _tracing.lock, _changing:
             if (program := self._covering(described)) is None:
                 program = self._recipe.recapture(tensors, self.report)
                 self._programs.append(program)

@@ -6,7 +6,8 @@ import signal
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ProcessPoolExecutor
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import soak
@@ -15,6 +16,7 @@ import torch
 import trtcore
 from support import DEVICE, assert_close, compile_unchecked
 from trtcore._build import engine
+from trtcore._partial.module import PartialModule
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +131,38 @@ def test_ctrl_c_stops_the_builder_and_leaves_the_cache_sound(monkeypatch, tmp_pa
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
     assert built == [None] and not list(tmp_path.glob("*.engine"))
     assert_close(compile_unchecked(model, x, cache=tmp_path)(x), model(x))
+
+
+class Branching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = soak.new_model(8)
+
+    def forward(self, x):
+        return self.inner(x) if x.sum() > 0 else x
+
+
+def test_threads_compile_side_by_side_while_others_call():
+    """While it traces, PyTorch sets flags and patches nn.Module for the whole process."""
+    x, stop, call = torch.ones(2, 8, device=DEVICE), threading.Event(), torch.nn.Module.__call__
+    models = [soak.new_model(8), Branching().eval(), soak.new_model(8)]
+    modules = [compile_unchecked(models[0], x), compile_unchecked(models[1], x), soak.compiled(models[2])]
+
+    def serve(fast, expected):
+        with torch.autocast(DEVICE.type, enabled=not isinstance(fast, PartialModule)):
+            while not stop.wait(0.001):
+                assert_close(fast(x), expected)
+
+    def compile_and_call(seed):
+        model = soak.new_model(8)
+        assert_close(soak.compiled(model)(x), model(x))
+
+    with ThreadPoolExecutor(6) as pool:
+        callers = [pool.submit(serve, fast, model(x)) for fast, model in zip(modules, models, strict=True)]
+        try:
+            list(pool.map(compile_and_call, range(9)))
+        finally:
+            stop.set()
+        for each in callers:
+            each.result()
+    assert torch.nn.Module.__call__ is call and not torch.compiler.is_compiling() and torch.backends.cudnn.enabled

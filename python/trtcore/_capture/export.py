@@ -13,6 +13,7 @@ import torch.fx.experimental._config as fx_config
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx import Node
 
+from trtcore import _tracing
 from trtcore._capture.assumptions import unrecorded_guards
 from trtcore._capture.decompositions import decomposition_table
 from trtcore._capture.expressions import Translator
@@ -74,7 +75,7 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
     )
     try:
         oblivious = fx_config.patch(backed_size_oblivious=any(dynamic))  # type: ignore[attr-defined]
-        with torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
+        with _tracing.lock, torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
             shapes = (dynamic,) if any(dynamic) else None
             with standing_in():
                 traced = torch.export.export(subject.flat, tuple(examples), dynamic_shapes=shapes, strict=False)

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from trtcore import _tracing
 from trtcore._errors import warn
 from trtcore._files.atomic import replacing
 from trtcore._files.saving import require_compiled
@@ -34,6 +35,7 @@ def save_program(module: CompiledModule, path: str | os.PathLike[str]) -> None:
             axis: torch.export.Dim.AUTO for axis, size in enumerate(binding.shape) if isinstance(size, str)
         }
     args, kwargs = module._form.unflatten(tensors)
-    program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=shapes, strict=False)
+    with _tracing.lock:
+        program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=shapes, strict=False)
     with replacing(path) as file:
         torch.export.save(program, file)

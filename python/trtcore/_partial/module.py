@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from trtcore import _tensorrt
+from trtcore import _tensorrt, _tracing
 from trtcore._build.maker import warn_of_reference_executor
 from trtcore._capture.model import Subject
 from trtcore._errors import InputError, UnsupportedError, warn
@@ -39,7 +39,7 @@ class PartialModule(CompiledModule):
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch._C._is_tracing() or torch.compiler.is_exporting():
+        if torch._C._is_tracing() or (torch.compiler.is_exporting() and _tracing.in_this_thread()):
             self._shipped_programs("traced or exported")
         args, kwargs = self._fitted(args, kwargs)
         with torch.no_grad():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trtcore import _tracing
 from trtcore._torchscript.interpreter import interpret
 
 
@@ -67,7 +68,7 @@ def _mirror(script: Any) -> torch.nn.Module:
 
     def forward(self: _Mirror, /, *args: Any, **kwargs: Any) -> Any:
         (model,) = self._script
-        if not torch.compiler.is_exporting():
+        if not (torch.compiler.is_exporting() and _tracing.in_this_thread()):
             with torch.jit.optimized_execution(False):
                 return model(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)

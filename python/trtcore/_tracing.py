@@ -1,0 +1,14 @@
+"""While PyTorch traces, it sets flags and patches classes for the whole process. This keeps threads apart."""
+
+import threading
+
+import torch
+from torch._guards import active_fake_mode
+
+# Held while trtcore traces. Two traces at once would restore each other's patches.
+lock = threading.RLock()
+
+
+def in_this_thread() -> bool:
+    """Given that PyTorch's flags say that something is being traced, whether it is the caller."""
+    return torch.compiler.is_dynamo_compiling() or active_fake_mode() is not None
