@@ -25,8 +25,9 @@ def _layers(count: int, width: int) -> models.Case:
 
 CASES: dict[str, Callable[[], models.Case]] = {
     "1000-nodes": lambda: _layers(500, 16),
-    "10000-nodes": lambda: _layers(5000, 16),
+    "2000-nodes": lambda: _layers(1000, 16),
     "2-GiB": lambda: _layers(32, 4096),
+    "10000-nodes": lambda: _layers(5000, 16),
 }
 
 
