@@ -1,4 +1,4 @@
-"""Times greedy decoding at batch 1 with a seeded Llama in bfloat16: eager, torch.compile with a static cache, trtcore."""
+"""Times greedy decoding at batch 1 with a seeded bfloat16 Llama, beside eager and torch.compile."""
 
 import argparse
 import time

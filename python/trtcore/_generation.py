@@ -32,12 +32,14 @@ class _Window(Cache):
         self._past = past
         self.new: list[Tensor] = []
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         index = len(self.new)
-        self.new += [keys, values]
+        self.new += [key_states, value_states]
         if self._past is None:
-            return keys, values
-        return torch.cat([self._past[index], keys], -2), torch.cat([self._past[index + 1], values], -2)
+            return key_states, value_states
+        return torch.cat([self._past[index], key_states], -2), torch.cat([self._past[index + 1], value_states], -2)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return 0
