@@ -16,6 +16,7 @@ void call(const runtime::Signature& signature) {
   std::vector<Ints> shapes;
   shapes.reserve(signature.inputs.size());
   std::vector<runtime::Argument> arguments;
+  arguments.reserve(signature.inputs.size());
   for (const auto& input : signature.inputs) {
     arguments.push_back({input.dtype, shapes.emplace_back(evaluate(input.shape, symbols))});
   }
@@ -38,7 +39,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
     } else {
       call(runtime::Signature::parse({data, size}));
     }
-  } catch (const Error&) {
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a refusal is the right answer
   }
   return 0;
 }

@@ -109,9 +109,9 @@ void submit(Stream stream, std::function<void()> kernel) { gpu().submit(stream, 
 void finish(Stream stream) { gpu().run_to(gpu().end_of(stream)); }
 
 DeviceScope::DeviceScope(int /*index*/) {}
-DeviceScope::~DeviceScope() = default;
+DeviceScope::~DeviceScope() {}
 RelaxedCapture::RelaxedCapture() : mode_(0) {}
-RelaxedCapture::~RelaxedCapture() = default;
+RelaxedCapture::~RelaxedCapture() {}
 
 Handle create_stream() {
   return {gpu().new_stream(), [](void* /*stream*/) { return 0; }};
