@@ -7,6 +7,11 @@
 #include "convert/families.h"
 
 namespace trtcore::convert {
+namespace {
+
+Tensor counted_forwards(const Tensor& index, const Tensor& length) { return select(index < 0, index + length, index); }
+
+}  // namespace
 
 Addressed address(const Tensor& x, const std::vector<Tensor>& indices) {
   Addressed result;
@@ -15,7 +20,7 @@ Addressed address(const Tensor& x, const std::vector<Tensor>& indices) {
     require(indices[axis].dtype != DType::Bool, "the number of elements that its mask picks depends on data");
     const Tensor index = cast(indices[axis], DType::Int64);
     const Tensor length = x.builder->size(x.size(axis));
-    const Tensor place = select(index < 0, index + length, index);
+    const Tensor place = counted_forwards(index, length);
     result.places = result.axes.empty() ? place : result.places * length + place;
     result.axes.push_back(axis);
   }
@@ -52,7 +57,7 @@ Tensor readable(const Tensor& indices, const Size& length) {
   if (length.known()) return indices;
   const Tensor index = cast(indices, DType::Int64);
   const Tensor end = indices.builder->size(length);
-  const Tensor place = select(index < 0, index + end, index);
+  const Tensor place = counted_forwards(index, end);
   return select(place < 0, end, place);
 }
 

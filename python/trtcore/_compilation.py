@@ -58,7 +58,7 @@ class Compilation:
         call = subject.flat.form.unflatten(subject.space.examples(subject.space.optimal_points()[0], subject.device))
         tensors = list(fast._form.flatten(*call))
         if fast._recipe is None:
-            kept = frozenset(Place(each.op, each.module, each.source) for each in fast.report.pins)
+            kept = frozenset(map(Place.of, fast.report.pins))
             recipe = dataclasses.replace(self._recipe(), kept=kept)
             # These inputs must not add pins. Float8 needs some scales, and the first ones are lost.
             for variant in () if self._options.quantize == "fp8" else recipe.variants:

@@ -29,7 +29,7 @@ from trtcore._precision.search import places_to_keep
 from trtcore._precision.treatments import BY_HAND, BY_SEARCH, peak_of
 from trtcore._progress import Step, log
 from trtcore._report import Place, Report, listing, operations
-from trtcore._runtime.program import Program, describe_tensors
+from trtcore._runtime.program import Program, describe_tensors, preserving_random_state
 from trtcore._runtime.signature import Signature
 from trtcore._verify import Original, dtypes_in, verify
 from trtcore._weights import Copier, Weights
@@ -67,7 +67,7 @@ class Recipe:
     def prepared(self, step: Step) -> "Recipe":
         """With fresh state, and calibrated."""
         captures = [variant.capture for variant in self.variants]
-        changed = dict(each.held[node] for each in captures for node in each.mutated if node in each.held)
+        changed = {name: value for each in captures for name, value in each.changed_buffers.items()}
         if self.options.lowers:
             step("Calibrating")
             for each in captures:
@@ -174,7 +174,7 @@ class Recipe:
             except CaptureError as error:
                 shapes = [shape for _, shape in describe_tensors(tensors)]
                 raise InputError(f"the model does not work for the shapes {shapes}: {error}") from error
-            for name in {late.held[node][0] for node in late.mutated if node in late.held} - self.state.keys():
+            for name in late.changed_buffers.keys() - self.state.keys():
                 raise UnsupportedError(f"at these sizes the model changes '{name}', which other sizes have baked in")
             variant = variant_at(self.space, late)
             if self.options.lowers:
@@ -233,5 +233,5 @@ def _calibrate(graph: Graph, tensors: Sequence[torch.Tensor]) -> None:
             peaks[node.name] = list(map(max, seen, peaks.get(node.name, seen)))
         return result
 
-    with torch.random.fork_rng([graph.device.index] if graph.device.type == "cuda" else []):
+    with preserving_random_state(graph.device):
         graph.run(tensors, watch)

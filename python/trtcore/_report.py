@@ -20,6 +20,10 @@ class Place(NamedTuple):
     module: str
     source: str
 
+    @classmethod
+    def of(cls, entry: "Fallback | Operation") -> "Place":
+        return cls(entry.op, entry.module, entry.source)
+
 
 @dataclasses.dataclass(frozen=True)
 class EngineInfo:

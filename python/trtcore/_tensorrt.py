@@ -77,8 +77,8 @@ class TensorRT:
         """No target gives RTX engines for Ampere and later, so only an older GPU needs one."""
         if device.type != "cuda":
             return ()
-        major, minor = torch.cuda.get_device_capability(device)
-        return (10 * major + minor,) if 10 * major + minor < _FIRST_WITH_BFLOAT16 else ()
+        capability = capability_of(device)
+        return (capability,) if capability < _FIRST_WITH_BFLOAT16 else ()
 
     def tied_gpu(self, device: torch.device) -> str | None:
         """Classic TensorRT builds for the model of GPU that is present."""
@@ -90,8 +90,7 @@ class TensorRT:
             return True
         if not self.is_rtx:
             return gpu == self.tied_gpu(device)
-        major, minor = torch.cuda.get_device_capability(device)
-        return 10 * major + minor in target if target else not self.default_target(device)
+        return capability_of(device) in target if target else not self.default_target(device)
 
     def create_network(self, builder: Any) -> Any:
         flag = None if self.is_rtx else getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -159,6 +158,12 @@ class TensorRT:
 
     def capturable(self, context: Any, stream: int) -> bool:
         return not self.is_rtx or bool(context.is_stream_capturable(stream))
+
+
+def capability_of(device: torch.device) -> int:
+    """Such as 89 for compute capability 8.9."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 def find() -> TensorRT:

@@ -12,3 +12,7 @@ lock = threading.RLock()
 def in_this_thread() -> bool:
     """Given that PyTorch's flags say that something is being traced, whether it is the caller."""
     return torch.compiler.is_dynamo_compiling() or active_fake_mode() is not None
+
+
+def is_exporting_here() -> bool:
+    return torch.compiler.is_exporting() and in_this_thread()

@@ -14,7 +14,7 @@ from trtcore._capture.nodes import is_random
 from trtcore._capture.running import Graph
 from trtcore._errors import AccuracyError
 from trtcore._module import CompiledModule
-from trtcore._runtime.program import preserving
+from trtcore._runtime.program import preserving, preserving_random_state
 from trtcore._structure import describe
 
 _NOISY_RUNS = 16
@@ -28,10 +28,9 @@ def verify(
 ) -> None:
     """Raises AccuracyError if the two disagree by more than rounding explains. Neither is left changed."""
     capture = graph.capture
-    changed = [capture.held[node][1] for node in capture.mutated if node in capture.held]
+    changed = list(capture.changed_buffers.values())
     state = [buffer for name, buffer in fast.named_buffers() if ".state_" in name]
-    gpus = list({each.index for each in (graph.device, fast.device) if each.type == "cuda"})
-    with torch.no_grad(), torch.random.fork_rng(gpus), preserving([*changed, *state]):
+    with torch.no_grad(), preserving_random_state(graph.device, fast.device), preserving([*changed, *state]):
         with preserving(changed):
             given = [each.to(graph.device, copy=True) for each in tensors]
             expected = _outcomes(capture, given, original(given))

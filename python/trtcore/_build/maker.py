@@ -37,8 +37,7 @@ class Maker:
     def _require_types(self, options: Options) -> None:
         targets = {f"the target SM{each}": each for each in options.target}
         if self.placement.executor == "tensorrt":
-            major, minor = torch.cuda.get_device_capability(self.placement.device)
-            targets[torch.cuda.get_device_name(self.placement.device)] = 10 * major + minor
+            targets[torch.cuda.get_device_name(self.placement.device)] = _tensorrt.capability_of(self.placement.device)
         wanted = {
             f"precision={options.precision}": options.precision_name,
             f"quantize={options.quantize!r}": QUANTIZED_TYPES.get(options.quantize or ""),

@@ -56,6 +56,10 @@ class Capture:
         results: Any = self.module.graph.output_node().args[0]
         return list(results)
 
+    @property
+    def changed_buffers(self) -> dict[str, torch.Tensor]:
+        return dict(self.held[node] for node in self.mutated if node in self.held)
+
 
 class CaptureError(UnsupportedError):
     """torch.export cannot trace the model."""

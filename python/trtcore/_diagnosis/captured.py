@@ -19,7 +19,7 @@ from trtcore._errors import AccuracyError, InputError
 from trtcore._module import CompiledModule
 from trtcore._progress import Step, log
 from trtcore._recipe import Recipe
-from trtcore._runtime.program import preserving
+from trtcore._runtime.program import preserving, preserving_random_state
 from trtcore._structure import Container, Leaf, describe
 from trtcore._verify import Original, dtypes_in, unspecified_nodes, verify
 
@@ -37,7 +37,7 @@ def diagnose(
             return None
         except AccuracyError as error:
             difference = error
-    with torch.no_grad(), torch.random.fork_rng([each.index for each in {graph.device} if each.type == "cuda"]):
+    with torch.no_grad(), preserving_random_state(graph.device):
         found = _in_capture(graph, original, tensors, recipe.exact().bounds) or guilty(
             _Cuts(recipe, graph, tensors), step
         )
@@ -116,7 +116,7 @@ def _in_capture(graph: Graph, original: Original, tensors: Sequence[torch.Tensor
         return result
 
     wanted: list[tuple[str, Any]] = []
-    with preserving([capture.held[node][1] for node in capture.mutated if node in capture.held]):
+    with preserving(list(capture.changed_buffers.values())):
         given = [each.to(graph.device, copy=True) for each in tensors]
         with lines:
             returned = original(given)

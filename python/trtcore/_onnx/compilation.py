@@ -79,7 +79,7 @@ class OnnxCompilation:
         try:
             self._original.verify(fast, tensors, dataclasses.replace(self._bounds, strict=True))
         except AccuracyError as error:
-            kept = frozenset(Place(each.op, each.module, each.source) for each in fast.report.pins)
+            kept = frozenset(map(Place.of, fast.report.pins))
             peaks = self._order.peaks if self._options.quantize == "fp8" else {}
             order = dataclasses.replace(self._order, space=self._space.within(fast._entry), peaks=peaks, kept=kept)
             return self._guilty(order, tensors) or unplaced(error)

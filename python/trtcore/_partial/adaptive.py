@@ -17,6 +17,7 @@ from trtcore._options import Options, Placement
 from trtcore._partial.state import storage_of
 from trtcore._progress import Step, log
 from trtcore._report import Fallback, Report
+from trtcore._runtime.program import preserving_random_state
 from trtcore._structure import Structure, describe, match, rebuild
 
 # After this many compiles of one function, calls that none of them covers run in PyTorch.
@@ -33,8 +34,7 @@ Axis = tuple[int, int]
 @contextlib.contextmanager
 def trial_run(device: torch.device) -> Iterator[None]:
     """For calls that the user did not make: random numbers stay where they were, and tensors count their writes."""
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(gpus):
+    with torch.inference_mode(False), torch.no_grad(), preserving_random_state(device):
         yield
 
 

@@ -39,7 +39,7 @@ class PartialModule(CompiledModule):
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch._C._is_tracing() or (torch.compiler.is_exporting() and _tracing.in_this_thread()):
+        if torch._C._is_tracing() or _tracing.is_exporting_here():
             self._shipped_programs("traced or exported")
         args, kwargs = self._fitted(args, kwargs)
         with torch.no_grad():

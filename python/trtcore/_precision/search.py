@@ -36,7 +36,7 @@ def places_to_keep(
     lowered = [
         each for each in first.report.operations if each.dtype == first.report.precision or " with " in each.dtype
     ]
-    places = list(dict.fromkeys(Place(each.op, each.module, each.source) for each in lowered))
+    places = list(dict.fromkeys(map(Place.of, lowered)))
     step("Trying the model's own precision")
     exact = attempt(set(places))
     # Verify sees few inputs, so a search for a half type aims well within the bound.

@@ -68,7 +68,7 @@ def _mirror(script: Any) -> torch.nn.Module:
 
     def forward(self: _Mirror, /, *args: Any, **kwargs: Any) -> Any:
         (model,) = self._script
-        if not (torch.compiler.is_exporting() and _tracing.in_this_thread()):
+        if not _tracing.is_exporting_here():
             with torch.jit.optimized_execution(False):
                 return model(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
