@@ -44,6 +44,22 @@ def test_dropped_modules_give_their_memory_back():
     assert max(soak.growth_since(before)) < soak.MOST_GROWTH_MIB
 
 
+def test_an_engine_may_be_freed_at_any_step_of_a_build():
+    """Python frees engines between any two bytecodes, those of TensorRT's callbacks too."""
+    script = """if True:
+        import sys, torch, trtcore
+        tensorrt = trtcore._tensorrt.find()
+
+        def free_a_runtime(frame, event, argument):
+            if event == "call" and frame.f_code.co_filename == trtcore._build.engine.__file__:
+                tensorrt.api.Runtime(tensorrt.runtime_logger)
+
+        sys.setprofile(free_a_runtime)
+        print(len(trtcore.compile(torch.sin, torch.ones(3), cache=False).report.engines))
+    """
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=150).stdout == "1\n"
+
+
 def test_weights_are_swapped_and_modules_dropped_while_others_call():
     assert soak.replace_while_called(rounds=2, threads=4) == 0
 

@@ -3,6 +3,8 @@
 import bisect
 import contextlib
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +22,6 @@ from trtcore._tensorrt import TensorRT
 _UNRELATED = "CUDA driver version is insufficient"
 # Marks the cause of a failure, where the parser itself says only that a layer is missing.
 _API_ERROR = "API Usage Error"
-# Every builder warns of this, and still logs its errors to its own logger.
-_SECOND_LOGGER = "differs from one already registered"
 # RTX 1.6.1 fails so on an output that is an image without its last axis, beside some matrix products.
 _LOST_LAYOUT = "stride_order().size()"
 FROM_DATA = "it has a size that depends on data"
@@ -74,15 +74,24 @@ def _on(device: torch.device) -> Any:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _logger(api: Any, errors: list[str]) -> Any:
-    class Logger(api.ILogger):
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(api.ILogger.ERROR):
-                errors.append(message.strip())
-            if int(severity) <= int(api.ILogger.WARNING) and _SECOND_LOGGER not in message:
-                log.debug("TensorRT: %s", message)
+def _logged_builder(api: Any, errors: list[str]) -> tuple[Any, Any]:
+    """A builder, and its logger."""
 
-    return Logger()
+    def record(severity: Any, message: str) -> None:
+        if int(severity) <= int(api.ILogger.ERROR):
+            errors.append(message.strip())
+        if int(severity) <= int(api.ILogger.WARNING):
+            log.debug("TensorRT: %s", message)
+
+    class Logger(api.ILogger):
+        # A new builder warns of its logger while it holds a lock that making or freeing a runtime takes. Any Python
+        # code here could let that happen, in this thread or another, so until then this does nothing, in C.
+        log = staticmethod(functools.partial(operator.is_))
+
+    logger = Logger()
+    builder = api.Builder(logger)
+    logger.log = record  # type: ignore[assignment]
+    return builder, logger
 
 
 class _Draft:
@@ -91,8 +100,7 @@ class _Draft:
     def __init__(self, tensorrt: TensorRT) -> None:
         self._tensorrt = tensorrt
         self._errors: list[str] = []
-        self._logger = _logger(tensorrt.api, self._errors)
-        self._builder = tensorrt.api.Builder(self._logger)
+        self._builder, self._logger = _logged_builder(tensorrt.api, self._errors)
         self._definition = tensorrt.create_network(self._builder)
         # It owns the weights.
         self._source: Any = None
