@@ -83,6 +83,10 @@ class NativeContext final : public runtime::DriverContext {
   NativeContext(nvinfer1::ICudaEngine& engine, const std::string& about, std::int32_t profile, Use use, Stream stream)
       : scratch_bytes_(engine.getDeviceMemorySizeForProfileV2(profile)) {
     create(engine, about, use);
+    // Engines describe their layers in full, which would slow each enqueue.
+    if (context_->getNvtxVerbosity() == nvinfer1::ProfilingVerbosity::kDETAILED) {
+      context_->setNvtxVerbosity(nvinfer1::ProfilingVerbosity::kLAYER_NAMES_ONLY);
+    }
     if (profile == 0) return;
     require_success(context_->setOptimizationProfileAsync(profile, static_cast<cudaStream_t>(stream)),
                     "select a profile");

@@ -18,6 +18,7 @@ from trtcore._files.graphs import Tensors, decode_graph, encode_graph
 from trtcore._options import Placement
 from trtcore._report import Report
 from trtcore._runtime import shutdown
+from trtcore._runtime.profiling import layer_times
 from trtcore._runtime.program import Program, describe_tensors
 from trtcore._runtime.signature import moved, parsed
 from trtcore._structure import Leaf, rebuild
@@ -158,6 +159,22 @@ class CompiledModule(torch.nn.Module):
             program.warm_up()
         return self
 
+    def profile(self) -> Report:
+        """Times each layer of the engines on the GPU, at their optimal shapes. Gives `report`, now with `times`."""
+        if self.report.executor != "tensorrt":
+            raise UnsupportedError("times are those of TensorRT on a GPU, and this module uses the reference executor")
+        report = self.report
+        with restoring():
+            report.times = [
+                time
+                for index, engine in enumerate(self._engines())
+                for time in layer_times(*engine, index, report.operations)
+            ]
+        return report
+
+    def _engines(self) -> list[tuple[torch.Tensor, str]]:
+        return [engine for program in self._programs for engine in program.engines()]
+
     def update_weights(self, state_dict: Mapping[str, torch.Tensor]) -> "CompiledModule":
         """Takes new values for all or some entries of the model's `state_dict`. Other threads may call meanwhile.
 
@@ -169,7 +186,7 @@ class CompiledModule(torch.nn.Module):
                 "loaded, unpickled, compiled in parts or made from ONNX. Compile the model with its new weights."
             )
         with _changing, restoring(), torch.inference_mode(False), torch.no_grad():
-            self._take_over(*self._recipe.updated(state_dict))
+            self._take_over(*self._recipe.updated(state_dict, self._programs))
         return self
 
     def generate(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -112,11 +112,15 @@ class OnnxNetwork:
 
 
 def deserialize(description: bytes, weights: bytes) -> Network | OnnxNetwork:
+    return dataclasses.replace(deserialize_structure(description), weights=safetensors.numpy.load(weights))
+
+
+def deserialize_structure(description: bytes) -> Network | OnnxNetwork:
     parts = json.loads(description)
     inputs, outputs = ([Port(**port) for port in parts[side]] for side in ("inputs", "outputs"))
     if "onnx" in parts:
-        return OnnxNetwork(base64.b64decode(parts["onnx"]), inputs, outputs, safetensors.numpy.load(weights))
-    return Network([Layer(**layer) for layer in parts["layers"]], inputs, outputs, safetensors.numpy.load(weights))
+        return OnnxNetwork(base64.b64decode(parts["onnx"]), inputs, outputs, {})
+    return Network([Layer(**layer) for layer in parts["layers"]], inputs, outputs, {})
 
 
 def port_for(tensor: int, binding: Binding, symbols: Sequence[Symbol]) -> Port:

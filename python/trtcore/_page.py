@@ -56,13 +56,18 @@ class _Module:
     # Those of its submodules too.
     within: list[_Row] = dataclasses.field(default_factory=list)
     is_open: bool = False
+    milliseconds: float = 0
 
-    def add(self, path: str, row: _Row, opens: bool) -> None:
+    def trail(self, path: str) -> list["_Module"]:
         # Exporters name ONNX nodes like "/encoder/layer.0/Add", in which the last part is no module.
         names = path.split("/")[:-1] if "/" in path else path.split(".")
         trail = [self]
         for name in filter(None, names):
             trail.append(trail[-1].children.setdefault(name, _Module()))
+        return trail
+
+    def add(self, path: str, row: _Row, opens: bool) -> None:
+        trail = self.trail(path)
         trail[-1].rows.append(row)
         for depth, module in enumerate(trail):
             module.within.append(row)
@@ -93,12 +98,17 @@ def fragment(report: Any) -> str:
         }
     )
     keys = _keys(places | {report.fallback_runtime: _FALLBACK_COLOUR}), _keys(_TYPE_COLOURS)
-    head = _line("", "ops", '<span class="bar">runs in</span><span class="bar">precision</span>')
+    time = "\N{MICRO SIGN}s" if report.times else None
+    head = _line("", "ops", time, '<span class="bar">runs in</span><span class="bar">precision</span>')
+    slowest = [
+        (f"{1e3 * x.milliseconds:.1f}", x.engine, ", ".join(each or "model" for each in x.modules), x.layer)
+        for x in sorted(report.times, key=lambda x: -x.milliseconds)
+    ]
     parts = [
         f"<style>{_STYLE}</style><h1>trtcore report</h1><p>{escape(str(report).splitlines()[0])}</p>",
         _section("Engines", ("engine", "operators", "size", "inputs", "outputs"), engines),
         f'<h2>Modules</h2><p>Runs in:{keys[0]}</p><p>Precision:{keys[1]}</p><div class="head">{head}</div>',
-        _details("model", root, report.fallback_runtime),
+        _details("model", root, report.fallback_runtime, bool(report.times)),
         *(
             _section(
                 title,
@@ -111,6 +121,7 @@ def fragment(report: Any) -> str:
             )
         ),
         _section("Repairs", ("operator", "node", "change"), [dataclasses.astuple(each) for each in report.repairs]),
+        _section("Layers, slowest first", (str(time), "engine", "modules", "layer"), slowest),
     ]
     return f'<div class="trtcore">{"".join(parts)}</div>'
 
@@ -134,6 +145,11 @@ def _tree(report: Any) -> _Module:
             opened.add(path)
     for path, row in rows:
         root.add(path, row, path in opened)
+    for time in report.times:
+        # The modules that are fused into a layer share its time equally.
+        for path in (paths := time.modules or [""]):
+            for module in root.trail(path):
+                module.milliseconds += time.milliseconds / len(paths)
     return root
 
 
@@ -160,11 +176,12 @@ def _bar(shares: Iterable[tuple[str, str, int]]) -> str:
     return f'<span class="bar">{"".join(cells)}</span>'
 
 
-def _line(title: str, count: int | str, bars: str) -> str:
-    return f'<span class="name">{title}</span><span class="count">{count}</span>{bars}'
+def _line(title: str, count: int | str, time: str | None, bars: str) -> str:
+    numbers = "".join(f'<span class="count">{each}</span>' for each in (count, time) if each is not None)
+    return f'<span class="name">{title}</span>{numbers}{bars}'
 
 
-def _details(name: str, module: _Module, runtime: str) -> str:
+def _details(name: str, module: _Module, runtime: str, timed: bool) -> str:
     def where(row: _Row) -> str:
         return runtime if row.engine is None else f"engine {row.engine}"
 
@@ -177,7 +194,8 @@ def _details(name: str, module: _Module, runtime: str) -> str:
             title += f' <span class="{kind}">{count} {text}</span>'
     places = _bar((where(x), _engine_colour(x.engine), x.count) for x in module.within)
     types = _bar((x.dtype, _type_colour(x.dtype), x.count) for x in module.within if x.dtype)
-    summary = _line(title, sum(x.count for x in module.within), places + types)
+    time = f"{1e3 * module.milliseconds:.0f}" if timed else None
+    summary = _line(title, sum(x.count for x in module.within), time, places + types)
     rows = [
         (f"{x.op} \N{MULTIPLICATION SIGN}{x.count}" if x.count > 1 else x.op, where(x), x.dtype, x.source, x.reason)
         for x in module.rows
@@ -185,7 +203,7 @@ def _details(name: str, module: _Module, runtime: str) -> str:
     own = _table(("operator", "runs in", "precision", "source", "reason"), rows)
     if own and module.children:
         own = f'<details><summary><span class="name">its own operators</span></summary><div>{own}</div></details>'
-    children = "".join(_details(key, child, runtime) for key, child in module.children.items())
+    children = "".join(_details(key, child, runtime, timed) for key, child in module.children.items())
     return f"<details{' open' * module.is_open}><summary>{summary}</summary><div>{children}{own}</div></details>"
 
 

@@ -13,6 +13,7 @@ from torch.fx import Node
 from trtcore._accuracy import Bounds
 from trtcore._build.assembly import Assembly, EnginePart, engine_part
 from trtcore._build.maker import Maker
+from trtcore._build.plan import Plan
 from trtcore._call import CallForm
 from trtcore._capture.coverage import Variant, variant_at
 from trtcore._capture.export import CaptureError, capture
@@ -209,8 +210,11 @@ class Recipe:
         space = dataclasses.replace(self.space, specs=specs)
         return dataclasses.replace(self, space=space, weights=Weights.of(model)).moved(_CPU)
 
-    def updated(self, state_dict: Mapping[str, torch.Tensor]) -> tuple[CompiledModule, "Recipe"]:
-        recipe = dataclasses.replace(self.moved(self.device), kept=frozenset(), maker=self.maker.uncached())
+    def updated(
+        self, state_dict: Mapping[str, torch.Tensor], earlier: Sequence[Program]
+    ) -> tuple[CompiledModule, "Recipe"]:
+        plans = [Plan.unpack(plan) for program in earlier for plan, _ in program.engines()]
+        recipe = dataclasses.replace(self.moved(self.device), kept=frozenset(), maker=self.maker.replacing(plans))
         read = [value for each in recipe.variants for node, (_, value) in each.capture.held.items() if node.users]
         recipe.weights.assign(state_dict, None if self.subject else read)
         if self.subject is not None:
@@ -218,6 +222,7 @@ class Recipe:
             Weights.of(subject.flat.model).assign(state_dict, None)
             recipe = dataclasses.replace(recipe, subject=subject)
         fast, recipe = recipe.prepared(log.info).verified(None, log.info)
+        recipe = dataclasses.replace(recipe, maker=self.maker.uncached())
         for name, value in self.state.items():
             if name.partition(".")[2] not in state_dict:
                 recipe.state[name].copy_(value)

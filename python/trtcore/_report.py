@@ -76,6 +76,16 @@ class Repair:
     change: str
 
 
+@dataclasses.dataclass(frozen=True)
+class LayerTime:
+    """A layer of the engine with that index, into which TensorRT has fused operators of these modules."""
+
+    engine: int
+    layer: str
+    milliseconds: float
+    modules: list[str]
+
+
 @dataclasses.dataclass
 class Report:
     """`executor` is "tensorrt" or "reference"; `builder` is the TensorRT release that builds the engines."""
@@ -92,6 +102,7 @@ class Report:
     quantize: str | None = None
     pins: list[Pin] = dataclasses.field(default_factory=list)
     operations: list[Operation] = dataclasses.field(default_factory=list)
+    times: list[LayerTime] = dataclasses.field(default_factory=list)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained HTML page."""
@@ -108,7 +119,14 @@ class Report:
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Report":
         """The inverse of `to_dict`."""
-        kinds = {"engines": EngineInfo, "fallbacks": Fallback, "repairs": Repair, "pins": Pin, "operations": Operation}
+        kinds = {
+            "engines": EngineInfo,
+            "fallbacks": Fallback,
+            "repairs": Repair,
+            "pins": Pin,
+            "operations": Operation,
+            "times": LayerTime,
+        }
         lists = {name: [kind(**each) for each in fields.get(name, ())] for name, kind in kinds.items()}
         return cls(**{**fields, **lists})
 

@@ -88,7 +88,7 @@ class Copier:
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    a, b = (each.detach().to_dense().cpu() for each in (a, b))
+    a, b = (each.detach().to_dense().to(a.device) for each in (a, b))
     return a.shape == b.shape and bool(((a == b.to(a.dtype)) | (a.isnan() & b.isnan())).all())
 
 

@@ -36,6 +36,23 @@ def same(fast, model, x=X):
     assert_close(fast(on_device(x)), model(x).detach())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", [X, ranged((1, 4, 6), (2, 4, 6), (5, 4, 6))], ids=["static", "dynamic"])
+def test_later_updates_refit(spec, caplog, tmp_path):
+    def make():
+        model = nn.TransformerEncoderLayer(6, 2, 16, batch_first=True).eval()
+        nn.init.normal_(model.norm1.weight)
+        return model
+
+    caplog.set_level("INFO", "trtcore")
+    fast = trtcore.compile(make(), spec)
+    for refits in range(3):
+        same(fast.update_weights((model := make()).state_dict()), model)
+        assert caplog.text.count("Refitted") == refits, caplog.text
+    trtcore.save(fast, tmp_path / "refitted.trtcore")
+    same(trtcore.load(tmp_path / "refitted.trtcore"), model)
+
+
 @pytest.fixture
 def compiled(monkeypatch):
     model = Model()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from trtcore._build.interruption import interruptible
-from trtcore._build.layers import Replay
+from trtcore._build.layers import Replay, layer_name
 from trtcore._errors import BuildError
 from trtcore._network import Layer, Network, OnnxNetwork, Port
 from trtcore._progress import log
@@ -34,6 +34,11 @@ class BuildSettings:
     target: Sequence[int] = ()
     optimization_level: int | None = None
     workspace_bytes: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class RefittableSettings(BuildSettings):
+    """For an engine whose weights can be replaced."""
 
 
 class _Refused(Exception):
@@ -59,6 +64,16 @@ def build_engine(
             remedy = " To keep it out of the engine, name its operator or module in run_in_torch." if layer else ""
             place = f"{layer.origin} (a {layer.kind} layer)" if layer else "the engine"
             raise BuildError(f"{tensorrt.name} failed to build {place}: {refusal}.{remedy}") from None
+
+
+def try_refittable(tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device) -> Any:
+    """The bytes of an engine whose weights can be replaced, or None if TensorRT does not build one."""
+    with _on(device):
+        try:
+            return _attempt(tensorrt, network, RefittableSettings(**dataclasses.asdict(settings)))
+        except _Refused as refusal:
+            log.info("The engine cannot be made refittable: %s", refusal)
+            return None
 
 
 def output_shapes(tensorrt: TensorRT, network: OnnxNetwork, device: torch.device) -> list[list[int]]:
@@ -112,7 +127,7 @@ class _Draft:
             replay.tensors[port.tensor] = self._definition.add_input(port.name, self._tensorrt.dtype(port.dtype), shape)
         for index, layer in enumerate(network.layers):
             try:
-                replay.add(layer, f"{layer.kind}_{index}")
+                replay.add(layer, layer_name(layer, index))
                 # Reading a shape makes TensorRT check the layer now, while it is known which one is at fault.
                 _ = replay.tensors[layer.outputs[0]].shape
             except (AttributeError, TypeError) as error:  # a refused layer is None, and a rejected value a TypeError
@@ -182,6 +197,10 @@ def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, se
     config = builder.create_builder_config()
     dynamic = [port for port in network.inputs if port.smallest != port.largest]
     tensorrt.configure(config, settings.target)
+    # So that the engine says which layers each of its kernels stands for.
+    config.profiling_verbosity = tensorrt.api.ProfilingVerbosity.DETAILED
+    if isinstance(settings, RefittableSettings):
+        config.set_flag(tensorrt.api.BuilderFlag.REFIT)
     if settings.optimization_level is not None:
         config.builder_optimization_level = settings.optimization_level
     if settings.workspace_bytes is not None:

@@ -9,6 +9,10 @@ from trtcore._network import ABSENT, Layer, Network
 from trtcore._tensorrt import TensorRT
 
 
+def layer_name(layer: Layer, index: int) -> str:
+    return f"{layer.kind}_{index}"
+
+
 def _mask(axes: Sequence[int]) -> int:
     return sum(1 << axis for axis in axes)
 
@@ -33,6 +37,7 @@ class _Boundary:
 
     layers: list[Any]
     name: str = ""
+    metadata: str = ""
 
     def get_output(self, index: int) -> Any:
         return self.layers[index].get_output(0)
@@ -55,20 +60,27 @@ class Replay:
         self._dtype = self._tensorrt.dtype(layer.dtype)
         method: Callable[..., Any] = getattr(self, layer.kind)
         added = method(*(self.tensors[tensor] for tensor in layer.inputs), **layer.attributes)
-        added.name = name
+        added.name = added.metadata = name
         for index, tensor in enumerate(layer.outputs):
             self.tensors[tensor] = added.get_output(index)
+
+    def _named_constant(self, shape: list[int], values: Any, name: str) -> Any:
+        layer = self._net.add_constant(shape, values)
+        if values.size:
+            self._net.set_weights_name(values, name)
+        return layer
 
     def constant(self, *, shape: list[int], weights: str) -> Any:
         data, count = self._network.weights[weights], math.prod(shape)
         values = self._api.Weights(self._dtype, data.ctypes.data, count) if count else self._api.Weights(self._dtype)
-        layer = self._net.add_constant(shape, values)
+        layer = self._named_constant(shape, values, weights)
         self._constants[layer.get_output(0)] = values
         return layer
 
     def dequantized_constant(self, scale: Any, *, shape: list[int], axis: int, stored: str, weights: str) -> Any:
         data = self._network.weights[weights]
-        elements = self._net.add_constant(shape, self._api.Weights(self._tensorrt.dtype(stored), data.ctypes.data, data.size))
+        values = self._api.Weights(self._tensorrt.dtype(stored), data.ctypes.data, data.size)
+        elements = self._named_constant(shape, values, weights)
         return _set(self._net.add_dequantize(elements.get_output(0), scale, self._dtype), axis=axis)
 
     def round_to_float8(self, x: Any, scale: Any) -> Any:

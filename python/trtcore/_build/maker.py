@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from trtcore import _tensorrt
 from trtcore._build.engine import BuildSettings
 from trtcore._build.plan import Plan, make_plan
+from trtcore._build.refit import successor
 from trtcore._dtypes import dtype_name
 from trtcore._errors import UnsupportedError, warn
 from trtcore._files.cache import Cache
@@ -30,6 +32,7 @@ class Maker:
             options.workspace_bytes,
         )
         self.cache = Cache.of(options.cache)
+        self._earlier: Sequence[Plan] = ()
         self._require_types(options)
         self._precision = options.precision_name
         self._quantize = options.quantize
@@ -59,6 +62,12 @@ class Maker:
         maker.cache = Cache.of(False)
         return maker
 
+    def replacing(self, earlier: Sequence[Plan]) -> "Maker":
+        """For new weights of these plans."""
+        maker = self.uncached()
+        maker._earlier = earlier
+        return maker
+
     def on_reference_executor(self) -> "Maker":
         maker = self.uncached()
         maker.placement = Placement(self.placement.device, "reference")
@@ -68,6 +77,8 @@ class Maker:
         return Report(self.placement.executor, self.tensorrt.name, precision=self._precision, quantize=self._quantize)
 
     def plan(self, network: Network | OnnxNetwork) -> Plan:
+        if self._earlier and self.placement.executor == "tensorrt" and isinstance(network, Network) and network.outputs:
+            return successor(self.tensorrt, network, self.settings, self.placement.device, self._earlier)
         return make_plan(self.tensorrt, network, self.settings, self.placement.device, self.cache)
 
 

@@ -71,7 +71,7 @@ class Plan:
         settings = BuildSettings(**self.facts["settings"])
         if device.type == "cuda" or not tensorrt.is_rtx:
             settings = dataclasses.replace(settings, target=tensorrt.default_target(device))
-        about = _about(tensorrt, settings, device)
+        about = describe_build(tensorrt, settings, device)
 
         def build() -> Any:
             announce()
@@ -88,7 +88,7 @@ class Plan:
 def make_plan(
     tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device, cache: Cache
 ) -> Plan:
-    about = _about(tensorrt, settings, device)
+    about = describe_build(tensorrt, settings, device)
     description, weights = network.serialize()
     weights_digest = digest_of(weights)
     name = _entry_name(about, network.structure(), weights_digest)
@@ -105,9 +105,9 @@ def _engine(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildS
     return build_engine(tensorrt, network, settings, device) if network.outputs else b""
 
 
-def _about(tensorrt: TensorRT, settings: BuildSettings, device: torch.device) -> bytes:
+def describe_build(tensorrt: TensorRT, settings: BuildSettings, device: torch.device, **more: Any) -> bytes:
     facts = {"builder": tensorrt.name, "gpu": tensorrt.tied_gpu(device), "settings": dataclasses.asdict(settings)}
-    return json.dumps(facts).encode()
+    return json.dumps(facts | more).encode()
 
 
 def _entry_name(*parts: Sequence[int]) -> str:

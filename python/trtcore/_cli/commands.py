@@ -102,7 +102,14 @@ def _timed(model: Runnable, given: argparse.Namespace) -> dict[str, Any]:
 
 
 def bench(given: argparse.Namespace) -> None:
-    show(_timed(_runnable(given.model, given), given), given.json)
+    if given.html:
+        require_writable(given.html, given.model)
+    model = _runnable(given.model, given)
+    if given.html:
+        if model.module is None:
+            raise InputError(f"'{given.model}' holds no report, so --html needs the model or a .trtcore file")
+        model.module.profile().save(given.html)
+    show(_timed(model, given), given.json)
 
 
 def like_trtexec(given: argparse.Namespace) -> None:

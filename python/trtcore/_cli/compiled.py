@@ -29,6 +29,7 @@ class Runnable:
     call: Callable[[Sequence[torch.Tensor]], Any]
     signature: Signature
     placement: Placement
+    module: CompiledModule | None = None
 
     @classmethod
     def of(cls, module: CompiledModule) -> "Runnable":
@@ -39,7 +40,9 @@ class Runnable:
         is_flat = list(module._form.arguments) == [each.name for each in parsed(module._entry).inputs]
         is_plain = is_flat and list(module._form.arguments) == module._form.positional
         placement = Placement(module.device, module.report.executor)
-        return cls((lambda tensors: module(*tensors)) if is_plain else call, Signature.read(module._entry), placement)
+        return cls(
+            (lambda tensors: module(*tensors)) if is_plain else call, Signature.read(module._entry), placement, module
+        )
 
     def results(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         returned = self.call(tensors)

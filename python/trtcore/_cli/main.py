@@ -56,7 +56,10 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", commands.run, "call a model once", _COMPILED, *compiling)
     run.add_argument("arrays", nargs="*", metavar="INPUT", help="as --inputs")
     run.add_argument("-o", "--output", help="an .npy file for one result, or an .npz file")
-    command("bench", commands.bench, "measure latency and throughput", _COMPILED, *compiling, flags.add_timing)
+    bench = command("bench", commands.bench, "measure latency and throughput", _COMPILED, *compiling, flags.add_timing)
+    bench.add_argument(
+        "--html", nargs="?", const="report.html", metavar="FILE", help="also write the report with times"
+    )
     command("doctor", doctor.doctor, "check the installation and the GPU", None)
     return parser
 

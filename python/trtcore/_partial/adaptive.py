@@ -47,6 +47,8 @@ class Job:
     report: Report
     step: Step = log.info
     explaining: bool = False
+    # The plan and the signature of each engine of the report.
+    engines: list[tuple[torch.Tensor, str]] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.report.precision = self.options.precision_name
@@ -234,6 +236,7 @@ class Adaptive:
             raise UnsupportedError(f"nothing in it converts{''.join(f': {each}' for each in report.fallbacks[:1])}")
         if fast is not None:
             self._compiled.append((fast, behaviour))
+            job.engines += fast._engines()
         job.include(report, self._path)
 
     def _probe(self, sample: Sample) -> _Behaviour:

@@ -28,6 +28,7 @@ class PartialModule(CompiledModule):
         torch.nn.Module.__init__(self)
         self.report = job.report
         self._run = run
+        self._job = job
         self._form = subject.flat.form
         self._entry = Signature(subject.space.bindings, symbols=subject.space.symbols).text(job.placement)
         self._dtypes = [spec.dtype for spec in subject.space.specs]
@@ -62,6 +63,9 @@ class PartialModule(CompiledModule):
         if isinstance(self._run, ModuleTree):
             self._run.warm_up()
         return self
+
+    def _engines(self) -> list[tuple[torch.Tensor, str]]:
+        return self._job.engines
 
     def _shipped_programs(self, participle: str) -> NoReturn:
         raise UnsupportedError(

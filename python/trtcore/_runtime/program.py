@@ -35,6 +35,11 @@ class Program(torch.nn.Module):
     def _engine_nodes(self) -> list[Any]:
         return self.graph.graph.find_nodes(op="call_function", target=execute)
 
+    def engines(self) -> list[tuple[torch.Tensor, str]]:
+        """The plan and the signature of each, in the report's order. Parts for ONNX Runtime are left out."""
+        calls = [node.args for node in self._engine_nodes()]
+        return [(getattr(self.graph, plan.target), text) for plan, text, *_ in calls if not parsed(text).host]
+
     def run(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         if self.whole is not None:
             plan, picks = self.whole
@@ -46,10 +51,9 @@ class Program(torch.nn.Module):
 
     def warm_up(self) -> None:
         """Runs each engine on zeros, once for each profile. No state changes."""
-        for node in self._engine_nodes():
-            plan, text = getattr(self.graph, node.args[0].target), node.args[1]
+        for plan, text in self.engines():
             call = parsed(text)
-            for symbols in [] if call.host else call.optimal:
+            for symbols in call.optimal:
                 inputs = [zeros(binding, symbols, call.device) for binding in call.inputs]
                 with restoring():
                     execute(plan, text, inputs, [symbols[name] for name in call.passed])

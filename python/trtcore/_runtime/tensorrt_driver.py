@@ -65,7 +65,7 @@ class TensorRTDriver:
         self._runtime.error_recorder = self._recorder
         self.engine = self._runtime.deserialize_cuda_engine(plan.engine)
         self._require_loaded(self.engine)
-        self._kernels = Kernels(self.tensorrt, self.engine, plan.digest, self._device, cache)
+        self._kernels = Kernels(self.tensorrt, self.engine, plan, self._device, cache)
         self._recorder.clear()
 
     def __del__(self) -> None:
@@ -81,6 +81,9 @@ class TensorRTDriver:
         context, config = self.tensorrt.create_context(self.engine, use, self._kernels.store)
         self._require_loaded(context)
         self._kernels.keep()
+        # Engines describe their layers in full, which would slow each enqueue.
+        if context.nvtx_verbosity == (verbosities := self.tensorrt.api.ProfilingVerbosity).DETAILED:
+            context.nvtx_verbosity = verbosities.LAYER_NAMES_ONLY
         if profile > 0:
             self.require(context.set_optimization_profile_async(profile, stream), "select a profile")
         return _Context(self, context, config, self.engine.get_device_memory_size_for_profile_v2(profile))
@@ -138,6 +141,9 @@ class _Context:
 
     def enqueue(self, stream: int) -> None:
         self._driver.require(self._context.execute_async_v3(stream), "run the engine")
+
+    def report_to(self, profiler: Any) -> None:
+        self._context.profiler = profiler
 
     def capturable(self, stream: int) -> bool:
         return self._driver.tensorrt.capturable(self._context, stream)

@@ -1,0 +1,54 @@
+"""Makes the plan for a network's new weights: by a refit of its old engine where TensorRT can, else by a build."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from trtcore._build.engine import BuildSettings, build_engine, try_refittable
+from trtcore._build.plan import Plan, describe_build
+from trtcore._network import Network
+from trtcore._progress import log
+from trtcore._tensorrt import TensorRT
+
+
+def successor(
+    tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device, earlier: Sequence[Plan]
+) -> Plan:
+    """A compile does not pay for refittable engines, so the first update builds them. It needs a GPU."""
+    description, weights = network.serialize()
+    old = next((each for each in earlier if memoryview(each.network) == description), None)
+    # None if it has not been tried.
+    refittable = old and old.facts.get("refittable")
+    engine = None
+    if old and refittable:
+        engine = _refitted(tensorrt, old, network, device)
+    if engine is None and refittable is not False:
+        engine = try_refittable(tensorrt, network, settings, device)
+    about = describe_build(tensorrt, settings, device, refittable=engine is not None)
+    return Plan.of(about, build_engine(tensorrt, network, settings, device) if engine is None else engine, description, weights)
+
+
+def _refitted(tensorrt: TensorRT, old: Plan, network: Network, device: torch.device) -> Any:
+    """From a copy of the engine, so that calls go on. None if a weight has changed that TensorRT baked in."""
+    api = tensorrt.api
+    with torch.cuda.device(device):
+        runtime = api.Runtime(tensorrt.runtime_logger)
+        if (engine := runtime.deserialize_cuda_engine(old.engine)) is None:
+            return None
+        refitter = api.Refitter(engine, tensorrt.runtime_logger)
+        names = network.weights.keys() & refitter.get_all_weights()
+        if baked := network.weights.keys() - names:
+            before = safetensors.numpy.load(bytes(old.weights))
+            if not all(np.array_equal(before[name], network.weights[name]) for name in baked):
+                return None
+        for name in names:
+            like = refitter.get_weights_prototype(name)
+            if not refitter.set_named_weights(name, api.Weights(like.dtype, network.weights[name].ctypes.data, like.size)):
+                return None
+        if not refitter.refit_cuda_engine() or (serialized := engine.serialize()) is None:
+            return None
+    log.info("Refitted %d weights", len(names))
+    return np.frombuffer(serialized, np.uint8)

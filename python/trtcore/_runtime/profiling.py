@@ -1,0 +1,85 @@
+"""Times the layers of an engine, as TensorRT has fused them."""
+
+import collections
+import json
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from trtcore import _C
+from trtcore._build.layers import layer_name
+from trtcore._build.plan import Plan
+from trtcore._network import Network, deserialize_structure
+from trtcore._report import LayerTime, Operation, describe_place
+from trtcore._runtime.signature import parsed, zeros
+from trtcore._runtime.tensorrt_driver import TensorRTDriver
+
+_RUNS = 21
+
+
+def layer_times(packed: torch.Tensor, text: str, index: int, operations: Sequence[Operation]) -> list[LayerTime]:
+    """Of the report's engine `index`, on zeros of its first optimal shapes. A copy runs, so calls may go on."""
+    plan, signature = Plan.unpack(packed), parsed(text)
+    if not len(plan.engine):
+        return []
+    with torch.cuda.device(signature.device):
+        driver = TensorRTDriver(plan.digest, (plan.about, plan.engine, plan.network, plan.weights), signature)
+        samples, sources = _measure(driver, signature)
+    modules = _modules_by_layer(plan, [each for each in operations if each.engine == index])
+    return [
+        LayerTime(index, name, statistics.median(times), _modules_in(sources.get(name, ""), modules))
+        for name, times in samples.items()
+    ]
+
+
+def _measure(driver: TensorRTDriver, signature: Any) -> tuple[dict[str, list[float]], dict[str, str]]:
+    """By the name of each fused layer: its milliseconds, and its metadata."""
+    api, samples = driver.tensorrt.api, collections.defaultdict(list)
+
+    class Profiler(api.IProfiler):  # type: ignore[name-defined]
+        def report_layer_time(self, name: str, milliseconds: float) -> None:
+            samples[name].append(milliseconds)
+
+    symbols, stream, profiler = signature.optimal[0], torch.cuda.Stream(), Profiler()
+    with torch.cuda.stream(stream):
+        context = driver.create_context(0, _C.Use.CAPTURED, stream.cuda_stream)
+        scratch = torch.empty(context.scratch_bytes() + 1, dtype=torch.uint8, device="cuda")
+        tensors = [zeros(each, symbols, "cuda") for each in (*signature.inputs, *signature.rulers)]
+        # An empty tensor has no address of its own.
+        inputs = [
+            (each.name, list(x.shape), x.data_ptr() or scratch.data_ptr())
+            for each, x in zip((*signature.inputs, *signature.rulers), tensors, strict=True)
+            if each.bound
+        ]
+        results = [each for each in signature.outputs if each.bound]
+        shapes = context.bind(inputs, [(each.name, [], 0) for each in results], scratch.data_ptr())
+        outputs = []
+        for each, shape in zip(results, shapes, strict=True):
+            tensors.append(torch.empty(shape, dtype=getattr(torch, each.dtype), device="cuda"))
+            outputs.append((each.name, shape, tensors[-1].data_ptr() or scratch.data_ptr()))
+        context.bind(inputs, outputs, scratch.data_ptr())
+        context.enqueue(stream.cuda_stream)
+        context.report_to(profiler)
+        for _ in range(_RUNS):
+            context.enqueue(stream.cuda_stream)
+        stream.synchronize()
+    inspector = driver.engine.create_engine_inspector()
+    layers = json.loads(inspector.get_engine_information(api.LayerInformationFormat.JSON))["Layers"]
+    return samples, {each["Name"]: each.get("Metadata", "") for each in layers if isinstance(each, dict)}
+
+
+def _modules_by_layer(plan: Plan, operations: Sequence[Operation]) -> dict[str, str]:
+    """By the metadata of the network's layers. ONNX's parser writes the name of the node there."""
+    network = deserialize_structure(bytes(plan.network)) if plan.portable else None
+    if not isinstance(network, Network):
+        return {f"[ONNX Layer: {each.module}]": each.module for each in operations}
+    modules = {describe_place(each.op, each.module, each.source): each.module for each in operations}
+    named = {layer_name(layer, index): layer.origin for index, layer in enumerate(network.layers)}
+    return {name: modules[origin] for name, origin in named.items() if origin in modules}
+
+
+def _modules_in(metadata: str, modules: Mapping[str, str]) -> list[str]:
+    return list(dict.fromkeys(modules[each] for each in re.split("[\x1e\x1f]", metadata) if each in modules))
