@@ -8,6 +8,7 @@ import collections
 import faulthandler
 import fnmatch
 import multiprocessing
+import os
 import sys
 import warnings
 from concurrent import futures
@@ -118,6 +119,8 @@ def main() -> bool:
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--write", action="store_true", help="record the outcomes")
     options = parser.parse_args()
+    if torch.cuda.is_available():
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tests' tolerances are those of float32
     chosen = {name: x for name, x in cases().items() if any(fnmatch.fnmatchcase(name, each) for each in options.names)}
     counts, lines = collections.Counter[str](), []
     with futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:

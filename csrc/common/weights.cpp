@@ -60,6 +60,19 @@ void write(std::byte* place, T value) {
   std::memcpy(place, &value, sizeof(T));
 }
 
+// Whether no element has all these bits set.
+template <class Bits>
+bool none_has_all(const void* data, std::int64_t count, Bits bits) {
+  int found = 0;
+  for (std::int64_t i = 0; i < count; ++i) found |= static_cast<int>((read<Bits>(data, i) & bits) == bits);
+  return found == 0;
+}
+
+template <class Round>
+void narrow_floats(const void* data, std::int64_t count, std::byte* result, const Round& round) {
+  for (std::int64_t i = 0; i < count; ++i) write(result + (i * sizeof(std::uint16_t)), round(read<float>(data, i)));
+}
+
 }  // namespace
 
 Scalar::Scalar(double value) : real_(value), integer_(std::numeric_limits<std::int64_t>::min()) {
@@ -122,6 +135,8 @@ void Weights::store(DType dtype, Scalar value, std::byte* place) {
 }
 
 bool Weights::is_finite() const {
+  if (dtype_ == DType::Float32) return none_has_all<std::uint32_t>(data(), count_, 0x7f800000U);
+  if (dtype_ == DType::Float16) return none_has_all(data(), count_, kHalfInfinity);
   for (std::int64_t i = 0; i < count_; ++i) {
     if (!std::isfinite(at(i).real())) return false;
   }
@@ -131,7 +146,14 @@ bool Weights::is_finite() const {
 Weights Weights::to(DType dtype) const {
   if (dtype == dtype_) return *this;
   const auto bytes = std::make_shared<std::vector<std::byte>>(count_ * item_size(dtype));
-  for (std::int64_t i = 0; i < count_; ++i) store(dtype, at(i), &(*bytes)[i * item_size(dtype)]);
+  // Every weight of a model takes one of the first two ways, so they skip the general one's dispatch.
+  if (dtype_ == DType::Float32 && dtype == DType::Float16) {
+    narrow_floats(data(), count_, bytes->data(), [](float value) { return to_float16(value); });
+  } else if (dtype_ == DType::Float32 && dtype == DType::BFloat16) {
+    narrow_floats(data(), count_, bytes->data(), [](float value) { return to_bfloat16(value); });
+  } else {
+    for (std::int64_t i = 0; i < count_; ++i) store(dtype, at(i), &(*bytes)[i * item_size(dtype)]);
+  }
   return {dtype, count_, {bytes, bytes->data()}};
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "convert/composed.h"
@@ -46,6 +47,71 @@ Tensor transposed(const Tensor& x, Tensor kernel, const Tensor& bias, net::Windo
   return bias.present() ? padded + along_axis(bias, 1, x.rank()) : padded;
 }
 
+// Tensor cores take this many channels at each place of a window, however few an image has. So the forms below
+// move places into channels. They add no place to a window, which would let a NaN spread further.
+constexpr std::int64_t kChannelsAtOnce = 32;
+constexpr std::int64_t kImageChannels = 4;
+
+// Windows that tile the image become single places.
+Tensor convolve_patches(const Tensor& x, const Tensor& kernel, const Tensor& bias) {
+  const Size rows = floor_div(x.size(2), kernel.size(2));
+  const Size columns = floor_div(x.size(3), kernel.size(3));
+  const Size depth = x.size(1) * kernel.size(2) * kernel.size(3);
+  const Tensor covered = narrow(narrow(x, 2, 0, rows * kernel.size(2)), 3, 0, columns * kernel.size(3));
+  const Tensor tiles = reshape(covered, {x.size(0), x.size(1), rows, kernel.size(2), columns, kernel.size(3)});
+  return convolution(reshape(permute(tiles, {0, 1, 3, 5, 2, 4}), {x.size(0), depth, rows, columns}),
+                     reshape(kernel, {kernel.size(0), depth, 1, 1}), bias, {{1, 1}, {0, 0}, {0, 0}, {1, 1}}, 1);
+}
+
+// Each row of a window becomes a single place.
+Tensor convolve_rows(const Tensor& x, const Weights& kernel, const Ints& shape, const Tensor& bias,
+                     net::Window window) {
+  net::Builder& builder = *x.builder;
+  const auto [filters, channels, height, width] = std::tie(shape[0], shape[1], shape[2], shape[3]);
+  std::vector<Scalar> moved(filters * kChannelsAtOnce * height, 0);
+  for (std::int64_t index = 0; index < kernel.count(); ++index) {
+    const std::int64_t plane = index / (height * width);
+    const std::int64_t channel = (plane % channels * width) + (index % width);
+    moved[((plane / channels * kChannelsAtOnce + channel) * height) + (index / width % height)] = kernel.at(index);
+  }
+  const auto zero_filled = [](const Tensor& inner, int axis, std::int64_t before, const Size& length) {
+    Shape start(4, 0);
+    Shape size = inner.shape;
+    start[axis] = -before;
+    size[axis] = length;
+    return slice(inner, start, size, Shape(4, 1), "FILL", like(inner, 0));
+  };
+  const std::int64_t padded = x.size(3).value() + window.pad_before[1] + window.pad_after[1];
+  const std::int64_t columns = ((padded - (window.dilation[1] * (width - 1)) - 1) / window.stride[1]) + 1;
+  Ints places;
+  for (std::int64_t index = 0; index < width * columns; ++index) {
+    places.push_back((index / columns * window.dilation[1]) + (index % columns * window.stride[1]));
+  }
+  const Tensor rows = gather(zero_filled(x, 3, window.pad_before[1], padded),
+                             builder.constant(Weights::of(DType::Int32, places), {width, columns}), 3);
+  const Tensor deep = reshape(permute(rows, {0, 1, 3, 2, 4}), {x.size(0), channels * width, x.size(2), columns});
+  window.stride[1] = window.dilation[1] = 1;
+  window.pad_before[1] = window.pad_after[1] = 0;
+  return convolution(zero_filled(deep, 1, 0, kChannelsAtOnce),
+                     builder.constant(Weights::of(x.dtype, moved), {filters, kChannelsAtOnce, height, 1}), bias, window,
+                     1);
+}
+
+Tensor ordinary(const Tensor& x, const Tensor& kernel, const Tensor& bias, const net::Window& window,
+                std::int64_t groups) {
+  const auto weights = x.builder->weights(kernel);
+  const bool is_image = x.rank() == 4 && known(x.shape) && !x.empty() && x.size(1).value() <= kImageChannels;
+  if (weights && is_image && is_half(x.dtype) && groups == 1) {
+    const Ints shape = values(kernel.shape);
+    const std::int64_t row = shape[1] * shape[3];
+    const bool tiles =
+        window.stride == Ints{shape[2], shape[3]} && window.pad_before == Ints{0, 0} && window.dilation == Ints{1, 1};
+    if (tiles && row * shape[2] >= kChannelsAtOnce) return convolve_patches(x, kernel, bias);
+    if (row > kChannelsAtOnce / 2 && row <= kChannelsAtOnce) return convolve_rows(x, *weights, shape, bias, window);
+  }
+  return convolution(x, kernel, bias, window, groups);
+}
+
 Tensor convolve(Op& op) {
   Tensor x = op.tensor("input");
   Tensor kernel = op.operand("weight", op.dtype());
@@ -63,7 +129,7 @@ Tensor convolve(Op& op) {
   }
   const std::int64_t groups = op.integer("groups");
   const Tensor result = op.flag("transposed") ? transposed(x, kernel, bias, window, extra, groups)
-                                              : convolution(x, kernel, bias, window, groups);
+                                              : ordinary(x, kernel, bias, window, groups);
   return axes == 1 ? squeeze(result, 3) : result;
 }
 

@@ -137,10 +137,6 @@ class NativeContext final : public runtime::DriverContext {
   void create(nvinfer1::ICudaEngine& engine, const std::string& about, Use use) {
     config_ = loaded(engine.createRuntimeConfig(), about);
     config_->setExecutionContextAllocationStrategy(kUserManaged);
-    if (use == Use::Staged) {
-      require_success(config_->setCudaGraphStrategy(nvinfer1::CudaGraphStrategy::kWHOLE_GRAPH_CAPTURE),
-                      "turn CUDA graphs on");
-    }
     if (use == Use::Captured) {
       // By default RTX swaps the kernels of a dynamic engine in the background.
       config_->setDynamicShapesKernelSpecializationStrategy(

@@ -17,15 +17,21 @@ class Rewriter {
     origin_ = node.origin;
     const Treatment& treatment = node.treatment;
     const DType dtype = constants_fit(node) ? treatment.narrow : DType::Float32;
+    const DType own = node.outputs.empty() ? DType::Other : graph_.values[node.outputs.front()].dtype;
+    const DType result = own == DType::Float32 ? dtype : own;
+    // TensorRT rounds a sum of float8 products to the result's type before it applies the scales, and float16
+    // overflows.
+    const bool widens = !treatment.activation.empty() && result == DType::Float16;
     bool narrows_mask = false;
     for (auto& [name, argument] : node.arguments) {
       auto* value = std::get_if<ValueRef>(&argument.value);
       if (value != nullptr && name == treatment.weight) {
-        value->id = dequantized(value->id, treatment, dtype);
+        value->id = dequantized(value->id, treatment, widens ? DType::Float32 : result);
       } else if (value != nullptr && name == "attn_mask" && is_half(dtype) && is_only_wide(value->id)) {
         narrows_mask = true;
       } else {
         retype(argument, dtype);
+        if (value != nullptr && widens) value->id = widened(value->id);
       }
       if (value != nullptr && name == treatment.activation) value->id = rounded(value->id, treatment.activation_peak);
     }
@@ -36,7 +42,10 @@ class Rewriter {
       narrowed_[original] = id;
       unwritten_.insert(original);
     }
+    if (!widens) return nodes_.push_back(std::move(node));
+    const int narrow = std::exchange(node.outputs.front(), like(node.outputs.front(), DType::Float32));
     nodes_.push_back(std::move(node));
+    call("aten._to_copy", {{"self", ref(nodes_.back().outputs.front())}}, narrow);
   }
 
   std::vector<Node> finish() {
@@ -85,9 +94,15 @@ class Rewriter {
                                           : call("aten._to_copy", {{"self", ref(id)}}, like(id, dtype));
   }
 
-  int dequantized(int id, const Treatment& treatment, DType narrow) {
+  int widened(int id) {
+    if (widened_.contains(id)) return widened_[id];
+    const Value value = graph_.values[id];
+    return widened_[id] = value.constant ? constant(value.constant->to(DType::Float32), value.shape)
+                                         : call("aten._to_copy", {{"self", ref(id)}}, like(id, DType::Float32));
+  }
+
+  int dequantized(int id, const Treatment& treatment, DType dtype) {
     const Value weight = graph_.values[id];
-    const DType dtype = weight.dtype == DType::Float32 ? narrow : weight.dtype;
     const auto key = std::tuple{id, treatment.weight_axis, dtype};
     if (dequantized_.contains(key)) return dequantized_[key];
     if (!weight.constant) throw std::logic_error("only a constant can be quantized");
@@ -111,6 +126,7 @@ class Rewriter {
   std::vector<Node> nodes_;
   std::string origin_;
   std::map<int, int> narrowed_;
+  std::map<int, int> widened_;
   // Float32 values that so far exist in the narrow type alone.
   std::set<int> unwritten_;
   std::map<std::tuple<int, int, DType>, int> dequantized_;

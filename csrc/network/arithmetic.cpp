@@ -58,6 +58,7 @@ Tensor cast(const Tensor& x, DType dtype) {
   if (weights && weights->count() <= kSmallConstant && (is_number(dtype) || dtype == DType::Bool)) {
     return x.builder->constant(weights->to(dtype), values(x.shape));
   }
+  if (const auto safe = workaround::narrowed_deconvolution(x, dtype)) return *safe;
   return x.builder->add("cast", {x}, {}, {dtype, x.shape});
 }
 

@@ -99,6 +99,7 @@ class Builder {
   void set_origin(std::string origin) { origin_ = std::move(origin); }
   // The layer that computes the tensor, or null for an input. Valid until the next layer is added.
   const Layer* producer(const Tensor& tensor) const;
+  const std::vector<Layer>& layers() const { return network_.layers; }
   // The elements of a constant. Only for shortcuts: a converter must work without them.
   std::optional<Weights> weights(const Tensor& tensor) const;
   // A range that holds the size in every call.

@@ -51,6 +51,7 @@ Tensor convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias, co
                    std::int64_t groups) {
   Attributes attributes = window_attributes("convolution", x, window);
   const Ints size = kernel_size(x, kernel, bias);
+  if (const auto safe = workaround::lookalike_convolution(x, kernel, bias, window, groups)) return *safe;
   attributes.insert({{"size", size}, {"groups", groups}, {"channels", kernel.size(0).value()}});
   return x.builder->add("convolution", {x, kernel, bias}, attributes, {x.dtype, slid(x, kernel.size(0), size, window)});
 }

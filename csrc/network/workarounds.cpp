@@ -6,25 +6,66 @@
 namespace trtcore::net::workaround {
 namespace {
 
-// Whether the tensor is a convolution's result, perhaps after pointwise layers that TensorRT fuses into it.
-bool comes_from_convolution(const Tensor& x) {
+// The convolution whose result the tensor is, perhaps after pointwise layers that TensorRT fuses into it; or null.
+const Layer* convolution_behind(const Tensor& x) {
   const Layer* layer = x.builder->producer(x);
-  if (layer == nullptr) return false;
-  if (layer->kind == "convolution" || layer->kind == "deconvolution") return true;
+  if (layer == nullptr || layer->kind == "convolution" || layer->kind == "deconvolution") return layer;
   std::vector<Tensor> computed;
   for (const int id : layer->inputs) {
     const Tensor input{x.builder, id, x.dtype, {}};
     if (input.present() && !x.builder->weights(input)) computed.push_back(input);
   }
   const bool pointwise = layer->kind == "activation" || layer->kind == "elementwise" || layer->kind == "reshape";
-  return pointwise && computed.size() == 1 && comes_from_convolution(computed.front());
+  return pointwise && computed.size() == 1 ? convolution_behind(computed.front()) : nullptr;
+}
+
+bool looks_alike(const Layer& layer, const Ints& kernel, const Window& window, std::int64_t groups) {
+  if (layer.kind != "convolution") return false;
+  const auto number = [&](const char* name) { return std::get<std::int64_t>(layer.attributes.at(name)); };
+  const auto list = [&](const char* name) { return std::get<Ints>(layer.attributes.at(name)); };
+  return number("groups") == groups && number("channels") == kernel[0] && list("stride") == window.stride &&
+         list("size") != Ints(kernel.begin() + 2, kernel.end());
+}
+
+// With zeros after its elements along the axis. A constant that grows along its first axis stays one.
+Tensor extended(const Tensor& x, int axis, std::int64_t extra) {
+  if (!x.present()) return x;
+  Shape shape = x.shape;
+  shape[axis] = shape[axis] + extra;
+  const auto weights = x.builder->weights(x);
+  if (!weights || axis != 0) return slice(x, Shape(x.rank(), 0), shape, Shape(x.rank(), 1), "FILL", like(x, 0));
+  std::vector<Scalar> elements(volume(shape).value(), 0);
+  for (std::int64_t index = 0; index < weights->count(); ++index) elements[index] = weights->at(index);
+  return x.builder->constant(Weights::of(x.dtype, elements), values(shape));
 }
 
 }  // namespace
 
+std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias,
+                                            const Window& window, std::int64_t groups) {
+  // Spare groups tell it apart, and this many keep the channels aligned.
+  constexpr std::int64_t kSpare = 8;
+  if (groups == 1 || known(x.shape)) return std::nullopt;
+  const Ints shape = values(kernel.shape);
+  const auto is_alike = [&](const Layer& layer) { return looks_alike(layer, shape, window, groups); };
+  if (std::ranges::none_of(x.builder->layers(), is_alike)) return std::nullopt;
+  const std::int64_t filters = kSpare * shape[0] / groups;
+  const Tensor wide = convolution(extended(x, 1, kSpare * shape[1]), extended(kernel, 0, filters),
+                                  extended(bias, 0, filters), window, groups + kSpare);
+  return narrow(wide, 1, 0, shape[0]);
+}
+
+std::optional<Tensor> narrowed_deconvolution(const Tensor& x, DType dtype) {
+  if (x.dtype != DType::Float32 || !is_half(dtype) || x.rank() != 5) return std::nullopt;
+  const Layer* source = convolution_behind(x);
+  if (source == nullptr || source->kind != "deconvolution") return std::nullopt;
+  const Tensor half = unsqueeze(x * 0.5, 0);
+  return cast(reduce("SUM", concat({half, half}, 0), {0}, false), dtype);
+}
+
 std::optional<Tensor> sum_of_convolutions(const Tensor& a, const Tensor& b) {
   if (a.dtype != DType::Float32 || a.shape != b.shape || a.rank() >= kMaxRank) return std::nullopt;
-  if (!comes_from_convolution(a) || !comes_from_convolution(b)) return std::nullopt;
+  if (convolution_behind(a) == nullptr || convolution_behind(b) == nullptr) return std::nullopt;
   return reduce("SUM", concat({unsqueeze(a, 0), unsqueeze(b, 0)}, 0), {0}, false);
 }
 

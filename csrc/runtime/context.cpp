@@ -10,6 +10,10 @@ namespace trtcore::runtime {
 namespace {
 
 constexpr std::size_t kAlignment = 256;
+// A graph costs a context, which takes as long to make as many calls and is kept for good.
+constexpr int kCallsBeforeReplay = 8;
+constexpr std::size_t kMostReplays = 16;
+constexpr std::size_t kMostCounted = 4096;
 
 bool same_shapes(const std::vector<Buffer>& a, const std::vector<Buffer>& b) {
   return std::ranges::equal(a, b, {}, &Buffer::shape, &Buffer::shape);
@@ -27,6 +31,22 @@ void then_always(const Work& work, const Last& last) {
   last();
 }
 
+void copy_in(const Call& call, const Call& bound, Stream stream) {
+  for (std::size_t index = 0; index < call.inputs.size(); ++index) {
+    const Buffer& input = call.inputs[index];
+    void* const own = bound.inputs[index].address;
+    if (input.address != nullptr && input.address != own) cuda::copy(own, input.address, input.bytes(), stream);
+  }
+}
+
+void copy_out(const Call& call, const Call& bound, Stream stream) {
+  for (std::size_t index = 0; index < call.outputs.size(); ++index) {
+    const Buffer& output = call.outputs[index];
+    const void* const own = bound.outputs[index].address;
+    if (output.address != own) cuda::copy(output.address, own, output.bytes(), stream);
+  }
+}
+
 }  // namespace
 
 void bind_checked(DriverContext& context, const Call& call, void* scratch) {
@@ -40,7 +60,11 @@ void bind_checked(DriverContext& context, const Call& call, void* scratch) {
 }
 
 Context::Context(Driver& driver, std::size_t profile, Use use, Allocator allocate)
-    : use_(use), allocate_(std::move(allocate)), driver_(driver.create_context(profile, use, own_stream_.get())) {
+    : engine_(driver),
+      profile_(profile),
+      use_(use),
+      allocate_(std::move(allocate)),
+      driver_(driver.create_context(profile, use, own_stream_.get())) {
   scratch_ = allocate_(std::max(driver_->scratch_bytes(), kAlignment));
 }
 
@@ -60,7 +84,7 @@ void* Context::place(const Buffer& buffer, std::size_t slot) {
   Block& block = blocks_[slot];
   if (!block.memory || block.bytes < buffer.bytes()) {
     drain();
-    // Doubling keeps addresses, and so the driver's graphs, steady while sizes creep up.
+    // Graphs hold on to the blocks that they were recorded with, and doubling keeps those few.
     const std::size_t bytes = std::max({buffer.bytes(), 2 * block.bytes, kAlignment});
     block = {};
     block = {allocate_(bytes), bytes};
@@ -82,28 +106,12 @@ void Context::bind(const Call& call) {
   bound_ = std::move(placed);
 }
 
-void Context::copy_in(const Call& call, Stream stream) const {
-  for (std::size_t index = 0; index < call.inputs.size(); ++index) {
-    const Buffer& input = call.inputs[index];
-    void* const own = bound_->inputs[index].address;
-    if (input.address != nullptr && input.address != own) cuda::copy(own, input.address, input.bytes(), stream);
-  }
-}
-
-void Context::copy_out(const Call& call, Stream stream) const {
-  for (std::size_t index = 0; index < call.outputs.size(); ++index) {
-    const Buffer& output = call.outputs[index];
-    const void* const own = bound_->outputs[index].address;
-    if (output.address != own) cuda::copy(output.address, own, output.bytes(), stream);
-  }
-}
-
 // TensorRT blocks the host on the default stream, and may capture the stream it gets, so it gets a private
 // one.
-void Context::enqueue_after(Stream stream) {
+void Context::enqueue_after(DriverContext& driver, Stream stream) {
   cuda::record(handover_, stream);
   cuda::wait(own_stream_.get(), handover_);
-  then_always([&] { driver_->enqueue(own_stream_.get()); },
+  then_always([&] { driver.enqueue(own_stream_.get()); },
               [&] {
                 cuda::record(handover_, own_stream_.get());
                 cuda::wait(stream, handover_);
@@ -123,19 +131,48 @@ void Context::in_turn(Stream stream, const Work& work) {
 }
 
 void Context::run(const Call& call, Stream stream) {
+  const auto replay =
+      std::ranges::find_if(replays_, [&](const Replay& each) { return same_shapes(each.bound.inputs, call.inputs); });
+  if (replay != replays_.end()) {
+    return in_turn(stream, [&] {
+      copy_in(call, replay->bound, stream);
+      cuda::launch(replay->graph, stream);
+      copy_out(call, replay->bound, stream);
+    });
+  }
   in_turn(stream, [&] {
     bind(call);
-    copy_in(call, stream);
+    copy_in(call, *bound_, stream);
     if (graph_) {
       cuda::launch(*graph_, stream);
     } else {
-      enqueue_after(stream);
+      enqueue_after(*driver_, stream);
     }
-    copy_out(call, stream);
+    copy_out(call, *bound_, stream);
   });
-  if (use_ == Use::Captured && !std::exchange(capture_tried_, true) && driver_->capturable(own_stream_.get())) {
-    graph_ = cuda::capture(own_stream_.get(), [this] { driver_->enqueue(own_stream_.get()); });
-  }
+  if (use_ == Use::Captured && !std::exchange(capture_tried_, true)) graph_ = capture(*driver_);
+  if (use_ == Use::Staged) count_towards_replay(call, stream);
+}
+
+std::optional<cuda::Handle> Context::capture(DriverContext& driver) {
+  if (!driver.capturable(own_stream_.get())) return std::nullopt;
+  return cuda::capture(own_stream_.get(), [&] { driver.enqueue(own_stream_.get()); });
+}
+
+// TensorRT-RTX can keep graphs for changing shapes itself, but 1.6.1 then crashes when several threads call.
+void Context::count_towards_replay(const Call& call, Stream stream) {
+  if (replays_.size() >= kMostReplays) return;
+  if (calls_by_shapes_.size() >= kMostCounted) calls_by_shapes_.clear();
+  std::vector<Ints> shapes;
+  for (const Buffer& input : call.inputs) shapes.push_back(input.shape);
+  int& calls = calls_by_shapes_[shapes];
+  if (calls == kCallsBeforeReplay || ++calls < kCallsBeforeReplay) return;
+
+  auto driver = engine_.create_context(profile_, Use::Captured, own_stream_.get());
+  bind_checked(*driver, *bound_, scratch_.get());
+  // It must have run once before it is recorded, and have finished before it can go.
+  then_always([&] { in_turn(stream, [&] { enqueue_after(*driver, stream); }); }, [&] { drain(); });
+  if (auto graph = capture(*driver)) replays_.push_back({blocks_, *bound_, std::move(driver), std::move(*graph)});
 }
 
 std::vector<Ints> Context::measure(Call call, Stream stream) {
@@ -155,9 +192,9 @@ void Context::warm_up(const Call& call) {
 
 void Context::record(const Call& call, Stream stream) {
   if (!driver_->capturable(stream)) throw ExecutionError("TensorRT cannot record this engine in a CUDA graph");
-  copy_in(call, stream);
+  copy_in(call, *bound_, stream);
   driver_->enqueue(stream);
-  copy_out(call, stream);
+  copy_out(call, *bound_, stream);
 }
 
 }  // namespace trtcore::runtime

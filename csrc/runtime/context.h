@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "runtime/cuda.h"
@@ -20,13 +21,13 @@ struct Call {
 // Binds the call, and throws if the engine's outputs would not have the shapes that the caller allocated.
 void bind_checked(DriverContext& context, const Call& call, void* scratch);
 
-// A driver's context on a GPU, with the memory and the CUDA graph that go with it. Not thread-safe, and its
-// device must be current.
+// A driver's context on a GPU, with the memory and the CUDA graphs that go with it. Not thread-safe. Its device must
+// be current, and the driver must outlive it.
 class Context {
  public:
   Context(Driver& driver, std::size_t profile, Use use, Allocator allocate);
 
-  // Runs the call in the order of the stream. Once warm, it never blocks the host.
+  // Runs the call in the order of the stream. Once its shapes are familiar, it never blocks the host.
   void run(const Call& call, Stream stream);
   // The shapes of the outputs for inputs of the call's shapes.
   std::vector<Ints> measure(Call call, Stream stream);
@@ -45,15 +46,25 @@ class Context {
     std::size_t bytes = 0;
   };
 
+  // A CUDA graph for one set of input shapes. It would go stale if its context changed shape, so it has its own.
+  struct Replay {
+    std::vector<Block> blocks;
+    Call bound;
+    std::unique_ptr<DriverContext> driver;
+    cuda::Handle graph;
+  };
+
   const cuda::Handle& finished();
   template <class Work>
   void in_turn(Stream stream, const Work& work);
   void bind(const Call& call);
   void* place(const Buffer& buffer, std::size_t slot);
-  void copy_in(const Call& call, Stream stream) const;
-  void copy_out(const Call& call, Stream stream) const;
-  void enqueue_after(Stream stream);
+  void enqueue_after(DriverContext& driver, Stream stream);
+  std::optional<cuda::Handle> capture(DriverContext& driver);
+  void count_towards_replay(const Call& call, Stream stream);
 
+  Driver& engine_;
+  std::size_t profile_;
   Use use_;
   Allocator allocate_;
   cuda::Handle own_stream_ = cuda::create_stream();
@@ -69,6 +80,9 @@ class Context {
   std::optional<Call> bound_;
   std::optional<cuda::Handle> graph_;
   bool capture_tried_ = false;
+  // Of a dynamic engine: the graphs of shapes that recur, and how often others have come.
+  std::vector<Replay> replays_;
+  std::map<std::vector<Ints>, int> calls_by_shapes_;
 };
 
 }  // namespace trtcore::runtime

@@ -43,7 +43,7 @@ class DriverContext {
 enum class Use : std::uint8_t {
   // Enqueued, with addresses that change.
   Direct,
-  // Enqueued, with addresses that stay. The driver may keep CUDA graphs of its own.
+  // Enqueued, with shapes that change. Those that recur get a captured context beside it.
   Staged,
   // Recorded in a CUDA graph, after which its kernels must stay.
   Captured,

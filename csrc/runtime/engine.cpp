@@ -37,8 +37,6 @@ Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, All
       allocate_(std::move(allocate)),
       on_host_(signature_->driver == kReferenceDriver),
       contexts_(signature_->profile_count()) {
-  // A recorded graph goes stale when its context changes shape, so dynamic engines leave graphs to the
-  // driver.
   if (signature_->cuda_graphs) use_ = signature_->symbols.empty() ? Use::Captured : Use::Staged;
   if (std::ranges::none_of(signature_->outputs, &Binding::bound)) return;
   if (on_host_) {

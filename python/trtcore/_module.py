@@ -16,7 +16,7 @@ from trtcore._call import CallForm
 from trtcore._errors import InputError, UnsupportedError, restored, restoring, warn
 from trtcore._files.graphs import Tensors, decode_graph, encode_graph
 from trtcore._options import Placement
-from trtcore._report import Report
+from trtcore._report import LayerTime, Report
 from trtcore._runtime import shutdown
 from trtcore._runtime.profiling import layer_times
 from trtcore._runtime.program import Program, describe_tensors
@@ -163,17 +163,13 @@ class CompiledModule(torch.nn.Module):
         """Times each layer of the engines on the GPU, at their optimal shapes. Gives `report`, now with `times`."""
         if self.report.executor != "tensorrt":
             raise UnsupportedError("times are those of TensorRT on a GPU, and this module uses the reference executor")
-        report = self.report
         with restoring():
-            report.times = [
-                time
-                for index, engine in enumerate(self._engines())
-                for time in layer_times(*engine, index, report.operations)
-            ]
-        return report
+            self.report.times = self._times()
+        return self.report
 
-    def _engines(self) -> list[tuple[torch.Tensor, str]]:
-        return [engine for program in self._programs for engine in program.engines()]
+    def _times(self) -> list[LayerTime]:
+        engines = enumerate(engine for program in self._programs for engine in program.engines())
+        return [time for at, (plan, text) in engines for time in layer_times(plan, text, at, self.report.operations)]
 
     def update_weights(self, state_dict: Mapping[str, torch.Tensor]) -> "CompiledModule":
         """Takes new values for all or some entries of the model's `state_dict`. Other threads may call meanwhile.

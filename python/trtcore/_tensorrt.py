@@ -148,8 +148,6 @@ class TensorRT:
         config.set_execution_context_allocation_strategy(user_managed)
         if kernel_store is not None:
             config.set_runtime_cache(kernel_store)
-        if use == _C.Use.STAGED:
-            config.cuda_graph_strategy = self.api.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         if use == _C.Use.CAPTURED:
             # By default RTX swaps the kernels of a dynamic engine in the background.
             strategies = self.api.DynamicShapesKernelSpecializationStrategy

@@ -225,6 +225,7 @@ def layers(middle):
         ({"precision": torch.bfloat16}, "[up] b = Add (a, large) \n [down] c = Sub (b, large)", {"up", "down"}, 3e-2),
         ({"quantize": "int8_weights"}, "c = Relu (a)", set(), 2e-2),
         ({"quantize": "int8_weights", "precision": torch.float16}, "c = Relu (a)", set(), 2e-2),
+        ({"quantize": "fp8", "precision": torch.float16}, "c = Relu (a)", set(), 8e-2),
         ({"quantize": "fp8", "calibration": [{"x": torch.randn(3, 64)}]}, "c = Relu (a)", set(), 8e-2),
     ],
 )

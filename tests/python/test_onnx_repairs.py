@@ -149,3 +149,41 @@ def test_a_body_may_give_one_value_twice():
     scan = f"y, z = Scan <num_scan_inputs = 1, body = {body}> (start, x)"
     model = model_of(f"(float[2] start, float[3, 2] x) => (float[2] y, float[3, 2] z) {{ {scan} }}")
     agree(model, torch.randn(2), torch.randn(3, 2))
+
+
+@pytest.mark.parametrize("dtype", ["float", "int64", "bool"])
+def test_triangles(dtype):
+    model = model_of(
+        f"""({dtype}[2, n, 5] x, int64 k) => ({dtype}[2, n, 5] a, {dtype}[2, n, 5] b, {dtype}[2, n, 5] c) {{
+            a = Trilu (x)
+            b = Trilu (x, k)
+            c = Trilu <upper = 0> (x, k)
+        }}"""
+    )
+    fast = trtcore.compile(model, dims={"n": (1, 4, 9)}, fallback=False)
+    for rows, diagonal in [(4, 1), (9, -2), (1, 7)]:
+        same(fast, model, torch.randint(9, (2, rows, 5)).to(getattr(torch, dtype)), torch.tensor(diagonal))
+
+
+def test_grouped_convolutions_that_differ_only_in_their_windows():
+    text = """(float[n, 8, h, w] x) => (float[n, 8, h, w] y) {
+        a = Conv (x, widen)
+        b = Conv <group = 96, pads = [1, 1, 1, 1]> (a, three, bias)
+        c = Conv (b, narrow)
+        d = Tanh (c)
+        e = Conv (d, widen)
+        [second] f = Conv <group = 96, auto_pad = "SAME_UPPER"> (e, five, bias)
+        y = Conv (f, narrow)
+    }"""
+    shapes = {
+        "widen": (96, 8, 1, 1),
+        "narrow": (8, 96, 1, 1),
+        "three": (96, 1, 3, 3),
+        "five": (96, 1, 5, 5),
+        "bias": (96,),
+    }
+    model = model_of(text, **{name: torch.randn(shape).numpy() / 4 for name, shape in shapes.items()})
+    fast = trtcore.compile(model, dims={"n": (1, 2, 4), "h": (4, 6, 10), "w": (4, 6, 10)}, fallback=False)
+    assert [each.node for each in fast.report.repairs] == ["second"]
+    for shape in [(2, 8, 6, 6), (1, 8, 4, 4), (3, 8, 5, 7)]:
+        same(fast, model, torch.randn(shape))

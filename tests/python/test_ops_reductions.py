@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import randint, randn, tensor
 
 from op_support import FLOATS, agree_on_each
-from support import INF, NAN, agree, agree_over, ranged
+from support import INF, NAN, agree, agree_over, assert_close, compile_unchecked, on_device, ranged
 
 ORDER = [
     lambda x: (x.amax(1), x.amin((0, 1)), x.max(), x.min()),
@@ -153,6 +153,23 @@ def test_convolutions(dtype):
         lambda x, w, b: F.conv_transpose3d(x[:, :, None], w[:, :, None], b[:2], 2),
     ]
     agree_on_each(cases, *(randint(-3, 4, shape).to(dtype) for shape in [(2, 4, 6, 7), (4, 2, 3, 3), (4,)]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_convolutions_of_an_image(dtype):
+    """Constant kernels over few channels have forms of their own."""
+    layers = torch.nn.ModuleList(
+        torch.nn.Conv2d(3, 8, *settings)
+        for settings in [(7, 2, 3), ((2, 6), (1, 3), (1, 0), (3, 2)), ((1, 10), 1, 4), (4, 4), ((3, 8), (3, 8))]
+    )
+    for each in layers.parameters():
+        each.data = randint(-2, 3, each.shape).to(dtype)
+    x = randint(-2, 3, (2, 3, 19, 21)).to(dtype)
+    x[1, 2, 9, 7], x[1, 0, 18, 20] = torch.nan, torch.nan
+    layers.forward = lambda x: [layer(x) for layer in layers]
+    got = compile_unchecked(layers, x)(on_device(x))
+    # In bfloat16, PyTorch's CPU kernels spread a NaN beyond its windows.
+    assert_close(got, [each.to(dtype) for each in layers.float()(x.float())])
 
 
 def test_pooling_along_one_axis_beside_a_product():

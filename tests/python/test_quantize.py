@@ -72,11 +72,12 @@ def test_with_each_precision_and_a_range(precision, quantize, bound, tmp_path):
     assert torch.equal(trtcore.load(tmp_path / "m.trtcore")(on_device(ids)), fast(on_device(ids)))
 
 
-def test_a_half_model():
+@pytest.mark.parametrize(("quantize", "bound"), [("int8_weights", 0.02), ("fp8", 0.06)])
+def test_a_half_model(quantize, bound):
     model, x = convolutional().half(), torch.randn(1, 3, 9, 9).half()
-    fast = trtcore.compile(model, x, quantize="int8_weights")
+    fast = trtcore.compile(model, x, quantize=quantize)
     assert quantized(fast.report) == ["2"]
-    assert relative_error(fast(on_device(x)), model(x)) < 0.02
+    assert relative_error(fast(on_device(x)), model(x)) < bound
 
 
 def test_fp8_takes_its_scales_from_calibration():

@@ -36,6 +36,24 @@ def test_the_sum_of_two_convolutions_is_right_in_every_call():
     assert max(relative_error(fast(x.to(DEVICE)), expected) for _ in range(20)) < 2e-3
 
 
+def lookalikes():
+    windows = [(3, 1, 1), (5, 1, 2), (3, 1, 2, 2), (3, 1, 1), (5, 1, 2), (3, 2, 1), (5, 2, 2)]
+    blocks = [
+        (nn.Conv2d(8, 96, 1), nn.SiLU(), nn.Conv2d(96, 96, *each, groups=96), nn.Conv2d(96, 8, 1)) for each in windows
+    ]
+    return nn.Sequential(*(layer for block in blocks for layer in block))
+
+
+def test_grouped_convolutions_that_differ_only_in_their_windows():
+    calls = [(randn(shape),) for shape in [(2, 8, 6, 6), (1, 8, 4, 4), (3, 8, 5, 7)]]
+    agree_over(lookalikes(), ranged((1, 8, 4, 4), (2, 8, 6, 6), (4, 8, 10, 10)), calls)
+
+
+@pytest.mark.parametrize("after", [torch.Tensor.half, lambda y: y.relu().bfloat16()])
+def test_a_deconvolution_whose_result_is_narrowed(after):
+    agree(lambda x, w: after(F.conv_transpose3d(x, w, stride=2)), randn(2, 4, 3, 6, 7), randn(4, 2, 2, 3, 3))
+
+
 @pytest.mark.parametrize("cuda_graphs", [True, False])
 def test_an_input_that_only_gives_a_size(cuda_graphs):
     calls = [(randn(rows), randn(4)) for rows in (3, 3, 3, 4, 9, 1, 3, 5)]

@@ -35,6 +35,8 @@ def evident_refusal(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
             return reason
         if each.op_type in _SIZED_BY_DATA:
             return FROM_DATA
+        if each.op_type == "RoiAlign":
+            return "it needs a plugin, and TensorRT-RTX 1.6.1 aborts over that where there is a GPU"
         if later := later_attributes(each, opsets):
             return f"TensorRT's parser does not know its attribute '{later[0]}'"
         for value in (*each.inputs, *results(each)):

@@ -16,7 +16,7 @@ from trtcore._input import Input
 from trtcore._options import Options, Placement
 from trtcore._partial.state import storage_of
 from trtcore._progress import Step, log
-from trtcore._report import Fallback, Report
+from trtcore._report import Fallback, LayerTime, Report
 from trtcore._runtime.program import preserving_random_state
 from trtcore._structure import Structure, describe, match, rebuild
 
@@ -38,6 +38,10 @@ def trial_run(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _within(path: str, module: str) -> str:
+    return ".".join(filter(None, (path, module)))
+
+
 @dataclasses.dataclass
 class Job:
     """What the parts of one model share. With `explaining`, nothing is built."""
@@ -47,8 +51,8 @@ class Job:
     report: Report
     step: Step = log.info
     explaining: bool = False
-    # The plan and the signature of each engine of the report.
-    engines: list[tuple[torch.Tensor, str]] = dataclasses.field(default_factory=list)
+    # Each compiled part, with its path, in the report's order.
+    parts: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.report.precision = self.options.precision_name
@@ -62,13 +66,22 @@ class Job:
         """Adds the report of the submodule at `path`."""
 
         def placed(entries: Sequence[Any]) -> list[Any]:
-            return [dataclasses.replace(each, module=".".join(filter(None, (path, each.module)))) for each in entries]
+            return [dataclasses.replace(each, module=_within(path, each.module)) for each in entries]
 
         report, first = self.report, len(self.report.engines)
         report.engines += placed(part.engines)
         report.operations += [dataclasses.replace(each, engine=first + each.engine) for each in placed(part.operations)]
         report.fallbacks = list(dict.fromkeys(report.fallbacks + placed(part.fallbacks)))
         report.pins = list(dict.fromkeys(report.pins + placed(part.pins)))
+
+    def times(self) -> list[LayerTime]:
+        times, first = [], 0
+        for fast, path in self.parts:
+            for each in fast.profile().times:
+                modules = [_within(path, module) for module in each.modules or [""]]
+                times.append(dataclasses.replace(each, engine=first + each.engine, modules=modules))
+            first += len(fast.report.engines)
+        return times
 
     def leave_in_python(self, name: str, path: str, reason: str | Exception) -> None:
         fallback = Fallback(name, _summary(reason), path, _source(reason))
@@ -236,7 +249,7 @@ class Adaptive:
             raise UnsupportedError(f"nothing in it converts{''.join(f': {each}' for each in report.fallbacks[:1])}")
         if fast is not None:
             self._compiled.append((fast, behaviour))
-            job.engines += fast._engines()
+            job.parts.append((fast, self._path))
         job.include(report, self._path)
 
     def _probe(self, sample: Sample) -> _Behaviour:

@@ -17,7 +17,7 @@ from trtcore._partial.dynamo import Graph
 from trtcore._partial.state import private_copy
 from trtcore._partial.submodules import ModuleTree
 from trtcore._progress import Step, log
-from trtcore._report import Report
+from trtcore._report import LayerTime, Report
 from trtcore._runtime.signature import Signature
 
 
@@ -64,8 +64,8 @@ class PartialModule(CompiledModule):
             self._run.warm_up()
         return self
 
-    def _engines(self) -> list[tuple[torch.Tensor, str]]:
-        return self._job.engines
+    def _times(self) -> list[LayerTime]:
+        return self._job.times()
 
     def _shipped_programs(self, participle: str) -> NoReturn:
         raise UnsupportedError(

@@ -95,6 +95,23 @@ TEST_P(Streams, SixteenThreadsGetTheirOwnResultsThoughSomeCallsFail) {
   for (int thread = 0; thread < std::ssize(threads); ++thread) threads.at(thread) = std::jthread(work, thread);
 }
 
+TEST_P(Streams, ShapesThatRecurAreReplayedWithoutTheDriver) {
+  const auto engine = load();
+  const std::array streams{cuda::create_stream(), cuda::create_stream()};
+  std::list<Job> jobs;
+  // Each length recurs before the next, larger one makes the buffers move.
+  for (int call = 0; call < 50; ++call) {
+    jobs.emplace_back(length(call / 10), call).run(*engine, streams.at(call % 2).get());
+  }
+  enqueue_fails() = std::get<1>(GetParam());
+  for (int call = 50; call < 100; ++call) {
+    EXPECT_NO_THROW(jobs.emplace_back(length(call % 5), call).run(*engine, streams.at(call % 2).get()));
+  }
+  enqueue_fails() = false;
+  cuda::synchronize_device();
+  EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
+}
+
 TEST_P(Streams, AFailedCallCannotSpoilTheNextOnAnotherStream) {
   for (int round = 0; round < 200; ++round) {
     Job failing(kLongest, 1);

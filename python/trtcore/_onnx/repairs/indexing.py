@@ -19,6 +19,20 @@ _OPERATORS = {
 _FROM_THE_END = "negative indices are counted from the end"
 
 
+@rule("TensorScatter", change="written as a selection, since TensorRT's own layer works only in place")
+def cache_update(site: Site) -> Replacement:
+    cache, update, starts = site[0], site[1], site.optional(2)
+    axis = site.attribute("axis", -2) % cache.rank
+    places = site.iota(cache.size(axis), axis, cache.rank)
+    if starts is not None:
+        places = places - site.Reshape(starts, [-1] + [1] * (cache.rank - 1))
+    if site.attribute("mode") == "circular":
+        places = places.remainder(site.scalar(cache.size(axis)))
+    length = site.scalar(update.size(axis))
+    sources = site.Expand(site.Max(site.Min(places, length - 1), 0), cache.shape)
+    return site.Where(site.And(places > -1, places < length), site.GatherElements(update, sources, axis=axis), cache)
+
+
 @rule("ScatterElements", "ScatterND", change="the updates of each place are combined first")
 def scatter_with_reduction(site: Site) -> Replacement:
     if (reduction := site.attribute("reduction", "none")) == "none":

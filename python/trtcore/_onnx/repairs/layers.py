@@ -62,3 +62,22 @@ def dilated_deconvolution(site: Site) -> Replacement:
         is_tap = site.Reshape(taps.remainder(dilation).equals(0), [-1] + [1] * (site[1].rank - axis - 1))
         kernel = site.Where(is_tap, site.Gather(kernel, taps / dilation, axis=axis), 0)
     return site.again(site[0], kernel, site.optional(2), dilations=None, kernel_shape=None)
+
+
+@rule("GRU", change="it runs forwards over the reversed sequence, whose kernels compile much sooner")
+def reversed_recurrence(site: Site) -> Replacement:
+    backwards = {"reverse": [True], "bidirectional": [False, True]}.get(site.attribute("direction"))
+    if not backwards or site.optional(4) is not None or site.attribute("layout") or site.attribute("activations"):
+        return None
+
+    def ordered(x: Expr, is_backwards: bool) -> Expr:
+        return site.Slice(x, [-1], [-(2**62)], [0], [-1]) if is_backwards else x
+
+    attributes, histories, states = {**site.node.attributes, "direction": "forward"}, [], []
+    for index, is_backwards in enumerate(backwards):
+        own = [each and site.Slice(each, [index], [index + 1], [0]) for each in site.inputs[1:]]
+        history, last = site.several("GRU", [ordered(site[0], is_backwards), *own], 2, **attributes)
+        history.value.dtype = last.value.dtype = site[0].dtype
+        histories.append(ordered(history, is_backwards))
+        states.append(last)
+    return site.Concat(*histories, axis=1), site.Concat(*states, axis=0)

@@ -1,5 +1,8 @@
 """The forms that TensorRT builds and then computes wrongly. csrc/network/workarounds.h describes each."""
 
+from typing import Any, cast
+
+import numpy as np
 import onnx_ir as ir
 
 from trtcore._onnx.graphs import T
@@ -9,7 +12,7 @@ from trtcore._onnx.repairs.writing import Expr, Writer
 _AVOIDED = "a form that TensorRT computes wrongly is avoided"
 _FUSED_AFTER_CONVOLUTION = {"Add", "BatchNormalization", "Div", "Mul", "Reshape", "Sub"}
 _FUSED_AFTER_CONVOLUTION |= {"Clip", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"}
-_SPARE_COLUMNS = 8
+_SPARE = 8
 _MOST_RANK = 8
 
 
@@ -48,8 +51,71 @@ def product_of_squares(site: Site) -> Replacement:
     sides = {str(side) for side in (*a.value.shape[-2:], *b.value.shape[-2:])}
     if len(sides) > 1 or sides == {"1"}:
         return None
-    wide = site.MatMul(a, site.Pad(b, [0] * (2 * b.rank - 1) + [_SPARE_COLUMNS]))
+    wide = site.MatMul(a, site.Pad(b, [0] * (2 * b.rank - 1) + [_SPARE]))
     return site.Slice(wide, [0], [b.size(-1)], [-1])
+
+
+@rule("Conv", change=_AVOIDED, once=False)
+def lookalike_convolution(site: Site) -> Replacement:
+    node, groups = site.node, site.attribute("group", 1)
+    if groups == 1 or (shape := site[0].value.shape) is None or shape.is_static() or node.graph is None:
+        return None
+    family, window = _family_and_window(node)
+    others = (_family_and_window(each) for each in node.graph if each.op_type == "Conv")
+    if next(its for kin, its in others if kin == family) == window:
+        return None
+
+    def extended(x: Expr | None, axis: int, extra: int) -> Expr | None:
+        if x is None or x.array is None:
+            return x and site.Pad(x, [0, extra], None, [axis])
+        return site.constant(np.pad(x.array, [(0, extra * (at == axis)) for at in range(x.rank)]), x.dtype)
+
+    filters, depth = cast(list[int], site[1].known_shape[:2])
+    weights = [extended(each, 0, _SPARE * filters // groups) for each in site.inputs[1:]]
+    wide = site.again(extended(site[0], 1, _SPARE * depth), *weights, group=groups + _SPARE)
+    return site.Slice(wide, [0], [filters], [1])
+
+
+def _family_and_window(node: ir.Node) -> tuple[Any, list[Any]]:
+    kernel = list((node.inputs[1] and node.inputs[1].shape) or ())
+    strides = list(node.attributes.get_ints("strides") or [1] * len(kernel[2:]))
+    return (node.attributes.get_int("group"), kernel[:2], strides), kernel[2:]
+
+
+@rule("Trilu", change=_AVOIDED)
+def upper_triangle(site: Site) -> Replacement:
+    """The parser's form gives wrong elements."""
+    if not site.attribute("upper", 1):
+        return None
+    x, diagonal = site[0], site.optional(1)
+    first_columns = site.iota(x.size(-2), 0, 2) + (0 if diagonal is None else diagonal)
+    below = site.iota(x.size(-1), 1, 2) < first_columns
+    return site.And(~below, x) if x.dtype == T.BOOL else site.Where(below, 0, x)
+
+
+@rule("Pad", change=_AVOIDED)
+def wrapped_after_cropping(site: Site) -> Replacement:
+    """The parser wraps around what negative padding should have removed."""
+    pads = site[1].array
+    if site.attribute("mode") != "wrap" or pads is None or (pads >= 0).all():
+        return None
+    cropped = site.Pad(site[0], np.minimum(pads, 0).tolist(), None, site.optional(3))
+    return site.again(cropped, np.maximum(pads, 0).tolist(), None, site.optional(3))
+
+
+@rule("GlobalLpPool", change=_AVOIDED)
+def global_norm(site: Site) -> Replacement:
+    """The parser leaves out the absolute value."""
+    return site.again(site.Abs(site[0]))
+
+
+@rule("Div", change="its constant is hidden, since a reciprocal would move ties between the steps of this scale")
+def scale_of_steps(site: Site) -> Replacement:
+    x, result = site[0], site.node.outputs[0]
+    is_scale = any(use.idx == 1 and use.node.op_type in ("Div", "QuantizeLinear") for use in result.uses())
+    if not is_scale or not x.is_float or site[1].array is None or result.shape is None or len(result.shape) > 0:
+        return None
+    return x / site.Where(site.IsNaN(x), x, site[1])
 
 
 @rule("Gelu", change=_AVOIDED)
