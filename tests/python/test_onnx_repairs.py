@@ -187,3 +187,24 @@ def test_grouped_convolutions_that_differ_only_in_their_windows():
     assert [each.node for each in fast.report.repairs] == ["second"]
     for shape in [(2, 8, 6, 6), (1, 8, 4, 4), (3, 8, 5, 7)]:
         same(fast, model, torch.randn(shape))
+
+
+@pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_a_tiny_recurrence_does_not_hang_the_builder(op, gates):
+    text = f"""(float[20, 1, 2] x, float[2, 1, 5] first) => (float[20, 2, 1, 5] y, float[2, 1, 5] last) {{
+        y, last = {op} <direction = "bidirectional", hidden_size = 5> (x, w, r, , , first)
+    }}"""
+    model = model_of(text, w=torch.randn(2, 5 * gates, 2).numpy(), r=torch.randn(2, 5 * gates, 5).numpy() / 3)
+    agree(model, torch.randn(20, 1, 2), torch.randn(2, 1, 5))
+
+
+def test_wrapping_after_a_crop_and_a_norm_of_negative_numbers():
+    text = """(float[4] x, float[2, 3, 4] z) => (float[5] y, float[2, 3, 1] norm) {
+        y = Pad <mode = "wrap"> (x, pads)
+        norm = GlobalLpPool <p = 3> (z)
+    }"""
+    z = torch.randn(2, 3, 4)
+    fast = trtcore.compile(model_of(text, opset=19, pads=[-1, 2]), verify=False)
+    got = fast(*on_device((torch.arange(4.0), z)))
+    assert got["y"].tolist() == [1, 2, 3, 1, 2]
+    torch.testing.assert_close(got["norm"].cpu(), z.norm(3, dim=2, keepdim=True))

@@ -48,6 +48,8 @@ def test_later_updates_refit(spec, caplog, tmp_path):
     fast = trtcore.compile(make(), spec)
     for refits in range(3):
         same(fast.update_weights((model := make()).state_dict()), model)
+        if "CUDA error 222" in caplog.text:
+            pytest.skip("the GPU's driver is too old for the kernels with which this TensorRT refits")
         assert caplog.text.count("Refitted") == refits, caplog.text
     trtcore.save(fast, tmp_path / "refitted.trtcore")
     same(trtcore.load(tmp_path / "refitted.trtcore"), model)

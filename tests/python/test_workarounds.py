@@ -49,6 +49,22 @@ def test_grouped_convolutions_that_differ_only_in_their_windows():
     agree_over(lookalikes(), ranged((1, 8, 4, 4), (2, 8, 6, 6), (4, 8, 10, 10)), calls)
 
 
+class Gated(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gate, self.value = nn.Linear(64, width, bias=False), nn.Linear(64, width, bias=False)
+
+    def forward(self, x):
+        y = F.silu(self.gate(x)) * self.value(x)
+        return y[..., :64] + y[..., -64:]
+
+
+def test_products_that_share_their_rows_are_right_for_every_number_of_them():
+    spec = ranged((1, 2, 64), (2, 8, 64), (4, 40, 64), dtype=torch.float16)
+    calls = [(randn(1, rows, 64).half(),) for rows in range(2, 17)]
+    agree_over(nn.Sequential(Gated(64), Gated(96)).half(), spec, calls)
+
+
 @pytest.mark.parametrize("after", [torch.Tensor.half, lambda y: y.relu().bfloat16()])
 def test_a_deconvolution_whose_result_is_narrowed(after):
     agree(lambda x, w: after(F.conv_transpose3d(x, w, stride=2)), randn(2, 4, 3, 6, 7), randn(4, 2, 2, 3, 3))

@@ -4,6 +4,8 @@ from trtcore._onnx.graphs import T
 from trtcore._onnx.repairs.rules import Replacement, Site, rule
 from trtcore._onnx.repairs.writing import Expr
 
+_FEWEST_FOR_PRODUCT = 8
+
 
 def _standardized(site: Site, x: Expr, axes: list[int]) -> tuple[Expr, Expr, Expr]:
     """With the mean and the inverse of the deviation."""
@@ -64,20 +66,18 @@ def dilated_deconvolution(site: Site) -> Replacement:
     return site.again(site[0], kernel, site.optional(2), dilations=None, kernel_shape=None)
 
 
-@rule("GRU", change="it runs forwards over the reversed sequence, whose kernels compile much sooner")
-def reversed_recurrence(site: Site) -> Replacement:
-    backwards = {"reverse": [True], "bidirectional": [False, True]}.get(site.attribute("direction"))
-    if not backwards or site.optional(4) is not None or site.attribute("layout") or site.attribute("activations"):
+@rule("RNN", "GRU", "LSTM", change="its batch of one is doubled, so that it builds in reasonable time")
+def tiny_recurrence(site: Site) -> Replacement:
+    """TensorRT-RTX 1.6.1 fuses all steps of so small a state into one expression, which grows exponentially."""
+    hidden = site.attribute("hidden_size")
+    if not hidden or hidden >= _FEWEST_FOR_PRODUCT or site[0].value.shape is None or site[0].known_shape[1] != 1:
         return None
-
-    def ordered(x: Expr, is_backwards: bool) -> Expr:
-        return site.Slice(x, [-1], [-(2**62)], [0], [-1]) if is_backwards else x
-
-    attributes, histories, states = {**site.node.attributes, "direction": "forward"}, [], []
-    for index, is_backwards in enumerate(backwards):
-        own = [each and site.Slice(each, [index], [index + 1], [0]) for each in site.inputs[1:]]
-        history, last = site.several("GRU", [ordered(site[0], is_backwards), *own], 2, **attributes)
-        history.value.dtype = last.value.dtype = site[0].dtype
-        histories.append(ordered(history, is_backwards))
-        states.append(last)
-    return site.Concat(*histories, axis=1), site.Concat(*states, axis=0)
+    # The sequence, its lengths and the two initial states.
+    batch_axes = {0: 1, 4: 0, 5: 1, 6: 1}
+    inputs = [
+        site.Concat(x, x, axis=batch_axes[at]) if x and at in batch_axes else x for at, x in enumerate(site.inputs)
+    ]
+    outputs = site.several(site.node.op_type, inputs, len(site.node.outputs), **site.node.attributes)
+    for each in outputs:
+        each.value.dtype = site[0].dtype
+    return [site.Slice(each, [0], [1], [-2]) for each in outputs]

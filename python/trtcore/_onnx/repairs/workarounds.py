@@ -109,15 +109,6 @@ def global_norm(site: Site) -> Replacement:
     return site.again(site.Abs(site[0]))
 
 
-@rule("Div", change="its constant is hidden, since a reciprocal would move ties between the steps of this scale")
-def scale_of_steps(site: Site) -> Replacement:
-    x, result = site[0], site.node.outputs[0]
-    is_scale = any(use.idx == 1 and use.node.op_type in ("Div", "QuantizeLinear") for use in result.uses())
-    if not is_scale or not x.is_float or site[1].array is None or result.shape is None or len(result.shape) > 0:
-        return None
-    return x / site.Where(site.IsNaN(x), x, site[1])
-
-
 @rule("Gelu", change=_AVOIDED)
 def half_gelu(site: Site) -> Replacement:
     return site.again(site[0].widened()).cast(T.FLOAT16) if site[0].dtype == T.FLOAT16 else None
