@@ -111,8 +111,8 @@ class _Generator:
     def report(self) -> Any:
         return self._fast.report
 
-    def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
-        self._fast.update_weights(state_dict)
+    def update_weights(self, state_dict: Mapping[str, Tensor], *, refit: bool = False) -> None:
+        self._fast.update_weights(state_dict, refit=refit)
 
     def generate(self, *args: Any, **keywords: Any) -> Any:
         for name in ("cache", "past_key_values", "cache_implementation", "assistant_model", "prompt_lookup_num_tokens"):

@@ -171,10 +171,11 @@ class CompiledModule(torch.nn.Module):
         engines = enumerate(engine for program in self._programs for engine in program.engines())
         return [time for at, (plan, text) in engines for time in layer_times(plan, text, at, self.report.operations)]
 
-    def update_weights(self, state_dict: Mapping[str, torch.Tensor]) -> "CompiledModule":
+    def update_weights(self, state_dict: Mapping[str, torch.Tensor], *, refit: bool = False) -> "CompiledModule":
         """Takes new values for all or some entries of the model's `state_dict`. Other threads may call meanwhile.
 
-        After an error the module is as it was. docs/weights.md has the rules.
+        `refit` makes this update slower and later ones faster. After an error the module is as it was.
+        docs/weights.md has the rules.
         """
         if self._recipe is None:
             raise UnsupportedError(
@@ -182,7 +183,7 @@ class CompiledModule(torch.nn.Module):
                 "loaded, unpickled, compiled in parts or made from ONNX. Compile the model with its new weights."
             )
         with _changing, restoring(), torch.inference_mode(False), torch.no_grad():
-            self._take_over(*self._recipe.updated(state_dict, self._programs))
+            self._take_over(*self._recipe.updated(state_dict, self._programs, refit))
         return self
 
     def generate(self, *args: Any, **kwargs: Any) -> NoReturn:

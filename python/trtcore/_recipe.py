@@ -14,6 +14,7 @@ from trtcore._accuracy import Bounds
 from trtcore._build.assembly import Assembly, EnginePart, engine_part
 from trtcore._build.maker import Maker
 from trtcore._build.plan import Plan
+from trtcore._build.refit import Update
 from trtcore._call import CallForm
 from trtcore._capture.coverage import Variant, variant_at
 from trtcore._capture.export import CaptureError, capture
@@ -211,10 +212,10 @@ class Recipe:
         return dataclasses.replace(self, space=space, weights=Weights.of(model)).moved(_CPU)
 
     def updated(
-        self, state_dict: Mapping[str, torch.Tensor], earlier: Sequence[Program]
+        self, state_dict: Mapping[str, torch.Tensor], earlier: Sequence[Program], refit: bool
     ) -> tuple[CompiledModule, "Recipe"]:
-        plans = [Plan.unpack(plan) for program in earlier for plan, _ in program.engines()]
-        recipe = dataclasses.replace(self.moved(self.device), kept=frozenset(), maker=self.maker.replacing(plans))
+        update = Update([Plan.unpack(plan) for program in earlier for plan, _ in program.engines()], refit)
+        recipe = dataclasses.replace(self.moved(self.device), kept=frozenset(), maker=self.maker.updating(update))
         read = [value for each in recipe.variants for node, (_, value) in each.capture.held.items() if node.users]
         recipe.weights.assign(state_dict, None if self.subject else read)
         if self.subject is not None:

@@ -1,5 +1,7 @@
 import copy
 import os
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ from shipping import Whole, finish, start_python
 from support import DEVICE, assert_close, compile_unchecked, on_device
 from trtcore import _tensorrt
 from trtcore._build import plan
+from trtcore._build.plan import Plan
 from trtcore._files.cache import Cache
+from trtcore._runtime.kernels import Kernels
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 
@@ -120,3 +124,25 @@ def test_compiled_kernels_are_kept(tmp_path, caplog):
     with caplog.at_level("INFO", "trtcore"):
         assert_close(compile_unchecked(model, x, cache=tmp_path, cast_inputs=True)(x), model(x))
     assert f"Found {entry.name}" in caplog.text
+
+
+def test_kernels_are_shared_by_weights_of_one_network_and_kept_for_a_plain_engine(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+
+    def kernels_of(plan, cache=False):
+        store = mock.Mock(**{"serialize.return_value": memoryview(b"compiled")})
+        tensorrt = types.SimpleNamespace(name="a release", create_kernel_store=lambda engine: (store, None))
+        return Kernels(tensorrt, None, plan, DEVICE, Cache.of(cache))
+
+    first, second, other = (
+        Plan.unpack(compile_unchecked(torch.nn.Linear(4, width), torch.ones(4))._programs[0].engines()[0][0])
+        for width in (4, 4, 5)
+    )
+    (loaded := kernels_of(first)).keep()
+    kernels_of(second).store.deserialize.assert_called_once_with(b"compiled")
+    kernels_of(other).store.deserialize.assert_not_called()
+    del loaded
+
+    plain = Plan.of(b'{"builder": "a release"}', b"engine", b"", b"")
+    kernels_of(plain, tmp_path).keep()
+    kernels_of(plain, tmp_path).store.deserialize.assert_called_once_with(b"compiled")

@@ -225,7 +225,8 @@ def test_a_call_is_ordered_on_the_callers_stream_and_does_not_block(spec, cuda_g
     fast, x = compile_unchecked(torch.exp, spec, cuda_graphs=cuda_graphs), torch.zeros(4, 9, device=DEVICE)
     for stream in (torch.cuda.Stream(), torch.cuda.default_stream()):
         with torch.cuda.stream(stream):
-            for _ in range(3):
+            # A dynamic engine records its graph, which blocks once, at the eighth call of a shape.
+            for _ in range(10):
                 fast(x.add_(0.1))
                 torch.cuda.synchronize()
             torch.cuda._sleep(1_000_000_000)

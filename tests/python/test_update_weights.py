@@ -38,7 +38,7 @@ def same(fast, model, x=X):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", [X, ranged((1, 4, 6), (2, 4, 6), (5, 4, 6))], ids=["static", "dynamic"])
-def test_later_updates_refit(spec, caplog, tmp_path):
+def test_later_updates_refit(spec, caplog, recwarn, tmp_path):
     def make():
         model = nn.TransformerEncoderLayer(6, 2, 16, batch_first=True).eval()
         nn.init.normal_(model.norm1.weight)
@@ -47,8 +47,8 @@ def test_later_updates_refit(spec, caplog, tmp_path):
     caplog.set_level("INFO", "trtcore")
     fast = trtcore.compile(make(), spec)
     for refits in range(3):
-        same(fast.update_weights((model := make()).state_dict()), model)
-        if "CUDA error 222" in caplog.text:
+        same(fast.update_weights((model := make()).state_dict(), refit=refits == 0), model)
+        if any("CUDA error 222" in str(each.message) for each in recwarn):
             pytest.skip("the GPU's driver is too old for the kernels with which this TensorRT refits")
         assert caplog.text.count("Refitted") == refits, caplog.text
     trtcore.save(fast, tmp_path / "refitted.trtcore")
@@ -202,3 +202,8 @@ def test_the_module_does_not_keep_the_model_alive():
     gc.collect()
     assert memory() is None
     assert fast(on_device(X)).shape == (2, 8, 6)
+
+
+def test_where_tensorrt_cannot_refit_the_engine_is_built_again():
+    fast, model = trtcore.compile(Model(), X, executor="reference"), Model()
+    same(fast.update_weights(model.state_dict(), refit=True), model)

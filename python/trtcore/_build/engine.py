@@ -13,7 +13,7 @@ import torch
 
 from trtcore._build.interruption import interruptible
 from trtcore._build.layers import Replay, layer_name
-from trtcore._errors import BuildError
+from trtcore._errors import BuildError, warn
 from trtcore._network import Layer, Network, OnnxNetwork, Port
 from trtcore._progress import log
 from trtcore._tensorrt import TensorRT
@@ -72,7 +72,7 @@ def try_refittable(tensorrt: TensorRT, network: Network, settings: BuildSettings
         try:
             return _attempt(tensorrt, network, RefittableSettings(**dataclasses.asdict(settings)))
         except _Refused as refusal:
-            log.info("The engine cannot be made refittable: %s", refusal)
+            warn(f"the engine cannot be made refittable here, so it is built in the ordinary way: {refusal}")
             return None
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from trtcore import _tensorrt
 from trtcore._build.engine import BuildSettings
 from trtcore._build.plan import Plan, make_plan
-from trtcore._build.refit import successor
+from trtcore._build.refit import Update
 from trtcore._dtypes import dtype_name
 from trtcore._errors import UnsupportedError, warn
 from trtcore._files.cache import Cache
@@ -32,7 +31,7 @@ class Maker:
             options.workspace_bytes,
         )
         self.cache = Cache.of(options.cache)
-        self._earlier: Sequence[Plan] = ()
+        self._update: Update | None = None
         self._require_types(options)
         self._precision = options.precision_name
         self._quantize = options.quantize
@@ -62,10 +61,9 @@ class Maker:
         maker.cache = Cache.of(False)
         return maker
 
-    def replacing(self, earlier: Sequence[Plan]) -> "Maker":
-        """For new weights of these plans."""
+    def updating(self, update: Update) -> "Maker":
         maker = self.uncached()
-        maker._earlier = earlier
+        maker._update = update
         return maker
 
     def on_reference_executor(self) -> "Maker":
@@ -77,8 +75,11 @@ class Maker:
         return Report(self.placement.executor, self.tensorrt.name, precision=self._precision, quantize=self._quantize)
 
     def plan(self, network: Network | OnnxNetwork) -> Plan:
-        if self._earlier and self.placement.executor == "tensorrt" and isinstance(network, Network) and network.outputs:
-            return successor(self.tensorrt, network, self.settings, self.placement.device, self._earlier)
+        refits = self._update if self.placement.executor == "tensorrt" else None
+        if refits and isinstance(network, Network) and network.outputs:
+            plan = refits.plan(self.tensorrt, network, self.settings, self.placement.device)
+            if plan is not None:
+                return plan
         return make_plan(self.tensorrt, network, self.settings, self.placement.device, self.cache)
 
 

@@ -1,5 +1,6 @@
-"""Makes the plan for a network's new weights: by a refit of its old engine where TensorRT can, else by a build."""
+"""Makes the plan for a network's new weights: by a refit of its old engine, where TensorRT can."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,28 +8,33 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from trtcore._build.engine import BuildSettings, build_engine, try_refittable
+from trtcore._build.engine import BuildSettings, try_refittable
 from trtcore._build.plan import Plan, describe_build
 from trtcore._network import Network
 from trtcore._progress import log
 from trtcore._tensorrt import TensorRT
 
 
-def successor(
-    tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device, earlier: Sequence[Plan]
-) -> Plan:
-    """A compile does not pay for refittable engines, so the first update builds them. It needs a GPU."""
-    description, weights = network.serialize()
-    old = next((each for each in earlier if memoryview(each.network) == description), None)
-    # None if it has not been tried.
-    refittable = old and old.facts.get("refittable")
-    engine = None
-    if old and refittable:
-        engine = _refitted(tensorrt, old, network, device)
-    if engine is None and refittable is not False:
-        engine = try_refittable(tensorrt, network, settings, device)
-    about = describe_build(tensorrt, settings, device, refittable=engine is not None)
-    return Plan.of(about, build_engine(tensorrt, network, settings, device) if engine is None else engine, description, weights)
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """The plans that are replaced. With `refit`, engines that are not yet refittable are built so, which is slow."""
+
+    earlier: Sequence[Plan]
+    refit: bool
+
+    def plan(self, tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device) -> Plan | None:
+        """None if an ordinary build is to make it. It needs a GPU."""
+        refittable = [each for each in self.earlier if each.facts.get("refittable")]
+        if not refittable and not self.refit:
+            return None
+        description, weights = network.serialize()
+        old = next((each for each in refittable if memoryview(each.network) == description), None)
+        engine = None if old is None else _refitted(tensorrt, old, network, device)
+        if engine is None and self.refit:
+            engine = try_refittable(tensorrt, network, settings, device)
+        if engine is None:
+            return None
+        return Plan.of(describe_build(tensorrt, settings, device, refittable=True), engine, description, weights)
 
 
 def _refitted(tensorrt: TensorRT, old: Plan, network: Network, device: torch.device) -> Any:

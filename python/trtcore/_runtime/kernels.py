@@ -18,9 +18,8 @@ class Kernels:
 
     def __init__(self, tensorrt: TensorRT, engine: Any, plan: Plan, device: torch.device, cache: Cache) -> None:
         self._cache = cache
-        network = plan.network if plan.portable else plan.digest
-        key = digest_of(network, json.dumps(plan.facts["settings"]), tensorrt.name, torch.cuda.get_device_name(device))
-        self._name = f"{key.hex()}.kernels"
+        source = (plan.network, json.dumps(plan.facts["settings"])) if plan.portable else (plan.digest,)
+        self._name = f"{digest_of(*source, tensorrt.name, torch.cuda.get_device_name(device)).hex()}.kernels"
         self.store, self._owner = tensorrt.create_kernel_store(engine)
         written, twin = bytes(cache.read(self._name) or b""), _loaded.get(self._name)
         self._kept: bytes = max(written, twin._kept if twin else b"", key=len)
