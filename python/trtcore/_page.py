@@ -194,7 +194,7 @@ def _details(name: str, module: _Module, runtime: str, timed: bool) -> str:
             title += f' <span class="{kind}">{count} {text}</span>'
     places = _bar((where(x), _engine_colour(x.engine), x.count) for x in module.within)
     types = _bar((x.dtype, _type_colour(x.dtype), x.count) for x in module.within if x.dtype)
-    time = f"{1e3 * module.milliseconds:.0f}" if timed else None
+    time = (f"{1e3 * module.milliseconds:.0f}" if module.milliseconds else "-") if timed else None
     summary = _line(title, sum(x.count for x in module.within), time, places + types)
     rows = [
         (f"{x.op} \N{MULTIPLICATION SIGN}{x.count}" if x.count > 1 else x.op, where(x), x.dtype, x.source, x.reason)
