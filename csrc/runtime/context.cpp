@@ -164,9 +164,11 @@ void Context::count_towards_replay(const Call& call, Stream stream) {
   if (replays_.size() >= kMostReplays) return;
   if (calls_by_shapes_.size() >= kMostCounted) calls_by_shapes_.clear();
   std::vector<Ints> shapes;
+  shapes.reserve(call.inputs.size());
   for (const Buffer& input : call.inputs) shapes.push_back(input.shape);
   int& calls = calls_by_shapes_[shapes];
-  if (calls == kCallsBeforeReplay || ++calls < kCallsBeforeReplay) return;
+  if (calls == kCallsBeforeReplay) return;
+  if (++calls < kCallsBeforeReplay) return;
 
   auto driver = engine_.create_context(profile_, Use::Captured, own_stream_.get());
   bind_checked(*driver, *bound_, scratch_.get());
