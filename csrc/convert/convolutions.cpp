@@ -11,13 +11,12 @@ namespace {
 // Puts `gap - 1` zeros between neighbours along an axis.
 Tensor spread(const Tensor& x, int axis, std::int64_t gap) {
   if (gap == 1) return x;
-  Shape rows{volume({x.shape.begin(), x.shape.begin() + axis + 1}), 1,
-             volume({x.shape.begin() + axis + 1, x.shape.end()})};
+  const Shape rows{volume({x.shape.begin(), x.shape.begin() + axis + 1}), 1,
+                   volume({x.shape.begin() + axis + 1, x.shape.end()})};
   const Tensor flat = reshape(x, rows);
-  rows[1] = gap;
   Shape shape = x.shape;
   shape[axis] = shape[axis] * gap;
-  const Tensor padded = reshape(slice(flat, {0, 0, 0}, rows, {1, 1, 1}, "FILL", like(x, 0)), shape);
+  const Tensor padded = reshape(zero_padded(flat, 1, 0, gap), shape);
   return narrow(padded, axis, 0, shape[axis] - (gap - 1));
 }
 
@@ -74,25 +73,18 @@ Tensor convolve_rows(const Tensor& x, const Weights& kernel, const Ints& shape, 
     const std::int64_t channel = (plane % channels * width) + (index % width);
     moved[((plane / channels * kChannelsAtOnce + channel) * height) + (index / width % height)] = kernel.at(index);
   }
-  const auto zero_filled = [](const Tensor& inner, int axis, std::int64_t before, const Size& length) {
-    Shape start(4, 0);
-    Shape size = inner.shape;
-    start[axis] = -before;
-    size[axis] = length;
-    return slice(inner, start, size, Shape(4, 1), "FILL", like(inner, 0));
-  };
   const std::int64_t padded = x.size(3).value() + window.pad_before[1] + window.pad_after[1];
   const std::int64_t columns = ((padded - (window.dilation[1] * (width - 1)) - 1) / window.stride[1]) + 1;
   Ints places;
   for (std::int64_t index = 0; index < width * columns; ++index) {
     places.push_back((index / columns * window.dilation[1]) + (index % columns * window.stride[1]));
   }
-  const Tensor rows = gather(zero_filled(x, 3, window.pad_before[1], padded),
+  const Tensor rows = gather(zero_padded(x, 3, window.pad_before[1], padded),
                              builder.constant(Weights::of(DType::Int32, places), {width, columns}), 3);
   const Tensor deep = reshape(permute(rows, {0, 1, 3, 2, 4}), {x.size(0), channels * width, x.size(2), columns});
   window.stride[1] = window.dilation[1] = 1;
   window.pad_before[1] = window.pad_after[1] = 0;
-  return convolution(zero_filled(deep, 1, 0, kChannelsAtOnce),
+  return convolution(zero_padded(deep, 1, 0, kChannelsAtOnce),
                      builder.constant(Weights::of(x.dtype, moved), {filters, kChannelsAtOnce, height, 1}), bias, window,
                      1);
 }

@@ -89,16 +89,18 @@ class Rewriter {
       return unwritten_.erase(id) > 0 ? call("aten._to_copy", {{"self", ref(narrowed_[id])}}, id) : id;
     }
     if (narrowed_.contains(id)) return narrowed_[id];
-    const Value value = graph_.values[id];
-    return narrowed_[id] = value.constant ? constant(value.constant->to(dtype), value.shape)
-                                          : call("aten._to_copy", {{"self", ref(id)}}, like(id, dtype));
+    return narrowed_[id] = converted(id, dtype);
   }
 
   int widened(int id) {
     if (widened_.contains(id)) return widened_[id];
+    return widened_[id] = converted(id, DType::Float32);
+  }
+
+  int converted(int id, DType dtype) {
     const Value value = graph_.values[id];
-    return widened_[id] = value.constant ? constant(value.constant->to(DType::Float32), value.shape)
-                                         : call("aten._to_copy", {{"self", ref(id)}}, like(id, DType::Float32));
+    return value.constant ? constant(value.constant->to(dtype), value.shape)
+                          : call("aten._to_copy", {{"self", ref(id)}}, like(id, dtype));
   }
 
   int dequantized(int id, const Treatment& treatment, DType dtype) {

@@ -117,6 +117,8 @@ Tensor transpose(const Tensor& x, int first, int second);
 Tensor expand(const Tensor& x, const Shape& shape);
 // `length` elements of one axis, from `start`, `step` apart.
 Tensor narrow(const Tensor& x, int axis, const Size& start, const Size& length, const Size& step = 1);
+// Of this length along the axis: `before` zeros, the elements, and zeros again.
+Tensor zero_padded(const Tensor& x, int axis, const Size& before, const Size& length);
 // The axes from `first` up to, but without, `last`.
 Axes axis_range(int first, int last);
 

@@ -80,6 +80,15 @@ Tensor narrow(const Tensor& x, int axis, const Size& start, const Size& length, 
   return slice(x, starts, sizes, steps);
 }
 
+Tensor zero_padded(const Tensor& x, int axis, const Size& before, const Size& length) {
+  require_axis(x, axis);
+  Shape starts(x.rank(), 0);
+  Shape sizes = x.shape;
+  starts[axis] = -before;
+  sizes[axis] = length;
+  return slice(x, starts, sizes, Shape(x.rank(), 1), "FILL", like(x, 0));
+}
+
 Axes axis_range(int first, int last) {
   Axes axes(std::max(0, last - first));
   std::iota(axes.begin(), axes.end(), first);

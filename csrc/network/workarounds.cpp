@@ -33,7 +33,7 @@ Tensor extended(const Tensor& x, int axis, std::int64_t extra) {
   Shape shape = x.shape;
   shape[axis] = shape[axis] + extra;
   const auto weights = x.builder->weights(x);
-  if (!weights || axis != 0) return slice(x, Shape(x.rank(), 0), shape, Shape(x.rank(), 1), "FILL", like(x, 0));
+  if (!weights || axis != 0) return zero_padded(x, axis, 0, shape[axis]);
   std::vector<Scalar> elements(volume(shape).value(), 0);
   for (std::int64_t index = 0; index < weights->count(); ++index) elements[index] = weights->at(index);
   return x.builder->constant(Weights::of(x.dtype, elements), values(shape));

@@ -106,8 +106,7 @@ void Context::bind(const Call& call) {
   bound_ = std::move(placed);
 }
 
-// TensorRT blocks the host on the default stream, and may capture the stream it gets, so it gets a private
-// one.
+// TensorRT blocks the host on the default stream, so it gets a private one.
 void Context::enqueue_after(DriverContext& driver, Stream stream) {
   cuda::record(handover_, stream);
   cuda::wait(own_stream_.get(), handover_);

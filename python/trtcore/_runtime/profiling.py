@@ -12,6 +12,7 @@ import torch
 from trtcore import _C
 from trtcore._build.layers import layer_name
 from trtcore._build.plan import Plan
+from trtcore._dtypes import torch_dtype
 from trtcore._network import Network, deserialize_structure
 from trtcore._report import LayerTime, Operation, describe_place
 from trtcore._runtime.signature import parsed, zeros
@@ -58,7 +59,7 @@ def _measure(driver: TensorRTDriver, signature: Any) -> tuple[dict[str, list[flo
         shapes = context.bind(inputs, [(each.name, [], 0) for each in results], scratch.data_ptr())
         outputs = []
         for each, shape in zip(results, shapes, strict=True):
-            tensors.append(torch.empty(shape, dtype=getattr(torch, each.dtype), device="cuda"))
+            tensors.append(torch.empty(shape, dtype=torch_dtype(each.dtype), device="cuda"))
             outputs.append((each.name, shape, tensors[-1].data_ptr() or scratch.data_ptr()))
         context.bind(inputs, outputs, scratch.data_ptr())
         context.enqueue(stream.cuda_stream)

@@ -1,5 +1,8 @@
 """Layers of networks, in the forms that the parser lacks."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from trtcore._onnx.graphs import T
 from trtcore._onnx.repairs.rules import Replacement, Site, rule
 from trtcore._onnx.repairs.writing import Expr
@@ -34,6 +37,14 @@ def layer_normalization(site: Site) -> Replacement:
     return scaled if bias is None else scaled + bias, *(each.cast(stash) for each in statistics)
 
 
+def _recurring(site: Site, inputs: Sequence[Expr | None], attributes: Mapping[str, Any]) -> list[Expr]:
+    """Every output of the same recurrent operator on other inputs."""
+    outputs = site.several(site.node.op_type, inputs, len(site.node.outputs), **attributes)
+    for each in outputs:
+        each.value.dtype = site[0].dtype
+    return outputs
+
+
 @rule("RNN", "GRU", "LSTM", change="transposed, so that time comes before the batch")
 def batch_first(site: Site) -> Replacement:
     if not site.attribute("layout"):
@@ -41,9 +52,7 @@ def batch_first(site: Site) -> Replacement:
     # The sequence and the two initial states.
     inputs = [site.Transpose(x, perm=[1, 0, 2]) if x and at in (0, 5, 6) else x for at, x in enumerate(site.inputs)]
     attributes = {name: each for name, each in site.node.attributes.items() if name != "layout"}
-    outputs = site.several(site.node.op_type, inputs, len(site.node.outputs), **attributes)
-    for each in outputs:
-        each.value.dtype = site[0].dtype
+    outputs = _recurring(site, inputs, attributes)
     return [site.Transpose(each, perm=[1, 0, 2] if at else [2, 0, 1, 3]) for at, each in enumerate(outputs)]
 
 
@@ -77,7 +86,4 @@ def tiny_recurrence(site: Site) -> Replacement:
     inputs = [
         site.Concat(x, x, axis=batch_axes[at]) if x and at in batch_axes else x for at, x in enumerate(site.inputs)
     ]
-    outputs = site.several(site.node.op_type, inputs, len(site.node.outputs), **site.node.attributes)
-    for each in outputs:
-        each.value.dtype = site[0].dtype
-    return [site.Slice(each, [0], [1], [-2]) for each in outputs]
+    return [site.Slice(each, [0], [1], [-2]) for each in _recurring(site, inputs, site.node.attributes)]

@@ -1,4 +1,4 @@
-"""The forms that TensorRT builds and then computes wrongly. csrc/network/workarounds.h describes each."""
+"""The forms that TensorRT builds and then computes wrongly. Those with no note are in csrc/network/workarounds.h."""
 
 from typing import Any, cast
 
