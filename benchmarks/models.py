@@ -69,3 +69,7 @@ def load(name: str) -> Case:
     torch.manual_seed(0)
     model, inputs = MODELS[name]()
     return model.cuda().eval(), tuple(x.cuda() for x in inputs)
+
+
+def halved(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Case:
+    return model.half(), tuple(x.half() if x.is_floating_point() else x for x in inputs)

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
+import harness
 import models
 import trtcore
-from latency import median_milliseconds
+from harness import median_milliseconds
 
 WAYS: dict[str, dict[str, Any]] = {
     "float32": {},
@@ -25,6 +26,7 @@ WAYS: dict[str, dict[str, Any]] = {
     "int8 weights": {"quantize": "int8_weights"},
     "fp8": {"quantize": "fp8"},
 }
+HALVED = "`.half()`"
 TEXTS = (
     "The ferry leaves the harbour at dawn, and reaches the island well before the tide turns in the afternoon.",
     "Whisk three eggs with the sugar until they are pale, then fold in the flour and bake for twenty minutes.",
@@ -66,7 +68,7 @@ def _row(*cells: Any) -> None:
 
 
 def _error(got: torch.Tensor, want: torch.Tensor) -> str:
-    return f"{float((got.cpu().float() - want.cpu()).norm() / want.norm()):.4f}"
+    return f"{harness.relative_error(got, want):.4f}"
 
 
 def accuracy(name: str) -> None:
@@ -81,16 +83,23 @@ def accuracy(name: str) -> None:
         _row(name, way, error, len(fast.report.pins), f"{sizes[-1] / sizes[0]:.2f}")
 
 
-def speed(name: str) -> None:
+def prepare_speed(name: str, way: str) -> Callable[[], harness.Figures]:
     model, inputs = models.load(name)
-    want, halves = model(*inputs), tuple(x.half() if x.is_floating_point() else x for x in inputs)
-    entries = {"`.half()`": (copy.deepcopy(model).half(), halves, {})}
-    for way, options in WAYS.items():
-        entries[way] = model, inputs, options | ({"precision": torch.float16} if "quantize" in options else {})
-    for way, (source, given, options) in entries.items():
-        fast = trtcore.compile(source, given, verify=False, **options)
-        milliseconds = median_milliseconds(lambda: fast(*given))  # noqa: B023
-        _row(name, way, f"{milliseconds:.3f}", _error(fast(*given), want), len(fast.report.pins))
+    want, options = harness.in_float32(model, inputs), WAYS.get(way, {})
+    if way == HALVED:
+        model, inputs = models.halved(model, inputs)
+    if "quantize" in options:
+        options = options | {"precision": torch.float16}
+    fast = trtcore.compile(model, inputs, verify=False, **options)
+    figures = {"error": harness.relative_error(fast(*inputs), want), "pins": len(fast.report.pins)}
+    return lambda: figures | {"ms": median_milliseconds(lambda: fast(*inputs))}
+
+
+def speed(arguments: argparse.Namespace) -> None:
+    names, ways = arguments.models or ["resnet50-b32", "bert-32x128"], [HALVED, *WAYS]
+    results = harness.measure(prepare_speed, names, ways, arguments)
+    harness.print_times_and_errors(results, names, ways)
+    harness.print_table("Pins", results, names, ways, "pins", "d")
 
 
 def swap(name: str) -> None:
@@ -108,7 +117,6 @@ def swap(name: str) -> None:
 
 TABLES = {
     "accuracy": (accuracy, list(PRETRAINED), ("Way", "Error", "Pins", "Engine size")),
-    "speed": (speed, ["resnet50-b32", "bert-32x128"], ("Way", "Milliseconds", "Error", "Pins")),
     "swap": (swap, ["bert-1x128"], ("Cold compile, s", "Swap, s", "Call before, ms", "Call after, ms")),
 }
 
@@ -116,10 +124,13 @@ TABLES = {
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=TABLES)
+    parser.add_argument("table", choices=[*TABLES, "speed"])
     parser.add_argument("--models", nargs="+", choices=[*PRETRAINED, *models.MODELS])
+    harness.add_arguments(parser)
     arguments = parser.parse_args()
-    if arguments.table != "accuracy" and not torch.cuda.is_available():
+    if arguments.table == "speed":
+        return speed(arguments)
+    if arguments.table == "swap" and not torch.cuda.is_available():
         parser.error(f"'{arguments.table}' needs an NVIDIA GPU")
     warnings.filterwarnings("ignore", "trtcore: there is no GPU")
     measure, names, columns = TABLES[arguments.table]

@@ -50,6 +50,16 @@ bool are_equal_constants(const Tensor& a, const Tensor& b) {
   return lined_up && std::memcmp(first->data(), second->data(), first->bytes()) == 0;
 }
 
+// The operands have the rank of the result.
+Tensor pointwise(const std::string& kind, const std::vector<Tensor>& operands, const Attributes& attributes,
+                 const TensorType& result) {
+  Builder& builder = *operands.front().builder;
+  const auto stacks = is_float(result.dtype) ? workaround::as_stacks(operands, result.shape) : std::nullopt;
+  if (!stacks) return builder.add(kind, operands, attributes, result);
+  const Shape shape = broadcast(stacks->front().shape, stacks->back().shape);
+  return reshape(builder.add(kind, *stacks, attributes, {result.dtype, shape}), result.shape);
+}
+
 }  // namespace
 
 Tensor cast(const Tensor& x, DType dtype) {
@@ -59,7 +69,7 @@ Tensor cast(const Tensor& x, DType dtype) {
     return x.builder->constant(weights->to(dtype), values(x.shape));
   }
   if (const auto safe = workaround::narrowed_deconvolution(x, dtype)) return *safe;
-  return x.builder->add("cast", {x}, {}, {dtype, x.shape});
+  return pointwise("cast", {x}, {}, {dtype, x.shape});
 }
 
 Tensor elementwise(const std::string& operation, const Tensor& a, const Tensor& b) {
@@ -72,8 +82,7 @@ Tensor elementwise(const std::string& operation, const Tensor& a, const Tensor& 
   if (const auto safe = operation == "SUM" ? workaround::sum_of_convolutions(a, b) : std::nullopt) return *safe;
   const Shape shape = broadcast(a.shape, b.shape);
   const DType dtype = one_of(operation, {"EQUAL", "GREATER", "LESS"}) ? DType::Bool : a.dtype;
-  return a.builder->add("elementwise", {aligned(a, shape), aligned(b, shape)}, {{"operation", operation}},
-                        {dtype, shape});
+  return pointwise("elementwise", {aligned(a, shape), aligned(b, shape)}, {{"operation", operation}}, {dtype, shape});
 }
 
 Tensor unary(const std::string& operation, const Tensor& x) {
@@ -83,14 +92,14 @@ Tensor unary(const std::string& operation, const Tensor& x) {
     require_dtype(operation, x, one_of(operation, {"ABS", "NEG", "SIGN"}) ? is_number(x.dtype) : is_float(x.dtype));
   }
   const DType dtype = one_of(operation, {"ISINF", "ISNAN"}) ? DType::Bool : x.dtype;
-  return x.builder->add("unary", {x}, {{"operation", operation}}, {dtype, x.shape});
+  const Tensor operand = operation == "ROUND" ? workaround::quotient_for_rounding(x).value_or(x) : x;
+  return x.builder->add("unary", {operand}, {{"operation", operation}}, {dtype, x.shape});
 }
 
 Tensor activation(const std::string& function, const Tensor& x, double alpha, double beta) {
   require_dtype(function, x, is_float(x.dtype));
   if (const auto safe = workaround::half_gelu(function, x)) return *safe;
-  return x.builder->add("activation", {x}, {{"function", function}, {"alpha", alpha}, {"beta", beta}},
-                        {x.dtype, x.shape});
+  return pointwise("activation", {x}, {{"function", function}, {"alpha", alpha}, {"beta", beta}}, {x.dtype, x.shape});
 }
 
 Tensor select(const Tensor& condition, const Tensor& then, const Tensor& otherwise) {
@@ -162,6 +171,7 @@ Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
   shape.push_back(b.size(transpose_b ? -2 : -1));
   if (a.empty() || b.empty()) return full(*a.builder, shape, a.dtype, 0);
   if (const auto safe = workaround::product_of_squares(a, b, transpose_b)) return *safe;
+  if (const auto safe = workaround::product_of_changing_matrices(a, b, transpose_b)) return *safe;
   const int rank = static_cast<int>(shape.size());
   return a.builder->add("matmul", {with_rank(a, rank), with_rank(b, rank)}, {{"transpose_b", transpose_b}},
                         {a.dtype, shape});

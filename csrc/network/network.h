@@ -99,6 +99,8 @@ class Builder {
   void set_origin(std::string origin) { origin_ = std::move(origin); }
   // The layer that computes the tensor, or null for an input. Valid until the next layer is added.
   const Layer* producer(const Tensor& tensor) const;
+  // The tensor that a layer refers to.
+  Tensor tensor(int id) { return {this, id, network_.tensors.at(id).dtype, network_.tensors.at(id).shape}; }
   const std::vector<Layer>& layers() const { return network_.layers; }
   // The elements of a constant. Only for shortcuts: a converter must work without them.
   std::optional<Weights> weights(const Tensor& tensor) const;

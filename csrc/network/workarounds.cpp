@@ -1,6 +1,7 @@
 #include "network/workarounds.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 namespace trtcore::net::workaround {
@@ -37,6 +38,32 @@ Tensor extended(const Tensor& x, int axis, std::int64_t extra) {
   std::vector<Scalar> elements(volume(shape).value(), 0);
   for (std::int64_t index = 0; index < weights->count(); ++index) elements[index] = weights->at(index);
   return x.builder->constant(Weights::of(x.dtype, elements), values(shape));
+}
+
+bool is_pointwise(const Layer* layer) {
+  constexpr std::array kKinds{"elementwise", "activation", "cast", "normalization"};
+  return layer != nullptr && std::ranges::find(kKinds, layer->kind) != kKinds.end();
+}
+
+// The tensor again, if it is a quotient by a broadcast divisor or at most `reach` pointwise layers after one.
+std::optional<Tensor> with_exact_quotient(const Tensor& x, int reach) {
+  Builder& builder = *x.builder;
+  if (!is_pointwise(builder.producer(x)) || reach < 0 || !is_float(x.dtype)) return std::nullopt;
+  const Layer layer = *builder.producer(x);
+  std::vector<Tensor> inputs;
+  for (const int id : layer.inputs) inputs.push_back(builder.tensor(id));
+  if (layer.kind == "elementwise" && layer.attributes.at("operation") == Attribute("DIV")) {
+    if (inputs[1].shape == x.shape) return std::nullopt;
+    // Unlike an expansion, this is not undone for a constant.
+    return inputs[0] / select(unary("ISNAN", inputs[0]), inputs[0], inputs[1]);
+  }
+  for (Tensor& input : inputs) {
+    const auto exact = with_exact_quotient(input, reach - 1);
+    if (!exact) continue;
+    input = *exact;
+    return builder.add(layer.kind, inputs, layer.attributes, {x.dtype, x.shape});
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -81,6 +108,49 @@ std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool 
   spare[axis] = kSpare;
   const Tensor wide = matmul(a, concat({b, full(*b.builder, spare, b.dtype, 0)}, axis), transpose_b);
   return narrow(wide, wide.rank() - 1, 0, b.size(-1));
+}
+
+std::optional<Tensor> product_of_changing_matrices(const Tensor& a, const Tensor& b, bool transpose_b) {
+  // TensorRT folds the leading axes of `a` into its rows if `b` has none.
+  const bool is_matrix = volume({b.shape.begin(), b.shape.end() - 2}) == 1;
+  const bool is_stack = a.rank() == 3 && b.rank() <= 3 && a.size(0) == 1;
+  if (!is_matrix || is_stack || (known(a.shape) && known(b.shape))) return std::nullopt;
+  Shape shape(a.shape.begin(), a.shape.end() - 1);
+  Tensor rows = reshape(a, {1, volume(shape), a.size(-1)});
+  // An activation is fused into the product only if a layer other than a reshape gives the rows. This one is itself
+  // fused into what computes them, at the cost of a copy that pays if the product widens.
+  const Size width = b.size(transpose_b ? -2 : -1);
+  const bool widens = width.known() && a.size(-1).known() && width.value() >= 2 * a.size(-1).value();
+  if (widens && is_pointwise(a.builder->producer(a))) rows = elementwise("MAX", rows, rows);
+  const Tensor product = matmul(rows, reshape(b, {1, b.size(-2), b.size(-1)}), transpose_b);
+  shape.push_back(width);
+  return with_rank(reshape(product, shape), b.rank());
+}
+
+std::optional<std::vector<Tensor>> as_stacks(const std::vector<Tensor>& operands, const Shape& result) {
+  if (known(result)) return std::nullopt;
+  const Shape stack{1, volume({result.begin(), result.end() - 1}), result.back()};
+  std::vector<Tensor> stacks;
+  bool found = false;
+  for (const Tensor& x : operands) {
+    const Layer* layer = x.builder->producer(x);
+    const Tensor source = layer != nullptr && layer->kind == "reshape" ? x.builder->tensor(layer->inputs.front()) : x;
+    if (x.shape == result && source.shape == stack && source.id != x.id) {
+      found = true;
+      stacks.push_back(source);
+    } else if (volume(x.shape) == x.size(-1) && known(x.shape)) {
+      stacks.push_back(reshape(x, {1, 1, x.size(-1)}));
+    } else {
+      return std::nullopt;
+    }
+  }
+  return found ? std::optional(stacks) : std::nullopt;
+}
+
+std::optional<Tensor> quotient_for_rounding(const Tensor& x) {
+  // Enough for a quantiser's zero point, limits and casts.
+  constexpr int kMostBetween = 4;
+  return with_exact_quotient(x, kMostBetween);
 }
 
 std::optional<Tensor> half_gelu(const std::string& function, const Tensor& x) {

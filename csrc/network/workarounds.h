@@ -18,8 +18,17 @@ std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kerne
 std::optional<Tensor> narrowed_deconvolution(const Tensor& x, DType dtype);
 // A square matrix times itself, or a multiple of itself, comes out as if one side were transposed.
 std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool transpose_b);
+// When shapes change, the launch of a product is looked up by a hash of its operands' shapes. For plain matrices
+// that hash collides at one size in fifty, and a product runs with another's width. A stack of one matrix does not.
+std::optional<Tensor> product_of_changing_matrices(const Tensor& a, const Tensor& b, bool transpose_b);
+// TensorRT fuses no pointwise layer into a product across a reshape. If `operands` are such products, beside operands
+// that are the same in each row, this gives them as stacks.
+std::optional<std::vector<Tensor>> as_stacks(const std::vector<Tensor>& operands, const Shape& result);
 // GELU in float16 overflows above half the largest value, and loses digits below zero.
 std::optional<Tensor> half_gelu(const std::string& function, const Tensor& x);
+// A quotient that is rounded becomes a product with the divisor's reciprocal if that is broadcast, and near a tie
+// lands on the other integer. This gives `x` again, with a divisor of the quotient's own shape.
+std::optional<Tensor> quotient_for_rounding(const Tensor& x);
 // Two averages of one tensor are merged even if only one of them excludes the padding.
 std::optional<Tensor> average_without_padding(const Tensor& x, const Ints& size, const Window& window);
 // An engine does not notice that an input changes shape if only its shape is used. This gives `result` again,

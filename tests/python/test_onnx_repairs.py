@@ -208,3 +208,46 @@ def test_wrapping_after_a_crop_and_a_norm_of_negative_numbers():
     got = fast(*on_device((torch.arange(4.0), z)))
     assert got["y"].tolist() == [1, 2, 3, 1, 2]
     torch.testing.assert_close(got["norm"].cpu(), z.norm(3, dim=2, keepdim=True))
+
+
+@pytest.mark.parametrize("product", ["MatMul", "Gemm", 'Einsum <equation = "mk,kn->mn">'])
+def test_products_whose_shapes_hash_alike(product):
+    text = f"""(float[m, 64] x) => (float[m, 192] y) {{
+        wide = {product} (x, first)
+        part = Slice (wide, start, end, axis)
+        y = {product} (part, second)
+    }}"""
+    weights = {"first": torch.randn(64, 128).numpy() / 8, "second": torch.randn(64, 192).numpy() / 8}
+    model = model_of(text, start=[64], end=[128], axis=[1], **weights)
+    fast = trtcore.compile(model, dims={"m": (1, 8, 128)}, fallback=False, verify=False)
+    for rows in (8, 81, 122):
+        same(fast, model, torch.randn(rows, 64))
+
+
+def test_every_form_of_a_product_of_changing_shape():
+    forms = {
+        "y = MatMul (x, w) biased = Add (y, row) gate = Sigmoid (biased) a = Mul (biased, gate)": 3,
+        "b = Add (y, x)": 3,
+        "c = Mul (y, column)": 3,
+        "d = Clip (y, , limit)": 3,
+        "narrow = MatMul (x, thin) e = Add (narrow, row)": 3,
+        "f = MatMul (x, row)": 2,
+        "g = MatMul (x, nested)": 4,
+        "h = Gemm <transA = 1, alpha = 0.5, beta = 2.0> (z, z, row)": 2,
+        "i = Gemm <transB = 1> (z, w, z)": 2,
+        'j = Einsum <equation = "...k, kb"> (x, w)': 3,
+        "turned = Transpose (z) k = MatMul (row, turned)": 1,
+    }
+    outputs = ", ".join(f"float[{', '.join('?' * rank)}] {chr(97 + at)}" for at, rank in enumerate(forms.values()))
+    shapes = {"w": (4, 4), "thin": (4, 1), "nested": (1, 1, 4, 5), "row": (4,), "column": (3, 1), "limit": ()}
+    weights = {name: torch.randn(shape).numpy() for name, shape in shapes.items()}
+    model = model_of(f"(float[n, 3, 4] x, float[n, 4] z) => ({outputs}) {{ {' '.join(forms)} }}", **weights)
+    fast = trtcore.compile(model, dims={"n": (1, 2, 6)}, fallback=False)
+    for count in (1, 6):
+        same(fast, model, torch.randn(count, 3, 4), torch.randn(count, 4))
+
+
+def test_a_rounded_quotient_near_a_tie():
+    model = model_of("(float[64, 256] x, float[64, 1] step) => (float[64, 256] y) { q = Div (x, step) y = Round (q) }")
+    step = torch.rand(64, 1) + 0.5
+    agree(model, (torch.arange(-128, 128) + 0.5) * step, step)

@@ -59,10 +59,40 @@ class Gated(nn.Module):
         return y[..., :64] + y[..., -64:]
 
 
-def test_products_that_share_their_rows_are_right_for_every_number_of_them():
+def test_merged_products_are_right_for_every_number_of_rows():
     spec = ranged((1, 2, 64), (2, 8, 64), (4, 40, 64), dtype=torch.float16)
     calls = [(randn(1, rows, 64).half(),) for rows in range(2, 17)]
     agree_over(nn.Sequential(Gated(64), Gated(96)).half(), spec, calls)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("widths", "rows"), [((128, 192), (8, 81, 122)), ((256, 320), (16, 116))])
+def test_products_whose_shapes_hash_alike(widths, rows, dtype):
+    first, second = (randn(64, width, dtype=dtype) / 8 for width in widths)
+
+    def products(x):
+        return (x @ first.to(x.device))[:, -64:] @ second.to(x.device)
+
+    spec = ranged((2, 64), (8, 64), (128, 64), dtype=dtype)
+    agree_over(products, spec, [(randn(count, 64, dtype=dtype) / 4,) for count in rows])
+
+
+def test_pointwise_work_after_a_product_of_changing_shape():
+    def forms(x, weight, bias, column):
+        y, narrow = x @ weight, x @ weight[:, :1]
+        return F.gelu(y + bias), y * y.sigmoid(), y + x, y * column, narrow + bias, (y > 0).to(torch.uint8), y.half()
+
+    spec, others = ranged((1, 3, 8), (2, 3, 8), (4, 3, 8)), (randn(8, 8), randn(8), randn(3, 1))
+    agree_over(forms, (spec, *others), [(randn(count, 3, 8), *others) for count in (1, 4)])
+
+
+def test_a_rounded_quotient_near_a_tie():
+    step = torch.rand(64, 1) + 0.5
+    agree(
+        lambda x, step: [(x / step).round(), (x / step).clamp(-99, 99).round()],
+        (torch.arange(-128, 128) + 0.5) * step,
+        step,
+    )
 
 
 @pytest.mark.parametrize("after", [torch.Tensor.half, lambda y: y.relu().bfloat16()])

@@ -12,6 +12,8 @@ from trtcore._onnx.repairs.writing import Expr, Writer
 _AVOIDED = "a form that TensorRT computes wrongly is avoided"
 _FUSED_AFTER_CONVOLUTION = {"Add", "BatchNormalization", "Div", "Mul", "Reshape", "Sub"}
 _FUSED_AFTER_CONVOLUTION |= {"Clip", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"}
+_BEFORE_ROUNDING = {"Add", "Cast", "Clip", "Identity", "Max", "Min", "Mul", "Sub"}
+_MOST_BEFORE_ROUNDING = 4
 _SPARE = 8
 _MOST_RANK = 8
 
@@ -80,6 +82,24 @@ def _family_and_window(node: ir.Node) -> tuple[Any, list[Any]]:
     kernel = list((node.inputs[1] and node.inputs[1].shape) or ())
     strides = list(node.attributes.get_ints("strides") or [1] * len(kernel[2:]))
     return (node.attributes.get_int("group"), kernel[:2], strides), kernel[2:]
+
+
+def _is_rounded(value: ir.Value, reach: int) -> bool:
+    return any(
+        each.op_type == "Round"
+        or (reach and each.op_type in _BEFORE_ROUNDING and _is_rounded(each.outputs[0], reach - 1))
+        for each in value.consumers()
+    )
+
+
+@rule("Div", change=_AVOIDED)
+def quotient_for_rounding(site: Site) -> Replacement:
+    result = site.node.outputs[0]
+    if not _is_rounded(result, _MOST_BEFORE_ROUNDING) or not site[0].is_float:
+        return None
+    if result.shape is not None and result.shape == site[1].value.shape:
+        return None
+    return site[0] / site.Where(site.IsNaN(site[0]), site[0], site[1])
 
 
 @rule("Trilu", change=_AVOIDED)

@@ -1,0 +1,128 @@
+"""Times entries that each have a process of their own.
+
+They compile side by side, and are timed one at a time once all of a batch are ready, so that nothing else uses the GPU
+or the CPU meanwhile.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+WARM_UP_CALLS = 30
+TIMED_CALLS = 200
+# A row and a column of a table.
+Entry = tuple[str, str]
+Figures = dict[str, float]
+# Compiles an entry, and gives the function that measures it.
+Prepare = Callable[[str, str], Callable[[], Figures]]
+
+
+def median_milliseconds(call: Callable[[], Any]) -> float:
+    times = []
+    for _ in range(WARM_UP_CALLS + TIMED_CALLS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times[WARM_UP_CALLS:])
+
+
+def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    return float((got.to(want) - want).norm() / want.norm())
+
+
+def in_float32(model: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return model(*inputs)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--batch", type=int, default=7, help="entries that compile at once; each needs 2 GB of GPU memory"
+    )
+    parser.add_argument("--patience", type=float, default=900, help="seconds that a batch may take to compile")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+
+
+def measure(
+    prepare: Prepare, rows: Sequence[str], columns: Sequence[str], arguments: argparse.Namespace
+) -> dict[Entry, Figures]:
+    """An entry that crashes, or is not ready in time, has no result."""
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs an NVIDIA GPU.")
+    entries = [(row, column) for row in rows for column in columns]
+    results: dict[Entry, Figures] = {}
+    for first in range(0, len(entries), arguments.batch):
+        results |= _run_batch(prepare, entries[first : first + arguments.batch], arguments.patience)
+    if arguments.json:
+        arguments.json.write_text(json.dumps([{"model": m, "peer": p, **result} for (m, p), result in results.items()]))
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    return results
+
+
+@torch.no_grad()
+def _run_entry(prepare: Prepare, entry: Entry, pipe: Connection) -> None:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the table alone goes to standard output
+    torch.set_num_threads(1)
+    figures = prepare(*entry)
+    pipe.send("ready")
+    pipe.recv()
+    pipe.send(figures())
+    pipe.recv()
+
+
+def _run_batch(prepare: Prepare, entries: list[Entry], patience: float) -> dict[Entry, Figures]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torchvision"])
+    running = {}
+    for entry in entries:
+        ours, theirs = context.Pipe()
+        running[entry] = context.Process(target=_run_entry, args=(prepare, entry, theirs)), ours
+        running[entry][0].start()
+        theirs.close()
+
+    deadline, ready = time.monotonic() + patience, []
+    for entry, (process, pipe) in running.items():
+        with contextlib.suppress(EOFError):
+            if pipe.poll(max(0, deadline - time.monotonic())) and pipe.recv():
+                ready.append(entry)
+                continue
+        process.kill()
+    results = {}
+    for entry in ready:
+        with contextlib.suppress(EOFError, OSError):
+            running[entry][1].send("go")
+            results[entry] = running[entry][1].recv()
+    for process, _ in running.values():
+        process.kill()
+    for process, _ in running.values():
+        process.join()
+    return results
+
+
+def print_table(
+    title: str, results: dict[Entry, Figures], rows: Sequence[str], columns: Sequence[str], key: str, form: str
+) -> None:
+    lines = [["Model", *columns], ["---"] * (len(columns) + 1)]
+    for row in rows:
+        lines.append(
+            [row, *(format(results[row, each][key], form) if (row, each) in results else "failed" for each in columns)]
+        )
+    print(f"\n{title}:\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+
+
+def print_times_and_errors(results: dict[Entry, Figures], rows: Sequence[str], columns: Sequence[str]) -> None:
+    print_table(f"Milliseconds, median of {TIMED_CALLS}", results, rows, columns, "ms", ".3f")
+    print_table("Relative L2 error against float32", results, rows, columns, "error", ".4f")
