@@ -18,7 +18,7 @@ def prepare(size: str, kind: str) -> Callable[[], harness.Figures]:
     model, (example,) = models.load("bert-1x128")
     tokens = torch.randint_like(example.new_empty(*map(int, size.split("x"))), 1000, 20000)
     expected = harness.in_float32(model, [tokens])
-    spec = trtcore.Input(**RANGE, dtype=tokens.dtype) if kind == "dynamic" else tokens
+    spec = trtcore.Input(**RANGE, example=example.repeat(8, 1)) if kind == "dynamic" else tokens
     fast = trtcore.compile(model.half(), spec, verify=False, cache=False).warmup()
 
     def figures() -> harness.Figures:

@@ -171,7 +171,7 @@ Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
   shape.push_back(b.size(transpose_b ? -2 : -1));
   if (a.empty() || b.empty()) return full(*a.builder, shape, a.dtype, 0);
   if (const auto safe = workaround::product_of_squares(a, b, transpose_b)) return *safe;
-  if (const auto safe = workaround::product_of_changing_matrices(a, b, transpose_b)) return *safe;
+  if (const auto safe = workaround::product_of_plain_matrices(a, b, transpose_b)) return *safe;
   const int rank = static_cast<int>(shape.size());
   return a.builder->add("matmul", {with_rank(a, rank), with_rank(b, rank)}, {{"transpose_b", transpose_b}},
                         {a.dtype, shape});

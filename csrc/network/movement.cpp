@@ -16,7 +16,7 @@ Tensor reshape(const Tensor& x, const Shape& shape) {
   if (x.shape == shape) return x;
   require(may_equal(volume(x.shape), volume(shape)), "a tensor of shape ", x.shape, " cannot become ", shape);
   Builder& builder = *x.builder;
-  if (const Layer* layer = builder.producer(x); layer != nullptr && layer->kind == "reshape" && !known(shape)) {
+  if (const Layer* layer = builder.producer(x); layer != nullptr && layer->kind == "reshape") {
     if (Tensor source = builder.tensor(layer->inputs.front()); source.shape == shape) return source;
   }
   if (!known(shape)) return builder.add("reshape", {x, builder.sizes(shape)}, {}, {x.dtype, shape});

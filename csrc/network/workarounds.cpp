@@ -41,7 +41,7 @@ Tensor extended(const Tensor& x, int axis, std::int64_t extra) {
 }
 
 bool is_pointwise(const Layer* layer) {
-  constexpr std::array kKinds{"elementwise", "activation", "cast", "normalization"};
+  constexpr std::array kKinds{"elementwise", "activation", "cast", "select", "normalization"};
   return layer != nullptr && std::ranges::find(kKinds, layer->kind) != kKinds.end();
 }
 
@@ -57,13 +57,14 @@ std::optional<Tensor> with_exact_quotient(const Tensor& x, int reach) {
     // Unlike an expansion, this is not undone for a constant.
     return inputs[0] / select(unary("ISNAN", inputs[0]), inputs[0], inputs[1]);
   }
+  bool changed = false;
   for (Tensor& input : inputs) {
     const auto exact = with_exact_quotient(input, reach - 1);
-    if (!exact) continue;
-    input = *exact;
-    return builder.add(layer.kind, inputs, layer.attributes, {x.dtype, x.shape});
+    changed |= exact.has_value();
+    input = exact.value_or(input);
   }
-  return std::nullopt;
+  if (!changed) return std::nullopt;
+  return builder.add(layer.kind, inputs, layer.attributes, {x.dtype, x.shape});
 }
 
 }  // namespace
@@ -110,25 +111,25 @@ std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool 
   return narrow(wide, wide.rank() - 1, 0, b.size(-1));
 }
 
-std::optional<Tensor> product_of_changing_matrices(const Tensor& a, const Tensor& b, bool transpose_b) {
+std::optional<Tensor> product_of_plain_matrices(const Tensor& a, const Tensor& b, bool transpose_b) {
   // TensorRT folds the leading axes of `a` into its rows if `b` has none.
   const bool is_matrix = volume({b.shape.begin(), b.shape.end() - 2}) == 1;
   const bool is_stack = a.rank() == 3 && b.rank() <= 3 && a.size(0) == 1;
-  if (!is_matrix || is_stack || (known(a.shape) && known(b.shape))) return std::nullopt;
+  if (!is_matrix || is_stack) return std::nullopt;
   Shape shape(a.shape.begin(), a.shape.end() - 1);
   Tensor rows = reshape(a, {1, volume(shape), a.size(-1)});
   // An activation is fused into the product only if a layer other than a reshape gives the rows. This one is itself
   // fused into what computes them, at the cost of a copy that pays if the product widens.
   const Size width = b.size(transpose_b ? -2 : -1);
   const bool widens = width.known() && a.size(-1).known() && width.value() >= 2 * a.size(-1).value();
-  if (widens && is_pointwise(a.builder->producer(a))) rows = elementwise("MAX", rows, rows);
+  if (widens && !known(a.shape) && is_pointwise(a.builder->producer(a))) rows = elementwise("MAX", rows, rows);
   const Tensor product = matmul(rows, reshape(b, {1, b.size(-2), b.size(-1)}), transpose_b);
   shape.push_back(width);
   return with_rank(reshape(product, shape), b.rank());
 }
 
 std::optional<std::vector<Tensor>> as_stacks(const std::vector<Tensor>& operands, const Shape& result) {
-  if (known(result)) return std::nullopt;
+  if (result.empty()) return std::nullopt;
   const Shape stack{1, volume({result.begin(), result.end() - 1}), result.back()};
   std::vector<Tensor> stacks;
   bool found = false;
@@ -149,7 +150,7 @@ std::optional<std::vector<Tensor>> as_stacks(const std::vector<Tensor>& operands
 
 std::optional<Tensor> quotient_for_rounding(const Tensor& x) {
   // Enough for a quantiser's zero point, limits and casts.
-  constexpr int kMostBetween = 4;
+  constexpr int kMostBetween = 6;
   return with_exact_quotient(x, kMostBetween);
 }
 

@@ -18,9 +18,9 @@ std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kerne
 std::optional<Tensor> narrowed_deconvolution(const Tensor& x, DType dtype);
 // A square matrix times itself, or a multiple of itself, comes out as if one side were transposed.
 std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool transpose_b);
-// When shapes change, the launch of a product is looked up by a hash of its operands' shapes. For plain matrices
-// that hash collides at one size in fifty, and a product runs with another's width. A stack of one matrix does not.
-std::optional<Tensor> product_of_changing_matrices(const Tensor& a, const Tensor& b, bool transpose_b);
+// The launch of a product is looked up by a hash of its operands' shapes. For plain matrices that hash collides at
+// some numbers of rows, and a product runs with another's width. For a stack of one matrix it has not been seen to.
+std::optional<Tensor> product_of_plain_matrices(const Tensor& a, const Tensor& b, bool transpose_b);
 // TensorRT fuses no pointwise layer into a product across a reshape. If `operands` are such products, beside operands
 // that are the same in each row, this gives them as stacks.
 std::optional<std::vector<Tensor>> as_stacks(const std::vector<Tensor>& operands, const Shape& result);

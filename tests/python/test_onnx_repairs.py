@@ -222,6 +222,7 @@ def test_products_whose_shapes_hash_alike(product):
     fast = trtcore.compile(model, dims={"m": (1, 8, 128)}, fallback=False, verify=False)
     for rows in (8, 81, 122):
         same(fast, model, torch.randn(rows, 64))
+    agree(model, torch.randn(8, 64))
 
 
 def test_every_form_of_a_product_of_changing_shape():

@@ -62,7 +62,9 @@ class Gated(nn.Module):
 def test_merged_products_are_right_for_every_number_of_rows():
     spec = ranged((1, 2, 64), (2, 8, 64), (4, 40, 64), dtype=torch.float16)
     calls = [(randn(1, rows, 64).half(),) for rows in range(2, 17)]
-    agree_over(nn.Sequential(Gated(64), Gated(96)).half(), spec, calls)
+    model = nn.Sequential(Gated(64), Gated(96)).half()
+    agree_over(model, spec, calls)
+    agree(model, randn(2, 4, 64).half())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -71,10 +73,12 @@ def test_products_whose_shapes_hash_alike(widths, rows, dtype):
     first, second = (randn(64, width, dtype=dtype) / 8 for width in widths)
 
     def products(x):
-        return (x @ first.to(x.device))[:, -64:] @ second.to(x.device)
+        # With a last layer of its own, the second product is launched as the first is.
+        return ((x @ first.to(x.device))[:, -64:] @ second.to(x.device))[:, -64:]
 
     spec = ranged((2, 64), (8, 64), (128, 64), dtype=dtype)
     agree_over(products, spec, [(randn(count, 64, dtype=dtype) / 4,) for count in rows])
+    agree(products, randn(rows[0], 64, dtype=dtype) / 4)
 
 
 def test_pointwise_work_after_a_product_of_changing_shape():

@@ -10,7 +10,7 @@ from trtcore._capture.space import ShapeSpace
 from trtcore._network import OnnxNetwork, Port, port_for
 from trtcore._onnx.graphs import type_name
 from trtcore._onnx.preparation import OPSET
-from trtcore._onnx.repairs.stacks import stack_changing_products
+from trtcore._onnx.repairs.stacks import stack_products
 from trtcore._onnx.repairs.workarounds import read_elements_of_inputs
 from trtcore._onnx.storage import network_of
 from trtcore._onnx.survey import observe
@@ -96,8 +96,8 @@ class Cutter:
         results = [
             Binding(printable(str(value.name)), type_name(value), [OPEN] * len(value.shape or ())) for value in outputs
         ]
-        if not call.host and call.symbols and graph.opset_imports[""] >= OPSET:
-            stack_changing_products(graph)
+        if not call.host and graph.opset_imports[""] >= OPSET:
+            stack_products(graph)
             RemoveUnusedNodesPass()(ir.Model(graph, ir_version=self._model.ir_version))
         # `extract` gives the initializers in any order, which would change the cache's key.
         for name in sorted(graph.initializers):

@@ -1,4 +1,4 @@
-"""Writes products of changing shapes as stacks of one matrix. csrc/network/workarounds.h says why."""
+"""Writes matrix products as stacks of one matrix. csrc/network/workarounds.h says why."""
 
 import string
 from collections.abc import Callable, Mapping
@@ -19,11 +19,11 @@ class _Stack(NamedTuple):
     sizes: ir.Value
 
 
-def stack_changing_products(graph: ir.Graph) -> None:
+def stack_products(graph: ir.Graph) -> None:
     """For a graph whose values have their shapes. It leaves nodes that nothing reads."""
     stacks: dict[ir.Value, _Stack] = {}
     for node in list(graph.all_nodes()):
-        if node.domain or all(each.shape is not None and each.shape.is_static() for each in node.inputs if each):
+        if node.domain:
             continue
         writer = Writer()
         if node.op_type in _POINTWISE:
