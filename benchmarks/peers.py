@@ -92,10 +92,10 @@ def bare_engine(model: torch.nn.Module, inputs: Inputs) -> Call:
     return _replayed(enqueue)
 
 
-def ours(model: torch.nn.Module, inputs: Inputs) -> Call:
+def ours(model: torch.nn.Module, inputs: Inputs, **options: Any) -> Call:
     import trtcore
 
-    return functools.partial(trtcore.compile(model, inputs), *inputs)
+    return functools.partial(trtcore.compile(model, inputs, **options), *inputs)
 
 
 PEERS: dict[str, Callable[[torch.nn.Module, Inputs], Call]] = {
@@ -106,4 +106,5 @@ PEERS: dict[str, Callable[[torch.nn.Module, Inputs], Call]] = {
     "torch-trt-graph": torch_trt_graph,
     "bare-engine": bare_engine,
     "trtcore": ours,
+    "trtcore-tuned": functools.partial(ours, tune=True),
 }

@@ -19,6 +19,8 @@ from trtcore._precision.calibration import samples
 from trtcore._progress import Step
 from trtcore._recipe import Recipe
 from trtcore._report import Place, Report
+from trtcore._runtime.program import preserving
+from trtcore._tuning import Tuner
 
 
 class Compilation:
@@ -42,6 +44,8 @@ class Compilation:
         except AccuracyError as error:
             find = functools.partial(diagnose, recipe.exact(), self._subject.flat.call_eagerly, step=self._step)
             raise explained(error, find) from None
+        if self._options.tune:
+            fast, recipe = self._tuned(fast, recipe)
         if recipe.subject is not None:
             # Later captures must see the model as it is now.
             recipe = dataclasses.replace(recipe, subject=copy.deepcopy(recipe.subject))
@@ -68,6 +72,19 @@ class Compilation:
             fast._recipe.weights.require_those_of(subject.flat.model)
             recipe = fast._recipe.moved(fast._recipe.device)
         return diagnose(recipe, subject.flat.call_eagerly, tensors, self._step, fast)
+
+    def _tuned(self, fast: CompiledModule, recipe: Recipe) -> tuple[CompiledModule, Recipe]:
+        flat = self._subject.flat
+
+        def make(options: Options) -> tuple[CompiledModule, Recipe]:
+            in_torch = Selection("run_in_torch", options.run_in_torch, flat.model)
+            return dataclasses.replace(recipe, options=options, in_torch=in_torch).verified(
+                flat.call_eagerly, self._step
+            )
+
+        calls = [recipe.space.examples(point, fast.device) for point in recipe.space.optimal_points()]
+        with preserving(list(recipe.state.values())):
+            return Tuner(recipe.options, self._maker, calls, make, self._step).fastest(fast, recipe)
 
     def _capture(self, space: ShapeSpace, point: Point) -> Capture:
         self._step(f"Capturing the model for shapes {space.shapes(point)}")

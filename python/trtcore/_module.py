@@ -118,7 +118,7 @@ class CompiledModule(torch.nn.Module):
 
     def _take_over(self, other: "CompiledModule", recipe: Any) -> None:
         """A call picks its program once, so it runs wholly on the old ones or wholly on the new."""
-        self._recipe, self.report = recipe, other.report
+        self._recipe, self.report = recipe, dataclasses.replace(other.report, tuning=self.report.tuning)
         self._install(list(other._programs))
 
     @functools.cached_property

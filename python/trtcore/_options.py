@@ -27,6 +27,7 @@ class Options:
     run_in_torch: Sequence[Any] = ()
     fallback: bool = True
     verify: bool = True
+    tune: bool = False
     cast_inputs: bool = False
     cuda_graphs: bool = True
     cache: bool | str | os.PathLike[str] = True

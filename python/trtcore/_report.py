@@ -86,6 +86,15 @@ class LayerTime:
     modules: list[str]
 
 
+@dataclasses.dataclass(frozen=True)
+class Alternative:
+    """Options that `tune` timed, beyond those that were given."""
+
+    options: str
+    milliseconds: float
+    chosen: bool
+
+
 @dataclasses.dataclass
 class Report:
     """`executor` is "tensorrt" or "reference"; `builder` is the TensorRT release that builds the engines."""
@@ -103,6 +112,11 @@ class Report:
     pins: list[Pin] = dataclasses.field(default_factory=list)
     operations: list[Operation] = dataclasses.field(default_factory=list)
     times: list[LayerTime] = dataclasses.field(default_factory=list)
+    tuning: list[Alternative] = dataclasses.field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The pickle of an earlier release lacks some fields."""
+        vars(self).update(vars(Report("", "")) | state)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained HTML page."""
@@ -126,6 +140,7 @@ class Report:
             "pins": Pin,
             "operations": Operation,
             "times": LayerTime,
+            "tuning": Alternative,
         }
         lists = {name: [kind(**each) for each in fields.get(name, ())] for name, kind in kinds.items()}
         return cls(**{**fields, **lists})
@@ -154,6 +169,8 @@ class Report:
             repaired[repair.op, repair.change].append(repair.node)
         repairs = [(op, str(len(nodes)), nodes[0], change) for (op, change), nodes in repaired.items()]
         lines += _table(("repaired", "count", "node", "change"), repairs)
+        timed = [(each.options, f"{each.milliseconds:.3f}", "chosen" * each.chosen) for each in self.tuning]
+        lines += _table(("tuned", "ms", ""), timed)
         return "\n".join(lines)
 
 

@@ -89,3 +89,9 @@ def test_sizes_not_captured_yet(tmp_path):
     engines = len(fast.report.engines)
     assert_close(copy.deepcopy(fast)(on_device(x)), model(x))
     assert len(fast.report.engines) == engines
+
+
+def test_a_report_that_was_pickled_before_it_had_all_its_fields():
+    report = trtcore.Report("reference", "TensorRT")
+    del report.tuning
+    assert pickle.loads(pickle.dumps(report)) == trtcore.Report("reference", "TensorRT")

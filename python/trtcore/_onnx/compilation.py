@@ -25,6 +25,7 @@ from trtcore._precision.calibration import samples
 from trtcore._precision.search import places_to_keep
 from trtcore._progress import Step, log
 from trtcore._report import Place, Report
+from trtcore._tuning import Tuner
 
 _CPU = torch.device("cpu")
 
@@ -59,17 +60,18 @@ class OnnxCompilation:
         return report
 
     def module(self) -> CompiledModule:
-        fast = self._assembly.module()
+        fast, order = self._assembly.module(), self._order
         try:
             if self._options.verify and not self._options.lowers:
                 self._check(fast, self._bounds)
             elif self._options.verify and (
                 kept := places_to_keep(fast, self._attempt, self._check, self._bounds, self._step)
             ):
-                fast = Assembly(self._model, dataclasses.replace(self._order, kept=kept), self._step).module()
-                self._check(fast, self._bounds)
+                fast, order = self._verified(dataclasses.replace(order, kept=kept))
         except AccuracyError as error:
             raise explained(error, functools.partial(self._guilty, self._order.exact())) from None
+        if self._options.tune:
+            fast = self._tuned(fast, order)
         warn_of_reference_executor(self._options, self._order.maker.placement)
         return fast
 
@@ -84,6 +86,19 @@ class OnnxCompilation:
             order = dataclasses.replace(self._order, space=self._space.within(fast._entry), peaks=peaks, kept=kept)
             return self._guilty(order, tensors) or unplaced(error)
         return None
+
+    def _verified(self, order: Order) -> tuple[CompiledModule, Order]:
+        fast = Assembly(self._model, order, self._step).module()
+        if self._options.verify:
+            self._check(fast, self._bounds)
+        return fast, order
+
+    def _tuned(self, fast: CompiledModule, order: Order) -> CompiledModule:
+        def make(options: Options) -> tuple[CompiledModule, Order]:
+            return self._verified(dataclasses.replace(order, options=options))
+
+        calls = [self._space.examples(point, fast.device) for point in self._space.optimal_points()]
+        return Tuner(self._options, order.maker, calls, make, self._step).fastest(fast, order)[0]
 
     def _attempt(self, kept: Set[Place]) -> CompiledModule:
         order = dataclasses.replace(self._order, kept=frozenset(kept), maker=self._order.maker.uncached())

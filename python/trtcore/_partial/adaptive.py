@@ -72,6 +72,7 @@ class Job:
         report.engines += placed(part.engines)
         report.operations += [dataclasses.replace(each, engine=first + each.engine) for each in placed(part.operations)]
         report.fallbacks = list(dict.fromkeys(report.fallbacks + placed(part.fallbacks)))
+        report.tuning += part.tuning
         report.pins = list(dict.fromkeys(report.pins + placed(part.pins)))
 
     def times(self) -> list[LayerTime]:

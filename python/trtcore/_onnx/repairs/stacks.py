@@ -91,10 +91,12 @@ def _pointwise(writer: Writer, node: ir.Node, stacks: Mapping[ir.Value, _Stack])
         return None
     sizes, inputs = stacks[source].sizes, list[Expr | None]()
     for each in node.inputs:
-        if each in stacks and stacks[each].sizes is sizes:
+        if each is None:
+            inputs.append(None)
+        elif each in stacks and stacks[each].sizes is sizes:
             inputs.append(Expr(writer, stacks[each].elements))
-        elif each is None or (each.shape is not None and each.shape in ([], [1], [source.shape[-1]])):
-            inputs.append(each and Expr(writer, each))
+        elif each.shape is not None and each.shape in ([], [1], [source.shape[-1]]):
+            inputs.append(Expr(writer, each))
         else:
             return None
     (result,) = writer.several(node.op_type, inputs, 1, **node.attributes)

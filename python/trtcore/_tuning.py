@@ -1,0 +1,108 @@
+"""`tune=True`: makes a module with other options too, and keeps the fastest."""
+
+import dataclasses
+import json
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import torch
+
+import trtcore
+from trtcore._build.maker import Maker
+from trtcore._build.plan import Plan
+from trtcore._errors import AccuracyError, BuildError, warn
+from trtcore._files.cache import digest_of
+from trtcore._module import CompiledModule
+from trtcore._options import Options
+from trtcore._progress import Step, log
+from trtcore._report import Alternative
+from trtcore._runtime.program import preserving_random_state
+
+_ATTENTION = "aten.scaled_dot_product_attention"
+_AS_GIVEN = "as given"
+# Enough for a shape of a dynamic engine to get its CUDA graph.
+_WARM_UP_CALLS = 12
+_ROUNDS, _CALLS_IN_A_ROUND = 7, 7
+# A smaller gain may be noise.
+_LEAST_GAIN = 0.02
+
+Made = TypeVar("Made")
+Calls = Sequence[Sequence[torch.Tensor]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuner(Generic[Made]):
+    """`make` gives a verified module for other options, and what its caller wants to have with it."""
+
+    options: Options
+    maker: Maker
+    calls: Calls
+    make: Callable[[Options], tuple[CompiledModule, Made]]
+    step: Step
+
+    def fastest(self, fast: CompiledModule, made: Made) -> tuple[CompiledModule, Made]:
+        """Its report lists the times."""
+        if (gpu := _timed_gpu(self.maker)) is None:
+            warn("tune=True has no effect, since only engines on a GPU can be timed.")
+            return fast, made
+        others, modules = self._alternatives(fast), {_AS_GIVEN: (fast, made)}
+        if not others:
+            return fast, made
+
+        def measure() -> bytes:
+            for name, options in others.items():
+                self.step(f"Tuning: {name}")
+                try:
+                    modules[name] = self.make(options)
+                except (AccuracyError, BuildError) as error:
+                    log.info("%s is left out: %s", name, error)
+            with preserving_random_state(fast.device):
+                return json.dumps(
+                    _milliseconds({name: each for name, (each, _) in modules.items()}, self.calls)
+                ).encode()
+
+        plans = [Plan.unpack(plan).digest for program in fast._programs for plan, _ in program.engines()]
+        key = digest_of(trtcore.__version__, torch.__version__, gpu, fast._entry, *plans, *others)
+        times = json.loads(bytes(self.maker.cache.read(entry := f"{key.hex()}.tuning") or b"null"))
+        if times is None:
+            self.maker.cache.write(entry, measured := measure())
+            times = json.loads(measured)
+        best = min(times, key=lambda name: times[name] * (1 - _LEAST_GAIN * (name == _AS_GIVEN)))
+        fast, made = modules.get(best) or self.make(others[best])
+        fast.report.tuning = [Alternative(name, each, name == best) for name, each in times.items()]
+        return fast, made
+
+    def _alternatives(self, fast: CompiledModule) -> dict[str, Options]:
+        """Each is named by the options that would ask for it."""
+        given, found = self.options, {}
+        if given.fallback and any(each.op == _ATTENTION for each in fast.report.operations):
+            in_torch = (*given.run_in_torch, _ATTENTION)
+            found[f"run_in_torch='{_ATTENTION}'"] = dataclasses.replace(given, run_in_torch=in_torch)
+        if given.cuda_graphs:
+            # Without a graph, tensors are not copied to fixed buffers and back.
+            for name, options in {"": given, **{f"{name}, ": each for name, each in found.items()}}.items():
+                found[f"{name}cuda_graphs=False"] = dataclasses.replace(options, cuda_graphs=False)
+        return found
+
+
+def _timed_gpu(maker: Maker) -> str | None:
+    return torch.cuda.get_device_name(maker.placement.device) if maker.placement.executor == "tensorrt" else None
+
+
+def _milliseconds(modules: dict[str, CompiledModule], calls: Calls) -> dict[str, float]:
+    """The median time of making all the calls. The modules take turns, so that a busy machine slows all alike."""
+
+    def seconds(fast: CompiledModule) -> float:
+        start = time.perf_counter()
+        for args, kwargs in map(fast._form.unflatten, calls):
+            fast(*args, **kwargs)
+        torch.cuda.current_stream(fast.device).synchronize()
+        return time.perf_counter() - start
+
+    times: dict[str, list[float]] = {name: [] for name in modules}
+    for count in (_WARM_UP_CALLS, *[_CALLS_IN_A_ROUND] * _ROUNDS):
+        for name, fast in modules.items():
+            times[name] += [seconds(fast) for _ in range(count)]
+    return {name: 1e3 * statistics.median(each[_WARM_UP_CALLS:]) for name, each in times.items()}

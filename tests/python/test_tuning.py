@@ -1,0 +1,83 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import onnx_support
+import trtcore
+from support import DEVICE, assert_close
+from trtcore import _tuning
+
+IN_TORCH = "run_in_torch='aten.scaled_dot_product_attention'"
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(16, 16)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        y = self.project(x)
+        return F.scaled_dot_product_attention(y, x, x) * self.calls
+
+
+@pytest.fixture
+def case():
+    return Attending().eval().to(DEVICE).requires_grad_(False), torch.randn(2, 2, 5, 16, device=DEVICE)
+
+
+@pytest.fixture
+def times(monkeypatch):
+    """By name; any other alternative takes a millisecond."""
+    given = {}
+    monkeypatch.setattr(_tuning, "_timed_gpu", lambda maker: "a GPU")
+    monkeypatch.setattr(_tuning, "_milliseconds", lambda modules, calls: {name: given.get(name, 1) for name in modules})
+    return given
+
+
+def chosen(fast):
+    (name,) = (each.options for each in fast.report.tuning if each.chosen)
+    return name
+
+
+def test_the_choice_is_reported_cached_saved_and_outlives_new_weights(case, times, tmp_path):
+    model, x = case
+    times[IN_TORCH] = 0.5
+    fast = trtcore.compile(model, x, tune=True)
+    assert chosen(fast) == IN_TORCH and len(fast.report.tuning) == 4 and IN_TORCH in str(fast.report)
+    assert [each.op for each in fast.report.fallbacks] == ["aten.scaled_dot_product_attention"]
+
+    times.clear()
+    assert chosen(trtcore.compile(model, x, tune=True)) == IN_TORCH
+    trtcore.save(fast, tmp_path / "tuned.trtcore")
+    assert trtcore.load(tmp_path / "tuned.trtcore").report.tuning == fast.report.tuning
+    model.project.weight.mul_(2)
+    fast.update_weights(model.state_dict())
+    assert chosen(fast) == IN_TORCH and fast.report.fallbacks
+    assert_close(fast(x), model(x))
+
+
+def test_a_gain_within_the_noise_and_a_forbidden_fallback_are_not_taken(case, times):
+    times.update({"cuda_graphs=False": 0.99, IN_TORCH: 0.1})
+    assert chosen(trtcore.compile(*case, tune=True, fallback=False)) == "as given"
+
+
+def test_an_onnx_model(times):
+    times["cuda_graphs=False"] = 0.5
+    fast = onnx_support.agree(onnx_support.from_tensorflow(), torch.randn(1, 5, 7, 3), tune=True)
+    assert chosen(fast) == "cuda_graphs=False"
+
+
+def test_the_reference_executor_is_not_timed(case):
+    with pytest.warns(UserWarning, match="tune=True has no effect"):
+        assert not trtcore.compile(*case, tune=True, executor="reference").report.tuning
+
+
+@pytest.mark.gpu
+def test_timing_leaves_the_state_as_it_was(case):
+    model, x = case
+    fast = trtcore.compile(model, x, tune=True)
+    assert len(fast.report.tuning) == 4 and all(each.milliseconds > 0 for each in fast.report.tuning)
+    assert_close(fast(x), model(x))
