@@ -51,6 +51,7 @@ std::optional<Tensor> with_exact_quotient(const Tensor& x, int reach) {
   if (!is_pointwise(builder.producer(x)) || reach < 0 || !is_float(x.dtype)) return std::nullopt;
   const Layer layer = *builder.producer(x);
   std::vector<Tensor> inputs;
+  inputs.reserve(layer.inputs.size());
   for (const int id : layer.inputs) inputs.push_back(builder.tensor(id));
   if (layer.kind == "elementwise" && layer.attributes.at("operation") == Attribute("DIV")) {
     if (inputs[1].shape == x.shape) return std::nullopt;
@@ -120,7 +121,7 @@ std::optional<Tensor> product_of_plain_matrices(const Tensor& a, const Tensor& b
   Tensor rows = reshape(a, {1, volume(shape), a.size(-1)});
   // An activation is fused into the product only if a layer other than a reshape gives the rows. This one is itself
   // fused into what computes them, at the cost of a copy that pays if the product widens.
-  const Size width = b.size(transpose_b ? -2 : -1);
+  const Size& width = b.size(transpose_b ? -2 : -1);
   const bool widens = width.known() && a.size(-1).known() && width.value() >= 2 * a.size(-1).value();
   if (widens && !known(a.shape) && is_pointwise(a.builder->producer(a))) rows = elementwise("MAX", rows, rows);
   const Tensor product = matmul(rows, reshape(b, {1, b.size(-2), b.size(-1)}), transpose_b);
