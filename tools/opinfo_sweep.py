@@ -9,6 +9,7 @@ It runs on TensorRT where there is a GPU, and exits with 1 if a result is wrong 
 import argparse
 import collections
 import concurrent.futures as futures
+import contextlib
 import fnmatch
 import multiprocessing
 import queue
@@ -32,8 +33,9 @@ def _serve(connection: Connection, samples: int, seed: int) -> None:
     import opinfo_cases
 
     connection.send((opinfo_cases.cases(), opinfo_cases.environment()))
-    while True:
-        connection.send(opinfo_cases.run(*connection.recv(), samples, seed))
+    with contextlib.suppress(EOFError):
+        while True:
+            connection.send(opinfo_cases.run(*connection.recv(), samples, seed))
 
 
 class Worker:

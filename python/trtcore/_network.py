@@ -18,6 +18,8 @@ from trtcore._sizes import evaluate
 
 # In a layer's inputs, an optional one that is not given.
 ABSENT = -1
+# In the name of an ONNX node, it follows the name of the node that this one was written for.
+WRITTEN_FOR = "/trtcore:"
 
 
 @dataclasses.dataclass(frozen=True)

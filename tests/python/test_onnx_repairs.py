@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import numpy as np
 import onnx_sweep
@@ -8,6 +9,8 @@ import torch
 import trtcore
 from onnx_support import agree, model_of, same
 from support import on_device
+from trtcore._build.plan import Plan
+from trtcore._runtime.profiling import _modules_in
 
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize")
@@ -252,3 +255,14 @@ def test_a_rounded_quotient_near_a_tie():
     model = model_of("(float[64, 256] x, float[64, 1] step) => (float[64, 256] y) { q = Div (x, step) y = Round (q) }")
     step = torch.rand(64, 1) + 0.5
     agree(model, (torch.arange(-128, 128) + 0.5) * step, step)
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": torch.float16}, {"quantize": "int8_weights"}], ids=str)
+def test_written_nodes_are_named_after_the_users_and_alike_in_each_compile(options):
+    text = "(float[4, 64] x) => (float[4, 64] y) { [upper] t = Trilu (x) [product] y = MatMul (t, w) }"
+    model = model_of(text, w=torch.randn(64, 64).numpy())
+    first, second = (Plan.unpack(trtcore.compile(model, **options)._programs[0].engines()[0][0]) for _ in range(2))
+    assert first.digest == second.digest
+    layers = re.findall(r"\[ONNX Layer: [^]]*]", bytes(first.engine).decode("latin-1"))
+    known = {f"[ONNX Layer: {name}]": name for name in ("upper", "product")}
+    assert set(_modules_in("\x1e".join(layers), known)) == {"upper", "product"}

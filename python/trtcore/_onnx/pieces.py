@@ -9,6 +9,7 @@ from onnx_ir.passes.common import IdentityEliminationPass, NameFixPass, RemoveUn
 from trtcore._capture.space import ShapeSpace
 from trtcore._network import OnnxNetwork, Port, port_for
 from trtcore._onnx.graphs import type_name
+from trtcore._onnx.names import renumber_fresh_names
 from trtcore._onnx.preparation import OPSET
 from trtcore._onnx.repairs.stacks import stack_products
 from trtcore._onnx.repairs.workarounds import read_elements_of_inputs
@@ -99,6 +100,7 @@ class Cutter:
         if not call.host and graph.opset_imports[""] >= OPSET:
             stack_products(graph)
             RemoveUnusedNodesPass()(ir.Model(graph, ir_version=self._model.ir_version))
+        renumber_fresh_names(graph)
         # `extract` gives the initializers in any order, which would change the cache's key.
         for name in sorted(graph.initializers):
             graph.register_initializer(graph.initializers.pop(name))

@@ -1,14 +1,13 @@
 """Makes a node compute in another float type, with casts around it."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
 from trtcore._onnx.graphs import T, origin, results, subgraphs
+from trtcore._onnx.names import fresh_name
 
-_names = (f"trtcore/cast{number}" for number in itertools.count())
 # The types of their results do not follow an input's, or have a meaning of their own.
 _FIXED = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Range"}
 
@@ -70,11 +69,11 @@ class Retyper:
                 self._twins[restored] = value
 
     def _made(self, value: ir.Value, dtype: T, user: ir.Node) -> ir.Node:
-        result = ir.Value(name=next(_names), type=ir.TensorType(dtype), shape=value.shape)
+        result = ir.Value(name=fresh_name(), type=ir.TensorType(dtype), shape=value.shape)
         if value.const_value is None or self._literal:
-            node = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=next(_names))
+            node = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=fresh_name())
         else:
             tensor = ir.Tensor(value.const_value.numpy().astype(dtype.numpy()), dtype)
-            node = ir.node("Constant", [], {"value": tensor}, outputs=[result], name=next(_names))
+            node = ir.node("Constant", [], {"value": tensor}, outputs=[result], name=fresh_name())
         node.meta["origin"] = origin(user)
         return node

@@ -13,7 +13,7 @@ from trtcore import _C
 from trtcore._build.layers import layer_name
 from trtcore._build.plan import Plan
 from trtcore._dtypes import torch_dtype
-from trtcore._network import Network, deserialize_structure
+from trtcore._network import WRITTEN_FOR, Network, deserialize_structure
 from trtcore._report import LayerTime, Operation, describe_place
 from trtcore._runtime.signature import parsed, zeros
 from trtcore._runtime.tensorrt_driver import TensorRTDriver
@@ -83,4 +83,5 @@ def _modules_by_layer(plan: Plan, operations: Sequence[Operation]) -> dict[str, 
 
 
 def _modules_in(metadata: str, modules: Mapping[str, str]) -> list[str]:
-    return list(dict.fromkeys(modules[each] for each in re.split("[\x1e\x1f]", metadata) if each in modules))
+    layers = (re.sub(f"{WRITTEN_FOR}.*", "]", each) for each in re.split("[\x1e\x1f]", metadata))
+    return list(dict.fromkeys(modules[each] for each in layers if each in modules))

@@ -83,5 +83,6 @@ class Site(Writer):
         for node in self.nodes:
             node.meta["origin"] = origin(self.node)
             node.meta["rules"] = {*self.node.meta.get("rules", ()), self._rule}
+        self.name_after(self.node)
         assert self.node.graph is not None
         ir.convenience.replace_nodes_and_values(self.node.graph, self.node, [self.node], self.nodes, old, new)

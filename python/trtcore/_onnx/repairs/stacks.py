@@ -36,6 +36,7 @@ def stack_products(graph: ir.Graph) -> None:
             continue
         # These may be of a type that the writer does not know.
         (result,) = writer.several("Reshape", [Expr(writer, each) for each in stack], 1, allowzero=1)
+        writer.name_after(node)
         assert node.graph is not None
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], writer.nodes, node.outputs, [result.value])
         stacks[result.value] = stack

@@ -1,7 +1,6 @@
 """Writes ONNX nodes as expressions."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Union
@@ -9,14 +8,15 @@ from typing import Any, Union
 import numpy as np
 import onnx_ir as ir
 
+from trtcore._network import WRITTEN_FOR
 from trtcore._onnx.graphs import T
+from trtcore._onnx.names import fresh_name
 
 # A size is a number where it is known, else an int64 scalar.
 Size = Union[int, "Expr"]
 
 _BOOLEAN = {"Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"}
 _COUNTING = {"ArgMax", "ArgMin", "Shape", "Size"}
-_names = (f"trtcore/{number}" for number in itertools.count())
 
 
 class UnrepairableError(Exception):
@@ -47,13 +47,20 @@ class Writer:
     def several(self, op_type: str, inputs: Sequence["Expr | None"], count: int, **attributes: Any) -> list["Expr"]:
         """The outputs have no dtypes yet."""
         values = [None if each is None else each.value for each in inputs]
-        outputs = [ir.Value(name=next(_names)) for _ in range(count)]
-        self.nodes.append(ir.node(op_type, values, attributes, outputs=outputs, name=next(_names)))
+        outputs = [ir.Value(name=fresh_name()) for _ in range(count)]
+        self.nodes.append(ir.node(op_type, values, attributes, outputs=outputs, name=fresh_name()))
         return [Expr(self, each) for each in outputs]
+
+    def name_after(self, replaced: ir.Node) -> None:
+        """So that a profile finds the user's node, and a second compile has the same key in the cache."""
+        for number, node in enumerate(self.nodes):
+            node.name = f"{replaced.name}{WRITTEN_FOR}{number}"
+            for value in node.outputs:
+                value.name = f"{node.name}:{value.index()}"
 
     def parameter(self, dtype: T, shape: Sequence[int | None]) -> "Expr":
         """An input for the body of a loop."""
-        return Expr(self, ir.Value(name=next(_names), type=ir.TensorType(dtype), shape=ir.Shape(shape)))
+        return Expr(self, ir.Value(name=fresh_name(), type=ir.TensorType(dtype), shape=ir.Shape(shape)))
 
     def constant(self, data: Any, dtype: T = T.INT64) -> "Expr":
         tensor = ir.Tensor(np.asarray(data).astype(dtype.numpy()), dtype)
