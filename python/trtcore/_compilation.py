@@ -82,9 +82,8 @@ class Compilation:
                 flat.call_eagerly, self._step
             )
 
-        calls = [recipe.space.examples(point, fast.device) for point in recipe.space.optimal_points()]
         with preserving(list(recipe.state.values())):
-            return Tuner(recipe.options, self._maker, calls, make, self._step).fastest(fast, recipe)
+            return Tuner(recipe.options, self._maker, recipe.space, make, self._step).fastest(fast, recipe)
 
     def _capture(self, space: ShapeSpace, point: Point) -> Capture:
         self._step(f"Capturing the model for shapes {space.shapes(point)}")

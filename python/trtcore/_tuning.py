@@ -12,6 +12,7 @@ import torch
 import trtcore
 from trtcore._build.maker import Maker
 from trtcore._build.plan import Plan
+from trtcore._capture.space import ShapeSpace
 from trtcore._errors import AccuracyError, BuildError, warn
 from trtcore._files.cache import digest_of
 from trtcore._module import CompiledModule
@@ -38,7 +39,7 @@ class Tuner(Generic[Made]):
 
     options: Options
     maker: Maker
-    calls: Calls
+    space: ShapeSpace
     make: Callable[[Options], tuple[CompiledModule, Made]]
     step: Step
 
@@ -58,13 +59,13 @@ class Tuner(Generic[Made]):
                     modules[name] = self.make(options)
                 except (AccuracyError, BuildError) as error:
                     log.info("%s is left out: %s", name, error)
+            calls = [self.space.examples(point, fast.device) for point in self.space.optimal_points()]
             with preserving_random_state(fast.device):
-                return json.dumps(
-                    _milliseconds({name: each for name, (each, _) in modules.items()}, self.calls)
-                ).encode()
+                return json.dumps(_milliseconds({name: each for name, (each, _) in modules.items()}, calls)).encode()
 
         plans = [Plan.unpack(plan).digest for program in fast._programs for plan, _ in program.engines()]
         key = digest_of(trtcore.__version__, torch.__version__, gpu, fast._entry, *plans, *others)
+        # Not `fetch`, whose lock the builds in `measure` might need.
         times = json.loads(bytes(self.maker.cache.read(entry := f"{key.hex()}.tuning") or b"null"))
         if times is None:
             self.maker.cache.write(entry, measured := measure())

@@ -97,8 +97,7 @@ class OnnxCompilation:
         def make(options: Options) -> tuple[CompiledModule, Order]:
             return self._verified(dataclasses.replace(order, options=options))
 
-        calls = [self._space.examples(point, fast.device) for point in self._space.optimal_points()]
-        return Tuner(self._options, order.maker, calls, make, self._step).fastest(fast, order)[0]
+        return Tuner(self._options, order.maker, self._space, make, self._step).fastest(fast, order)[0]
 
     def _attempt(self, kept: Set[Place]) -> CompiledModule:
         order = dataclasses.replace(self._order, kept=frozenset(kept), maker=self._order.maker.uncached())
