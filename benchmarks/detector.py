@@ -15,6 +15,7 @@ import torchvision
 from torch.utils._pytree import tree_leaves
 
 import trtcore
+from harness import relative_error
 
 
 def seeded(architecture: str, images: list[torch.Tensor]) -> torch.nn.Module:
@@ -54,7 +55,7 @@ def part_errors(model: torch.nn.Module, fast: Any, images: list[torch.Tensor]) -
     def compare(module: torch.nn.Module, args: Any, result: Any) -> None:
         compiled = fast._run._model.get_submodule(paths[module])(*args)
         pairs = zip(tree_leaves(compiled), tree_leaves(result), strict=True)
-        errors[paths[module]] = max(float((got - want).norm() / want.norm()) for got, want in pairs)
+        errors[paths[module]] = max(relative_error(got, want) for got, want in pairs)
 
     hooks = [module.register_forward_hook(compare) for module in paths]
     model(images)
