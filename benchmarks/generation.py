@@ -1,6 +1,8 @@
-"""Times greedy decoding at batch 1 with a seeded bfloat16 Llama, beside eager and torch.compile."""
+"""Times greedy decoding at batch 1 with a seeded bfloat16 Llama of 1.1 billion parameters, beside its peers."""
 
 import argparse
+import copy
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,66 +10,78 @@ from typing import Any
 import torch
 import transformers
 
+import harness
 import trtcore
 
-GPU = torch.cuda.is_available()
-DEVICE = "cuda" if GPU else "cpu"
-PROMPT = 128
+PROMPT, TOKENS = 128, 256
+PEERS = ("eager", "torch.compile", "trtcore")
 
 
-def llama(layers: int, width: int) -> Any:
-    """The defaults give about 1.1 billion parameters."""
-    heads = width // 64
+def llama(layers: int, width: int = 2048) -> Any:
     config = transformers.LlamaConfig(
         hidden_size=width,
         intermediate_size=4 * width,
         num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=max(1, heads // 4),
+        num_attention_heads=width // 64,
+        num_key_value_heads=width // 256,
+        eos_token_id=None,
     )
     torch.manual_seed(0)
-    with torch.device(DEVICE):
+    with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def seconds(work: Callable[[], torch.Tensor]) -> float:
-    """The least of four runs, of which the first ones warm up."""
+def seconds(work: Callable[[], Any]) -> float:
+    """The least of three runs."""
     times = []
-    for _ in range(4):
+    for _ in range(3):
+        torch.cuda.synchronize()
         start = time.perf_counter()
-        work().cpu()
+        work()
+        torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return min(times)
 
 
-def tokens_per_second(generator: Any, tokens: int, **settings: Any) -> float:
-    """The time of the prompt is taken out."""
-    ids = torch.arange(PROMPT, device=DEVICE)[None] + 10
+def bandwidth() -> float:
+    """The bytes a second that a large copy reads and writes."""
+    source, destination = torch.empty(2, 1 << 31, dtype=torch.uint8, device="cuda")
+    return 2 * source.nbytes / seconds(lambda: destination.copy_(source))
 
-    def timed(count: int) -> float:
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        return seconds(lambda: generator.generate(ids, do_sample=False, **lengths, **settings))
 
-    return (tokens - 1) / (timed(tokens) - timed(1))
+def prepare(layers: str, peer: str) -> Callable[[], harness.Figures]:
+    model = llama(int(layers.split()[0]))
+    exact, ids = copy.deepcopy(model).float(), torch.arange(PROMPT, device="cuda")[None] + 10
+    generator = trtcore.compile_generator(model, PROMPT + TOKENS, verify=False) if peer == "trtcore" else model
+    # With a static cache, transformers compiles the model with mode="reduce-overhead".
+    static = {"cache_implementation": "static"} if peer == "torch.compile" else {}
+    generate = functools.partial(generator.generate, ids, do_sample=False, **static)
+    made = generate(max_new_tokens=TOKENS, output_logits=True, return_dict_in_generate=True)
+    error = harness.relative_error(made.logits[-1], exact(made.sequences[:, :-1]).logits[:, -1])
+    weights = sum(each.nbytes for each in model.parameters()) - model.get_input_embeddings().weight.nbytes
+
+    def figures() -> harness.Figures:
+        whole, prompt = (seconds(functools.partial(generate, max_new_tokens=count)) for count in (TOKENS, 1))
+        rate = (TOKENS - 1) / (whole - prompt)
+        return {"rate": rate, "share": rate * weights / bandwidth(), "bandwidth": bandwidth() / 1e12, "error": error}
+
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=16)
-    parser.add_argument("--width", type=int, default=2048)
-    parser.add_argument("--tokens", type=int, default=256)
-    options = parser.parse_args()
-    model = llama(options.layers, options.width)
-    fast = trtcore.compile_generator(model, PROMPT + options.tokens)
-    rates = {"eager": tokens_per_second(model, options.tokens), "trtcore": tokens_per_second(fast, options.tokens)}
-    # On a GPU, a static cache makes transformers use torch.compile(mode="reduce-overhead").
-    rates["static cache"] = tokens_per_second(model, options.tokens, cache_implementation="static")
-
-    read = sum(each.nbytes for each in model.parameters()) - model.get_input_embeddings().weight.nbytes
-    print(f"{torch.cuda.get_device_name() if GPU else 'no GPU'}, {model.num_parameters() / 1e9:.2f} billion parameters")
-    print("| | Tokens a second | GB of weights read a second |\n|---|---|---|")
-    for name, rate in rates.items():
-        print(f"| {name} | {rate:.1f} | {rate * read / 1e9:.0f} |")
+    harness.add_arguments(parser)
+    arguments = parser.parse_args()
+    rows = [f"{arguments.layers} layers"]
+    results = harness.measure(prepare, rows, PEERS, arguments)
+    for title, key, form in (
+        ("Tokens a second, after the prompt", "rate", ".0f"),
+        ("Weights read, as a share of the bandwidth", "share", ".0%"),
+        ("That bandwidth, in TB a second", "bandwidth", ".2f"),
+        ("Relative L2 error of the last logits against float32", "error", ".4f"),
+    ):
+        harness.print_table(title, results, rows, PEERS, key, form)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from statistics import geometric_mean
 
 import harness
 import models
@@ -17,6 +18,18 @@ def prepare(name: str, peer: str) -> Callable[[], harness.Figures]:
     return lambda: {"ms": harness.median_milliseconds(call), "error": error}
 
 
+def print_speedups(results: dict[harness.Entry, harness.Figures], names: list[str], columns: list[str]) -> None:
+    """Where every one of these models has both times."""
+    complete = [peer for peer in columns if names and all((name, peer) in results for name in names)]
+    ours = [peer for peer in complete if peer.startswith("trtcore")]
+    means = {
+        (own, peer): {"mean": geometric_mean(results[name, peer]["ms"] / results[name, own]["ms"] for name in names)}
+        for own in ours
+        for peer in complete
+    }
+    harness.print_table("Geometric mean of the speed-up, without the MLP", means, ours, complete, "mean", ".2f")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
@@ -25,6 +38,7 @@ def main() -> None:
     arguments = parser.parse_args()
     results = harness.measure(prepare, arguments.models, arguments.peers, arguments)
     harness.print_times_and_errors(results, arguments.models, arguments.peers)
+    print_speedups(results, [name for name in arguments.models if name != "mlp"], arguments.peers)
 
 
 if __name__ == "__main__":

@@ -146,7 +146,7 @@ def main() -> None:
         start = time.perf_counter()
         wrong += call_from_threads(fast, cases, threads, options.calls // 50)
         print(f"{threads} threads: {options.calls // 50 / (time.perf_counter() - start):.0f} checked calls a second")
-    wrong += load_call_and_drop(11) + replace_while_called(1, options.threads)
+    wrong += load_call_and_drop(min(MOST_ROWS, options.rounds)) + replace_while_called(1, options.threads)
 
     trials = {
         f"{options.calls} calls": lambda: call_from_threads(fast, cases, options.threads, options.calls),

@@ -18,6 +18,7 @@ void bind_compiler(py::module_& module);
 void bind_precision(py::module_& module);
 void bind_runtime(py::module_& module);
 void bind_drivers(py::module_& module);
+void bind_recordings(py::module_& module);
 
 // Shares a Python object with C++ code that may drop it without holding the GIL.
 inline std::shared_ptr<py::object> share(py::object object) {

@@ -67,7 +67,10 @@ void bind_graph(py::module_& module) {
       .def("shape", [](const Graph& graph, int id) { return graph.values.at(id).shape; })
       .def("is_bound", [](const Graph& graph, int id) { return convert::is_bound(graph.values.at(id)); })
       .def("refusals", convert::refusals)
-      .def("partition", graph::partition)
+      .def("partition",
+           [](const Graph& graph, const std::vector<bool>& converts, std::optional<std::size_t> most_nodes) {
+             return graph::partition(graph, converts, most_nodes.value_or(graph.nodes.size()));
+           })
       .def("to_network", [](const Graph& graph, const graph::Segment& segment, const net::Limits& limits) {
         return convert::to_network(graph::extract(graph, segment), limits);
       });

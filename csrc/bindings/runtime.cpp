@@ -18,13 +18,6 @@ runtime::Bytes span_of(const ByteArray& array) {
   return std::as_bytes(std::span(array.data(), static_cast<std::size_t>(array.size())));
 }
 
-ByteArray pack_plan(const py::bytes& digest, const std::array<ByteArray, 4>& sections) {
-  const Plan plan{digest, span_of(sections[0]), span_of(sections[1]), span_of(sections[2]), span_of(sections[3])};
-  ByteArray packed(static_cast<py::ssize_t>(plan.size()));
-  plan.write(std::as_writable_bytes(std::span(packed.mutable_data(), plan.size())));
-  return packed;
-}
-
 py::tuple unpack_plan(const ByteArray& packed) {
   const Plan plan = Plan::parse(span_of(packed));
   py::list sections;
@@ -91,6 +84,7 @@ void bind_runtime(py::module_& module) {
       .def_readonly("rulers", &Signature::rulers)
       .def_readonly("driver", &Signature::driver)
       .def_readonly("host", &Signature::host)
+      .def_readonly("cuda_graphs", &Signature::cuda_graphs)
       .def_readonly("follows", &Signature::follows)
       .def_readonly("passed", &Signature::passed)
       .def_property_readonly("device", [](const Signature& signature) { return text(signature.device); })
@@ -99,7 +93,9 @@ void bind_runtime(py::module_& module) {
       .def_property_readonly("optimal", optimal)
       .def("check", check)
       .def("accepts", accepts);
-  module.def("pack_plan", pack_plan);
+  module.def("plan_header", [](const py::bytes& digest, const std::array<std::uint64_t, 4>& lengths) {
+    return py::bytes(Plan::header(digest, lengths));
+  });
   module.def("unpack_plan", unpack_plan);
 }
 

@@ -143,6 +143,33 @@ bool Weights::is_finite() const {
   return true;
 }
 
+std::vector<float> Weights::floats() const {
+  std::vector<float> values(count_);
+  if (dtype_ == DType::Float16) {
+    for (std::int64_t i = 0; i < count_; ++i) values[i] = from_float16(read<std::uint16_t>(data(), i));
+  } else {
+    for (std::int64_t i = 0; i < count_; ++i) values[i] = static_cast<float>(at(i).real());
+  }
+  return values;
+}
+
+Weights Weights::owning(std::vector<float> values) {
+  const auto owner = std::make_shared<std::vector<float>>(std::move(values));
+  return {DType::Float32, std::ssize(*owner), {owner, owner->data()}};
+}
+
+Weights Weights::joined(const std::vector<Weights>& parts) {
+  const auto bytes = std::make_shared<std::vector<std::byte>>();
+  std::int64_t count = 0;
+  for (const Weights& part : parts) count += part.count();
+  bytes->reserve(count * item_size(parts.front().dtype()));
+  for (const Weights& part : parts) {
+    const auto* const first = static_cast<const std::byte*>(part.data());
+    bytes->insert(bytes->end(), first, first + part.bytes());
+  }
+  return {parts.front().dtype(), count, {bytes, bytes->data()}};
+}
+
 Weights Weights::to(DType dtype) const {
   if (dtype == dtype_) return *this;
   const auto bytes = std::make_shared<std::vector<std::byte>>(count_ * item_size(dtype));

@@ -41,11 +41,18 @@ class Weights {
     return {dtype, static_cast<std::int64_t>(values.size()), {bytes, bytes->data()}};
   }
 
+  // Takes over the values, as float32.
+  static Weights owning(std::vector<float> values);
+  // The elements of each part in turn. There is at least one, and all have one type.
+  static Weights joined(const std::vector<Weights>& parts);
+
   DType dtype() const { return dtype_; }
   std::int64_t count() const { return count_; }
   const void* data() const { return data_.get(); }
   std::size_t bytes() const { return count_ * item_size(dtype_); }
   Scalar at(std::int64_t index) const;
+  // All elements, rounded to float.
+  std::vector<float> floats() const;
   // Whether no element is infinite or NaN.
   bool is_finite() const;
   // The same values, rounded to another type.

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "convert/families.h"
+#include "convert/heads.h"
 #include "convert/indexing.h"
 #include "convert/quantized.h"
-#include "convert/rotary.h"
 #include "graph/passes.h"
 #include "graph/precision.h"
 #include "network/workarounds.h"
@@ -18,6 +18,7 @@ constexpr std::int64_t kLargestFolded = 1 << 20;
 
 Converter converter_for(const graph::Node& node) {
   if (node.op == graph::kRotaryEmbedding) return rotate;
+  if (node.op == graph::kSplitHeads) return split_heads;
   if (node.op == graph::kDequantize) return dequantize;
   if (node.op == graph::kRoundToFloat8) return round_to_float8;
   const auto found = registry().all().find(node.op);
@@ -161,6 +162,8 @@ std::vector<std::string> refusals(const graph::Graph& graph, const net::Limits& 
 net::Network to_network(graph::Graph graph, const net::Limits& limits) {
   graph::fold_batch_norms(graph);
   if (!limits.missing_layers.contains("rotary_embedding")) graph::fuse_rotary_embeddings(graph);
+  graph::drop_needless_masks(graph);
+  graph::merge_projections(graph);
   graph::apply_treatments(graph);
   const std::vector<int> use_counts = graph.use_counts();
   Conversion conversion(graph, use_counts, limits);

@@ -96,7 +96,7 @@ class NativeContext final : public runtime::DriverContext {
 
   std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
                          void* scratch) override {
-    context_->setDeviceMemoryV2(scratch, scratch_bytes_);
+    if (scratch != nullptr) context_->setDeviceMemoryV2(scratch, scratch_bytes_);
     for (const Buffer& input : inputs) {
       nvinfer1::Dims shape{static_cast<std::int32_t>(input.shape.size()), {}};
       require_success(shape.nbDims <= nvinfer1::Dims::MAX_DIMS, "take so many axes");

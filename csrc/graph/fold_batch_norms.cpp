@@ -1,13 +1,14 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <span>
 
 #include "graph/passes.h"
 
 namespace trtcore::graph {
 namespace {
 
-using Reals = std::vector<double>;
+using Reals = std::vector<float>;
 
 const Value* value_of(const Graph& graph, const Node& node, std::string_view name) {
   const auto* ref = std::get_if<ValueRef>(&node.argument(name)->value);
@@ -15,29 +16,29 @@ const Value* value_of(const Graph& graph, const Node& node, std::string_view nam
 }
 
 // The elements of a constant argument, `count` times `absent` for None, and nothing if it is computed.
-Reals reals(const Graph& graph, const Node& node, std::string_view name, std::size_t count, double absent) {
+Reals reals(const Graph& graph, const Node& node, std::string_view name, std::size_t count, float absent) {
   const Value* value = value_of(graph, node, name);
   if (value == nullptr) {
     Reals filled(count, absent);
     return filled;
   }
-  Reals elements;
-  if (!value->constant) return elements;
-  for (std::int64_t i = 0; i < value->constant->count(); ++i) elements.push_back(value->constant->at(i).real());
-  return elements;
+  return value->constant ? value->constant->floats() : Reals{};
 }
 
-// Folding may push float16 weights out of range, at either end.
-bool representable(const Reals& exact, const Weights& stored) {
+// Nothing if folding has pushed the values out of the type's range, at either end.
+std::optional<Weights> stored(const Reals& exact, DType dtype) {
   constexpr double kSquaredError = 1e-4;
+  Weights weights = Weights::owning(exact).to(dtype);
+  const Reals rounded = weights.floats();
   double error = 0;
   double size = 0;
-  for (std::int64_t i = 0; i < stored.count(); ++i) {
-    const double gap = stored.at(i).real() - exact[i];
-    error += gap * gap;
-    size += exact[i] * exact[i];
+  for (std::size_t i = 0; i < exact.size(); ++i) {
+    const double value = exact[i];
+    error += (rounded[i] - value) * (rounded[i] - value);
+    size += value * value;
   }
-  return std::isfinite(error) && error <= kSquaredError * size;
+  if (!std::isfinite(error) || error > kSquaredError * size) return std::nullopt;
+  return weights;
 }
 
 bool fold(Graph& graph, Node& convolution, const Node& norm) {
@@ -60,17 +61,15 @@ bool fold(Graph& graph, Node& convolution, const Node& norm) {
   const std::size_t length = kernel.size() / channels;
   for (std::size_t channel = 0; channel < channels; ++channel) {
     const double factor = scale[channel] / std::sqrt(variance[channel] + *epsilon);
-    for (std::size_t i = 0; i < length; ++i) kernel[channel * length + i] *= factor;
-    bias[channel] = (bias[channel] - mean[channel]) * factor + shift[channel];
+    for (float& each : std::span(kernel).subspan(channel * length, length)) each = static_cast<float>(each * factor);
+    bias[channel] = static_cast<float>(((double{bias[channel]} - mean[channel]) * factor) + shift[channel]);
   }
-  const Weights new_kernel = Weights::of(original.dtype, kernel);
-  const Weights new_bias = Weights::of(original.dtype, bias);
-  if (!representable(kernel, new_kernel) || !representable(bias, new_bias)) return false;
+  const auto new_kernel = stored(kernel, original.dtype);
+  const auto new_bias = stored(bias, original.dtype);
+  if (!new_kernel || !new_bias) return false;
 
-  for (auto& [name, argument] : convolution.arguments) {
-    if (name == "weight") argument.value = ValueRef{graph.add({original.dtype, original.shape, new_kernel, {}})};
-    if (name == "bias") argument.value = ValueRef{graph.add({original.dtype, {original.shape[0]}, new_bias, {}})};
-  }
+  convolution.set("weight", {ValueRef{graph.add({original.dtype, original.shape, new_kernel, {}})}});
+  convolution.set("bias", {ValueRef{graph.add({original.dtype, {original.shape[0]}, new_bias, {}})}});
   convolution.outputs = {norm.outputs[0]};
   if (norm.treatment.narrow == DType::Float32) convolution.treatment.narrow = DType::Float32;
   return true;

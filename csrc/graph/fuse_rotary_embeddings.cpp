@@ -3,31 +3,21 @@
 #include <set>
 
 #include "graph/passes.h"
+#include "graph/patterns.h"
 
 namespace trtcore::graph {
 namespace {
 
-constexpr int kNone = -1;
-
-bool is_integer(const Node& node, std::string_view name, std::int64_t expected) {
-  const auto* size = std::get_if<Size>(&node.argument(name)->value);
-  return size != nullptr && *size == expected;
-}
-
 class Matcher {
  public:
-  explicit Matcher(const Graph& graph) : graph_(graph) {
-    for (const Node& node : graph.nodes) {
-      for (const int output : node.outputs) producers_[output] = &node;
-    }
-  }
+  explicit Matcher(const Graph& graph) : graph_(graph), producers_(graph) {}
 
   // The arguments of the rotation that `sum` computes; none if it is something else.
   decltype(Node::arguments) rotation(const Node& sum) const {
     if (sum.op != "aten.add.Tensor" || !is_integer(sum, "alpha", 1)) return {};
     for (const auto& [straight, crossed] : orders(&sum)) {
-      for (const auto& [x, cos] : orders(producer(straight, "aten.mul.Tensor"))) {
-        for (const auto& [turned, sin] : orders(producer(crossed, "aten.mul.Tensor"))) {
+      for (const auto& [x, cos] : orders(producers_.of(straight, "aten.mul.Tensor"))) {
+        for (const auto& [turned, sin] : orders(producers_.of(crossed, "aten.mul.Tensor"))) {
           if (!is_heads(x) || !turns(turned, x) || !is_table(cos, x) || !is_table(sin, x)) continue;
           return {{"self", {ValueRef{x}}}, {"cos", {ValueRef{cos}}}, {"sin", {ValueRef{sin}}}};
         }
@@ -39,14 +29,9 @@ class Matcher {
  private:
   const Shape& shape(int value) const { return graph_.values[value].shape; }
 
-  const Node* producer(int value, std::string_view op = {}) const {
-    const auto found = producers_.find(value);
-    return found != producers_.end() && (op.empty() || found->second->op == op) ? found->second : nullptr;
-  }
-
   // The two tensors of a commutative operator, either way round.
   static std::vector<std::pair<int, int>> orders(const Node* node) {
-    if (node == nullptr || node->operand("self") == kNone || node->operand("other") == kNone) return {};
+    if (node == nullptr || node->operand("self") == kNoValue || node->operand("other") == kNoValue) return {};
     return {{node->operand("self"), node->operand("other")}, {node->operand("other"), node->operand("self")}};
   }
 
@@ -56,7 +41,7 @@ class Matcher {
 
   // The two values that are joined along the last axis.
   std::optional<std::pair<int, int>> joined(int value) const {
-    const Node* cat = producer(value, "aten.cat");
+    const Node* cat = producers_.of(value, "aten.cat");
     if (cat == nullptr || !on_last_axis(*cat)) return std::nullopt;
     const auto& parts = std::get<Argument::List>(cat->argument("tensors")->value);
     if (parts.size() != 2) return std::nullopt;
@@ -65,7 +50,7 @@ class Matcher {
 
   // Whether the value is the first or the second half of the last axis of x.
   bool is_half_of(int value, int x, int which) const {
-    const Node* node = producer(value);
+    const Node* node = producers_.of(value);
     if (node == nullptr || node->operand("self") != x || shape(value).empty()) return false;
     const Size& length = shape(value).back();
     if (length * 2 != shape(x).back()) return false;
@@ -85,7 +70,7 @@ class Matcher {
   // Whether `turned` is cat(-second half of x, first half of x).
   bool turns(int turned, int x) const {
     const auto parts = joined(turned);
-    const Node* negation = parts ? producer(parts->first, "aten.neg") : nullptr;
+    const Node* negation = parts ? producers_.of(parts->first, "aten.neg") : nullptr;
     return parts && negation != nullptr && is_half_of(negation->operand("self"), x, 1) &&
            is_half_of(parts->second, x, 0);
   }
@@ -115,14 +100,14 @@ class Matcher {
     static const std::set<std::string> alike{"aten.cos",       "aten.sin",         "aten.mul.Tensor", "aten._to_copy",
                                              "aten.clone",     "aten.alias",       "aten.expand",     "aten.view",
                                              "aten.unsqueeze", "aten.slice.Tensor"};
-    const Node* node = producer(value);
+    const Node* node = producers_.of(value);
     if (node == nullptr || !alike.contains(node->op) || node->inputs().size() != 1) return false;
     const int source = node->inputs().front();
     return !shape(source).empty() && shape(source).back() == shape(value).back() && halves_agree(source);
   }
 
   const Graph& graph_;
-  std::map<int, const Node*> producers_;
+  Producers producers_;
 };
 
 }  // namespace

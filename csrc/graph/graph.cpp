@@ -25,7 +25,13 @@ const Argument* Node::argument(std::string_view name) const {
 int Node::operand(std::string_view name) const {
   const Argument* found = argument(name);
   const auto* ref = found != nullptr ? std::get_if<ValueRef>(&found->value) : nullptr;
-  return ref != nullptr ? ref->id : -1;
+  return ref != nullptr ? ref->id : kNoValue;
+}
+
+void Node::set(std::string_view name, const Argument& replacement) {
+  for (auto& [key, argument] : arguments) {
+    if (key == name) argument = replacement;
+  }
 }
 
 std::vector<int> Node::inputs() const {

@@ -19,6 +19,8 @@ struct Value {
   std::string obstacle;
 };
 
+inline constexpr int kNoValue = -1;
+
 // An index into Graph::values.
 struct ValueRef {
   int id;
@@ -59,8 +61,10 @@ struct Node {
 
   // The named argument, or null.
   const Argument* argument(std::string_view name) const;
-  // The value that the named argument is, or -1.
+  // The value that the named argument is, or kNoValue.
   int operand(std::string_view name) const;
+  // Replaces the named argument.
+  void set(std::string_view name, const Argument& replacement);
   // Every value that the arguments mention, once each.
   std::vector<int> inputs() const;
 };

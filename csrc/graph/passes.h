@@ -13,4 +13,13 @@ inline constexpr std::string_view kRotaryEmbedding = "trtcore.rotary_embedding";
 // Rewrites x * cos + cat(-second half of x, first half of x) * sin as one such node, where all that is certain.
 void fuse_rotary_embeddings(Graph& graph);
 
+// Takes from attention a mask that is known to hide nothing, or just the future. Its kernels are faster without one.
+void drop_needless_masks(Graph& graph);
+
+// A node with the argument self, of shape (batch, length, 3 * heads * size). Its results are the three thirds of the
+// last axis, each as (batch, heads, length, size).
+inline constexpr std::string_view kSplitHeads = "trtcore.split_heads";
+// Gives an attention's queries, keys and values one product and one such node. TensorRT then moves them in one kernel.
+void merge_projections(Graph& graph);
+
 }  // namespace trtcore::graph

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "network/rules.h"
+#include "network/transposes.h"
 #include "network/workarounds.h"
 
 namespace trtcore::net {
@@ -12,10 +13,6 @@ namespace {
 constexpr std::int64_t kLargestTopK = 3840;
 // Up to this many elements, work on a constant is done here instead of in a layer.
 constexpr std::int64_t kSmallConstant = 4096;
-
-bool one_of(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
 
 Scalar reduction_of_nothing(const std::string& operation) {
   if (operation == "AVG") return std::numeric_limits<double>::quiet_NaN();
@@ -54,7 +51,17 @@ bool are_equal_constants(const Tensor& a, const Tensor& b) {
 Tensor pointwise(const std::string& kind, const std::vector<Tensor>& operands, const Attributes& attributes,
                  const TensorType& result) {
   Builder& builder = *operands.front().builder;
-  const auto stacks = is_float(result.dtype) ? workaround::as_stacks(operands, result.shape) : std::nullopt;
+  if (!is_float(result.dtype)) return builder.add(kind, operands, attributes, result);
+  for (const Tensor& x : operands) {
+    const auto product = x.shape == result.shape ? as_permuted_product(x) : std::nullopt;
+    if (!product) continue;
+    std::vector<Tensor> before = operands;
+    for (Tensor& each : before) each = permute(each, inverse(product->order));
+    // Two products that were moved in different ways cannot both be met.
+    if (std::ranges::any_of(before, [](const Tensor& each) { return as_permuted_product(each).has_value(); })) break;
+    return permute(pointwise(kind, before, attributes, {result.dtype, product->source.shape}), product->order);
+  }
+  const auto stacks = workaround::as_stacks(operands, result.shape);
   if (!stacks) return builder.add(kind, operands, attributes, result);
   const Shape shape = broadcast(stacks->front().shape, stacks->back().shape);
   return reshape(builder.add(kind, *stacks, attributes, {result.dtype, shape}), result.shape);
@@ -170,6 +177,9 @@ Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
   shape.push_back(a.size(-2));
   shape.push_back(b.size(transpose_b ? -2 : -1));
   if (a.empty() || b.empty()) return full(*a.builder, shape, a.dtype, 0);
+  if (const auto rows = b.rank() == 2 ? as_permuted_rows(a) : std::nullopt) {
+    return permute(matmul(rows->source, b, transpose_b), rows->order);
+  }
   if (const auto safe = workaround::product_of_squares(a, b, transpose_b)) return *safe;
   if (const auto safe = workaround::product_of_plain_matrices(a, b, transpose_b)) return *safe;
   const int rank = static_cast<int>(shape.size());

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "network/rules.h"
+#include "network/transposes.h"
 
 namespace trtcore::net {
 namespace {
@@ -27,8 +28,15 @@ Tensor reshape(const Tensor& x, const Shape& shape) {
 Tensor permute(const Tensor& x, const Axes& order) {
   require(std::ranges::is_permutation(order, axis_range(0, x.rank())), "the axes are not a permutation");
   if (std::ranges::is_sorted(order)) return x;
+  if (const auto earlier = as_permuted(x)) {
+    Axes both;
+    for (const int axis : order) both.push_back(earlier->order[axis]);
+    return permute(earlier->source, both);
+  }
   Shape shape;
   for (const int axis : order) shape.push_back(x.size(axis));
+  const bool is_vector = std::ranges::count(shape, Size(1)) >= x.rank() - 1;
+  if (is_vector && x.builder->weights(x)) return reshape(x, shape);
   return x.builder->add("permute", {x}, {{"order", to_ints(order)}}, {x.dtype, shape});
 }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "network/rules.h"
+#include "network/transposes.h"
 #include "network/workarounds.h"
 
 namespace trtcore::net {
@@ -92,6 +93,10 @@ Tensor normalization(const Tensor& x, const Tensor& scale, const Tensor& bias, c
   require_same_dtype("normalization", x, scale);
   require_same_dtype("normalization", x, bias);
   require(scale.rank() == x.rank() && scale.shape == bias.shape, "scale and bias do not fit shape ", x.shape);
+  const bool by_row = axes == Axes{x.rank() - 1} && volume(scale.shape) == x.size(-1);
+  if (const auto rows = by_row ? as_permuted_rows(x) : std::nullopt) {
+    return permute(normalization(rows->source, scale, bias, axes, epsilon), rows->order);
+  }
   return x.builder->add("normalization", {x, scale, bias}, {{"axes", to_ints(axes)}, {"epsilon", epsilon}},
                         {x.dtype, x.shape});
 }

@@ -1,11 +1,16 @@
 // Conditions that several layers share.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 
 #include "network/layers.h"
 
 namespace trtcore::net {
+
+inline bool one_of(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::find(words, word) != words.end();
+}
 
 inline bool is_index(DType dtype) { return dtype == DType::Int32 || dtype == DType::Int64; }
 

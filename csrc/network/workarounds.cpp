@@ -1,8 +1,9 @@
 #include "network/workarounds.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
+
+#include "network/rules.h"
 
 namespace trtcore::net::workaround {
 namespace {
@@ -41,8 +42,7 @@ Tensor extended(const Tensor& x, int axis, std::int64_t extra) {
 }
 
 bool is_pointwise(const Layer* layer) {
-  constexpr std::array kKinds{"elementwise", "activation", "cast", "select", "normalization"};
-  return layer != nullptr && std::ranges::find(kKinds, layer->kind) != kKinds.end();
+  return layer != nullptr && one_of(layer->kind, {"elementwise", "activation", "cast", "select", "normalization"});
 }
 
 // The tensor again, if it is a quotient by a broadcast divisor or at most `reach` pointwise layers after one.
@@ -129,17 +129,22 @@ std::optional<Tensor> product_of_plain_matrices(const Tensor& a, const Tensor& b
   return with_rank(reshape(product, shape), b.rank());
 }
 
+std::optional<Tensor> stack_behind(const Tensor& x) {
+  const Layer* layer = x.builder->producer(x);
+  if (layer == nullptr || layer->kind != "reshape" || x.shape.empty()) return std::nullopt;
+  Tensor source = x.builder->tensor(layer->inputs.front());
+  if (source.shape != Shape{1, volume({x.shape.begin(), x.shape.end() - 1}), x.size(-1)}) return std::nullopt;
+  return source;
+}
+
 std::optional<std::vector<Tensor>> as_stacks(const std::vector<Tensor>& operands, const Shape& result) {
   if (result.empty()) return std::nullopt;
-  const Shape stack{1, volume({result.begin(), result.end() - 1}), result.back()};
   std::vector<Tensor> stacks;
   bool found = false;
   for (const Tensor& x : operands) {
-    const Layer* layer = x.builder->producer(x);
-    const Tensor source = layer != nullptr && layer->kind == "reshape" ? x.builder->tensor(layer->inputs.front()) : x;
-    if (x.shape == result && source.shape == stack && source.id != x.id) {
+    if (const auto stack = x.shape == result ? stack_behind(x) : std::nullopt) {
       found = true;
-      stacks.push_back(source);
+      stacks.push_back(*stack);
     } else if (volume(x.shape) == x.size(-1) && known(x.shape)) {
       stacks.push_back(reshape(x, {1, 1, x.size(-1)}));
     } else {

@@ -21,6 +21,8 @@ std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool 
 // The launch of a product is looked up by a hash of its operands' shapes. For plain matrices that hash collides at
 // some numbers of rows, and a product runs with another's width. For a stack of one matrix it has not been seen to.
 std::optional<Tensor> product_of_plain_matrices(const Tensor& a, const Tensor& b, bool transpose_b);
+// The stack that the tensor is a reshape of, as such products are.
+std::optional<Tensor> stack_behind(const Tensor& x);
 // TensorRT fuses no pointwise layer into a product across a reshape. If `operands` are such products, beside operands
 // that are the same in each row, this gives them as stacks.
 std::optional<std::vector<Tensor>> as_stacks(const std::vector<Tensor>& operands, const Shape& result);

@@ -3,7 +3,12 @@
 
 #include <string>
 
+#include "runtime/driver.h"
+
 namespace trtcore::ops {
+
+// PyTorch's current stream on this thread.
+runtime::Stream current_stream(runtime::Device device);
 
 // Replaces the default, which prints to standard error.
 void set_warning_handler(void (*handler)(const std::string& message));

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "common/errors.h"
+#include "ops/hooks.h"
 
 namespace trtcore::ops {
 namespace {

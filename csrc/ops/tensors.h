@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "runtime/context.h"
+#include "runtime/lane.h"
 
 namespace trtcore::ops {
 
@@ -19,7 +19,5 @@ Tensor conform(const Tensor& tensor, DType dtype, runtime::Device device);
 Tensor allocate(const Ints& shape, DType dtype, runtime::Device device);
 // Takes memory from PyTorch's caching allocator, so that the two do not compete for it.
 runtime::Allocator allocator(runtime::Device device);
-// PyTorch's current stream on this thread.
-runtime::Stream current_stream(runtime::Device device);
 
 }  // namespace trtcore::ops

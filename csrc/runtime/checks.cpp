@@ -137,6 +137,9 @@ std::size_t Signature::profile_for(const SymbolValues& values) const {
       distances[profile] += std::abs(size - std::log1p(symbol.optimal[profile]));
     }
   }
+  for (const auto& [profile, symbol] : singles) {
+    if (values.at(symbol) != 1) distances[profile] = HUGE_VAL;
+  }
   return std::ranges::min_element(distances) - distances.begin();
 }
 

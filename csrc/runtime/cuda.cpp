@@ -53,6 +53,7 @@ struct Api {
   Function<void**, unsigned> stream_create{"cuStreamCreate"};
   Function<void*> stream_destroy{"cuStreamDestroy_v2"};
   Function<void*, void*, unsigned> stream_wait{"cuStreamWaitEvent"};
+  Function<void*> stream_synchronize{"cuStreamSynchronize"};
   Function<void*, int*> stream_is_capturing{"cuStreamIsCapturing"};
   Function<void*, int> begin_capture{"cuStreamBeginCapture_v2"};
   Function<void*, void**> end_capture{"cuStreamEndCapture"};
@@ -121,6 +122,8 @@ void record(const Handle& event, Stream stream) { api().event_record(event.get()
 void wait(Stream stream, const Handle& event) { api().stream_wait(stream, event.get(), 0); }
 
 void synchronize(const Handle& event) { api().event_synchronize(event.get()); }
+
+void finish(Stream stream) { api().stream_synchronize(stream); }
 
 void synchronize_device() { api().context_synchronize(); }
 

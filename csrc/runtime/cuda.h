@@ -34,6 +34,18 @@ class RelaxedCapture {
   int mode_;
 };
 
+// For destructors, which may run on any thread, during its capture, or after the device has failed or CUDA has shut
+// down.
+template <class Work>
+void tear_down(int device, const Work& work) noexcept {
+  try {
+    const DeviceScope scope(device);
+    const RelaxedCapture relaxed;
+    work();
+  } catch (...) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
 // A stream that does not wait for the default stream.
 Handle create_stream();
 Handle create_event();
@@ -42,6 +54,8 @@ void record(const Handle& event, Stream stream);
 void wait(Stream stream, const Handle& event);
 // Blocks this thread until the event has passed.
 void synchronize(const Handle& event);
+// Blocks this thread until the stream is idle.
+void finish(Stream stream);
 // Blocks this thread until the device is idle.
 void synchronize_device();
 // Whether the handle is CU_STREAM_PER_THREAD, which names another stream in each thread.

@@ -31,7 +31,7 @@ class DriverContext {
   // The device memory that it needs for intermediate results.
   virtual std::size_t scratch_bytes() = 0;
   // Sets shapes and addresses, and gives the shapes that the engine works out for its outputs. A call that only
-  // asks for those has outputs with no address, and is followed by another before `enqueue`.
+  // asks for those has no scratch memory and outputs with no address, and is followed by another before `enqueue`.
   virtual std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
                                  void* scratch) = 0;
   virtual void enqueue(Stream stream) = 0;

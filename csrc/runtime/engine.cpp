@@ -4,6 +4,7 @@
 
 #include "common/errors.h"
 #include "runtime/fork.h"
+#include "runtime/recording.h"
 
 namespace trtcore::runtime {
 namespace {
@@ -47,22 +48,25 @@ Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, All
   watch_forks();
   const cuda::DeviceScope scope(signature_->device.index);
   const cuda::RelaxedCapture relaxed;
+  lane_ = Lane::named(signature_->lane, signature_->device.index);
   driver_ = load_driver(plan, *signature_);
 }
 
 Engine::~Engine() {
   if (on_host_ || !driver_) return;
-  try {
-    const cuda::DeviceScope scope(signature_->device.index);
-    const cuda::RelaxedCapture relaxed;
-    for (const auto& context : contexts_) {
-      if (context) context->drain();
-    }
+  cuda::tear_down(signature_->device.index, [&] {
+    drop_contexts();
     if (!captured_.empty()) cuda::synchronize_device();
     captured_.clear();
-    contexts_.clear();
+    lane_.reset();
     driver_.reset();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the device has failed, or CUDA has shut down
+  });
+}
+
+void Engine::drop_contexts() {
+  for (auto& context : contexts_) {
+    if (context) context->drain();
+    context.reset();
   }
 }
 
@@ -83,8 +87,7 @@ void Engine::run_open(std::span<void* const> inputs, const std::function<void*(D
   Call call{buffers(signature_->inputs, inputs, symbols), buffers(signature_->outputs, unplaced, symbols)};
   // On the host a size may depend on the inputs' values, so nothing is remembered.
   const auto host = on_host_ ? driver_->create_context(0, Use::Direct, nullptr) : nullptr;
-  const std::vector<Ints> shapes =
-      host ? host->bind(call.inputs, call.outputs, nullptr) : measure(call, symbols, stream);
+  const std::vector<Ints> shapes = host ? host->bind(call.inputs, call.outputs, nullptr) : measure(call, symbols);
   for (std::size_t index = 0; index < call.outputs.size(); ++index) {
     Buffer& output = call.outputs[index];
     output.shape = shapes.at(index);
@@ -101,24 +104,27 @@ void Engine::run_open(std::span<void* const> inputs, const std::function<void*(D
 void Engine::run_on_device(const Call& call, const SymbolValues& symbols, Stream stream) {
   const std::size_t profile = signature_->profile_for(symbols);
   const cuda::DeviceScope scope(signature_->device.index);
+  if (Recording* const recording = Recording::current()) return recording->run(*this, call, profile, allocate_, stream);
   const std::scoped_lock lock(mutex_);
   if (cuda::is_capturing(stream)) return context_for_capture(call, profile).record(call, stream);
-  context_for(profile).run(call, stream);
+  Context& context = context_for(profile);
+  const std::scoped_lock turn(lane_->mutex());
+  context.run(call, stream);
 }
 
-std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols, Stream stream) {
+std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols) {
   const std::scoped_lock lock(mutex_);
   if (const auto found = measured_.find(symbols); found != measured_.end()) return found->second;
   const cuda::DeviceScope scope(signature_->device.index);
   const cuda::RelaxedCapture relaxed;
-  std::vector<Ints> shapes = context_for(signature_->profile_for(symbols)).measure(call, stream);
+  std::vector<Ints> shapes = context_for(signature_->profile_for(symbols)).measure(call);
   if (measured_.size() >= kMostMeasured) measured_.clear();
   return measured_[symbols] = std::move(shapes);
 }
 
 Context& Engine::context_for(std::size_t profile) {
   auto& context = contexts_[profile];
-  if (!context) context = std::make_unique<Context>(*driver_, profile, use_, allocate_);
+  if (!context) context = std::make_unique<Context>(*driver_, profile, use_, lane_, allocate_);
   return *context;
 }
 
@@ -127,15 +133,19 @@ Context& Engine::context_for_capture(const Call& call, std::size_t profile) {
     if (context->is_warm_for(call)) return *context;
   }
   const cuda::RelaxedCapture relaxed;
-  std::unique_ptr<Context> context;
-  if (use_ == Use::Captured && contexts_[profile] && contexts_[profile]->is_warm_for(call)) {
-    context = std::move(contexts_[profile]);
-  } else {
-    context = std::make_unique<Context>(*driver_, profile, Use::Captured, allocate_);
-    context->warm_up(call);
-  }
+  // The caller launches its graph in no lane's turn, so this context shares nothing.
+  const auto lane = std::make_shared<Lane>(signature_->device.index);
+  auto context = std::make_unique<Context>(*driver_, profile, Use::Captured, lane, allocate_);
+  context->warm_up(call);
   context->drain();
   return *captured_.emplace_back(std::move(context));
+}
+
+std::unique_ptr<DriverContext> Engine::context_for_recording(std::size_t profile, Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  // With one shape, the recording takes over every call.
+  if (signature_->symbols.empty()) drop_contexts();
+  return driver_->create_context(profile, Use::Captured, stream);
 }
 
 }  // namespace trtcore::runtime

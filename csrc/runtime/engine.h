@@ -7,7 +7,7 @@
 namespace trtcore::runtime {
 
 // A loaded plan with its contexts. Any thread and any stream may run it.
-class Engine {
+class Engine : public std::enable_shared_from_this<Engine> {
  public:
   Engine(const Plan& plan, std::shared_ptr<const Signature> signature, Allocator allocate);
   ~Engine();
@@ -24,10 +24,13 @@ class Engine {
   // The same for a signature with open sizes. `allocate` is called for each output in turn, once its shape is known.
   void run_open(std::span<void* const> inputs, const std::function<void*(DType, const Ints&)>& allocate,
                 const SymbolValues& symbols, Stream stream);
+  // A context that is the caller's alone. The engine must outlive it.
+  std::unique_ptr<DriverContext> context_for_recording(std::size_t profile, Stream stream);
 
  private:
   void run_on_device(const Call& call, const SymbolValues& symbols, Stream stream);
-  std::vector<Ints> measure(const Call& call, const SymbolValues& symbols, Stream stream);
+  std::vector<Ints> measure(const Call& call, const SymbolValues& symbols);
+  void drop_contexts();
   Context& context_for(std::size_t profile);
   Context& context_for_capture(const Call& call, std::size_t profile);
 
@@ -37,9 +40,10 @@ class Engine {
   Use use_ = Use::Direct;
   std::mutex mutex_;
   std::unique_ptr<Driver> driver_;
+  std::shared_ptr<Lane> lane_;
   // One for each profile, made on first use.
   std::vector<std::unique_ptr<Context>> contexts_;
-  // Those that callers' own CUDA graphs refer to. They keep their shapes and addresses for good.
+  // Those that callers' own CUDA graphs refer to. They keep their shapes and memory for good.
   std::vector<std::unique_ptr<Context>> captured_;
   // The shapes of open outputs, so that a warm call does not ask the driver.
   std::map<SymbolValues, std::vector<Ints>> measured_;

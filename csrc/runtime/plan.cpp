@@ -46,25 +46,11 @@ Plan Plan::parse(Bytes bytes) {
   return plan;
 }
 
-std::size_t Plan::size() const {
-  std::size_t total = sizeof(Header);
-  for (const auto section : kSections) total += (this->*section).size();
-  return total;
-}
-
-void Plan::write(std::span<std::byte> destination) const {
-  if (digest.size() != kDigestBytes || destination.size() != size()) {
-    throw std::logic_error("the digest or the destination of a plan has the wrong size");
-  }
-  Header header{kMagic, kVersion, {}, {}};
+std::string Plan::header(const std::string& digest, const std::array<std::uint64_t, 4>& lengths) {
+  if (digest.size() != kDigestBytes) throw std::logic_error("the digest of a plan has the wrong size");
+  Header header{kMagic, kVersion, {}, lengths};
   std::ranges::copy(digest, header.digest.begin());
-  auto end = destination.begin() + sizeof header;
-  for (std::size_t index = 0; index < kSections.size(); ++index) {
-    const Bytes section = this->*kSections.at(index);
-    header.lengths.at(index) = section.size();
-    end = std::ranges::copy(section, end).out;
-  }
-  std::memcpy(destination.data(), &header, sizeof header);
+  return {reinterpret_cast<const char*>(&header), sizeof header};
 }
 
 }  // namespace trtcore::runtime

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
 
@@ -14,9 +16,8 @@ struct Plan {
 
   // Throws LoadError unless `bytes` is a whole plan of a known version.
   static Plan parse(Bytes bytes);
-  // The number of bytes that `write` fills.
-  std::size_t size() const;
-  void write(std::span<std::byte> destination) const;
+  // The start of a plan whose sections, which follow it in the order below, have these lengths.
+  static std::string header(const std::string& digest, const std::array<std::uint64_t, 4>& lengths);
 
   // SHA-256 of the sections. Plans with one digest share an engine.
   std::string digest;

@@ -12,7 +12,7 @@
 namespace trtcore::runtime {
 namespace {
 
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;
 constexpr std::size_t kMostBytes = std::size_t{1} << 22;
 constexpr int kMostAxes = 64;
 
@@ -63,6 +63,11 @@ void read_entry(Signature& signature, std::istringstream& line, SizeReader& size
     signature.cast_inputs = next<bool>(line);
   } else if (key == "symbol") {
     signature.symbols.push_back(read_symbol(line));
+  } else if (key == "lane") {
+    signature.lane = next<std::string>(line);
+  } else if (key == "single") {
+    const auto profile = next<std::size_t>(line);
+    signature.singles.emplace_back(profile, next<std::string>(line));
   } else if (key == "passed") {
     signature.passed.push_back(next<std::string>(line));
   } else if (key == "guard") {
@@ -80,6 +85,10 @@ void read_entry(Signature& signature, std::istringstream& line, SizeReader& size
 
 void require_declared(const Signature& signature) {
   std::set<std::string> used(signature.passed.begin(), signature.passed.end());
+  for (const auto& [profile, symbol] : signature.singles) {
+    if (profile >= signature.profile_count()) throw LoadError("the signature has no profile ", profile);
+    used.insert(symbol);
+  }
   for (const Size& guard : signature.guards) used.merge(guard.symbols());
   for (const auto* bindings : {&signature.inputs, &signature.rulers, &signature.outputs}) {
     for (const Binding& binding : *bindings) {

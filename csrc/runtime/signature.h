@@ -65,7 +65,7 @@ struct Signature {
   SymbolValues check(std::span<const Argument> arguments, std::span<const std::int64_t> sizes) const;
   // Whether the guards hold.
   bool admits(const SymbolValues& values) const;
-  // The profile that was tuned for sizes nearest to these.
+  // The profile that was tuned for sizes nearest to these, of those that take them.
   std::size_t profile_for(const SymbolValues& values) const;
   std::size_t profile_count() const { return symbols.empty() ? 1 : symbols.front().optimal.size(); }
 
@@ -77,9 +77,13 @@ struct Signature {
   bool host = false;
   // Whether an output has a kOpenSize.
   bool open = false;
+  // Engines that name one lane take turns, and share their scratch memory.
+  std::string lane;
   bool cuda_graphs = true;
   bool cast_inputs = false;
   std::vector<Symbol> symbols;
+  // Pairs of a profile and a symbol that it takes only as 1.
+  std::vector<std::pair<std::size_t, std::string>> singles;
   std::vector<Binding> inputs;
   std::vector<Binding> outputs;
   // Symbols whose values the operator gets in `sizes`, in order.

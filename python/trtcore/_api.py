@@ -45,9 +45,9 @@ def compile_generator(model: Any, max_length: int, max_batch: int = 1, **options
 
     `max_length` counts the prompt and the new tokens, and `max_batch` the sequences, beams included.
     """
-    from trtcore import _generation
+    from trtcore._generation import generator
 
-    return _generation.compile_generator(model, max_length, max_batch, options)
+    return generator.compile_generator(model, max_length, max_batch, options)
 
 
 def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Report:
@@ -89,6 +89,8 @@ def _subject(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, options:
 
 
 def _onnx_compilation(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, options: Options, step: Step) -> Any:
+    if options.engine_operators:
+        raise InputError("engine_operators is for PyTorch models. To cut an ONNX model, name nodes in run_in_torch.")
     require_onnx()
     from trtcore._onnx.compilation import OnnxCompilation
 

@@ -50,7 +50,7 @@ class Compilation:
             # Later captures must see the model as it is now.
             recipe = dataclasses.replace(recipe, subject=copy.deepcopy(recipe.subject))
         if updatable or recipe.subject is not None:
-            fast._take_over(fast, recipe.detached(self._subject.flat.model))
+            fast._take_over(fast, recipe.detached(self._subject.flat.model, fast))
         warn_of_reference_executor(self._options, self._maker.placement)
         return fast
 
@@ -69,8 +69,8 @@ class Compilation:
                 variant.capture.peaks.clear()
         else:
             fast._program_for(tensors)
-            fast._recipe.weights.require_those_of(subject.flat.model)
             recipe = fast._recipe.moved(fast._recipe.device)
+            recipe.weights.require_those_of(subject.flat.model)
         return diagnose(recipe, subject.flat.call_eagerly, tensors, self._step, fast)
 
     def _tuned(self, fast: CompiledModule, recipe: Recipe) -> tuple[CompiledModule, Recipe]:

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from trtcore import _C
-from trtcore._runtime.signature import Binding, Symbol
+from trtcore._runtime.signature import Binding, Symbol, singles
 from trtcore._sizes import evaluate
 
 # In a layer's inputs, an optional one that is not given.
@@ -45,6 +45,8 @@ class Port:
     smallest: list[int]
     optimal: list[list[int]]
     largest: list[int]
+    # The largest shape in each profile, if some take less than the whole range.
+    ceilings: Sequence[list[int]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,15 +78,15 @@ class Network:
             weights,
         )
 
-    def serialize(self) -> tuple[bytes, bytes]:
-        """The layers as JSON, and the weights as safetensors."""
+    def description(self) -> bytes:
+        """All but the weights, as JSON."""
         parts = {name: [vars(each) for each in getattr(self, name)] for name in ("layers", "inputs", "outputs")}
-        return json.dumps(parts, separators=(",", ":")).encode(), safetensors.numpy.save(self.weights)
+        return json.dumps(parts, separators=(",", ":")).encode()
 
     def structure(self) -> bytes:
         """All but the weights that the engine depends on. Where in the source a layer came from has no effect."""
         layers = [dataclasses.replace(layer, origin="") for layer in self.layers]
-        return dataclasses.replace(self, layers=layers, weights={}).serialize()[0]
+        return dataclasses.replace(self, layers=layers).description()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,12 +98,11 @@ class OnnxNetwork:
     outputs: list[Port]
     weights: dict[str, np.ndarray]
 
-    def serialize(self) -> tuple[bytes, bytes]:
-        return self.structure(), safetensors.numpy.save(self.weights)
-
-    def structure(self) -> bytes:
+    def description(self) -> bytes:
         parts = {name: [vars(each) for each in getattr(self, name)] for name in ("inputs", "outputs")}
         return json.dumps({"onnx": base64.b64encode(self.model).decode()} | parts, separators=(",", ":")).encode()
+
+    structure = description
 
     @contextlib.contextmanager
     def on_disk(self) -> Iterator[str]:
@@ -126,17 +127,29 @@ def deserialize_structure(description: bytes) -> Network | OnnxNetwork:
 
 
 def port_for(tensor: int, binding: Binding, symbols: Sequence[Symbol]) -> Port:
-    def shape_at(values: Sequence[int]) -> list[int]:
-        point = {symbol.name: value for symbol, value in zip(symbols, values, strict=True)}
-        return [evaluate(size, point) for size in binding.shape]
+    def ceiling(names: Sequence[str]) -> list[int]:
+        return _extremes(binding, [dataclasses.replace(x, high=1) if x.name in names else x for x in symbols])[1]
 
-    smallest, largest = shape_at([each.low for each in symbols]), shape_at([each.high for each in symbols])
-    optimal = [shape_at(profile) for profile in zip(*(each.optimal for each in symbols), strict=True)] or [largest]
+    smallest, largest = _extremes(binding, symbols)
+    profiles = zip(*(each.optimal for each in symbols), strict=True)
+    optimal = [_shape_at(binding, symbols, profile) for profile in profiles] or [largest]
+    return Port(tensor, binding.name, binding.dtype, smallest, optimal, largest, list(map(ceiling, singles(symbols))))
+
+
+def _shape_at(binding: Binding, symbols: Sequence[Symbol], values: Sequence[int]) -> list[int]:
+    point = {symbol.name: value for symbol, value in zip(symbols, values, strict=True)}
+    return [evaluate(size, point) for size in binding.shape]
+
+
+def _extremes(binding: Binding, symbols: Sequence[Symbol]) -> tuple[list[int], list[int]]:
+    """The smallest and the largest shape."""
+    smallest = _shape_at(binding, symbols, [each.low for each in symbols])
+    largest = _shape_at(binding, symbols, [each.high for each in symbols])
     for axis, size in enumerate(binding.shape):
         if not _grows_with_symbols(size, symbols):
             low, high = _C.size_bounds(size, {each.name: (each.low, each.high) for each in symbols})
             smallest[axis], largest[axis] = max(low, 0), high
-    return Port(tensor, binding.name, binding.dtype, smallest, optimal, largest)
+    return smallest, largest
 
 
 def _grows_with_symbols(size: int | str, symbols: Sequence[Symbol]) -> bool:

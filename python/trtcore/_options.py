@@ -38,6 +38,7 @@ class Options:
     target: Any = None
     optimization_level: int | None = None
     workspace_bytes: int | None = None
+    engine_operators: int | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -66,6 +67,10 @@ class Options:
             isinstance(self.workspace_bytes, int) and self.workspace_bytes >= 0
         ):
             raise InputError(f"workspace_bytes must be a whole number of bytes, not {self.workspace_bytes!r}")
+        if self.engine_operators is not None and not (
+            isinstance(self.engine_operators, int) and self.engine_operators > 0
+        ):
+            raise InputError(f"engine_operators must be a whole number above 0, not {self.engine_operators!r}")
         self.target = _capabilities(self.target)
 
     def _check_precision(self) -> None:

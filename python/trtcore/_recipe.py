@@ -13,6 +13,7 @@ from torch.fx import Node
 from trtcore._accuracy import Bounds
 from trtcore._build.assembly import Assembly, EnginePart, engine_part
 from trtcore._build.maker import Maker
+from trtcore._build.packed_weights import views_in
 from trtcore._build.plan import Plan
 from trtcore._build.refit import Update
 from trtcore._call import CallForm
@@ -100,7 +101,7 @@ class Recipe:
         def kept(node: Node) -> str | None:
             return BY_HAND if node in self.in_fp32 else BY_SEARCH if place_of(node) in self.kept else None
 
-        lowered = Lowered(variant, self.state.keys(), self.in_torch, self.maker.limits)
+        lowered = Lowered(variant, self.state.keys(), self.in_torch, self.maker.limits, self.options.engine_operators)
         # Another capture of the same model repeats the entries of the first.
         listed = set(report.fallbacks)
         report.fallbacks += [each for each in lowered.fallbacks() if each not in listed]
@@ -188,9 +189,14 @@ class Recipe:
         self.variants.append(variant)
         return program
 
-    def moved(self, device: torch.device) -> "Recipe":
-        """With copies of the weights: on the CPU, or each where it was captured."""
-        copiers = functools.cache(Copier)
+    def moved(self, device: torch.device, into: CompiledModule | None = None) -> "Recipe":
+        """With copies of the weights: on the CPU, or each where it was captured.
+
+        On the CPU, those that the plans of `into` hold are not copied again. Such a recipe must be moved before use.
+        """
+        plans = [Plan.unpack(plan) for program in into._programs for plan, _ in program.engines()] if into else []
+        at_hand = [array for plan in plans for array in views_in(plan.weights).values()]
+        copiers = functools.cache(lambda device: Copier(device, at_hand))
 
         def moved(variant: Variant) -> Variant:
             held = {
@@ -203,13 +209,13 @@ class Recipe:
             self, variants=list(map(moved, self.variants)), weights=self.weights.copied(copiers(device))
         )
 
-    def detached(self, model: torch.nn.Module | None) -> "Recipe":
+    def detached(self, model: torch.nn.Module | None, fast: CompiledModule) -> "Recipe":
         """One that later changes to the model do not reach, and that holds no GPU memory of the model's."""
         specs = [copy.copy(spec) for spec in self.space.specs]
         for spec in specs:
             spec.example = None if spec.example is None else spec.example.detach().to(_CPU, copy=True)
         space = dataclasses.replace(self.space, specs=specs)
-        return dataclasses.replace(self, space=space, weights=Weights.of(model)).moved(_CPU)
+        return dataclasses.replace(self, space=space, weights=Weights.of(model)).moved(_CPU, fast)
 
     def updated(
         self, state_dict: Mapping[str, torch.Tensor], earlier: Sequence[Program], refit: bool
@@ -227,7 +233,7 @@ class Recipe:
         for name, value in self.state.items():
             if name.partition(".")[2] not in state_dict:
                 recipe.state[name].copy_(value)
-        return fast.warmup(), recipe if self.device == _CPU else recipe.moved(_CPU)
+        return fast.warmup(), recipe.moved(_CPU, fast)
 
 
 def _calibrate(graph: Graph, tensors: Sequence[torch.Tensor]) -> None:

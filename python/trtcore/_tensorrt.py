@@ -47,6 +47,7 @@ class TensorRT:
         # Python one. TensorRT also keeps the first logger it sees for good; this runtime makes it this one.
         self.runtime_logger = api.Logger(api.Logger.INTERNAL_ERROR)
         self._first_runtime = api.Runtime(self.runtime_logger)
+        self._store_makers: dict[torch.device, tuple[Any, Any]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorRT":
         return self
@@ -132,12 +133,19 @@ class TensorRT:
         kinds = self.api.CausalMaskKind
         return network.add_attention_v2(query, key, value, softmax, kinds.UPPER_LEFT if causal else kinds.NONE)
 
-    def create_kernel_store(self, engine: Any) -> tuple[Any, Any]:
-        """RTX's runtime cache and an object that must outlive it. Classic engines hold their kernels."""
+    def create_kernel_store(self, device: torch.device) -> Any:
+        """RTX's runtime cache, on the current device. Classic engines hold their kernels."""
         if not self.is_rtx:
-            return None, None
-        config = engine.create_runtime_config()
-        return config.create_runtime_cache(), config
+            return None
+        if device not in self._store_makers:
+            # A store comes from an engine, and should not keep a model's in memory.
+            builder = self.api.Builder(self.runtime_logger)
+            network, config = self.create_network(builder), builder.create_builder_config()
+            network.mark_output(network.add_identity(network.add_input("x", self.api.float32, [1])).get_output(0))
+            self.configure(config, self.default_target(device))
+            engine = self._first_runtime.deserialize_cuda_engine(builder.build_serialized_network(network, config))
+            self._store_makers.setdefault(device, (engine, engine.create_runtime_config()))
+        return self._store_makers[device][1].create_runtime_cache()
 
     def create_context(self, engine: Any, use: Any, kernel_store: Any) -> tuple[Any, Any]:
         """A context whose memory the caller provides, and an object that must outlive it."""

@@ -3,13 +3,16 @@
 import collections
 import dataclasses
 import difflib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from trtcore._errors import InputError
+
+_COMPARED_BYTES = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,20 +74,35 @@ def _memory(tensor: torch.Tensor) -> Hashable:
 
 
 class Copier:
-    """Copies tensors so that tied ones, and views of one another, stay so."""
+    """Copies tensors so that tied ones, and views of one another, stay so.
 
-    def __init__(self, device: torch.device) -> None:
+    One that equals an array of bytes in `at_hand` shares its memory instead, and must then only be copied again.
+    """
+
+    def __init__(self, device: torch.device, at_hand: Iterable[np.ndarray] = ()) -> None:
         self._device = device
+        self._at_hand = {_likeness(each): each for each in map(torch.from_numpy, at_hand)}
         self._storages: dict[Hashable, torch.UntypedStorage] = {}
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         if not _is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
             return tensor.to(self._device, copy=True)
         if (key := _memory(tensor)) not in self._storages:
-            storage = tensor.untyped_storage()
-            self._storages[key] = torch.UntypedStorage(storage.nbytes(), device=self._device).copy_(storage)
+            self._storages[key] = self._copy(tensor.untyped_storage())
         copied = torch.empty(0, dtype=tensor.dtype, device=self._device)
         return copied.set_(self._storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def _copy(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        twin = self._at_hand.get(_likeness(raw)) if self._at_hand else None
+        if twin is not None and np.array_equal(twin.numpy(), raw.cpu().numpy()):
+            # A storage of its own, since equal weights are not tied ones.
+            return torch.from_numpy(twin.numpy()).untyped_storage()
+        return raw.to(self._device, copy=True).untyped_storage()
+
+
+def _likeness(raw: torch.Tensor) -> Hashable:
+    return len(raw), raw[-_COMPARED_BYTES:].cpu().numpy().tobytes()
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:

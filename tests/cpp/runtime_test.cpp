@@ -46,15 +46,20 @@ TEST(Signature, RefusesTextThatItCannotTrust) {
   }
 }
 
+TEST(Signature, AProfileForOneTakesNoOtherSize) {
+  const std::string source = "trtcore 2\nsymbol n 1 99 1 64\npassed n\nsingle ";
+  EXPECT_EQ(Signature::parse(source + "0 n").profile_for({{"n", 1}}), 0);
+  EXPECT_EQ(Signature::parse(source + "0 n").profile_for({{"n", 2}}), 1);
+  EXPECT_THROW(Signature::parse(source + "2 n"), LoadError);
+  EXPECT_THROW(Signature::parse(source + "0 m"), LoadError);
+}
+
 TEST(Plan, RoundTripsAndRefusesEveryTruncation) {
-  const std::array engine{std::byte{1}, std::byte{2}, std::byte{3}};
-  Plan plan;
-  plan.digest.assign(Plan::kDigestBytes, 'd');
-  plan.engine = engine;
-  std::vector<std::byte> bytes(plan.size());
-  plan.write(bytes);
-  EXPECT_TRUE(std::ranges::equal(Plan::parse(bytes).engine, engine));
-  EXPECT_EQ(Plan::parse(bytes).digest, plan.digest);
+  const std::string digest(Plan::kDigestBytes, 'd');
+  const std::string packed = Plan::header(digest, {0, 3, 0, 0}) + "abc";
+  const Bytes bytes = std::as_bytes(std::span(packed));
+  EXPECT_TRUE(std::ranges::equal(Plan::parse(bytes).engine, bytes.last(3)));
+  EXPECT_EQ(Plan::parse(bytes).digest, digest);
   for (std::size_t size = 0; size < bytes.size(); ++size) EXPECT_THROW(Plan::parse({bytes.data(), size}), LoadError);
 }
 

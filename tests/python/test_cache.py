@@ -1,6 +1,5 @@
 import copy
 import os
-import types
 from unittest import mock
 
 import pytest
@@ -129,20 +128,28 @@ def test_compiled_kernels_are_kept(tmp_path, caplog):
 def test_kernels_are_shared_by_weights_of_one_network_and_kept_for_a_plain_engine(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
 
-    def kernels_of(plan, cache=False):
-        store = mock.Mock(**{"serialize.return_value": memoryview(b"compiled")})
-        tensorrt = types.SimpleNamespace(name="a release", create_kernel_store=lambda engine: (store, None))
-        return Kernels(tensorrt, None, plan, DEVICE, Cache.of(cache))
+    def new_process():
+        def create(device):
+            return mock.Mock(**{"serialize.return_value": memoryview(b"compiled")})
+
+        return mock.Mock(create_kernel_store=create)
+
+    def kernels_of(plan, tensorrt, cache=False, purpose=""):
+        tensorrt.name = "a release"
+        return Kernels(tensorrt, plan, DEVICE, Cache.of(cache), purpose)
 
     first, second, other = (
         Plan.unpack(compile_unchecked(torch.nn.Linear(4, width), torch.ones(4))._programs[0].engines()[0][0])
         for width in (4, 4, 5)
     )
-    (loaded := kernels_of(first)).keep()
-    kernels_of(second).store.deserialize.assert_called_once_with(b"compiled")
-    kernels_of(other).store.deserialize.assert_not_called()
-    del loaded
+    tensorrt = new_process()
+    store = kernels_of(first, tensorrt).store
+    assert kernels_of(second, tensorrt).store is store
+    assert kernels_of(other, tensorrt).store is not store
+    assert kernels_of(first, tensorrt, purpose="graphs").store is not store
 
     plain = Plan.of(b'{"builder": "a release"}', b"engine", b"", b"")
-    kernels_of(plain, tmp_path).keep()
-    kernels_of(plain, tmp_path).store.deserialize.assert_called_once_with(b"compiled")
+    kernels = kernels_of(plain, tensorrt, tmp_path)
+    kernels.store.deserialize.assert_not_called()
+    kernels.keep()
+    kernels_of(plain, new_process(), tmp_path).store.deserialize.assert_called_once_with(b"compiled")

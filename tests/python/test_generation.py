@@ -1,10 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers
 
 import trtcore
 from support import DEVICE
-from trtcore import _generation
+from trtcore._generation import generator
 
 SMALL = {
     "vocab_size": 50,
@@ -52,7 +54,7 @@ def test_one_engine_serves_prompts_and_decoding(llama):
 
 
 def test_a_long_prompt_goes_in_pieces(llama, monkeypatch):
-    monkeypatch.setattr(_generation, "_LONGEST_PIECE", 2)
+    monkeypatch.setattr(generator, "_LONGEST_PIECE", 2)
     same_tokens(*llama, PADDED, max_new_tokens=4)
 
 
@@ -99,3 +101,25 @@ def test_greedy_tokens_of_a_pretrained_model():
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
     prompt = transformers.AutoTokenizer.from_pretrained(name)("The ferry leaves at dawn, and", return_tensors="pt")
     same_tokens(trtcore.compile_generator(model, max_length=32, cache=False), model, prompt, max_new_tokens=20)
+
+
+def test_a_cache_is_used_again_without_a_trace_of_the_last_text(llama):
+    for ids in ([[3, 4, 5, 6, 7, 8]], [[9]], [[2, 2, 30]]):
+        with torch.inference_mode(len(ids[0]) > 3):
+            same_tokens(*llama, {"input_ids": torch.tensor(ids)}, max_new_tokens=10)
+
+
+def test_threads_generate_side_by_side(llama):
+    def tokens(generator, first):
+        return generator.generate(torch.tensor([[first, 7]], device=DEVICE), max_new_tokens=12).tolist()
+
+    expected = [tokens(llama[1].to(DEVICE), first) for first in range(2, 10)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(tokens, [llama[0]] * 8, range(2, 10))) == expected
+
+
+def test_new_weights_reach_the_steps_that_were_recorded():
+    fast, prompt = trtcore.compile_generator(causal("gpt2"), max_length=16, verify=False), torch.tensor([[5, 9]])
+    fast.generate(prompt.to(DEVICE), max_new_tokens=12)
+    fast.update_weights((other := causal("gpt2")).state_dict())
+    same_tokens(fast, other, {"input_ids": prompt}, max_new_tokens=12)

@@ -38,7 +38,8 @@ def test_the_trial_notices_another_calls_result(served):
 
 
 def test_dropped_modules_give_their_memory_back():
-    assert soak.load_call_and_drop(2) == 0
+    # Each number of rows loads kernels once, PyTorch's for the expected result among them.
+    assert soak.load_call_and_drop(soak.MOST_ROWS) == 0
     before = soak.memory_mib()
     assert soak.load_call_and_drop(40) == 0
     assert max(soak.growth_since(before)) < soak.MOST_GROWTH_MIB

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import trtcore
-from support import DEVICE, assert_close, on_device, ranged, relative_error
+from support import DEVICE, assert_close, compile_unchecked, on_device, ranged, relative_error
 
 
 class Model(nn.Module):
@@ -207,3 +207,18 @@ def test_the_module_does_not_keep_the_model_alive():
 def test_where_tensorrt_cannot_refit_the_engine_is_built_again():
     fast, model = trtcore.compile(Model(), X, executor="reference"), Model()
     same(fast.update_weights(model.state_dict(), refit=True), model)
+
+
+@torch.no_grad()
+def test_the_copy_of_the_weights_lies_in_the_plan_and_is_never_written():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).eval(), torch.randn(2, 8)
+    model[1].load_state_dict(model[0].state_dict())
+    fast = compile_unchecked(model, x)
+    twin, ((plan, _),) = copy.deepcopy(fast), fast._programs[0].engines()
+    assert all(0 < each.data_ptr() - plan.data_ptr() < len(plan) for each in fast._recipe.weights.tensors.values())
+    before, expected = plan.clone(), model(x)
+
+    # Equal weights have not become tied ones.
+    fast.update_weights({"1.weight": model[1].weight.mul_(2)})
+    assert torch.equal(plan, before)
+    assert_close((fast(x.to(DEVICE)), twin(x.to(DEVICE))), (model(x), expected))

@@ -208,7 +208,8 @@ def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, se
     for index in range(len(dynamic[0].optimal) if dynamic else 0):
         profile = builder.create_optimization_profile()
         for port in dynamic:
-            profile.set_shape(port.name, port.smallest, port.optimal[index], port.largest)
+            largest = port.ceilings[index] if port.ceilings else port.largest
+            profile.set_shape(port.name, port.smallest, port.optimal[index], largest)
         config.add_optimization_profile(profile)
     return config
 

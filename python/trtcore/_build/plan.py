@@ -11,6 +11,7 @@ import torch
 import trtcore
 from trtcore import _C
 from trtcore._build.engine import BuildSettings, build_engine
+from trtcore._build.packed_weights import parts_of
 from trtcore._errors import BuildError, LoadError
 from trtcore._files.cache import Cache, choose_cache, digest_of
 from trtcore._network import Network, OnnxNetwork, deserialize
@@ -26,6 +27,8 @@ class Plan:
     engine: Any
     network: Any
     weights: Any
+    # All the plan's bytes, if the sections lie in them already.
+    packed: Any = None
 
     @classmethod
     def of(cls, *sections: Any) -> "Plan":
@@ -36,11 +39,22 @@ class Plan:
         digest, sections = _C.unpack_plan(tensor.cpu().numpy())
         return cls(digest, *sections)
 
+    @classmethod
+    def blank(cls, digest: bytes, lengths: Sequence[int]) -> "Plan":
+        """Its sections are to be filled, and take no memory until they are."""
+        header = np.frombuffer(_C.plan_header(digest, lengths), np.uint8)
+        packed = np.empty(header.size + sum(lengths), np.uint8)
+        packed[: header.size] = header
+        return dataclasses.replace(cls.unpack(torch.from_numpy(packed)), packed=packed)
+
     def pack(self, cache: Cache) -> torch.Tensor:
         """`cache` is where the engine's compiled kernels will be kept."""
         choose_cache(self.digest, cache)
+        if self.packed is not None:
+            return torch.from_numpy(self.packed)
         sections = [np.frombuffer(each, np.uint8) for each in (self.about, self.engine, self.network, self.weights)]
-        return torch.from_numpy(_C.pack_plan(self.digest, sections))
+        header = _C.plan_header(self.digest, [each.size for each in sections])
+        return torch.from_numpy(np.concatenate([np.frombuffer(header, np.uint8), *sections]))
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -89,15 +103,28 @@ def make_plan(
     tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device, cache: Cache
 ) -> Plan:
     about = describe_build(tensorrt, settings, device)
-    description, weights = network.serialize()
-    weights_digest = digest_of(weights)
+    weights_digest = digest_of(*parts_of(network.weights))
     name = _entry_name(about, network.structure(), weights_digest)
-    engine = cache.fetch(name, lambda: _engine(tensorrt, network, settings, device))
-    return Plan(digest_of(about, engine, description, weights_digest), about, engine, description, weights)
+
+    def engine() -> Any:
+        return cache.fetch(name, lambda: _engine(tensorrt, network, settings, device))
+
+    return plan_of(about, engine, network, weights_digest)
+
+
+def plan_of(about: bytes, make_engine: Callable[[], Any], network: Network | OnnxNetwork, weights_digest: bytes) -> Plan:
+    """The engine is freed before the weights are copied, so that at most twice their size is in use."""
+    engine, description, weights = make_engine(), network.description(), parts_of(network.weights)
+    lengths = [len(about), len(engine), len(description), sum(map(len, weights))]
+    plan = Plan.blank(digest_of(about, engine, description, weights_digest), lengths)
+    plan.about[:], plan.engine[:], plan.network[:] = (np.frombuffer(x, np.uint8) for x in (about, engine, description))
+    del engine
+    np.concatenate(weights, out=plan.weights)
+    return plan
 
 
 def host_plan(network: OnnxNetwork) -> Plan:
-    return Plan.of(json.dumps({"builder": None}).encode(), b"", *network.serialize())
+    return plan_of(json.dumps({"builder": None}).encode(), bytes, network, digest_of(*parts_of(network.weights)))
 
 
 def _engine(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device) -> Any:

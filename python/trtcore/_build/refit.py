@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import torch
 
 from trtcore._build.engine import BuildSettings, try_refittable
-from trtcore._build.plan import Plan, describe_build
+from trtcore._build.packed_weights import parts_of, views_in
+from trtcore._build.plan import Plan, describe_build, plan_of
+from trtcore._files.cache import digest_of
 from trtcore._network import Network
 from trtcore._progress import log
 from trtcore._tensorrt import TensorRT
@@ -27,14 +28,15 @@ class Update:
         refittable = [each for each in self.earlier if each.facts.get("refittable")]
         if not refittable and not self.refit:
             return None
-        description, weights = network.serialize()
+        description = network.description()
         old = next((each for each in refittable if memoryview(each.network) == description), None)
         engine = None if old is None else _refitted(tensorrt, old, network, device)
         if engine is None and self.refit:
             engine = try_refittable(tensorrt, network, settings, device)
         if engine is None:
             return None
-        return Plan.of(describe_build(tensorrt, settings, device, refittable=True), engine, description, weights)
+        about = describe_build(tensorrt, settings, device, refittable=True)
+        return plan_of(about, lambda: engine, network, digest_of(*parts_of(network.weights)))
 
 
 def _refitted(tensorrt: TensorRT, old: Plan, network: Network, device: torch.device) -> Any:
@@ -47,7 +49,7 @@ def _refitted(tensorrt: TensorRT, old: Plan, network: Network, device: torch.dev
         refitter = api.Refitter(engine, tensorrt.runtime_logger)
         names = network.weights.keys() & refitter.get_all_weights()
         if baked := network.weights.keys() - names:
-            before = safetensors.numpy.load(bytes(old.weights))
+            before = views_in(old.weights)
             if not all(np.array_equal(before[name], network.weights[name]) for name in baked):
                 return None
         for name in names:

@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from trtcore._build.plan import Plan
 from trtcore._dtypes import torch_dtype
+from trtcore._files.cache import digest_of
 from trtcore._files.graphs import graph_module
 from trtcore._options import Placement
 from trtcore._runtime.operators import check, execute
 from trtcore._runtime.program import Program
-from trtcore._runtime.signature import Signature
+from trtcore._runtime.signature import Signature, in_lane
 from trtcore._structure import Structure
 
 aten = torch.ops.aten
+_LANE_DIGITS = 16
 
 
 class ProgramWriter:
@@ -55,4 +58,8 @@ class ProgramWriter:
     def finish(self, signature: str, result: Structure) -> Program:
         """Once the graph has its output."""
         self.graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.copy_.default)
+        if len(engines := self.graph.find_nodes(op="call_function", target=execute)) > 1:
+            lane = digest_of(*(Plan.unpack(getattr(self._root, each.args[0].target)).digest for each in engines))
+            for each in engines:
+                each.update_arg(1, in_lane(each.args[1], lane.hex()[:_LANE_DIGITS]))
         return Program(graph_module(self._root, self.graph), signature, result)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -79,7 +80,7 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
     )
     try:
         oblivious = fx_config.patch(backed_size_oblivious=any(dynamic))  # type: ignore[attr-defined]
-        with _tracing.lock, torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
+        with _tracing.lock, _without_gc(), torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
             shapes = (dynamic,) if any(dynamic) else None
             with standing_in():
                 traced = torch.export.export(subject.flat, tuple(examples), dynamic_shapes=shapes, strict=False)
@@ -122,6 +123,18 @@ def _quiet() -> Iterator[None]:
     with logs, warnings.catch_warnings(), mock.patch("torch.export._trace.print", create=True):
         warnings.filterwarnings("ignore", message=r"(?!trtcore: )")
         yield
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """Tracing makes millions of objects, and Python's collector would spend a third of the time looking at them."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -26,7 +26,9 @@ _FROM_SIZES = "it takes a number that is computed from sizes in floating point"
 class Lowered:
     """The core's graph for one variant, its segments, and the way from them back to FX nodes."""
 
-    def __init__(self, variant: Variant, state: Set[str], in_torch: Selection, limits: Any) -> None:
+    def __init__(
+        self, variant: Variant, state: Set[str], in_torch: Selection, limits: Any, most_operators: int | None
+    ) -> None:
         self.variant = variant
         self.limits = limits
         self.core = _C.Graph()
@@ -44,7 +46,7 @@ class Lowered:
             self.core.add_symbol(symbol.name, symbol.low, symbol.high)
         self._lower(variant.capture.module.graph, simplify(variant.capture, state, in_torch))
         self._refusals = self.core.refusals(limits)
-        self.segments = self.core.partition([not reason for reason in self._refusals])
+        self.segments = self.core.partition([not reason for reason in self._refusals], most_operators)
 
     def fallbacks(self) -> list[Fallback]:
         """Arithmetic on Python numbers, and assertions about them, are not listed."""

@@ -131,7 +131,7 @@ def _segments(graph: ir.Graph, refusals: Refusals) -> list[Segment]:
             [values[at] for at in each.inputs],
             [values[at] for at in each.outputs],
         )
-        for each in core.partition(list(in_engine.values()))
+        for each in core.partition(list(in_engine.values()), None)
     ]
     return [segment for segment in segments if segment.outputs]
 

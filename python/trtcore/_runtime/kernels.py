@@ -1,7 +1,7 @@
 """Keeps the kernels that TensorRT-RTX compiles, for the next process and for the same network with other weights."""
 
+import functools
 import json
-import weakref
 from typing import Any
 
 import torch
@@ -10,33 +10,67 @@ from trtcore._build.plan import Plan
 from trtcore._files.cache import Cache, digest_of
 from trtcore._tensorrt import TensorRT
 
-_loaded = weakref.WeakValueDictionary[str, "Kernels"]()
+_MOST_REMEMBERED = 64
+
+
+class _Compiled:
+    """What this process has compiled for a network. It outlives engines, since each compile leaks host memory."""
+
+    def __init__(self, tensorrt: TensorRT, device: torch.device) -> None:
+        self._create_store = functools.partial(tensorrt.create_kernel_store, device)
+        self.serialized = b""
+
+    @functools.cached_property
+    def store(self) -> Any:
+        store = self._create_store()
+        # TensorRT declines kernels from another driver version, and then compiles its own.
+        if store is None or not self.serialized or not store.deserialize(self.serialized):
+            self.serialized = b""
+        return store
+
+    @property
+    def is_open(self) -> bool:
+        return "store" in vars(self)
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _compiled(name: str, tensorrt: TensorRT, device: torch.device) -> _Compiled:
+    return _Compiled(tensorrt, device)
 
 
 class Kernels:
-    """`store` is TensorRT's runtime cache, or None. It must outlive the contexts that use it."""
+    """Those of one engine, for one `purpose`."""
 
-    def __init__(self, tensorrt: TensorRT, engine: Any, plan: Plan, device: torch.device, cache: Cache) -> None:
+    def __init__(self, tensorrt: TensorRT, plan: Plan, device: torch.device, cache: Cache, purpose: str = "") -> None:
         self._cache = cache
         source = (plan.network, json.dumps(plan.facts["settings"])) if plan.portable else (plan.digest,)
-        self._name = f"{digest_of(*source, tensorrt.name, torch.cuda.get_device_name(device)).hex()}.kernels"
-        self.store, self._owner = tensorrt.create_kernel_store(engine)
-        written, twin = bytes(cache.read(self._name) or b""), _loaded.get(self._name)
-        self._kept: bytes = max(written, twin._kept if twin else b"", key=len)
-        # TensorRT declines kernels from another driver version, and then compiles its own.
-        if self.store is None or not self._kept or not self.store.deserialize(self._kept):
-            self._kept = written = b""
-        self._written_bytes = len(written)
-        _loaded[self._name] = self
+        self._name = f"{digest_of(*source, tensorrt.name, torch.cuda.get_device_name(device), purpose).hex()}.kernels"
+        self._compiled = _compiled(self._name, tensorrt, device)
+        self._written = bytes(cache.read(self._name) or b"")
+        self.start_from(self._written)
 
-    def __del__(self) -> None:
-        self.store = None
-        self._owner = None
+    @property
+    def store(self) -> Any:
+        """TensorRT's runtime cache, or None. It must outlive the contexts that use it."""
+        store = self._compiled.store
+        if not self.serialized:
+            self._written = b""
+        return store
+
+    @property
+    def serialized(self) -> bytes:
+        """As of the last `keep`."""
+        return self._compiled.serialized
+
+    def start_from(self, serialized: bytes) -> None:
+        """Has no effect on a store that is in use, or that has more."""
+        if not self._compiled.is_open:
+            self._compiled.serialized = max(self.serialized, serialized, key=len)
 
     def keep(self) -> None:
         """Writes the kernels if there are new ones."""
-        serialized = None if self.store is None else self.store.serialize()
-        if serialized is not None and serialized.nbytes > self._written_bytes:
-            self._kept = bytes(serialized)
-            self._cache.write(self._name, self._kept)
-            self._written_bytes = serialized.nbytes
+        if self._compiled.is_open and self.store is not None and (current := self.store.serialize()) is not None:
+            self._compiled.serialized = bytes(current)
+        if len(self.serialized) > len(self._written):
+            self._written = self.serialized
+            self._cache.write(self._name, self._written)

@@ -9,6 +9,8 @@ import torch
 from trtcore._dtypes import dtype_name
 from trtcore._errors import restoring
 from trtcore._runtime.operators import execute
+from trtcore._runtime.recordable import can_record, may_use_cublas
+from trtcore._runtime.recorder import Recorder
 from trtcore._runtime.signature import parsed, zeros
 from trtcore._structure import Structure
 
@@ -24,13 +26,16 @@ class Program(torch.nn.Module):
         self.graph = graph
         self.signature = signature
         self.result = result
-        self._device_type = torch.device(parsed(signature).device).type
+        self.device = torch.device(parsed(signature).device)
         engines = self._engine_nodes()
         # A program that is one engine is one operator call, without the graph around it.
         self.whole: tuple[torch.Tensor, list[int]] | None = None
         if len(engines) == 1 and engines[0].args[1] == signature:
             results: Any = graph.graph.output_node().args[0]
             self.whole = getattr(graph, engines[0].args[0].target), [each.args[1] for each in results]
+        self.recordable = self.device.type == "cuda" and bool(engines) and can_record(graph)
+        self.multiplies = may_use_cublas(graph)
+        self._recorder = Recorder(self.device, self.multiplies) if self.recordable and self.whole is None else None
 
     def _engine_nodes(self) -> list[Any]:
         return self.graph.graph.find_nodes(op="call_function", target=execute)
@@ -45,8 +50,11 @@ class Program(torch.nn.Module):
             plan, picks = self.whole
             outputs = _execute_directly(plan, self.signature, tensors, ())
             return outputs if len(picks) == 1 == len(outputs) else [outputs[pick] for pick in picks]
+        return self._run_graph(tensors) if self._recorder is None else self._recorder.call(self._run_graph, tensors)
+
+    def _run_graph(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         # The types at every boundary are the captured graph's, whatever mode the caller is in.
-        with torch.no_grad(), torch.autocast(self._device_type, enabled=False):
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return self.graph.forward(*tensors)
 
     def warm_up(self) -> None:

@@ -12,7 +12,7 @@ from trtcore._dtypes import dtype_name
 from trtcore._options import Placement
 from trtcore._sizes import Size, evaluate
 
-_VERSION = 1
+_VERSION = 2
 # In an output's shape, a size that only the driver can tell.
 OPEN = -1
 # For a signature that only checks.
@@ -75,6 +75,7 @@ class Signature:
             ("cast_inputs", int(self.cast_inputs)),
             *([("host", 1)] if self.host else []),
             *(("symbol", each.name, each.low, each.high, *each.optimal) for each in self.symbols),
+            *(("single", profile, name) for profile, names in enumerate(singles(self.symbols)) for name in names),
             *(("passed", name) for name in self.passed),
             *(("guard", guard) for guard in self.guards),
         ]
@@ -93,6 +94,21 @@ class Signature:
         bounds = (_C.size_bounds(size, ranges) for size in binding.shape)
         sizes = ("?" if a == b == OPEN else str(a) if a == b else f"{a}..{b}" for a, b in bounds)
         return f"{binding.dtype}[{', '.join(sizes)}]"
+
+
+def singles(symbols: Sequence[Symbol]) -> list[list[str]]:
+    """For each profile, the symbols that it takes only as 1. TensorRT then has its kernels for vectors.
+
+    They are those that it is tuned for at 1, provided that some other profile takes every size.
+    """
+    profiles = range(len(symbols[0].optimal) if symbols else 0)
+    found = [[each.name for each in symbols if each.optimal[at] == each.low == 1 < each.high] for at in profiles]
+    return [] if all(found) or not any(found) else found
+
+
+def in_lane(text: str, lane: str) -> str:
+    """The signature of an engine that shares its scratch memory with the others of this lane."""
+    return f"{text}\nlane {lane}"
 
 
 def _device_line(device: torch.device) -> tuple[object, ...]:

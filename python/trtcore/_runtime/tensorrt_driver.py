@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trtcore import _tensorrt
+from trtcore import _C, _tensorrt
 from trtcore._build.plan import Plan
 from trtcore._errors import Error, InputError, LoadError, warn
 from trtcore._files.cache import chosen_cache
@@ -52,7 +52,7 @@ def _announce_rebuild(mismatch: str) -> None:
 
 class TensorRTDriver:
     def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: Any) -> None:
-        self._kernels: Any = None
+        self._kernels: dict[bool, Kernels] = {}
         self.tensorrt = _tensorrt.find()
         self._device = torch.device(signature.device)
         plan, cache = Plan(digest, *sections), chosen_cache(digest)
@@ -65,28 +65,42 @@ class TensorRTDriver:
         self._runtime.error_recorder = self._recorder
         self.engine = self._runtime.deserialize_cuda_engine(plan.engine)
         self._require_loaded(self.engine)
-        self._kernels = Kernels(self.tensorrt, self.engine, plan, self._device, cache)
+        # By whether they are for CUDA graphs of changing shapes. Other contexts compile for a shape in the background,
+        # and one that shared their store would meanwhile take the slow stand-in kernels, and record those for good.
+        self._kernels[False] = Kernels(self.tensorrt, plan, self._device, cache)
+        if signature.symbols:
+            self._kernels[True] = Kernels(self.tensorrt, plan, self._device, cache, "graphs")
         self._recorder.clear()
 
     def __del__(self) -> None:
         # Calls may have added kernels for the shapes that they had.
-        if self._kernels is not None and not sys.is_finalizing():
-            self._kernels.keep()
-        self._kernels = None
+        if not sys.is_finalizing():
+            self._keep_kernels()
         # TensorRT wants an engine destroyed before its runtime, and both before their recorder.
         self.engine = None
         self._runtime = None
 
+    def _keep_kernels(self) -> None:
+        for kernels in self._kernels.values():
+            kernels.keep()
+
     def create_context(self, profile: int, use: Any, stream: int) -> "_Context":
-        context, config = self.tensorrt.create_context(self.engine, use, self._kernels.store)
+        kernels = self._kernels.get(use == _C.Use.CAPTURED, self._kernels[False])
+        store, is_first = kernels.store, not kernels.serialized
+        context, config = self.tensorrt.create_context(self.engine, use, store)
         self._require_loaded(context)
-        self._kernels.keep()
+        if is_first:
+            # So far these serve any shape, and so either purpose.
+            kernels.keep()
+            for other in self._kernels.values():
+                other.start_from(kernels.serialized)
+        self._keep_kernels()
         # Engines describe their layers in full, which would slow each enqueue.
         if context.nvtx_verbosity == (verbosities := self.tensorrt.api.ProfilingVerbosity).DETAILED:
             context.nvtx_verbosity = verbosities.LAYER_NAMES_ONLY
         if profile > 0:
             self.require(context.set_optimization_profile_async(profile, stream), "select a profile")
-        return _Context(self, context, config, self.engine.get_device_memory_size_for_profile_v2(profile))
+        return _Context(self, context, (store, config), self.engine.get_device_memory_size_for_profile_v2(profile))
 
     def take_errors(self) -> str:
         reasons = "; ".join(description for _, description in self._recorder.errors) or "it gave no reason"
@@ -112,22 +126,23 @@ class TensorRTDriver:
 
 
 class _Context:
-    def __init__(self, driver: TensorRTDriver, context: Any, config: Any, scratch_bytes: int) -> None:
+    def __init__(self, driver: TensorRTDriver, context: Any, outliving: Any, scratch_bytes: int) -> None:
         self._context = context
-        self._config = config
+        self._outliving = outliving
         self._driver = driver
         self._scratch_bytes = scratch_bytes
 
     def __del__(self) -> None:
         self._context = None
-        self._config = None
+        self._outliving = None
 
     def scratch_bytes(self) -> int:
         return self._scratch_bytes
 
     def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scratch: int) -> list[list[int]]:
         context, require = self._context, self._driver.require
-        context.set_device_memory(scratch, self._scratch_bytes)
+        if scratch:
+            context.set_device_memory(scratch, self._scratch_bytes)
         for name, shape, _ in inputs:
             require(context.set_input_shape(name, shape), "take the shape of an input")
         for name, _, address in (*inputs, *outputs):

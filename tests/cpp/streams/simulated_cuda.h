@@ -7,7 +7,5 @@
 namespace trtcore::runtime::cuda {
 
 void submit(Stream stream, std::function<void()> kernel);
-// Runs all that was submitted to the stream.
-void finish(Stream stream);
 
 }  // namespace trtcore::runtime::cuda

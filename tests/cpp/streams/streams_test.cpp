@@ -7,6 +7,7 @@
 #include "../support.h"
 #include "runtime/engine.h"
 #include "runtime/fork.h"
+#include "runtime/recording.h"
 #include "simulated_cuda.h"
 
 namespace trtcore::runtime {
@@ -21,10 +22,11 @@ bool& enqueue_fails() {
 
 // Negates in two kernels, with the scratch memory between them.
 struct Negation : Driver, DriverContext {
+  explicit Negation(std::size_t needed) : bytes(needed) {}
   std::unique_ptr<DriverContext> create_context(std::size_t /*profile*/, Use /*use*/, Stream /*stream*/) override {
-    return std::make_unique<Negation>();
+    return std::make_unique<Negation>(bytes);
   }
-  std::size_t scratch_bytes() override { return kLongest * sizeof(int); }
+  std::size_t scratch_bytes() override { return bytes; }
   std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs, void* memory) override {
     call = {inputs, outputs};
     scratch = static_cast<int*>(memory);
@@ -39,6 +41,7 @@ struct Negation : Driver, DriverContext {
   }
   bool capturable(Stream /*stream*/) override { return true; }
 
+  std::size_t bytes;
   Call call;
   int* scratch = nullptr;
 };
@@ -56,18 +59,20 @@ struct Job {
   std::vector<int> output;
 };
 
+std::shared_ptr<void> allocate_plainly(std::size_t bytes) { return std::make_shared<std::byte[]>(bytes); }
+
 // Whether the length changes, and whether CUDA graphs are on.
 class Streams : public testing::TestWithParam<std::tuple<bool, bool>> {
  protected:
-  static std::unique_ptr<Engine> load() {
+  static std::shared_ptr<Engine> load(const std::string& lane = "", std::size_t scratch = kLongest * sizeof(int),
+                                      const Allocator& allocate = allocate_plainly) {
     const auto [dynamic, graphs] = GetParam();
     const std::string size = dynamic ? "n" : text(kLongest);
     const std::string source = text("trtcore 1\ndevice cuda 0\ndriver negation\ncuda_graphs ", graphs,
                                     dynamic ? text("\nsymbol n 1 ", kLongest, " 4 100") : "", "\ninput int32 1 1 ",
-                                    size, " x\noutput int32 1 1 ", size, " y");
-    register_driver("negation", [](const Plan&, const Signature&) { return std::make_unique<Negation>(); });
-    return std::make_unique<Engine>(Plan{}, std::make_shared<Signature>(Signature::parse(source)),
-                                    [](std::size_t bytes) { return std::make_shared<std::byte[]>(bytes); });
+                                    size, " x\noutput int32 1 1 ", size, " y", lane.empty() ? "" : "\nlane " + lane);
+    register_driver("negation", [=](const Plan&, const Signature&) { return std::make_unique<Negation>(scratch); });
+    return std::make_shared<Engine>(Plan{}, std::make_shared<Signature>(Signature::parse(source)), allocate);
   }
   static std::int64_t length(int number) { return std::get<0>(GetParam()) ? 1 + (number * 37 % kLongest) : kLongest; }
 };
@@ -152,6 +157,71 @@ TEST_P(Streams, TheCallersGraphStaysRightBesideOtherCalls) {
     cuda::synchronize_device();
     ASSERT_TRUE(recorded.right() && other.right());
   }
+}
+
+TEST_P(Streams, EnginesOfOneLaneShareTheLargestScratch) {
+  constexpr std::size_t kSmall = 10000;
+  std::vector<std::weak_ptr<void>> scratches;
+  const Allocator noting = [&](std::size_t bytes) {
+    auto memory = allocate_plainly(bytes);
+    if (bytes >= kSmall) scratches.push_back(memory);
+    return memory;
+  };
+  const std::array engines{load("one", kSmall, noting), load("one", 3 * kSmall, noting),
+                           load("one", 2 * kSmall, noting)};
+  const auto work = [&](int thread) {
+    const cuda::Handle own = cuda::create_stream();
+    const Stream stream = thread == 0 ? nullptr : own.get();
+    std::list<Job> jobs;
+    for (int call = 0; call < 90; ++call) {
+      jobs.emplace_back(length(call % 2), (thread * 1000) + call).run(*engines.at(call / 10 % 3), stream);
+    }
+    cuda::finish(stream);
+    EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
+  };
+  {
+    std::array<std::jthread, 8> threads;
+    for (int thread = 0; thread < std::ssize(threads); ++thread) threads.at(thread) = std::jthread(work, thread);
+  }
+  EXPECT_EQ(std::ranges::count(scratches, false, &std::weak_ptr<void>::expired), 1);
+}
+
+TEST_P(Streams, ARecordingOfTwoEnginesServesEveryThread) {
+  // As a graph's pool does, it keeps what it has given out.
+  std::vector<std::shared_ptr<void>> pool;
+  const Allocator keeping = [&](std::size_t bytes) { return pool.emplace_back(allocate_plainly(bytes)); };
+  const auto lane = std::make_shared<Lane>(0);
+  Job first(length(1), 7);
+  Job second(length(1), 0);
+  Recording recording(lane);
+  {
+    const std::array engines{load("", kLongest * sizeof(int), keeping), load("", kLongest * sizeof(int), keeping)};
+    const auto work = [&] {
+      first.run(*engines[0], lane->own_stream());
+      cuda::submit(lane->own_stream(),
+                   [&] { std::ranges::transform(first.output, second.input.begin(), std::negate<>()); });
+      second.run(*engines[1], lane->own_stream());
+    };
+    recording.rehearse(work, nullptr);
+    EXPECT_EQ(second.output, first.output);
+    recording.capture(work);
+  }
+  const std::size_t bytes = first.input.size() * sizeof(int);
+  recording.connect({{first.input.data(), bytes}}, {{second.output.data(), bytes}});
+  const auto work = [&](int thread) {
+    enqueue_fails() = true;
+    const cuda::Handle own = cuda::create_stream();
+    const Stream stream = thread == 0 ? nullptr : own.get();
+    std::list<Job> jobs;
+    for (int call = 1; call <= 50; ++call) {
+      Job& job = jobs.emplace_back(length(1), (thread * 1000) + call);
+      recording.replay(std::array<void*, 1>{job.input.data()}, std::array<void*, 1>{job.output.data()}, stream);
+    }
+    cuda::finish(stream);
+    EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
+  };
+  std::array<std::jthread, 8> threads;
+  for (int thread = 0; thread < std::ssize(threads); ++thread) threads.at(thread) = std::jthread(work, thread);
 }
 
 TEST_P(Streams, AForkedChildIsRefused) {

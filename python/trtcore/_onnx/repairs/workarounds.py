@@ -13,7 +13,7 @@ _AVOIDED = "a form that TensorRT computes wrongly is avoided"
 _FUSED_AFTER_CONVOLUTION = {"Add", "BatchNormalization", "Div", "Mul", "Reshape", "Sub"}
 _FUSED_AFTER_CONVOLUTION |= {"Clip", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"}
 _BEFORE_ROUNDING = {"Add", "Cast", "Clip", "Identity", "Max", "Min", "Mul", "Sub"}
-_MOST_BEFORE_ROUNDING = 4
+_MOST_BEFORE_ROUNDING = 6
 _SPARE = 8
 _MOST_RANK = 8
 

@@ -1,4 +1,4 @@
-"""Runs a Hugging Face causal model's `generate` through engines. Only this file imports transformers."""
+"""Runs a Hugging Face causal model's `generate` through engines."""
 
 import copy
 import types
@@ -13,6 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 import trtcore
 from trtcore._accuracy import Bounds, error_of
 from trtcore._errors import InputError, UnsupportedError
+from trtcore._generation.cache import Shelf, Slots, Store, refuse
 from trtcore._input import Input
 from trtcore._module import CompiledModule
 
@@ -59,44 +60,12 @@ def _step(
     return model(ids, **keywords, logits_to_keep=1, return_dict=True).logits[:, -1:], torch.stack(window.new)
 
 
-class _Store(Cache):
-    """The cache of one call of `generate`. `rows` is (2 * layers, batch, heads, the most tokens, size)."""
-
-    def __init__(self) -> None:
-        super().__init__(layers=[])
-        self.rows = self.filled = torch.empty(0)
-        self.length = 0
-
-    @property
-    def is_compileable(self) -> bool:
-        return False
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.length
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.rows, self.filled = self.rows[:, beam_idx], self.filled[beam_idx]
-
-    def advance(self, step: Any, like: Tensor, ids: Tensor, positions: Tensor, real: Tensor) -> Tensor:
-        """`like` has the cache's type and shape for one sequence."""
-        if self.length == 0:
-            self.rows = ids.new_zeros(len(like), len(ids), *like.shape[2:], dtype=like.dtype)
-            self.filled = ids.new_zeros(len(ids), like.shape[3], dtype=torch.bool)
-        end = self.length + ids.shape[1]
-        if end > like.shape[3]:
-            raise InputError(f"the text has reached {end} tokens, but was compiled with max_length={like.shape[3]}")
-        logits, new = step(ids, positions, real, self.filled, self.rows)
-        self.rows[:, :, :, self.length : end] = new
-        self.filled[:, self.length : end] = real
-        self.length = end
-        return logits
-
-
 class _Generator:
     """Goes before the model's own class, in an object that has the model's settings but none of its layers."""
 
     _fast: CompiledModule
     _like: Tensor
+    _shelf: Shelf
     _max_batch: int
 
     @property
@@ -113,12 +82,17 @@ class _Generator:
 
     def update_weights(self, state_dict: Mapping[str, Tensor], *, refit: bool = False) -> None:
         self._fast.update_weights(state_dict, refit=refit)
+        self._shelf = Shelf(self._fast, self._like)  # the graphs on the old one have the old engines
 
     def generate(self, *args: Any, **keywords: Any) -> Any:
         for name in ("cache", "past_key_values", "cache_implementation", "assistant_model", "prompt_lookup_num_tokens"):
             if keywords.get(name) is not None:
-                _refuse(name)
-        return super().generate(*args, **keywords | {_CACHE: _Store()})  # type: ignore[misc]
+                refuse(name)
+        store = Store(self._shelf)
+        try:
+            return super().generate(*args, **keywords | {_CACHE: store})  # type: ignore[misc]
+        finally:
+            store.close()
 
     def forward(
         self,
@@ -134,11 +108,11 @@ class _Generator:
         **others: Any,
     ) -> CausalLMOutputWithPast:
         for name in (name for name, value in others.items() if value is not None and value is not False):
-            _refuse(name)
+            refuse(name)
         if use_cache is False:
-            _refuse("use_cache=False")
+            refuse("use_cache=False")
         store = past_key_values if cache is None else cache
-        if input_ids is None or not isinstance(store, _Store) or logits_to_keep != 1:
+        if input_ids is None or not isinstance(store, Store) or logits_to_keep != 1:
             raise UnsupportedError("this model gives one token at a time, so call its generate(input_ids, ...)")
         batch, count = input_ids.shape
         if batch > self._max_batch:
@@ -149,15 +123,8 @@ class _Generator:
             position_ids = torch.arange(store.length, store.length + count)[None]
         tensors = ids, position_ids.to(self.device).expand(batch, -1), real.bool()
         for piece in zip(*(each.split(_LONGEST_PIECE, 1) for each in tensors), strict=True):
-            logits = store.advance(self._fast, self._like, *piece)
+            logits = store.advance(*piece)
         return CausalLMOutputWithPast(logits=logits, **{_CACHE: store})  # type: ignore[arg-type]
-
-
-def _refuse(what: str) -> None:
-    raise UnsupportedError(
-        f"generate cannot use the engines with {what}. Leave it out, as in generate(input_ids, attention_mask=mask, "
-        "max_new_tokens=20), or call the original model."
-    )
 
 
 def _cache_of(model: Any, length: int) -> Tensor:
@@ -168,13 +135,14 @@ def _cache_of(model: Any, length: int) -> Tensor:
     if length > (most := getattr(config, "max_position_embeddings", None) or length):
         raise InputError(f"max_length is {length}, but the model has {most} positions")
     ids = torch.arange(_TRIAL_LENGTH, device=model.device)[None] + 1
-    want, window, store = model(ids, use_cache=False).logits[:, -1:], _Window(None), _Store()
+    want, window = model(ids, use_cache=False).logits[:, -1:], _Window(None)
     try:
         model(ids[:, :1], use_cache=True, **{_CACHE: window})
         first = torch.stack(window.new)
         like = first.new_empty(*first.shape[:3], max(length, _TRIAL_LENGTH), first.shape[4], device="meta")
+        slots = Slots(types.MethodType(_step, model), like, 1, model.device, None)
         for part in ids.split(_TRIAL_LENGTH - 1, 1):
-            got = store.advance(types.MethodType(_step, model), like, part, part - 1, part > 0)
+            got = slots.advance(part, part - 1, part > 0)
     except Exception as error:
         raise UnsupportedError(f"it does not take a plain cache of keys and values: {error}") from error
     if error_of(got, want) > Bounds.of([like.dtype]).tolerance:
@@ -203,7 +171,9 @@ def compile_generator(model: Any, max_length: int, max_batch: int, options: Mapp
     settings = {
         name: value for name, value in vars(model).items() if name not in vars(generator) and not callable(value)
     }
-    vars(generator).update(settings | own, _fast=fast, _like=like, _max_batch=max_batch, training=False)
+    vars(generator).update(
+        settings | own, _fast=fast, _like=like, _shelf=Shelf(fast, like), _max_batch=max_batch, training=False
+    )
     return generator
 
 

@@ -1,4 +1,4 @@
-#include "convert/rotary.h"
+#include "convert/heads.h"
 
 namespace trtcore::convert {
 
@@ -10,6 +10,15 @@ Results rotate(Op& op) {
   };
   const Tensor cos = table("cos");
   return rotary_embedding(x, cos, table("sin"));
+}
+
+Results split_heads(Op& op) {
+  const Shape& each = op.shape();
+  const Tensor thirds = reshape(op.tensor("self"), {each[0], each[2], op.output_count(), each[1], each[3]});
+  const Tensor moved = permute(thirds, {2, 0, 3, 1, 4});
+  Results results;
+  for (int third = 0; third < op.output_count(); ++third) results.push_back(squeeze(narrow(moved, 0, third, 1), 0));
+  return results;
 }
 
 }  // namespace trtcore::convert

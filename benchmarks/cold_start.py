@@ -1,0 +1,49 @@
+"""Times the way from a float16 model to its first result, with no cache and no verifying, beside Torch-TensorRT."""
+
+import argparse
+import functools
+import importlib
+import time
+from collections.abc import Callable
+
+import torch
+
+import harness
+import models
+import peers
+
+# What each imports, which is not timed, and how it compiles.
+WAYS = {
+    "torch-trt": ("torch_tensorrt", peers.torch_trt),
+    "trtcore": ("trtcore", functools.partial(peers.ours, verify=False, cache=False)),
+}
+
+
+def prepare(name: str, way: str) -> Callable[[], harness.Figures]:
+    package, compile_model = WAYS[way]
+    importlib.import_module(package)
+    model, inputs = models.load(name)
+    expected = harness.in_float32(model, inputs)
+    model, inputs = models.halved(model, inputs)
+
+    def figures() -> harness.Figures:
+        start = time.perf_counter()
+        result = compile_model(model, inputs)()
+        torch.cuda.synchronize()
+        return {"seconds": time.perf_counter() - start, "error": harness.relative_error(result, expected)}
+
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=models.MODELS, default=["resnet50-b1", "bert-1x128"])
+    harness.add_arguments(parser)
+    arguments = parser.parse_args()
+    results = harness.measure(prepare, arguments.models, list(WAYS), arguments)
+    harness.print_table("Seconds", results, arguments.models, list(WAYS), "seconds", ".1f")
+    harness.print_table("Relative L2 error against float32", results, arguments.models, list(WAYS), "error", ".4f")
+
+
+if __name__ == "__main__":
+    main()

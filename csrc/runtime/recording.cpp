@@ -1,0 +1,101 @@
+#include "runtime/recording.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/errors.h"
+#include "runtime/engine.h"
+
+namespace trtcore::runtime {
+namespace {
+
+Recording*& of_this_thread() {
+  thread_local Recording* recording = nullptr;
+  return recording;
+}
+
+}  // namespace
+
+void enqueue_into_capture(DriverContext& driver, Stream stream) {
+  if (!driver.capturable(stream)) throw ExecutionError("TensorRT cannot record this engine in a CUDA graph");
+  driver.enqueue(stream);
+}
+
+Recording::~Recording() {
+  cuda::tear_down(device(), [&] {
+    member_.drain();
+    graph_.reset();
+    steps_.clear();
+  });
+}
+
+Recording* Recording::current() { return of_this_thread(); }
+
+void Recording::perform(const Work& work) {
+  next_ = 0;
+  Recording* const outer = std::exchange(of_this_thread(), this);
+  then_always(work, [&] { of_this_thread() = outer; });
+}
+
+void Recording::rehearse(const Work& work, Stream caller) {
+  const cuda::DeviceScope scope(device());
+  const std::scoped_lock lock(lane_->mutex());
+  lane_->in_turn(member_, caller, [&] {
+    lane_->hand_over(caller, lane_->own_stream());
+    then_always([&] { perform(work); }, [&] { cuda::finish(lane_->own_stream()); });
+  });
+}
+
+void Recording::capture(const Work& work) {
+  const cuda::DeviceScope scope(device());
+  capturing_ = true;
+  graph_ = cuda::capture(lane_->own_stream(), [&] { perform(work); });
+}
+
+void Recording::connect(std::vector<Region> inputs, std::vector<Region> outputs) {
+  inputs_ = std::move(inputs);
+  outputs_ = std::move(outputs);
+}
+
+void Recording::replay(std::span<void* const> inputs, std::span<void* const> outputs, Stream stream) {
+  if (!graph_ || inputs.size() != inputs_.size() || outputs.size() != outputs_.size()) {
+    throw std::logic_error("a call does not fit its recording");
+  }
+  const cuda::DeviceScope scope(device());
+  const std::scoped_lock lock(lane_->mutex());
+  lane_->in_turn(member_, stream, [&] {
+    for (std::size_t at = 0; at < inputs.size(); ++at)
+      cuda::copy(inputs_[at].address, inputs[at], inputs_[at].bytes, stream);
+    cuda::launch(graph_, stream);
+    for (std::size_t at = 0; at < outputs.size(); ++at)
+      cuda::copy(outputs[at], outputs_[at].address, outputs_[at].bytes, stream);
+  });
+}
+
+void Recording::run(Engine& engine, const Call& call, std::size_t profile, const Allocator& allocate, Stream stream) {
+  if (!capturing_) steps_.push_back({engine.shared_from_this(), engine.context_for_recording(profile, stream)});
+  if (stream != lane_->own_stream() || next_ >= steps_.size() || steps_[next_].engine.get() != &engine) {
+    throw ExecutionError("the work that is recorded differs from the work that was rehearsed");
+  }
+  DriverContext& driver = *steps_[next_++].driver;
+  // All ask for as much as the largest, so that each gets the memory that the one before it gave back.
+  scratch_bytes_ = std::max(scratch_bytes_, driver.scratch_bytes());
+  std::vector<std::shared_ptr<void>> borrowed{allocate(scratch_bytes_)};
+  Call placed = call;
+  for (std::vector<Buffer>* side : {&placed.inputs, &placed.outputs}) {
+    for (Buffer& buffer : *side) {
+      if (!is_aligned(buffer))
+        buffer.address = borrowed.emplace_back(allocate(std::max(buffer.bytes(), kAlignment))).get();
+    }
+  }
+  bind_checked(driver, placed, borrowed.front().get());
+  copy_in(call, placed, stream);
+  if (capturing_) {
+    enqueue_into_capture(driver, stream);
+  } else {
+    driver.enqueue(stream);
+  }
+  copy_out(call, placed, stream);
+}
+
+}  // namespace trtcore::runtime

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <span>
+
+#include "runtime/call.h"
+#include "runtime/lane.h"
+
+namespace trtcore::runtime {
+
+// A graph costs a context, which takes as long to make as many calls and is kept for good.
+inline constexpr int kCallsBeforeGraph = 8;
+inline constexpr std::size_t kMostGraphs = 16;
+// How many sets of shapes are counted towards a graph.
+inline constexpr std::size_t kMostCounted = 4096;
+
+// Throws if TensorRT would spoil the capture that is under way on the stream.
+void enqueue_into_capture(DriverContext& driver, Stream stream);
+
+class Engine;
+
+// One CUDA graph of any work that calls engines. They use the work's own tensors where those are, and take their
+// scratch memory from its allocator in turn. The work puts everything on the lane's own stream.
+class Recording {
+ public:
+  // Device memory that the work reads or writes.
+  struct Region {
+    void* address;
+    std::size_t bytes;
+  };
+  using Work = std::function<void()>;
+
+  // Recordings of one lane take turns, and so may share memory.
+  explicit Recording(std::shared_ptr<Lane> lane) : lane_(std::move(lane)) {}
+  // Waits for the last replay.
+  ~Recording();
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
+
+  int device() const { return lane_->device(); }
+
+  // The one whose work this thread is doing, or null.
+  static Recording* current();
+
+  // Does the work once for real, in the order of `caller`, and waits for it.
+  void rehearse(const Work& work, Stream caller);
+  // Records the same work without running it. Its memory must stay reserved as long as this object lives.
+  void capture(const Work& work);
+  // Says what `replay` copies to and from.
+  void connect(std::vector<Region> inputs, std::vector<Region> outputs);
+  // Any thread and any stream may call it.
+  void replay(std::span<void* const> inputs, std::span<void* const> outputs, Stream stream);
+
+  // An engine's part of the work.
+  void run(Engine& engine, const Call& call, std::size_t profile, const Allocator& allocate, Stream stream);
+
+ private:
+  struct Step {
+    std::shared_ptr<Engine> engine;
+    std::unique_ptr<DriverContext> driver;
+  };
+
+  void perform(const Work& work);
+
+  std::shared_ptr<Lane> lane_;
+  Lane::Member member_;
+  std::vector<Step> steps_;
+  std::size_t next_ = 0;
+  bool capturing_ = false;
+  std::size_t scratch_bytes_ = kAlignment;
+  std::vector<Region> inputs_;
+  std::vector<Region> outputs_;
+  cuda::Handle graph_{nullptr, nullptr};
+};
+
+}  // namespace trtcore::runtime

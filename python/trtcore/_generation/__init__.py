@@ -1,0 +1,1 @@
+"""Generating text. Only this package imports transformers."""

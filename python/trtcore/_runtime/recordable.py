@@ -1,0 +1,45 @@
+"""Which programs a CUDA graph can stand for: those that only launch kernels, the same ones for the same shapes."""
+
+import torch
+from torch.fx import GraphModule, Node
+
+from trtcore import _C
+from trtcore._capture.nodes import is_random, op_name
+from trtcore._runtime.operators import check, execute
+from trtcore._runtime.signature import parsed
+
+aten = torch.ops.aten
+# What programs do besides the model's own operators.
+_PLUMBING = (check, execute, aten.to.device, aten.reshape.default, aten.sym_size.int, aten.copy_.default)
+
+
+def can_record(program: GraphModule) -> bool:
+    """An operator that turns out to wait for the GPU makes the recording fail, which does no harm."""
+    converted = _C.converted_ops()
+    return all(_is_recordable(node, converted) for node in program.graph.nodes if node.op == "call_function")
+
+
+def may_use_cublas(program: GraphModule) -> bool:
+    calls = [node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    return not all(each in _PLUMBING or _is_simple(each) for each in calls)
+
+
+def _is_simple(operator: torch._ops.OpOverload) -> bool:
+    return operator.is_view or torch.Tag.pointwise in operator.tags
+
+
+def _is_recordable(node: Node, converted: set[str]) -> bool:
+    target = node.target
+    if target is execute:
+        call = parsed(str(node.args[1]))
+        return call.cuda_graphs and call.driver == "tensorrt"
+    if target is aten.copy_.default:
+        return node.all_input_nodes[0].op == "get_attr"  # the module's state, and not an input
+    if not isinstance(target, torch._ops.OperatorBase):
+        return True  # arithmetic on sizes
+    if target in _PLUMBING:
+        return True
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten" or is_random(node):
+        return False
+    # Others may keep plans on the host, as cuFFT does, or print, or count their calls.
+    return op_name(target) in converted or _is_simple(target)

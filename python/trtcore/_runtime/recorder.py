@@ -1,0 +1,176 @@
+"""Replays a function of tensors, engines and PyTorch's operators alike, as one CUDA graph for each shape that recurs.
+
+PyTorch's `CUDAGraph` is not used, since drawing random numbers in any other thread raises while it records.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from trtcore import _C
+from trtcore._progress import log
+
+Tensors = Sequence[torch.Tensor]
+Function = Callable[[Tensors], Sequence[Any]]
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+class _Pool:
+    """Memory of PyTorch's allocator that nothing else gets, even while it is free."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._key = device.index, torch.cuda.graph_pool_handle()
+        self._claims = 0
+
+    @contextlib.contextmanager
+    def serving_this_thread(self) -> Iterator[None]:
+        torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
+        self._claims += 1
+        try:
+            yield
+        finally:
+            torch._C._cuda_endAllocateToPool(*self._key)
+
+    def release(self) -> None:
+        for _ in range(self._claims):
+            torch._C._cuda_releasePool(*self._key)
+
+
+class _Stage:
+    """A stream to record on. PyTorch keeps a cuBLAS workspace for each stream for good, so stages are used again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.lane = _C.Lane(device.index)
+        self.stream = torch.cuda.ExternalStream(self.lane.stream, device)
+        self._workspaces = _Pool(device)
+
+    def reserve_workspaces(self) -> None:
+        """In a pool, since torch.compile frees all workspaces, and graphs go on writing to them."""
+        with self._workspaces.serving_this_thread():
+            square = torch.zeros(8, 8, device=self.stream.device)
+            torch.addmm(square[0], square @ square, square)
+
+
+_idle_stages = collections.defaultdict[torch.device, collections.deque[_Stage]](collections.deque)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Graph:
+    recording: Any
+    # The graph's own, which calls are copied to and from.
+    inputs: Tensors
+    results: Sequence[Any]
+
+    def replay(self, tensors: Tensors) -> list[Any]:
+        inputs, results = [_dense(x) for x in tensors], _each_tensor(torch.empty_like, self.results)
+        self.recording.replay([x.data_ptr() for x in inputs], [x.data_ptr() for x in _tensors_in(results)])
+        return results
+
+
+class _Graphs(dict[Hashable, _Graph]):
+    """Those of one recorder, by the shapes and types of a call. They take turns, and share their memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.pool = _Pool(device)
+        self.stage: _Stage | None = None
+
+    def take_stage(self) -> _Stage:
+        try:
+            self.stage = self.stage or _idle_stages[self.device].pop()
+        except IndexError:
+            self.stage = _Stage(self.device)
+        return self.stage
+
+    def close(self) -> None:
+        self.clear()  # which waits for their last replays
+        self.pool.release()
+        if self.stage is not None:
+            _idle_stages[self.device].append(self.stage)
+
+
+class Recorder:
+    """`multiplies` says whether the function may use cuBLAS."""
+
+    def __init__(self, device: torch.device, multiplies: bool) -> None:
+        self._device = device
+        self._multiplies = multiplies
+        self._graphs = _Graphs(device)
+        self._calls = collections.Counter[Hashable]()
+        self._recording = threading.Lock()
+        weakref.finalize(self, self._graphs.close)
+
+    def call(self, function: Function, tensors: Tensors) -> Sequence[Any]:
+        """The function is the same each time. It does the same work for the same shapes, and changes no input."""
+        if _C.is_being_recorded(self._device.index) or _dispatch_modes() or not all(map(self._takes, tensors)):
+            return function(tensors)
+        key = tuple((x.shape, x.dtype) for x in tensors)
+        if (graph := self._graphs.get(key)) is not None:
+            return graph.replay(tensors)
+        if self._calls[key] + 1 == _C.CALLS_BEFORE_GRAPH and self._recording.acquire(blocking=False):
+            try:
+                if (results := self._record(key, function, tensors)) is not None:
+                    return results
+            finally:
+                self._recording.release()
+        results = function(tensors)
+        if len(self._calls) >= _C.MOST_COUNTED:
+            self._calls.clear()
+        # Only calls that work are counted, and the last step is taken by the one that records.
+        if (count := self._calls[key] + 1) < _C.CALLS_BEFORE_GRAPH:
+            self._calls[key] = count
+        return results
+
+    def _takes(self, x: torch.Tensor) -> bool:
+        return type(x) in _PLAIN and x.device == self._device and x.layout == torch.strided and not x.is_nested
+
+    def _record(self, key: Hashable, function: Function, tensors: Tensors) -> Sequence[Any] | None:
+        """Makes the call, as a rehearsal for its graph. None if the call has yet to be made."""
+        self._calls[key] = _C.CALLS_BEFORE_GRAPH
+        if len(self._graphs) >= _C.MOST_GRAPHS or key in self._graphs:
+            return None
+        stage, pool, caller = self._graphs.take_stage(), self._graphs.pool, torch.cuda.current_stream(self._device)
+        recording, answer = _C.Recording(stage.lane), None
+        inputs, results = list[torch.Tensor](), list[Any]()
+
+        def rehearse() -> None:
+            nonlocal answer
+            with torch.cuda.stream(stage.stream):
+                if self._multiplies:
+                    stage.reserve_workspaces()
+                with pool.serving_this_thread():
+                    inputs.extend(_dense(x).detach().clone() for x in tensors)
+                    rehearsed = function(inputs)
+            caller.wait_stream(stage.stream)
+            answer = _each_tensor(lambda x: _dense(x).clone(), rehearsed)
+
+        try:
+            recording.rehearse(rehearse)
+            with torch.cuda.stream(stage.stream), pool.serving_this_thread():
+                recording.capture(lambda: results.extend(_each_tensor(_dense, function(inputs))))
+        except RuntimeError as error:
+            log.info("The calls of shapes %s get no CUDA graph: %s", [list(x.shape) for x in tensors], error)
+            return answer
+        recording.connect(inputs, _tensors_in(results))
+        self._graphs[key] = _Graph(recording, inputs, results)
+        return answer
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    """A tensor whose bytes are its elements, in order."""
+    return x.resolve_conj().resolve_neg().contiguous()
+
+
+def _tensors_in(results: Sequence[Any]) -> list[torch.Tensor]:
+    return [each for each in results if isinstance(each, torch.Tensor)]
+
+
+def _each_tensor(change: Callable[[torch.Tensor], torch.Tensor], results: Sequence[Any]) -> list[Any]:
+    return [change(each) if isinstance(each, torch.Tensor) else each for each in results]

@@ -1,0 +1,138 @@
+"""Networks are written in the forms that TensorRT runs fastest, and give the same results."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+import transformers
+from torch import nn, randn
+
+from support import DEVICE, INF, agree, agree_over, compile_unchecked, ranged
+from trtcore._build.plan import Plan
+from trtcore._network import deserialize_structure
+
+
+def network_of(fast):
+    ((plan, _),) = fast._programs[0].engines()
+    return deserialize_structure(bytes(Plan.unpack(plan).network))
+
+
+def layers(fast, kind):
+    return [layer for layer in network_of(fast).layers if layer.kind == kind]
+
+
+@pytest.mark.parametrize(("dtype", "spacing"), [(torch.float16, 2**-10), (torch.bfloat16, 2**-7)], ids=str)
+def test_gelu_of_every_half(dtype, spacing):
+    x = torch.arange(1 << 16).to(torch.int16).view(dtype)
+    got = compile_unchecked(F.gelu, x)(x.to(DEVICE)).cpu().double()
+    # The formula, since PyTorch's own kernels differ at the infinities and overflow near them.
+    want = x.double() * torch.special.ndtr(x.double())
+    torch.testing.assert_close(got, want, rtol=1.1 * spacing, atol=5e-6, equal_nan=True)
+
+
+PAST = torch.ones(6, 6).tril().bool()
+MASKS = {
+    "all true": (torch.ones(6, 1).bool().expand(2, 1, 6, 6), (False, False)),
+    "zeros": (torch.zeros(6).half(), (False, False)),
+    "the past": (PAST, (False, True)),
+    "the past, added": (torch.zeros(2, 1, 6, 6).half().masked_fill(~PAST, -INF), (False, True)),
+    "the future": (PAST.T, (True, False)),
+    "the strict past": (PAST.tril(-1), (True, False)),
+    "the past of one sequence": (torch.stack([PAST, PAST | True])[:, None], (True, False)),
+    "the first row of the past": (PAST[:1], (True, False)),
+    "ones": (PAST.half(), (True, False)),
+}
+
+
+@pytest.mark.parametrize(("mask", "masked_and_causal"), MASKS.values(), ids=MASKS)
+def test_only_a_needless_mask_is_dropped(mask, masked_and_causal):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x.sin(), x.cos(), mask.to(x.device).expand(2, 1, 6, 6))
+
+    (layer,) = layers(agree(attend, randn(2, 2, 6, 16).half()), "attention")
+    assert (layer.inputs[3] >= 0, layer.attributes["causal"]) == masked_and_causal
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_mask_from_a_range_of_changing_length(first):
+    def attend(x):
+        seen = torch.arange(x.shape[2], device=x.device)[None] >= first
+        return F.scaled_dot_product_attention(x, x.sin(), x.cos(), seen.expand(x.shape[2], -1))
+
+    spec = ranged((1, 2, 2, 16), (1, 2, 4, 16), (1, 2, 9, 16), dtype=torch.float16)
+    fast = agree_over(attend, spec, [(randn(1, 2, length, 16).half(),) for length in (2, 7)])
+    assert (layers(fast, "attention")[0].inputs[3] >= 0) == bool(first)
+
+
+class Attention(nn.Module):
+    def __init__(self, project, biases=(True, True, True)):
+        super().__init__()
+        self.project = project
+        self.q, self.k, self.v = (nn.Linear(32, 32, bias) for bias in biases)
+        self.packed = nn.Linear(32, 96)
+
+    def forward(self, x):
+        flat = self.project(self, x)
+        heads = [each.view(*each.shape[:2], 2, 16).transpose(1, 2) for each in flat[:3]]
+        return F.scaled_dot_product_attention(*heads), heads[1], *flat[3:]
+
+
+def apart(self, x):
+    value = self.v(x)
+    return self.q(x), self.k(x), value
+
+
+PROJECTIONS = {
+    "apart": (Attention(apart), 1),
+    "without biases": (Attention(apart, [False] * 3), 1),
+    "packed": (Attention(lambda self, x: self.packed(x).split(32, 2)), 1),
+    "packed in another order": (Attention(lambda self, x: self.packed(x).split(32, 2)[::-1]), 1),
+    "with one bias missing": (Attention(apart, [True, False, True]), 3),
+    "across two inputs": (Attention(lambda self, x: (self.q(x), self.k(-x), self.v(-x))), 3),
+    "with one that is also returned": (Attention(lambda self, x: (*(flat := apart(self, x)), flat[0])), 3),
+    "with keys as values": (Attention(lambda self, x: (self.q(x), key := self.k(x), key)), 2),
+}
+
+
+@pytest.mark.parametrize(("model", "products"), PROJECTIONS.values(), ids=PROJECTIONS)
+def test_projections_are_merged_where_they_are_alike(model, products):
+    assert len(layers(agree(model.half(), randn(2, 5, 32).half()), "matmul")) == products
+
+
+def test_merged_projections_of_changing_shape():
+    spec = ranged((1, 1, 32), (2, 5, 32), (3, 9, 32), dtype=torch.float16)
+    agree_over(Attention(apart).half(), spec, [(randn(*sizes, 32).half(),) for sizes in [(1, 1), (3, 2), (1, 9)]])
+
+
+def test_bert_has_no_mask_and_four_products_a_layer():
+    config = transformers.BertConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64)
+    model = transformers.BertModel(config, add_pooling_layer=False).half()
+    spec = ranged((2, 2), (2, 5), (3, 9), example=torch.ones(2, 5).long())
+    fast = agree_over(model, spec, [(torch.randint(99, (3, 7)),)])
+    assert len(layers(fast, "matmul")) == 4 and layers(fast, "attention")[0].inputs[3] < 0
+
+
+def test_transpositions_around_blocks_cancel():
+    blocks = nn.Sequential(*(torchvision.models.convnext.CNBlock(8, 0.5, 0) for _ in range(3)))
+    # One on each side of a convolution, and one for the first sum.
+    assert len(layers(agree(blocks, randn(2, 8, 5, 6)), "permute")) == 7
+
+
+def test_work_on_transposed_products():
+    def forms(x, weight, other):
+        y = (x @ weight).permute(1, 2, 0, 3)
+        turned = (x @ weight.T).permute(2, 0, 3, 1)
+        return (
+            [y + other, other - y, y * other[:, :1], y.half(), y > 0, y.relu().permute(2, 0, 1, 3), y + turned],
+            [F.layer_norm(each, [3], weight[0], weight[1]) for each in (y, turned)],
+            [F.layer_norm(y, [3, 3], weight), y @ weight, turned @ weight, y @ other],
+        )
+
+    agree(forms, randn(3, 3, 3, 3), randn(3, 3), randn(3, 3, 3, 3))
+
+
+@pytest.mark.parametrize(("optimal", "ceilings"), [([1, 6], [[1, 8], [9, 8]]), ([2, 6], []), ([1], [])])
+def test_a_profile_for_one_row_takes_nothing_else(optimal, ceilings):
+    spec = ranged((1, 8), [(rows, 8) for rows in optimal], (9, 8))
+    fast = agree_over(nn.Linear(8, 4), spec, [(randn(rows, 8),) for rows in (1, 2, 9, 1)])
+    assert list(network_of(fast).inputs[0].ceilings) == ceilings
