@@ -17,7 +17,7 @@ std::optional<Permuted> as_permuted_rows(const Tensor& x) {
 }
 
 std::optional<Permuted> as_permuted_product(const Tensor& x) {
-  auto permuted = as_permuted(x);
+  auto permuted = as_permuted_rows(x);
   return permuted && workaround::stack_behind(permuted->source) ? permuted : std::nullopt;
 }
 

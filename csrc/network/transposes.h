@@ -17,7 +17,7 @@ struct Permuted {
 std::optional<Permuted> as_permuted(const Tensor& x);
 // The same, if the last axis has stayed in its place.
 std::optional<Permuted> as_permuted_rows(const Tensor& x);
-// The same, if the source is what a matrix product gave.
+// The same, if these rows are what a matrix product gave. Between convolutions, TensorRT does better by itself.
 std::optional<Permuted> as_permuted_product(const Tensor& x);
 // The order that undoes this one.
 Axes inverse(const Axes& order);

@@ -122,7 +122,9 @@ std::optional<Tensor> product_of_plain_matrices(const Tensor& a, const Tensor& b
   // An activation is fused into the product only if a layer other than a reshape gives the rows. This one is itself
   // fused into what computes them, at the cost of a copy that pays if the product widens.
   const Size& width = b.size(transpose_b ? -2 : -1);
-  const bool widens = width.known() && a.size(-1).known() && width.value() >= 2 * a.size(-1).value();
+  // Three times as wide are queries, keys and values, which have no activation.
+  const bool widens =
+      width.known() && a.size(-1).known() && width.value() >= 2 * a.size(-1).value() && width != a.size(-1) * 3;
   if (widens && !known(a.shape) && is_pointwise(a.builder->producer(a))) rows = elementwise("MAX", rows, rows);
   const Tensor product = matmul(rows, reshape(b, {1, b.size(-2), b.size(-1)}), transpose_b);
   shape.push_back(width);

@@ -8,14 +8,13 @@
 
 namespace trtcore::runtime {
 
-// A driver's context on a GPU, with the memory and the CUDA graphs that go with it. Not thread-safe. Its device must
-// be current, and the driver must outlive it.
+// A driver's context on a GPU, with the memory and the CUDA graphs that go with it. Its device must be current, and
+// the driver must outlive it. A lane that is shared must be locked, for the constructor too, which uses its stream.
 class Context {
  public:
   Context(Driver& driver, std::size_t profile, Use use, std::shared_ptr<Lane> lane, Allocator allocate);
 
   // Runs the call in the order of the stream. Once its shapes are familiar, it never blocks the host.
-  // A lane that is shared must be locked.
   void run(const Call& call, Stream stream);
   // The shapes of the outputs for inputs of the call's shapes.
   std::vector<Ints> measure(Call call);

@@ -107,9 +107,8 @@ void Engine::run_on_device(const Call& call, const SymbolValues& symbols, Stream
   if (Recording* const recording = Recording::current()) return recording->run(*this, call, profile, allocate_, stream);
   const std::scoped_lock lock(mutex_);
   if (cuda::is_capturing(stream)) return context_for_capture(call, profile).record(call, stream);
-  Context& context = context_for(profile);
   const std::scoped_lock turn(lane_->mutex());
-  context.run(call, stream);
+  context_for(profile).run(call, stream);
 }
 
 std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols) {
@@ -117,6 +116,7 @@ std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols)
   if (const auto found = measured_.find(symbols); found != measured_.end()) return found->second;
   const cuda::DeviceScope scope(signature_->device.index);
   const cuda::RelaxedCapture relaxed;
+  const std::scoped_lock turn(lane_->mutex());
   std::vector<Ints> shapes = context_for(signature_->profile_for(symbols)).measure(call);
   if (measured_.size() >= kMostMeasured) measured_.clear();
   return measured_[symbols] = std::move(shapes);

@@ -132,7 +132,7 @@ def _tree(report: Any) -> _Module:
 
     def pin_of(operation: Any) -> str:
         # One line may hold a pinned operator beside a narrow one of its kind.
-        is_narrow = operation.dtype == report.precision or " with " in operation.dtype
+        is_narrow = is_lowered(operation, report)
         return "" if is_narrow else pins.get((operation.op, operation.module, operation.source), "")
 
     rows = [(x.module, _Row(x.op, x.count, x.engine, x.dtype, x.source, pin_of(x))) for x in report.operations]
@@ -158,7 +158,7 @@ def _engine_colour(engine: int | None) -> str:
 
 
 def _type_colour(dtype: str) -> str:
-    return _TYPE_COLOURS.get("8 bits" if " with " in dtype else dtype, _TYPE_COLOURS["other"])
+    return _TYPE_COLOURS.get("8 bits" if is_quantized(dtype) else dtype, _TYPE_COLOURS["other"])
 
 
 def _keys(colours: dict[str, str]) -> str:

@@ -161,9 +161,7 @@ class Recipe:
             return dataclasses.replace(self, kept=frozenset(kept), maker=self.maker.uncached()).module(log.debug)
 
         fast = self.module(step)
-        if self.options.verify and not self.options.lowers:
-            check(fast, self.bounds)
-        elif self.options.verify and (kept := places_to_keep(fast, attempt, check, self.bounds, step)):
+        if self.options.verify and (kept := places_to_keep(fast, attempt, check, self.bounds, step)):
             recipe = dataclasses.replace(self, kept=kept)
             check(fast := recipe.module(step), self.bounds)
             return fast, recipe

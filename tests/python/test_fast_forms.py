@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
 import transformers
 from torch import nn, randn
 
@@ -112,18 +111,29 @@ def test_bert_has_no_mask_and_four_products_a_layer():
     assert len(layers(fast, "matmul")) == 4 and layers(fast, "attention")[0].inputs[3] < 0
 
 
-def test_transpositions_around_blocks_cancel():
-    blocks = nn.Sequential(*(torchvision.models.convnext.CNBlock(8, 0.5, 0) for _ in range(3)))
-    # One on each side of a convolution, and one for the first sum.
-    assert len(layers(agree(blocks, randn(2, 8, 5, 6)), "permute")) == 7
+def test_rows_are_transposed_once_around_norms_and_products():
+    def block(x, weight):
+        turned = F.gelu(F.linear(F.layer_norm(x.transpose(0, 1), [8]), weight, weight[0]))
+        return turned.transpose(0, 1) + x, turned
+
+    assert len(layers(agree(block, randn(3, 5, 8), randn(8, 8)), "permute")) == 1
 
 
 def test_work_on_transposed_products():
     def forms(x, weight, other):
         y = (x @ weight).permute(1, 2, 0, 3)
-        turned = (x @ weight.T).permute(2, 0, 3, 1)
+        turned = (x @ weight.T).permute(2, 0, 1, 3)
         return (
-            [y + other, other - y, y * other[:, :1], y.half(), y > 0, y.relu().permute(2, 0, 1, 3), y + turned],
+            [
+                y + other,
+                other - y,
+                y * other[:, :1],
+                y.half(),
+                y > 0,
+                y.relu().permute(2, 0, 1, 3),
+                y + turned,
+                y + y.mT,
+            ],
             [F.layer_norm(each, [3], weight[0], weight[1]) for each in (y, turned)],
             [F.layer_norm(y, [3, 3], weight), y @ weight, turned @ weight, y @ other],
         )

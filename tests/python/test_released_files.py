@@ -66,3 +66,9 @@ def test_engines_only(prefix):
 def test_torchscript(prefix):
     messages = rebuilds_while(lambda: check(torch.jit.load(SAVED / f"{prefix}.ts", DEVICE)))
     assert len(messages) == (DEVICE.type == "cuda" and RELEASES[prefix] != _tensorrt.find().name)
+
+
+def test_version_2_with_lanes_and_a_profile_for_one_row():
+    fast = trtcore.load(SAVED / "v2-rtx1.6.1-portable.trtcore")
+    assert all("\nlane " in text and "\nsingle 0 " in text for _, text in fast._programs[0].engines())
+    check(fast)

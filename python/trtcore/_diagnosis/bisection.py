@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
+from trtcore._build.maker import Maker
 from trtcore._errors import AccuracyError, Error
 from trtcore._progress import Step, log
 from trtcore._report import Place, describe_place
@@ -57,6 +58,13 @@ class Way(enum.Enum):
     EXACT = enum.auto()
     # That too, and with all before the last operator left to the model's own runtime.
     ALONE = enum.auto()
+
+    @property
+    def is_exact(self) -> bool:
+        return self not in (Way.AS_ASKED, Way.REFERENCE)
+
+    def maker(self, asked: Maker) -> Maker:
+        return asked.uncached() if self is Way.AS_ASKED else asked.on_reference_executor()
 
 
 class Cuts(Protocol):

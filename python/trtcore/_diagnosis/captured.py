@@ -73,8 +73,8 @@ class _Cuts:
 
     def error(self, index: int, way: Way) -> float:
         cut, last = self._cut(self._ends[index])
-        recipe = self._recipe if way in (Way.AS_ASKED, Way.REFERENCE) else self._recipe.exact()
-        maker = recipe.maker.uncached() if way is Way.AS_ASKED else recipe.maker.on_reference_executor()
+        recipe = self._recipe.exact() if way.is_exact else self._recipe
+        maker = way.maker(recipe.maker)
         in_torch: Any = set(cut.capture.module.graph.nodes) - {last} if way is Way.ALONE else recipe.in_torch
         recipe = dataclasses.replace(recipe, maker=maker, in_torch=in_torch)
         program = recipe.program(cut.variant, maker.new_report(), log.debug)

@@ -62,9 +62,7 @@ class OnnxCompilation:
     def module(self) -> CompiledModule:
         fast, order = self._assembly.module(), self._order
         try:
-            if self._options.verify and not self._options.lowers:
-                self._check(fast, self._bounds)
-            elif self._options.verify and (
+            if self._options.verify and (
                 kept := places_to_keep(fast, self._attempt, self._check, self._bounds, self._step)
             ):
                 fast, order = self._verified(dataclasses.replace(order, kept=kept))

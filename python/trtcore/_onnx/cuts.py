@@ -40,8 +40,8 @@ class Cuts:
 
     def error(self, index: int, way: Way) -> float:
         cut = self._cut(self._ends[index])
-        order = self._order if way in (Way.AS_ASKED, Way.REFERENCE) else self._order.exact()
-        maker = order.maker.uncached() if way is Way.AS_ASKED else order.maker.on_reference_executor()
+        order = self._order.exact() if way.is_exact else self._order
+        maker = way.maker(order.maker)
         if way is Way.ALONE:
             others = [node.name for node in cut.graph if node.name != self.places[index].module]
             order = dataclasses.replace(order, options=dataclasses.replace(order.options, run_in_torch=others))

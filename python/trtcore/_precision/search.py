@@ -8,7 +8,7 @@ from trtcore._accuracy import Bounds
 from trtcore._errors import AccuracyError
 from trtcore._module import CompiledModule
 from trtcore._progress import Step
-from trtcore._report import Place
+from trtcore._report import Place, is_lowered
 
 # Each trial builds engines. What is still undecided after this many stays in float32.
 _MOST_TRIALS = 40
@@ -21,7 +21,10 @@ Check = Callable[[CompiledModule, Bounds], None]
 def places_to_keep(
     first: CompiledModule, attempt: Attempt, check: Check, bounds: Bounds, step: Step
 ) -> frozenset[Place]:
-    """`first` keeps none. Raises AccuracyError if precision is not the cause."""
+    """Verifies `first`, which keeps none. Raises AccuracyError if it fails and precision is not the cause."""
+    if not (first.report.precision or first.report.quantize):
+        check(first, bounds)
+        return frozenset()
 
     def passes(fast: CompiledModule, within: Bounds) -> bool:
         try:
@@ -33,9 +36,7 @@ def places_to_keep(
     strict = dataclasses.replace(bounds, strict=True)
     if passes(first, strict):
         return frozenset()
-    lowered = [
-        each for each in first.report.operations if each.dtype == first.report.precision or " with " in each.dtype
-    ]
+    lowered = [each for each in first.report.operations if is_lowered(each, first.report)]
     places = list(dict.fromkeys(map(Place.of, lowered)))
     step("Trying the model's own precision")
     exact = attempt(set(places))

@@ -15,7 +15,7 @@ from support import ranged
 
 # Reports name source files, and these should not name a machine's folders.
 Frozen.forward.__code__ = Frozen.forward.__code__.replace(co_filename="shipping.py")
-fast = trtcore.compile(Frozen(), ranged((1, 4), (2, 4), (6, 4)), cache=False)
+fast = trtcore.compile(Frozen(), ranged((1, 4), [(1, 4), (4, 4)], (6, 4)), engine_operators=2, cache=False)
 trtcore.save(fast, f"{sys.argv[1]}-portable.trtcore")
 trtcore.save(fast, f"{sys.argv[1]}-engines.trtcore", portable=False)
 torch.jit.save(torch.jit.script(fast), f"{sys.argv[1]}.ts")
