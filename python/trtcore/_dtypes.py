@@ -12,6 +12,15 @@ def torch_dtype(name: str) -> torch.dtype:
     return getattr(torch, name)
 
 
+def is_quantized(computed_in: str) -> bool:
+    """Of an operation in a report, whose dtype may be such as "float16 with int8 weights"."""
+    return " with " in computed_in
+
+
+def is_lowered(computed_in: str, precision: str | None) -> bool:
+    return computed_in == precision or is_quantized(computed_in)
+
+
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     """The elements in row-major order, shared with the tensor where it is a contiguous one on the CPU."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()

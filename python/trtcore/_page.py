@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
+from trtcore._dtypes import is_lowered, is_quantized
+
 _ENGINE_COLOURS = ("#2a7ab0", "#2e9d6b", "#7d5bb5", "#1a9ca6", "#8a8f2a", "#b05a96")
 _FALLBACK_COLOUR = "#d9534f"
 _TYPE_COLOURS = {
@@ -132,7 +134,7 @@ def _tree(report: Any) -> _Module:
 
     def pin_of(operation: Any) -> str:
         # One line may hold a pinned operator beside a narrow one of its kind.
-        is_narrow = is_lowered(operation, report)
+        is_narrow = is_lowered(operation.dtype, report.precision)
         return "" if is_narrow else pins.get((operation.op, operation.module, operation.source), "")
 
     rows = [(x.module, _Row(x.op, x.count, x.engine, x.dtype, x.source, pin_of(x))) for x in report.operations]

@@ -216,12 +216,3 @@ def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str
         return []
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
-
-
-def is_quantized(dtype: str) -> bool:
-    """Of an operation's dtype, such as "float16 with int8 weights"."""
-    return " with " in dtype
-
-
-def is_lowered(operation: Operation, report: Report) -> bool:
-    return operation.dtype == report.precision or is_quantized(operation.dtype)

@@ -113,7 +113,7 @@ def test_bert_has_no_mask_and_four_products_a_layer():
 
 def test_rows_are_transposed_once_around_norms_and_products():
     def block(x, weight):
-        turned = F.gelu(F.linear(F.layer_norm(x.transpose(0, 1), [8]), weight, weight[0]))
+        turned = F.gelu(F.linear(F.layer_norm(x.transpose(0, 1), [8]), weight, torch.ones(8, device=x.device)))
         return turned.transpose(0, 1) + x, turned
 
     assert len(layers(agree(block, randn(3, 5, 8), randn(8, 8)), "permute")) == 1

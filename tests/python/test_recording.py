@@ -110,10 +110,15 @@ def test_recurring_shapes_replay_without_any_operator(in_torch, monkeypatch):
 @pytest.mark.gpu
 def test_each_call_changes_the_state_once():
     model = Counting().to(DEVICE)
-    fast = compile_unchecked(model, rows())
+    fast = compile_unchecked(model, rows()).warmup()
     for x in (rows() for _ in range(ENOUGH)):
         assert_close(fast(x), model(x))
     assert graphs(fast) == 1
+
+
+@pytest.mark.gpu
+def test_warmup_records_a_module_of_one_shape():
+    assert graphs(compile_unchecked(stack(), rows(), run_in_torch="2").warmup()) == 1
 
 
 @pytest.mark.gpu

@@ -72,7 +72,8 @@ class Shelf:
             return slots
         fast, programs = self._fast, list(self._fast._programs)
         recordable = all(each.recordable for each in programs) and not fast._captures_late
-        recorder = Recorder(fast.device, any(each.multiplies for each in programs)) if recordable else None
+        multiplies = any(each.multiplies for each in programs)
+        recorder = Recorder(fast.device, multiplies=multiplies, one_shape=True) if recordable else None
         return Slots(fast, self._like, batch, fast.device, recorder)
 
     def give_back(self, slots: Slots) -> None:

@@ -5,10 +5,11 @@ import dataclasses
 from collections.abc import Callable, Sequence, Set
 
 from trtcore._accuracy import Bounds
+from trtcore._dtypes import is_lowered
 from trtcore._errors import AccuracyError
 from trtcore._module import CompiledModule
 from trtcore._progress import Step
-from trtcore._report import Place, is_lowered
+from trtcore._report import Place
 
 # Each trial builds engines. What is still undecided after this many stays in float32.
 _MOST_TRIALS = 40
@@ -36,7 +37,7 @@ def places_to_keep(
     strict = dataclasses.replace(bounds, strict=True)
     if passes(first, strict):
         return frozenset()
-    lowered = [each for each in first.report.operations if is_lowered(each, first.report)]
+    lowered = [each for each in first.report.operations if is_lowered(each.dtype, first.report.precision)]
     places = list(dict.fromkeys(map(Place.of, lowered)))
     step("Trying the model's own precision")
     exact = attempt(set(places))

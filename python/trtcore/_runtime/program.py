@@ -9,7 +9,7 @@ import torch
 from trtcore._dtypes import dtype_name
 from trtcore._errors import restoring
 from trtcore._runtime.operators import execute
-from trtcore._runtime.recordable import can_record, may_use_cublas
+from trtcore._runtime.recordable import can_record, is_harmless_on_zeros, may_use_cublas
 from trtcore._runtime.recorder import Recorder
 from trtcore._runtime.signature import parsed, zeros
 from trtcore._structure import Structure
@@ -35,7 +35,10 @@ class Program(torch.nn.Module):
             self.whole = getattr(graph, engines[0].args[0].target), [each.args[1] for each in results]
         self.recordable = self.device.type == "cuda" and bool(engines) and can_record(graph)
         self.multiplies = may_use_cublas(graph)
-        self._recorder = Recorder(self.device, self.multiplies) if self.recordable and self.whole is None else None
+        self._is_static = not parsed(signature).symbols
+        self._recorder = None
+        if self.recordable and self.whole is None:
+            self._recorder = Recorder(self.device, multiplies=self.multiplies, one_shape=self._is_static)
 
     def _engine_nodes(self) -> list[Any]:
         return self.graph.graph.find_nodes(op="call_function", target=execute)
@@ -58,12 +61,17 @@ class Program(torch.nn.Module):
             return self.graph.forward(*tensors)
 
     def warm_up(self) -> None:
-        """Runs each engine on zeros, once for each profile. No state changes."""
-        for plan, text in self.engines():
-            call = parsed(text)
-            for symbols in call.optimal:
-                inputs = [zeros(binding, symbols, call.device) for binding in call.inputs]
-                with restoring():
+        """Runs each engine on zeros, once for each profile, and records what graphs it can. No state changes."""
+        with restoring():
+            if self._recorder is not None and self._is_static and is_harmless_on_zeros(self.graph):
+                self.run([zeros(binding, {}, self.device) for binding in parsed(self.signature).inputs])
+                return
+            engines = self.engines()
+            # Engines record their graphs again if a later one has enlarged the scratch memory.
+            for plan, text in engines + engines[:-1]:
+                call = parsed(text)
+                for symbols in call.optimal:
+                    inputs = [zeros(binding, symbols, call.device) for binding in call.inputs]
                     execute(plan, text, inputs, [symbols[name] for name in call.passed])
 
 

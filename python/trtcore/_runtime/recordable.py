@@ -20,8 +20,18 @@ def can_record(program: GraphModule) -> bool:
 
 
 def may_use_cublas(program: GraphModule) -> bool:
-    calls = [node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
-    return not all(each in _PLUMBING or _is_simple(each) for each in calls)
+    return not all(each in _PLUMBING or _is_simple(each) for each in _operators(program))
+
+
+def is_harmless_on_zeros(program: GraphModule) -> bool:
+    """Whether a program that can be recorded changes no state, and gives PyTorch no index to check."""
+    operators = _operators(program)
+    names = {argument.name for each in operators for argument in each._schema.arguments}
+    return aten.copy_.default not in operators and names.isdisjoint({"index", "indices", "target"})
+
+
+def _operators(program: GraphModule) -> set[torch._ops.OpOverload]:
+    return {node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
 
 
 def _is_simple(operator: torch._ops.OpOverload) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from trtcore import _C
+from trtcore._errors import restored
 from trtcore._progress import log
 
 Tensors = Sequence[torch.Tensor]
@@ -97,11 +98,12 @@ class _Graphs(dict[Hashable, _Graph]):
 
 
 class Recorder:
-    """`multiplies` says whether the function may use cuBLAS."""
+    """`multiplies` says whether the function may use cuBLAS. With `one_shape`, its first call is recorded."""
 
-    def __init__(self, device: torch.device, multiplies: bool) -> None:
+    def __init__(self, device: torch.device, *, multiplies: bool, one_shape: bool) -> None:
         self._device = device
         self._multiplies = multiplies
+        self._calls_before = 0 if one_shape else _C.CALLS_BEFORE_GRAPH - 1
         self._graphs = _Graphs(device)
         self._calls = collections.Counter[Hashable]()
         self._recording = threading.Lock()
@@ -114,26 +116,24 @@ class Recorder:
         key = tuple((x.shape, x.dtype) for x in tensors)
         if (graph := self._graphs.get(key)) is not None:
             return graph.replay(tensors)
-        if self._calls[key] + 1 == _C.CALLS_BEFORE_GRAPH and self._recording.acquire(blocking=False):
+        if len(self._calls) >= _C.MOST_COUNTED:
+            self._calls.clear()
+        if (count := self._calls[key]) < self._calls_before:
+            self._calls[key] = count + 1
+        elif count == self._calls_before and self._recording.acquire(blocking=False):
             try:
+                self._calls[key] = count + 1
                 if (results := self._record(key, function, tensors)) is not None:
                     return results
             finally:
                 self._recording.release()
-        results = function(tensors)
-        if len(self._calls) >= _C.MOST_COUNTED:
-            self._calls.clear()
-        # Only calls that work are counted, and the last step is taken by the one that records.
-        if (count := self._calls[key] + 1) < _C.CALLS_BEFORE_GRAPH:
-            self._calls[key] = count
-        return results
+        return function(tensors)
 
     def _takes(self, x: torch.Tensor) -> bool:
         return type(x) in _PLAIN and x.device == self._device and x.layout == torch.strided and not x.is_nested
 
     def _record(self, key: Hashable, function: Function, tensors: Tensors) -> Sequence[Any] | None:
         """Makes the call, as a rehearsal for its graph. None if the call has yet to be made."""
-        self._calls[key] = _C.CALLS_BEFORE_GRAPH
         if len(self._graphs) >= _C.MOST_GRAPHS or key in self._graphs:
             return None
         stage, pool, caller = self._graphs.take_stage(), self._graphs.pool, torch.cuda.current_stream(self._device)
@@ -156,6 +156,11 @@ class Recorder:
             with torch.cuda.stream(stage.stream), pool.serving_this_thread():
                 recording.capture(lambda: results.extend(_each_tensor(_dense, function(inputs))))
         except RuntimeError as error:
+            # CUDA would report the failure once more, at the next kernel.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=self._device)
+            if isinstance(restored(error), KeyboardInterrupt):
+                raise
             log.info("The calls of shapes %s get no CUDA graph: %s", [list(x.shape) for x in tensors], error)
             return answer
         recording.connect(inputs, _tensors_in(results))
