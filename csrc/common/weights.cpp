@@ -20,13 +20,18 @@ std::uint32_t shift_rounded(std::uint32_t bits, int shift) {
   return (bits + (1U << (shift - 1)) - 1 + ((bits >> shift) & 1U)) >> shift;
 }
 
-std::uint16_t to_float16(float value) {
-  const std::uint32_t sign = std::signbit(value) ? kHalfSign : 0;
-  const float size = std::abs(value);
-  if (std::isnan(value)) return kHalfNaN;
-  if (size >= 65520.0F) return sign | kHalfInfinity;
-  if (size < 0x1p-14F) return sign | static_cast<std::uint32_t>(std::nearbyint(size * 0x1p24F));
-  return sign | shift_rounded(std::bit_cast<std::uint32_t>(size * 0x1p-112F), 13);
+// Every case is computed and one is picked, so that loops over it are vectorised.
+inline std::uint16_t to_float16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const auto size = static_cast<std::int32_t>(bits & 0x7fffffffU);
+  const auto bits_of = [](float number) { return std::bit_cast<std::int32_t>(number); };
+  // Adding a half leaves the subnormal's digits, rounded, in the lowest bits.
+  const std::uint32_t small = bits_of(std::bit_cast<float>(size) + 0.5F) - bits_of(0.5F);
+  const std::uint32_t normal = shift_rounded(size - bits_of(0x1p-15F), 13);
+  const std::uint32_t is_small = size < bits_of(0x1p-14F) ? ~0U : 0U;
+  const std::uint32_t finite = (small & is_small) | (normal & ~is_small);
+  const std::uint32_t number = ((bits >> 16) & kHalfSign) | (size < bits_of(65520.0F) ? finite : kHalfInfinity);
+  return size > bits_of(std::numeric_limits<float>::infinity()) ? kHalfNaN : number;
 }
 
 float from_float16(std::uint16_t bits) {
