@@ -82,7 +82,8 @@ bool Context::has_earned_replay(const Call& call) {
   for (const Buffer& input : call.inputs) shapes.push_back(input.shape);
   const int needed = use_ == Use::Staged ? kCallsBeforeGraph : 1;
   int& calls = calls_by_shapes_[shapes];
-  return calls < needed && ++calls == needed;
+  if (calls == needed) return false;
+  return ++calls == needed;
 }
 
 // TensorRT-RTX can keep graphs for changing shapes itself, but 1.6.1 then crashes when several threads call.
