@@ -1,10 +1,10 @@
 """Times entries that each have a process of their own.
 
-They compile side by side, and are timed one at a time once all of a batch are ready, so that nothing else uses the GPU
-or the CPU meanwhile.
+They compile side by side. While one is timed the others are suspended, so that nothing else uses the GPU or the CPU.
 """
 
 import argparse
+import collections
 import contextlib
 import json
 import multiprocessing
@@ -12,15 +12,17 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 WARM_UP_CALLS = 30
 TIMED_CALLS = 200
+MOST_TIMED_SECONDS = 300
 # A row and a column of a table.
 Entry = tuple[str, str]
 Figures = dict[str, float]
@@ -52,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch", type=int, default=7, help="entries that compile at once; each needs 2 GB of GPU memory"
     )
-    parser.add_argument("--patience", type=float, default=900, help="seconds that a batch may take to compile")
+    parser.add_argument("--patience", type=float, default=900, help="seconds to wait for the next entry to compile")
     parser.add_argument("--json", type=Path, help="also write the results here")
 
 
@@ -63,9 +65,7 @@ def measure(
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU.")
     entries = [(row, column) for row in rows for column in columns]
-    results: dict[Entry, Figures] = {}
-    for first in range(0, len(entries), arguments.batch):
-        results |= _run_batch(prepare, entries[first : first + arguments.batch], arguments.patience)
+    results = dict(run_entries(prepare, entries, arguments.batch, arguments.patience))
     if arguments.json:
         arguments.json.write_text(json.dumps([{"model": m, "peer": p, **result} for (m, p), result in results.items()]))
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
@@ -83,33 +83,55 @@ def _run_entry(prepare: Prepare, entry: Entry, pipe: Connection) -> None:
     pipe.recv()
 
 
-def _run_batch(prepare: Prepare, entries: list[Entry], patience: float) -> dict[Entry, Figures]:
+@contextlib.contextmanager
+def _suspended(pids: Iterable[int]) -> Iterator[None]:
+    """With their children."""
+    stopped, found = [], list(pids)
+    try:
+        while found:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                (process := psutil.Process(found.pop())).suspend()
+                stopped.append(process)
+                found += [child.pid for child in process.children()]
+        yield
+    finally:
+        for process in stopped:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+def run_entries(
+    prepare: Prepare, entries: list[Entry], at_once: int, patience: float
+) -> Iterator[tuple[Entry, Figures]]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torchvision"])
-    running = {}
-    for entry in entries:
-        ours, theirs = context.Pipe()
-        running[entry] = context.Process(target=_run_entry, args=(prepare, entry, theirs)), ours
-        running[entry][0].start()
-        theirs.close()
+    waiting, running = collections.deque(entries), {}
 
-    deadline, ready = time.monotonic() + patience, []
-    for entry, (process, pipe) in running.items():
-        with contextlib.suppress(EOFError):
-            if pipe.poll(max(0, deadline - time.monotonic())) and pipe.recv():
-                ready.append(entry)
-                continue
+    def end(pipe: Connection) -> None:
+        _, process = running.pop(pipe)
         process.kill()
-    results = {}
-    for entry in ready:
-        with contextlib.suppress(EOFError, OSError):
-            running[entry][1].send("go")
-            results[entry] = running[entry][1].recv()
-    for process, _ in running.values():
-        process.kill()
-    for process, _ in running.values():
         process.join()
-    return results
+
+    try:
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                entry, (ours, theirs) = waiting.popleft(), context.Pipe()
+                (process := context.Process(target=_run_entry, args=(prepare, entry, theirs))).start()
+                running[ours] = entry, process
+                theirs.close()
+            pipe = next(iter(wait(running, patience) or running))
+            others = [process.pid for each, (_, process) in running.items() if each is not pipe and process.is_alive()]
+            with contextlib.suppress(EOFError, OSError):
+                if pipe.poll() and pipe.recv():
+                    with _suspended(others):
+                        pipe.send("go")
+                        figures = pipe.poll(MOST_TIMED_SECONDS) and pipe.recv()
+                    if figures:
+                        yield running[pipe][0], figures
+            end(pipe)
+    finally:
+        for pipe in list(running):
+            end(pipe)
 
 
 def print_table(
