@@ -24,8 +24,9 @@ def prepare(size: str, kind: str) -> Callable[[], harness.Figures]:
     def figures() -> harness.Figures:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        error = harness.relative_error(fast(tokens), expected)
-        first = 1e3 * (time.perf_counter() - start)
+        result = fast(tokens)
+        torch.cuda.synchronize()
+        first, error = 1e3 * (time.perf_counter() - start), harness.relative_error(result, expected)
         return {"ms": harness.median_milliseconds(lambda: fast(tokens)), "error": error, "first": first}
 
     return figures

@@ -137,11 +137,9 @@ class NativeContext final : public runtime::DriverContext {
   void create(nvinfer1::ICudaEngine& engine, const std::string& about, Use use) {
     config_ = loaded(engine.createRuntimeConfig(), about);
     config_->setExecutionContextAllocationStrategy(kUserManaged);
-    if (use == Use::Captured) {
-      // By default RTX swaps the kernels of a dynamic engine in the background.
-      config_->setDynamicShapesKernelSpecializationStrategy(
-          nvinfer1::DynamicShapesKernelSpecializationStrategy::kEAGER);
-    }
+    // By default RTX compiles for each shape in the background. 1.6.1 may then use one shape's kernel for all.
+    using Strategy = nvinfer1::DynamicShapesKernelSpecializationStrategy;
+    config_->setDynamicShapesKernelSpecializationStrategy(use == Use::Captured ? Strategy::kEAGER : Strategy::kNONE);
     context_ = loaded(engine.createExecutionContext(config_.get()), about);
   }
 

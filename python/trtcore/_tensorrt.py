@@ -156,10 +156,10 @@ class TensorRT:
         config.set_execution_context_allocation_strategy(user_managed)
         if kernel_store is not None:
             config.set_runtime_cache(kernel_store)
-        if use == _C.Use.CAPTURED:
-            # By default RTX swaps the kernels of a dynamic engine in the background.
-            strategies = self.api.DynamicShapesKernelSpecializationStrategy
-            config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+        # By default RTX compiles for each shape in the background. 1.6.1 may then use one shape's kernel for all.
+        strategies = self.api.DynamicShapesKernelSpecializationStrategy
+        strategy = strategies.EAGER if use == _C.Use.CAPTURED else strategies.NONE
+        config.dynamic_shapes_kernel_specialization_strategy = strategy
         return engine.create_execution_context(config), config
 
     def capturable(self, context: Any, stream: int) -> bool:

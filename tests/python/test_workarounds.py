@@ -1,12 +1,14 @@
 """Forms that TensorRT gets wrong unless csrc/network/workarounds.h steps in. Only a GPU can show the faults."""
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn, randn
 
-from support import DEVICE, agree, agree_over, compile_unchecked, ranged, relative_error
+from support import DEVICE, agree, agree_over, assert_close, compile_unchecked, ranged, relative_error
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -47,6 +49,15 @@ def lookalikes():
 def test_grouped_convolutions_that_differ_only_in_their_windows():
     calls = [(randn(shape),) for shape in [(2, 8, 6, 6), (1, 8, 4, 4), (3, 8, 5, 7)]]
     agree_over(lookalikes(), ranged((1, 8, 4, 4), (2, 8, 6, 6), (4, 8, 10, 10)), calls)
+
+
+def test_the_kernel_for_one_pixel_is_not_used_for_later_shapes():
+    model = lookalikes().eval().requires_grad_(False)
+    fast = compile_unchecked(model, ranged((1, 8, 4, 4), (2, 8, 6, 6), (4, 8, 10, 10)), cuda_graphs=False)
+    for shape in [(2, 8, 6, 6), (1, 8, 4, 4), (3, 8, 5, 7), (3, 8, 4, 4), (4, 8, 10, 9), (1, 8, 5, 7)]:
+        x = randn(shape)
+        assert_close(fast(x.to(DEVICE)), model(x))
+        time.sleep(DEVICE.type == "cuda")  # for any kernel that is compiled in the background
 
 
 class Gated(nn.Module):

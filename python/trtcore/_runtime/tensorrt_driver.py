@@ -65,8 +65,8 @@ class TensorRTDriver:
         self._runtime.error_recorder = self._recorder
         self.engine = self._runtime.deserialize_cuda_engine(plan.engine)
         self._require_loaded(self.engine)
-        # By whether they are for CUDA graphs of changing shapes. Other contexts compile for a shape in the background,
-        # and one that shared their store would meanwhile take the slow stand-in kernels, and record those for good.
+        # By whether they are for CUDA graphs of changing shapes. Those are compiled for one shape each, and the others
+        # serve any shape. Out of one store, TensorRT may give a context the other kind.
         self._kernels[False] = Kernels(self.tensorrt, plan, self._device, cache)
         if signature.symbols:
             self._kernels[True] = Kernels(self.tensorrt, plan, self._device, cache, "graphs")
