@@ -1,5 +1,7 @@
 #include "common/weights.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -76,6 +78,17 @@ bool none_has_all(const void* data, std::int64_t count, Bits bits) {
 template <class Round>
 void narrow_floats(const void* data, std::int64_t count, std::byte* result, const Round& round) {
   for (std::int64_t i = 0; i < count; ++i) write(result + (i * sizeof(std::uint16_t)), round(read<float>(data, i)));
+}
+
+// Asks for huge pages, since faults on small ones would take longer than filling them.
+std::shared_ptr<std::vector<std::byte>> with_capacity(std::size_t bytes) {
+  constexpr std::size_t kPage = 4096;
+  constexpr std::size_t kLarge = std::size_t{1} << 20;
+  auto result = std::make_shared<std::vector<std::byte>>();
+  result->reserve(bytes);
+  void* start = result->data();
+  if (bytes >= kLarge && std::align(kPage, 1, start, bytes) != nullptr) madvise(start, bytes, MADV_HUGEPAGE);
+  return result;
 }
 
 }  // namespace
@@ -164,10 +177,9 @@ Weights Weights::owning(std::vector<float> values) {
 }
 
 Weights Weights::joined(const std::vector<Weights>& parts) {
-  const auto bytes = std::make_shared<std::vector<std::byte>>();
   std::int64_t count = 0;
   for (const Weights& part : parts) count += part.count();
-  bytes->reserve(count * item_size(parts.front().dtype()));
+  const auto bytes = with_capacity(count * item_size(parts.front().dtype()));
   for (const Weights& part : parts) {
     const auto* const first = static_cast<const std::byte*>(part.data());
     bytes->insert(bytes->end(), first, first + part.bytes());
@@ -177,7 +189,8 @@ Weights Weights::joined(const std::vector<Weights>& parts) {
 
 Weights Weights::to(DType dtype) const {
   if (dtype == dtype_) return *this;
-  const auto bytes = std::make_shared<std::vector<std::byte>>(count_ * item_size(dtype));
+  const auto bytes = with_capacity(count_ * item_size(dtype));
+  bytes->resize(count_ * item_size(dtype));
   // Every weight of a model takes one of the first two ways, so they skip the general one's dispatch.
   if (dtype_ == DType::Float32 && dtype == DType::Float16) {
     narrow_floats(data(), count_, bytes->data(), [](float value) { return to_float16(value); });

@@ -23,5 +23,11 @@ def is_lowered(computed_in: str, precision: str | None) -> bool:
 
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     """The elements in row-major order, shared with the tensor where it is a contiguous one on the CPU."""
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    return (raw if raw.is_cpu else host_copy(raw)).numpy()
+
+
+def host_copy(raw: torch.Tensor) -> torch.Tensor:
+    """Of a vector of bytes. Unlike PyTorch, NumPy asks for huge pages, which fill several times as fast."""
+    return torch.from_numpy(np.empty(len(raw), np.uint8)).copy_(raw)

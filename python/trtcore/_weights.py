@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from trtcore._dtypes import host_copy
 from trtcore._errors import InputError
 
 _COMPARED_BYTES = 64
@@ -98,7 +99,7 @@ class Copier:
         if twin is not None and np.array_equal(twin.numpy(), raw.cpu().numpy()):
             # A storage of its own, since equal weights are not tied ones.
             return torch.from_numpy(twin.numpy()).untyped_storage()
-        return raw.to(self._device, copy=True).untyped_storage()
+        return (host_copy(raw) if self._device.type == "cpu" else raw.to(self._device, copy=True)).untyped_storage()
 
 
 def _likeness(raw: torch.Tensor) -> Hashable:
