@@ -35,7 +35,7 @@ def main() -> None:
     axes.invert_yaxis()
     axes.set_xlabel("Time of a call, relative to trtcore's. Right of the line, trtcore is faster.")
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside upper center", ncols=3)
     figure.savefig(arguments.picture)
 
 
