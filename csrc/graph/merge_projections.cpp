@@ -95,7 +95,7 @@ class Merger {
                               [](const Path& path) { return path.view->operand("self"); });
   }
 
-  // Whether they are linear layers of one input, with constant weights, and with a bias in all or in none.
+  // Whether they are linear layers of one input, with constant matrices, and with a bias in all or in none.
   bool are_linear(const Paths& paths) const {
     const Node& first = *paths[0].projection;
     const auto is_constant = [&](int value) { return value != kNoValue && graph_.values[value].constant; };
@@ -106,7 +106,8 @@ class Merger {
       const bool bias_fits = first.operand("bias") == kNoValue
                                  ? bias == kNoValue
                                  : is_constant(bias) && shape(bias) == Shape{shape(node.outputs.front()).back()};
-      return is_constant(node.operand("weight")) && bias_fits;
+      const int weight = node.operand("weight");
+      return is_constant(weight) && shape(weight).size() == 2 && bias_fits;
     });
   }
 

@@ -81,6 +81,11 @@ def apart(self, x):
     return self.q(x), self.k(x), value
 
 
+def by_vectors(self, x):
+    spread = x[..., None] * self.packed.bias[:32]
+    return [F.linear(spread, each.bias) for each in (self.q, self.k, self.v)]
+
+
 PROJECTIONS = {
     "apart": (Attention(apart), 1),
     "without biases": (Attention(apart, [False] * 3), 1),
@@ -89,6 +94,7 @@ PROJECTIONS = {
     "with one bias missing": (Attention(apart, [True, False, True]), 3),
     "across two inputs": (Attention(lambda self, x: (self.q(x), self.k(-x), self.v(-x))), 3),
     "with one that is also returned": (Attention(lambda self, x: (*(flat := apart(self, x)), flat[0])), 3),
+    "by vectors": (Attention(by_vectors), 3),
     "with keys as values": (Attention(lambda self, x: (self.q(x), key := self.k(x), key)), 2),
 }
 
