@@ -90,7 +90,7 @@ An engine cannot raise an error about the values that it is given.
 | Ties in `topk`, `kthvalue` and `median` | The index may be that of another equal value |
 | `as_strided` | Inputs count as contiguous, whatever their layout. Memory outside a tensor's own is refused |
 | `torch.empty` | Zeros |
-| GELU in float16 and bfloat16 | A `tanh` fitted to the exact function, within 0.1% of it above -5, which is the spacing of float16 |
+| GELU in float16 and bfloat16 | A `tanh` fitted to the exact function. On the reference executor it is off by at most 5e-6 plus 1.1 times the type's epsilon, relative |
 | Float `%` and `//` | From a quotient of 2^20 the remainder is off by up to about quotient * 2^-41 of the divisor; past 2^30 do not rely on it |
 
 Sorting more than 3,840 values a row, large accumulating scatters and integer bit operations take many layers, since
