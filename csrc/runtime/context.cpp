@@ -44,6 +44,7 @@ void* Context::place(const Buffer& buffer, std::size_t slot) {
 void Context::bind(const Call& call) {
   if (use_ != Use::Direct && is_warm_for(call)) return;
   const std::optional<Call> previous = std::exchange(bound_, std::nullopt);
+  if ((!previous || !have_same_shapes(*previous, call)) && ++shape_changes_ > kMostShapeChanges) renew_driver();
   Call placed = call;
   blocks_.resize(call.inputs.size() + call.outputs.size());
   std::size_t slot = 0;
@@ -53,6 +54,12 @@ void Context::bind(const Call& call) {
     bind_checked(*driver_, placed, scratch_.get());
   }
   bound_ = std::move(placed);
+}
+
+void Context::renew_driver() {
+  drain();
+  driver_ = engine_.create_context(profile_, use_, lane_->own_stream());
+  shape_changes_ = 1;
 }
 
 void Context::run(const Call& call, Stream stream) {

@@ -8,6 +8,9 @@
 
 namespace trtcore::runtime {
 
+// TensorRT-RTX 1.6.1 keeps about 3 KB for each change of shape until the context goes, so contexts are replaced.
+inline constexpr int kMostShapeChanges = 2048;
+
 // A driver's context on a GPU, with the memory and the CUDA graphs that go with it. Its device must be current, and
 // the driver must outlive it. A lane that is shared must be locked, for the constructor too, which uses its stream.
 class Context {
@@ -39,6 +42,7 @@ class Context {
 
   void follow_scratch();
   void bind(const Call& call);
+  void renew_driver();
   void* place(const Buffer& buffer, std::size_t slot);
   bool has_earned_replay(const Call& call);
   void add_replay(Stream stream);
@@ -53,6 +57,7 @@ class Context {
   std::vector<Block> blocks_;
   std::unique_ptr<DriverContext> driver_;
   std::size_t scratch_bytes_;
+  int shape_changes_ = 0;
   // Where the engine reads and writes; nothing until the first call.
   std::optional<Call> bound_;
   std::vector<Replay> replays_;

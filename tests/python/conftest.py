@@ -6,7 +6,7 @@ import torch
 
 
 def pytest_addoption(parser):
-    parser.addoption("--tf32", action="store_true", help="on a GPU, run the tests that need TF32 and no others")
+    parser.addoption("--tf32", action="store_true", help="on a GPU, run just the tests marked tf32 or alone")
 
 
 def pytest_configure(config):
@@ -15,6 +15,7 @@ def pytest_configure(config):
     # pytest gives a handler to each logger that does not propagate, which would turn on PyTorch's slow trace log.
     logging.getLogger("torch.__trace").propagate = True
     config.addinivalue_line("markers", "tf32: needs engines as users get them, with TF32 on")
+    config.addinivalue_line("markers", "alone: needs the GPU to itself, and so joins the serial run of --tf32")
     # Without TF32, float32 results can be held to the same tolerance on every executor. TensorRT reads the switch
     # once in a process, so the tests that need it on have a run of their own.
     if torch.cuda.is_available() and not config.getoption("--tf32"):
@@ -25,7 +26,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if torch.cuda.is_available() or config.getoption("--tf32"):
-        items[:] = [item for item in items if bool(item.get_closest_marker("tf32")) == config.getoption("--tf32")]
+        apart = ("tf32", "alone") if torch.cuda.is_available() else ("tf32",)
+        items[:] = [item for item in items if any(map(item.get_closest_marker, apart)) == config.getoption("--tf32")]
 
 
 def pytest_runtest_setup(item):

@@ -37,11 +37,25 @@ def test_the_trial_notices_another_calls_result(served):
     assert soak.call_from_threads(fast, swapped, threads=2, calls=10) == 10
 
 
+@pytest.mark.alone
 def test_dropped_modules_give_their_memory_back():
     # Each number of rows loads kernels once, PyTorch's for the expected result among them.
     assert soak.load_call_and_drop(soak.MOST_ROWS) == 0
     before = soak.memory_mib()
     assert soak.load_call_and_drop(40) == 0
+    assert max(soak.growth_since(before)) < soak.MOST_GROWTH_MIB
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_changes_of_shape_keep_no_memory(cuda_graphs):
+    model = soak.new_model(64)
+    spec = trtcore.Input(min_shape=(1, 64), opt_shape=(8, 64), max_shape=(soak.MOST_ROWS, 64))
+    fast, cases = trtcore.compile(model, spec, cuda_graphs=cuda_graphs), soak.cases_of(model)
+    assert soak.call_from_threads(fast, cases, threads=1, calls=1000) == 0
+    before = soak.memory_mib()
+    assert soak.call_from_threads(fast, cases, threads=1, calls=30_000) == 0
     assert max(soak.growth_since(before)) < soak.MOST_GROWTH_MIB
 
 

@@ -28,6 +28,8 @@ struct Negation : Driver, DriverContext {
   }
   std::size_t scratch_bytes() override { return bytes; }
   std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs, void* memory) override {
+    shape_changes += call.inputs.empty() || call.inputs[0].shape != inputs[0].shape ? 1 : 0;
+    EXPECT_LE(shape_changes, kMostShapeChanges);
     call = {inputs, outputs};
     scratch = static_cast<int*>(memory);
     return {inputs[0].shape};
@@ -44,6 +46,7 @@ struct Negation : Driver, DriverContext {
   std::size_t bytes;
   Call call;
   int* scratch = nullptr;
+  int shape_changes = 0;
 };
 
 struct Job {
@@ -113,6 +116,17 @@ TEST_P(Streams, ShapesThatRecurAreReplayedWithoutTheDriver) {
     EXPECT_NO_THROW(jobs.emplace_back(length(call % 5), call).run(*engine, streams.at(call % 2).get()));
   }
   enqueue_fails() = false;
+  cuda::synchronize_device();
+  EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
+}
+
+TEST_P(Streams, ContextsAreReplacedBeforeChangesOfShapePileUp) {
+  const auto engine = load();
+  const cuda::Handle own = cuda::create_stream();
+  std::list<Job> jobs;
+  for (int call = 0; call < 6 * kMostShapeChanges; ++call) {
+    jobs.emplace_back(length(call), call).run(*engine, call % 3 == 0 ? nullptr : own.get());
+  }
   cuda::synchronize_device();
   EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
 }
