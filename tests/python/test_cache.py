@@ -151,5 +151,13 @@ def test_kernels_are_shared_by_weights_of_one_network_and_kept_for_a_plain_engin
     plain = Plan.of(b'{"builder": "a release"}', b"engine", b"", b"")
     kernels = kernels_of(plain, tensorrt, tmp_path)
     kernels.store.deserialize.assert_not_called()
+    kernels.note("a context")
     kernels.keep()
     kernels_of(plain, new_process(), tmp_path).store.deserialize.assert_called_once_with(b"compiled")
+
+    # Serialising leaks, so only what is new to the process may lead to it.
+    again = kernels_of(plain, tensorrt, tmp_path)
+    for occasion, times in ("a context", 1), ("a shape", 2), ("a shape", 2):
+        again.note(occasion)
+        again.keep()
+        assert again.store.serialize.call_count == times

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ class _Compiled:
     def __init__(self, tensorrt: TensorRT, device: torch.device) -> None:
         self._create_store = functools.partial(tensorrt.create_kernel_store, device)
         self.serialized = b""
+        # All that may have compiled kernels, and how much of it came before `serialized`.
+        self.occasions: set[Hashable] = set()
+        self.occasions_kept = 0
 
     @functools.cached_property
     def store(self) -> Any:
@@ -67,10 +71,18 @@ class Kernels:
         if not self._compiled.is_open:
             self._compiled.serialized = max(self.serialized, serialized, key=len)
 
+    def note(self, occasion: Hashable) -> None:
+        """After a step that may compile kernels, but only the first time that it is taken."""
+        self._compiled.occasions.add(occasion)
+
     def keep(self) -> None:
         """Writes the kernels if there are new ones."""
-        if self._compiled.is_open and self.store is not None and (current := self.store.serialize()) is not None:
-            self._compiled.serialized = bytes(current)
+        compiled = self._compiled
+        # RTX 1.6.1 leaks a copy of the store each time that it serialises it.
+        if (occasions := len(compiled.occasions)) > compiled.occasions_kept:
+            compiled.occasions_kept = occasions
+            if self.store is not None and (current := self.store.serialize()) is not None:
+                compiled.serialized = bytes(current)
         if len(self.serialized) > len(self._written):
             self._written = self.serialized
             self._cache.write(self._name, self._written)

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from trtcore._runtime.kernels import Kernels
 
 # A tensor's name in the engine, its shape and its address.
 Buffer = tuple[str, list[int], int]
+Shapes = tuple[tuple[int, ...], ...]
 
 
 def _error_recorder(api: Any) -> Any:
@@ -89,6 +90,7 @@ class TensorRTDriver:
         store, is_first = kernels.store, not kernels.serialized
         context, config = self.tensorrt.create_context(self.engine, use, store)
         self._require_loaded(context)
+        kernels.note((profile, use))
         if is_first:
             # So far these serve any shape, and so either purpose.
             kernels.keep()
@@ -100,7 +102,12 @@ class TensorRTDriver:
             context.nvtx_verbosity = verbosities.LAYER_NAMES_ONLY
         if profile > 0:
             self.require(context.set_optimization_profile_async(profile, stream), "select a profile")
-        return _Context(self, context, (store, config), self.engine.get_device_memory_size_for_profile_v2(profile))
+
+        def note_run(shapes: Shapes) -> None:
+            kernels.note((profile, use, shapes if use == _C.Use.CAPTURED else None))
+
+        scratch_bytes = self.engine.get_device_memory_size_for_profile_v2(profile)
+        return _Context(self, context, (store, config), scratch_bytes, note_run)
 
     def take_errors(self) -> str:
         reasons = "; ".join(description for _, description in self._recorder.errors) or "it gave no reason"
@@ -126,11 +133,20 @@ class TensorRTDriver:
 
 
 class _Context:
-    def __init__(self, driver: TensorRTDriver, context: Any, outliving: Any, scratch_bytes: int) -> None:
+    def __init__(
+        self,
+        driver: TensorRTDriver,
+        context: Any,
+        outliving: Any,
+        scratch_bytes: int,
+        note_run: Callable[[Shapes], None],
+    ) -> None:
         self._context = context
         self._outliving = outliving
         self._driver = driver
         self._scratch_bytes = scratch_bytes
+        self._note_run = note_run
+        self._shapes: Shapes = ()
 
     def __del__(self) -> None:
         self._context = None
@@ -148,6 +164,7 @@ class _Context:
         for name, _, address in (*inputs, *outputs):
             if address:
                 require(context.set_tensor_address(name, address), "take the address of a tensor")
+        self._shapes = tuple(tuple(shape) for _, shape, _ in inputs)
         shapes = [context.get_tensor_shape(name) for name, _, _ in outputs]
         if any(shape.__len__() < 0 for shape in shapes):
             given = ", ".join(f"'{name}' {shape}" for name, shape, _ in inputs)
@@ -156,6 +173,7 @@ class _Context:
 
     def enqueue(self, stream: int) -> None:
         self._driver.require(self._context.execute_async_v3(stream), "run the engine")
+        self._note_run(self._shapes)
 
     def report_to(self, profiler: Any) -> None:
         self._context.profiler = profiler
