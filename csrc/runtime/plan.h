@@ -19,7 +19,7 @@ struct Plan {
   // The start of a plan whose sections, which follow it in the order below, have these lengths.
   static std::string header(const std::string& digest, const std::array<std::uint64_t, 4>& lengths);
 
-  // SHA-256 of the sections. Plans with one digest share an engine.
+  // An opaque SHA-256. Plans with one digest share an engine.
   std::string digest;
   // JSON that says what built the engine.
   Bytes about;

@@ -1,7 +1,9 @@
 """Packs an engine and its network into a plan: the uint8 tensor that the operator runs."""
 
 import dataclasses
+import functools
 import json
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -103,20 +105,27 @@ def make_plan(
     tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device, cache: Cache
 ) -> Plan:
     about = describe_build(tensorrt, settings, device)
+    build = functools.partial(_engine, tensorrt, network, settings, device)
+    if cache.folder is None:
+        return plan_of(about, build, network)
     weights_digest = digest_of(*parts_of(network.weights))
     name = _entry_name(about, network.structure(), weights_digest)
-
-    def engine() -> Any:
-        return cache.fetch(name, lambda: _engine(tensorrt, network, settings, device))
-
-    return plan_of(about, engine, network, weights_digest)
+    return plan_of(about, lambda: cache.fetch(name, build), network, weights_digest)
 
 
-def plan_of(about: bytes, make_engine: Callable[[], Any], network: Network | OnnxNetwork, weights_digest: bytes) -> Plan:
+def plan_of(
+    about: bytes, make_engine: Callable[[], Any], network: Network | OnnxNetwork, weights_digest: bytes | None = None
+) -> Plan:
     """The engine is freed before the weights are copied, so that at most twice their size is in use."""
-    engine, description, weights = make_engine(), network.description(), parts_of(network.weights)
+    description, weights, digests = network.description(), parts_of(network.weights), list[bytes]()
+    # Not an executor, which refuses work once the main thread has returned.
+    hashing = threading.Thread(target=lambda: digests.append(weights_digest or digest_of(*weights)))
+    hashing.start()
+    engine = make_engine()
+    hashing.join()
     lengths = [len(about), len(engine), len(description), sum(map(len, weights))]
-    plan = Plan.blank(digest_of(about, engine, description, weights_digest), lengths)
+    # The engine follows from these, as in the cache.
+    plan = Plan.blank(digest_of(trtcore.__version__, about, description, digests[0]), lengths)
     plan.about[:], plan.engine[:], plan.network[:] = (np.frombuffer(x, np.uint8) for x in (about, engine, description))
     del engine
     np.concatenate(weights, out=plan.weights)
@@ -124,7 +133,7 @@ def plan_of(about: bytes, make_engine: Callable[[], Any], network: Network | Onn
 
 
 def host_plan(network: OnnxNetwork) -> Plan:
-    return plan_of(json.dumps({"builder": None}).encode(), bytes, network, digest_of(*parts_of(network.weights)))
+    return plan_of(json.dumps({"builder": None}).encode(), bytes, network)
 
 
 def _engine(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device) -> Any:

@@ -36,7 +36,7 @@ class Update:
         if engine is None:
             return None
         about = describe_build(tensorrt, settings, device, refittable=True)
-        return plan_of(about, lambda: engine, network, digest_of(*parts_of(network.weights)))
+        return plan_of(about, lambda: engine, network)
 
 
 def _refitted(tensorrt: TensorRT, old: Plan, network: Network, device: torch.device) -> Any:
