@@ -12,7 +12,7 @@ import harness
 import models
 import peers
 
-# What each imports, which is not timed, and how it compiles.
+# What each imports, and how it compiles.
 WAYS = {
     "torch-trt": ("torch_tensorrt", peers.torch_trt),
     "trtcore": ("trtcore", functools.partial(peers.ours, verify=False, cache=False)),
@@ -21,16 +21,18 @@ WAYS = {
 
 def prepare(name: str, way: str) -> Callable[[], harness.Figures]:
     package, compile_model = WAYS[way]
-    importlib.import_module(package)
     model, inputs = models.load(name)
     expected = harness.in_float32(model, inputs)
     model, inputs = models.halved(model, inputs)
 
     def figures() -> harness.Figures:
         start = time.perf_counter()
+        importlib.import_module(package)
+        imported = time.perf_counter()
         result = compile_model(model, inputs)()
         torch.cuda.synchronize()
-        return {"seconds": time.perf_counter() - start, "error": harness.relative_error(result, expected)}
+        end = time.perf_counter()
+        return {"seconds": end - imported, "whole": end - start, "error": harness.relative_error(result, expected)}
 
     return figures
 
@@ -42,6 +44,8 @@ def main() -> None:
     arguments = parser.parse_args()
     results = harness.measure(prepare, arguments.models, list(WAYS), arguments)
     harness.print_table("Seconds", results, arguments.models, list(WAYS), "seconds", ".1f")
+    # Torch-TensorRT imports PyTorch's tracer at once, and trtcore in its first compile.
+    harness.print_table("Seconds, with the import", results, arguments.models, list(WAYS), "whole", ".1f")
     harness.print_table("Relative L2 error against float32", results, arguments.models, list(WAYS), "error", ".4f")
 
 
