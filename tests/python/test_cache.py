@@ -13,6 +13,7 @@ from trtcore._build import plan
 from trtcore._build.plan import Plan
 from trtcore._files.cache import Cache
 from trtcore._runtime.kernels import Kernels
+from trtcore._runtime.tensorrt_driver import TensorRTDriver
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 
@@ -161,3 +162,16 @@ def test_kernels_are_shared_by_weights_of_one_network_and_kept_for_a_plain_engin
         again.note(occasion)
         again.keep()
         assert again.store.serialize.call_count == times
+
+
+@pytest.mark.parametrize(("use", "occasions"), [("STAGED", 1 + 7), ("CAPTURED", 1 + 100)])
+def test_a_context_that_repeats_another_gives_no_occasion_to_serialise(use, occasions):
+    driver, noted = mock.MagicMock(), set()
+    driver._kernels.get.return_value.note = noted.add
+    driver.tensorrt.create_context.return_value = mock.MagicMock(), None
+    for _ in range(2):
+        context = TensorRTDriver.create_context(driver, 0, getattr(trtcore._C.Use, use), 0)
+        for rows in range(1, 101):
+            context.bind([("x", [rows, 64], 0)], [], 0)
+            context.enqueue(0)
+        assert len(noted) == occasions

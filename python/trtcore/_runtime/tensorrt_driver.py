@@ -104,7 +104,9 @@ class TensorRTDriver:
             self.require(context.set_optimization_profile_async(profile, stream), "select a profile")
 
         def note_run(shapes: Shapes) -> None:
-            kernels.note((profile, use, shapes if use == _C.Use.CAPTURED else None))
+            # General kernels meet any number of shapes, so only their magnitudes count.
+            kept = shapes if use == _C.Use.CAPTURED else tuple(size.bit_length() for each in shapes for size in each)
+            kernels.note((profile, use, kept))
 
         scratch_bytes = self.engine.get_device_memory_size_for_profile_v2(profile)
         return _Context(self, context, (store, config), scratch_bytes, note_run)
