@@ -106,26 +106,32 @@ def make_plan(
 ) -> Plan:
     about = describe_build(tensorrt, settings, device)
     build = functools.partial(_engine, tensorrt, network, settings, device)
-    if cache.folder is None:
-        return plan_of(about, build, network)
-    weights_digest = digest_of(*parts_of(network.weights))
-    name = _entry_name(about, network.structure(), weights_digest)
-    return plan_of(about, lambda: cache.fetch(name, build), network, weights_digest)
+    weights_digest = functools.cache(lambda: digest_of(*parts_of(network.weights)))
+
+    def engine() -> Any:
+        if cache.folder is not None:
+            return cache.fetch(_entry_name(about, network.structure(), weights_digest()), build)
+        # Not an executor, which refuses work once the main thread has returned.
+        (hashing := threading.Thread(target=weights_digest)).start()
+        built = build()
+        hashing.join()
+        return built
+
+    return plan_of(about, engine, network, weights_digest)
 
 
 def plan_of(
-    about: bytes, make_engine: Callable[[], Any], network: Network | OnnxNetwork, weights_digest: bytes | None = None
+    about: bytes,
+    make_engine: Callable[[], Any],
+    network: Network | OnnxNetwork,
+    weights_digest: Callable[[], bytes] | None = None,
 ) -> Plan:
     """The engine is freed before the weights are copied, so that at most twice their size is in use."""
-    description, weights, digests = network.description(), parts_of(network.weights), list[bytes]()
-    # Not an executor, which refuses work once the main thread has returned.
-    hashing = threading.Thread(target=lambda: digests.append(weights_digest or digest_of(*weights)))
-    hashing.start()
-    engine = make_engine()
-    hashing.join()
+    engine, description, weights = make_engine(), network.description(), parts_of(network.weights)
+    digest = weights_digest() if weights_digest else digest_of(*weights)
     lengths = [len(about), len(engine), len(description), sum(map(len, weights))]
     # The engine follows from these, as in the cache.
-    plan = Plan.blank(digest_of(trtcore.__version__, about, description, digests[0]), lengths)
+    plan = Plan.blank(digest_of(trtcore.__version__, about, description, digest), lengths)
     plan.about[:], plan.engine[:], plan.network[:] = (np.frombuffer(x, np.uint8) for x in (about, engine, description))
     del engine
     np.concatenate(weights, out=plan.weights)

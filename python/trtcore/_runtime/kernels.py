@@ -72,7 +72,7 @@ class Kernels:
             self._compiled.serialized = max(self.serialized, serialized, key=len)
 
     def note(self, occasion: Hashable) -> None:
-        """After a step that may compile kernels, but only the first time that it is taken."""
+        """Call it after a step that may have compiled kernels. A repeat of a step compiles none."""
         self._compiled.occasions.add(occasion)
 
     def keep(self) -> None:
