@@ -24,8 +24,8 @@ std::vector<void*> pointers(const Addresses& addresses) {
   return converted;
 }
 
-std::vector<Recording::Region> regions(const py::list& tensors) {
-  std::vector<Recording::Region> converted;
+std::vector<runtime::Region> regions(const py::list& tensors) {
+  std::vector<runtime::Region> converted;
   for (const py::handle x : tensors) {
     converted.push_back({pointer(x.attr("data_ptr")().cast<std::uintptr_t>()), x.attr("nbytes").cast<std::size_t>()});
   }
@@ -56,8 +56,14 @@ void rehearse(Recording& recording, const Recording::Work& work) {
   recording.rehearse(work, current_stream(recording.device()));
 }
 
-void connect(Recording& recording, const py::list& inputs, const py::list& outputs) {
-  recording.connect(regions(inputs), regions(outputs));
+// `work` gives a list of the tensors that are its results.
+void capture(Recording& recording, const py::list& inputs, const py::function& work) {
+  const std::vector<runtime::Region> given = regions(inputs);
+  const py::gil_scoped_release released;
+  recording.capture(given, [&] {
+    const py::gil_scoped_acquire gil;
+    return regions(work());
+  });
 }
 
 void replay(Recording& recording, const Addresses& inputs, const Addresses& outputs) {
@@ -84,8 +90,7 @@ void bind_recordings(py::module_& module) {
   py::class_<Recording, std::shared_ptr<Recording>>(module, "Recording")
       .def(py::init(&create_recording))
       .def("rehearse", rehearse, WithoutGil())
-      .def("capture", &Recording::capture, WithoutGil())
-      .def("connect", connect)
+      .def("capture", capture)
       .def("replay", replay, WithoutGil());
 }
 

@@ -6,6 +6,19 @@
 #include "runtime/recording.h"
 
 namespace trtcore::runtime {
+namespace {
+
+// What is copied of the buffers that are `bound` in the place of those `given`.
+std::vector<Region> staged(const std::vector<Buffer>& given, const std::vector<Buffer>& bound) {
+  std::vector<Region> regions;
+  regions.reserve(bound.size());
+  for (std::size_t at = 0; at < bound.size(); ++at) {
+    regions.push_back({bound[at].address, given[at].address != nullptr ? bound[at].bytes() : 0});
+  }
+  return regions;
+}
+
+}  // namespace
 
 Context::Context(Driver& driver, std::size_t profile, Use use, std::shared_ptr<Lane> lane, Allocator allocate)
     : engine_(driver),
@@ -68,16 +81,12 @@ void Context::run(const Call& call, Stream stream) {
     follow_scratch();
     const auto replay =
         std::ranges::find_if(replays_, [&](const Replay& each) { return have_same_shapes(each.bound, call); });
-    if (replay != replays_.end()) {
-      copy_in(call, replay->bound, stream);
-      cuda::launch(replay->graph, stream);
-      return copy_out(call, replay->bound, stream);
-    }
+    if (replay != replays_.end()) return replay->graph.launch(call.inputs, call.outputs, stream, &Buffer::address);
     bind(call);
     copy_in(call, *bound_, stream);
     lane_->enqueue(*driver_, stream);
     copy_out(call, *bound_, stream);
-    if (has_earned_replay(call)) add_replay(stream);
+    if (has_earned_replay(call)) add_replay(call, stream);
   });
 }
 
@@ -94,7 +103,7 @@ bool Context::has_earned_replay(const Call& call) {
 }
 
 // TensorRT-RTX can keep graphs for changing shapes itself, but 1.6.1 then crashes when several threads call.
-void Context::add_replay(Stream stream) {
+void Context::add_replay(const Call& call, Stream stream) {
   const Stream own = lane_->own_stream();
   std::unique_ptr<DriverContext> specialized;
   if (use_ == Use::Staged) {
@@ -105,7 +114,11 @@ void Context::add_replay(Stream stream) {
   }
   DriverContext& driver = specialized ? *specialized : *driver_;
   if (!driver.capturable(own)) return;
-  replays_.push_back({blocks_, *bound_, std::move(specialized), cuda::capture(own, [&] { driver.enqueue(own); })});
+  StagedGraph graph(own, staged(call.inputs, bound_->inputs), [&] {
+    driver.enqueue(own);
+    return staged(call.outputs, bound_->outputs);
+  });
+  replays_.push_back({blocks_, *bound_, std::move(specialized), std::move(graph)});
 }
 
 std::vector<Ints> Context::measure(Call call) {

@@ -5,6 +5,7 @@
 
 #include "runtime/call.h"
 #include "runtime/lane.h"
+#include "runtime/staged_graph.h"
 
 namespace trtcore::runtime {
 
@@ -37,7 +38,7 @@ class Context {
     std::vector<Block> blocks;
     Call bound;
     std::unique_ptr<DriverContext> driver;
-    cuda::Handle graph;
+    StagedGraph graph;
   };
 
   void follow_scratch();
@@ -45,7 +46,7 @@ class Context {
   void renew_driver();
   void* place(const Buffer& buffer, std::size_t slot);
   bool has_earned_replay(const Call& call);
-  void add_replay(Stream stream);
+  void add_replay(const Call& call, Stream stream);
 
   Driver& engine_;
   std::size_t profile_;

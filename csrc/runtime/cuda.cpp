@@ -2,10 +2,12 @@
 
 #include <dlfcn.h>
 
+#include <array>
 #include <map>
 #include <mutex>
 
 #include "common/errors.h"
+#include "runtime/copy_kernel.h"
 
 namespace trtcore::runtime::cuda {
 namespace {
@@ -16,6 +18,7 @@ constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr int kThreadLocalCapture = 1;
 constexpr int kRelaxedCapture = 2;
+constexpr unsigned kCopyThreadsPerBlock = 256;
 
 void* find(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -43,12 +46,23 @@ struct Function {
   int (*unchecked)(Parameters...);
 };
 
+// CUDA_KERNEL_NODE_PARAMS_v1.
+struct KernelCall {
+  void* function;
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void** arguments;
+  void** extra;
+};
+
 struct Api {
   Function<unsigned> init{"cuInit"};
   Function<int*, int> device_get{"cuDeviceGet"};
   Function<void**, int> primary_context{"cuDevicePrimaryCtxRetain"};
   Function<void*> context_push{"cuCtxPushCurrent_v2"};
   Function<void**> context_pop{"cuCtxPopCurrent_v2"};
+  Function<void**> context_current{"cuCtxGetCurrent"};
   Function<> context_synchronize{"cuCtxSynchronize"};
   Function<void**, unsigned> stream_create{"cuStreamCreate"};
   Function<void*> stream_destroy{"cuStreamDestroy_v2"};
@@ -57,6 +71,7 @@ struct Api {
   Function<void*, int*> stream_is_capturing{"cuStreamIsCapturing"};
   Function<void*, int> begin_capture{"cuStreamBeginCapture_v2"};
   Function<void*, void**> end_capture{"cuStreamEndCapture"};
+  Function<void*, int*, std::uint64_t*, void**, const Node**, std::size_t*> capture_info{"cuStreamGetCaptureInfo_v2"};
   Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   Function<void**, unsigned> event_create{"cuEventCreate"};
   Function<void*> event_destroy{"cuEventDestroy_v2"};
@@ -66,6 +81,11 @@ struct Api {
   Function<void*> graph_destroy{"cuGraphDestroy"};
   Function<void*> executable_destroy{"cuGraphExecDestroy"};
   Function<void*, void*> graph_launch{"cuGraphLaunch"};
+  Function<void*, Node, const KernelCall*> change_kernel{"cuGraphExecKernelNodeSetParams"};
+  Function<void**, const void*> module_load{"cuModuleLoadData"};
+  Function<void**, void*, const char*> module_function{"cuModuleGetFunction"};
+  Function<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**>
+      kernel_launch{"cuLaunchKernel"};
   Function<void*, const void*, std::size_t, void*> copy{"cuMemcpyDtoDAsync_v2"};
   Function<void*, unsigned char, std::size_t, void*> fill{"cuMemsetD8Async"};
 };
@@ -89,6 +109,38 @@ void* primary_context(int index) {
   }
   return context;
 }
+
+// That of the current device. It is loaded for good.
+void* copy_kernel() {
+  static std::mutex mutex;
+  static auto* const kernels = new std::map<void*, void*>;
+  void* context = nullptr;
+  api().context_current(&context);
+  const std::scoped_lock lock(mutex);
+  void*& kernel = (*kernels)[context];
+  if (kernel == nullptr) {
+    void* module = nullptr;
+    api().module_load(&module, kCopyKernel);
+    api().module_function(&kernel, module, "trtcore_copy");
+  }
+  return kernel;
+}
+
+unsigned blocks_for(const Copy& copy) {
+  return static_cast<unsigned>(((copy.bytes - 1) / (kCopyThreadsPerBlock * kBytesPerCopyThread)) + 1);
+}
+
+std::array<void*, 3> arguments_of(Copy& copy) {
+  return {static_cast<void*>(&copy.destination), static_cast<void*>(&copy.source), &copy.bytes};
+}
+
+struct Graph {
+  // Its nodes name those of the executable.
+  Handle recorded;
+  Handle executable;
+};
+
+void* executable_of(const Handle& graph) { return static_cast<Graph*>(graph.get())->executable.get(); }
 
 }  // namespace
 
@@ -140,6 +192,7 @@ void copy(void* destination, const void* source, std::size_t bytes, Stream strea
 void zero(void* destination, std::size_t bytes, Stream stream) { api().fill(destination, 0, bytes, stream); }
 
 Handle capture(Stream stream, const std::function<void()>& work) {
+  copy_kernel();  // so that it is not loaded in the capture
   void* graph = nullptr;
   api().begin_capture(stream, kThreadLocalCapture);
   try {
@@ -149,12 +202,34 @@ Handle capture(Stream stream, const std::function<void()>& work) {
     throw;
   }
   api().end_capture(stream, &graph);
-  const Handle recorded(graph, api().graph_destroy.unchecked);
+  Handle recorded(graph, api().graph_destroy.unchecked);
   void* executable = nullptr;
   api().graph_instantiate(&executable, graph, 0);
-  return {executable, api().executable_destroy.unchecked};
+  return {new Graph{std::move(recorded), {executable, api().executable_destroy.unchecked}}, [](void* owned) {
+            delete static_cast<Graph*>(owned);
+            return 0;
+          }};
 }
 
-void launch(const Handle& graph, Stream stream) { api().graph_launch(graph.get(), stream); }
+void launch(const Handle& graph, Stream stream) { api().graph_launch(executable_of(graph), stream); }
+
+Node capture_copy(Copy copy, Stream stream) {
+  auto arguments = arguments_of(copy);
+  api().kernel_launch(copy_kernel(), blocks_for(copy), 1, 1, kCopyThreadsPerBlock, 1, 1, 0, stream, arguments.data(),
+                      nullptr);
+  int status = 0;
+  const Node* last = nullptr;
+  std::size_t count = 0;
+  api().capture_info(stream, &status, nullptr, nullptr, &last, &count);
+  if (count != 1) throw ExecutionError("CUDA did not record a copy");
+  return *last;
+}
+
+void redirect(const Handle& graph, Node node, Copy copy) {
+  auto arguments = arguments_of(copy);
+  const KernelCall call{copy_kernel(), {blocks_for(copy), 1, 1}, {kCopyThreadsPerBlock, 1, 1}, 0, arguments.data(),
+                        nullptr};
+  api().change_kernel(executable_of(graph), node, &call);
+}
 
 }  // namespace trtcore::runtime::cuda

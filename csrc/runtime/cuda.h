@@ -10,7 +10,7 @@
 
 namespace trtcore::runtime::cuda {
 
-// Owns a stream, an event or an executable graph.
+// Owns a stream, an event or a graph.
 using Handle = std::unique_ptr<void, int (*)(void*)>;
 
 // Makes a device current on this thread for a scope.
@@ -66,5 +66,18 @@ void zero(void* destination, std::size_t bytes, Stream stream);
 // Records what `work` puts on the stream, without disturbing other threads.
 Handle capture(Stream stream, const std::function<void()>& work);
 void launch(const Handle& graph, Stream stream);
+
+// A step of a graph, which lives as long as the graph.
+using Node = void*;
+struct Copy {
+  void* destination;
+  void* source;
+  std::size_t bytes;
+};
+// Adds a copy of at least one byte to the capture that is under way. It is a kernel, since CUDA may refuse to redirect
+// a copy of its own to memory that is mapped otherwise.
+Node capture_copy(Copy copy, Stream stream);
+// Changes the addresses of such a copy for later launches.
+void redirect(const Handle& graph, Node node, Copy copy);
 
 }  // namespace trtcore::runtime::cuda

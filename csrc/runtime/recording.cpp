@@ -46,30 +46,21 @@ void Recording::rehearse(const Work& work, Stream caller) {
   });
 }
 
-void Recording::capture(const Work& work) {
+void Recording::capture(const std::vector<Region>& inputs, const StagedGraph::Work& work) {
   const cuda::DeviceScope scope(device());
   capturing_ = true;
-  graph_ = cuda::capture(lane_->own_stream(), [&] { perform(work); });
-}
-
-void Recording::connect(std::vector<Region> inputs, std::vector<Region> outputs) {
-  inputs_ = std::move(inputs);
-  outputs_ = std::move(outputs);
+  graph_.emplace(lane_->own_stream(), inputs, [&] {
+    std::vector<Region> results;
+    perform([&] { results = work(); });
+    return results;
+  });
 }
 
 void Recording::replay(std::span<void* const> inputs, std::span<void* const> outputs, Stream stream) {
-  if (!graph_ || inputs.size() != inputs_.size() || outputs.size() != outputs_.size()) {
-    throw std::logic_error("a call does not fit its recording");
-  }
+  if (!graph_) throw std::logic_error("nothing has been recorded");
   const cuda::DeviceScope scope(device());
   const std::scoped_lock lock(lane_->mutex());
-  lane_->in_turn(member_, stream, [&] {
-    for (std::size_t at = 0; at < inputs.size(); ++at)
-      cuda::copy(inputs_[at].address, inputs[at], inputs_[at].bytes, stream);
-    cuda::launch(graph_, stream);
-    for (std::size_t at = 0; at < outputs.size(); ++at)
-      cuda::copy(outputs[at], outputs_[at].address, outputs_[at].bytes, stream);
-  });
+  lane_->in_turn(member_, stream, [&] { graph_->launch(inputs, outputs, stream); });
 }
 
 void Recording::run(Engine& engine, const Call& call, std::size_t profile, const Allocator& allocate, Stream stream) {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "runtime/call.h"
 #include "runtime/lane.h"
+#include "runtime/staged_graph.h"
 
 namespace trtcore::runtime {
 
@@ -22,11 +24,6 @@ class Engine;
 // scratch memory from its allocator in turn. The work puts everything on the lane's own stream.
 class Recording {
  public:
-  // Device memory that the work reads or writes.
-  struct Region {
-    void* address;
-    std::size_t bytes;
-  };
   using Work = std::function<void()>;
 
   // Recordings of one lane take turns, and so may share memory.
@@ -44,9 +41,7 @@ class Recording {
   // Does the work once for real, in the order of `caller`, and waits for it.
   void rehearse(const Work& work, Stream caller);
   // Records the same work without running it. Its memory must stay reserved as long as this object lives.
-  void capture(const Work& work);
-  // Says what `replay` copies to and from.
-  void connect(std::vector<Region> inputs, std::vector<Region> outputs);
+  void capture(const std::vector<Region>& inputs, const StagedGraph::Work& work);
   // Any thread and any stream may call it.
   void replay(std::span<void* const> inputs, std::span<void* const> outputs, Stream stream);
 
@@ -67,9 +62,7 @@ class Recording {
   std::size_t next_ = 0;
   bool capturing_ = false;
   std::size_t scratch_bytes_ = kAlignment;
-  std::vector<Region> inputs_;
-  std::vector<Region> outputs_;
-  cuda::Handle graph_{nullptr, nullptr};
+  std::optional<StagedGraph> graph_;
 };
 
 }  // namespace trtcore::runtime

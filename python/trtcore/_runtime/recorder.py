@@ -151,10 +151,14 @@ class Recorder:
             caller.wait_stream(stage.stream)
             answer = _each_tensor(lambda x: _dense(x).clone(), rehearsed)
 
+        def record() -> list[torch.Tensor]:
+            results.extend(_each_tensor(_dense, function(inputs)))
+            return _tensors_in(results)
+
         try:
             recording.rehearse(rehearse)
             with torch.cuda.stream(stage.stream), pool.serving_this_thread():
-                recording.capture(lambda: results.extend(_each_tensor(_dense, function(inputs))))
+                recording.capture(inputs, record)
         except RuntimeError as error:
             # CUDA would report the failure once more, at the next kernel.
             with contextlib.suppress(RuntimeError):
@@ -163,7 +167,6 @@ class Recorder:
                 raise
             log.info("The calls of shapes %s get no CUDA graph: %s", [list(x.shape) for x in tensors], error)
             return answer
-        recording.connect(inputs, _tensors_in(results))
         self._graphs[key] = _Graph(recording, inputs, results)
         return answer
 

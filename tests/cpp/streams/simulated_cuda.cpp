@@ -17,8 +17,9 @@ struct Place {
 struct Step {
   Place after;
   std::function<void()> kernel;
+  Copy copy{};
 };
-using Graph = std::vector<Step>;
+using Graph = std::deque<Step>;
 
 struct Queue {
   std::deque<Step> waiting;
@@ -61,6 +62,11 @@ class Gpu {
     queues_[stream].recording = graph;
   }
 
+  Step& add_to_recording(Stream stream, Step step) {
+    const std::scoped_lock lock(mutex_);
+    return queues_[stream].recording->emplace_back(std::move(step));
+  }
+
   bool is_recording(Stream stream) {
     const std::scoped_lock lock(mutex_);
     return queues_[stream].recording != nullptr;
@@ -76,7 +82,9 @@ class Gpu {
     }
     if (ready.empty()) return false;
     Queue& queue = *ready[random_() % ready.size()];
-    if (queue.waiting.front().kernel) queue.waiting.front().kernel();
+    const Step& step = queue.waiting.front();
+    if (step.kernel) step.kernel();
+    if (step.copy.bytes > 0) std::memcpy(step.copy.destination, step.copy.source, step.copy.bytes);
     queue.waiting.pop_front();
     ++queue.done;
     return true;
@@ -142,5 +150,8 @@ Handle capture(Stream stream, const std::function<void()>& work) {
 void launch(const Handle& graph, Stream stream) {
   for (const Step& step : *static_cast<Graph*>(graph.get())) gpu().submit(stream, step);
 }
+
+Node capture_copy(Copy copy, Stream stream) { return &gpu().add_to_recording(stream, {{}, nullptr, copy}); }
+void redirect(const Handle& /*graph*/, Node node, Copy copy) { static_cast<Step*>(node)->copy = copy; }
 
 }  // namespace trtcore::runtime::cuda

@@ -218,10 +218,12 @@ TEST_P(Streams, ARecordingOfTwoEnginesServesEveryThread) {
     };
     recording.rehearse(work, nullptr);
     EXPECT_EQ(second.output, first.output);
-    recording.capture(work);
+    const std::size_t bytes = first.input.size() * sizeof(int);
+    recording.capture({{first.input.data(), bytes}}, [&] {
+      work();
+      return std::vector<Region>{{second.output.data(), bytes}};
+    });
   }
-  const std::size_t bytes = first.input.size() * sizeof(int);
-  recording.connect({{first.input.data(), bytes}}, {{second.output.data(), bytes}});
   const auto work = [&](int thread) {
     enqueue_fails() = true;
     const cuda::Handle own = cuda::create_stream();
