@@ -1,4 +1,4 @@
-"""Times BERT-base in float16 at several sizes, as one module for the whole range and as one for each size."""
+"""Times BERT-base in float16 at several sizes: fixed, as one range, and as that range with `specialize=True`."""
 
 import argparse
 import time
@@ -11,15 +11,22 @@ import models
 import trtcore
 
 SIZES = ("1x16", "1x128", "8x128", "32x128", "32x512")
-RANGE = {"min_shape": (1, 16), "opt_shape": (8, 128), "max_shape": (32, 512)}
+RANGE = {"min_shape": (1, 16), "max_shape": (32, 512)}
+KINDS = ("static", "dynamic", "specialized")
+
+
+def _shape(size: str) -> tuple[int, ...]:
+    return tuple(map(int, size.split("x")))
 
 
 def prepare(size: str, kind: str) -> Callable[[], harness.Figures]:
     model, (example,) = models.load("bert-1x128")
-    tokens = torch.randint_like(example.new_empty(*map(int, size.split("x"))), 1000, 20000)
+    tokens = torch.randint_like(example.new_empty(_shape(size)), 1000, 20000)
     expected = harness.in_float32(model, [tokens])
-    spec = trtcore.Input(**RANGE, example=example.repeat(8, 1)) if kind == "dynamic" else tokens
-    fast = trtcore.compile(model.half(), spec, verify=False, cache=False).warmup()
+    specialize = kind == "specialized"
+    optimal = list(map(_shape, SIZES)) if specialize else (8, 128)
+    spec = tokens if kind == "static" else trtcore.Input(**RANGE, opt_shape=optimal, example=example.repeat(8, 1))
+    fast = trtcore.compile(model.half(), spec, specialize=specialize, verify=False, cache=False).warmup()
 
     def figures() -> harness.Figures:
         torch.cuda.synchronize()
@@ -36,11 +43,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     harness.add_arguments(parser)
-    arguments, kinds = parser.parse_args(), ("static", "dynamic")
-    results = harness.measure(prepare, arguments.sizes, kinds, arguments)
-    harness.print_times_and_errors(results, arguments.sizes, kinds)
+    arguments = parser.parse_args()
+    results = harness.measure(prepare, arguments.sizes, KINDS, arguments)
+    harness.print_times_and_errors(results, arguments.sizes, KINDS)
     harness.print_table(
-        "Milliseconds of the first call after `warmup`", results, arguments.sizes, kinds, "first", ".1f"
+        "Milliseconds of the first call after `warmup`", results, arguments.sizes, KINDS, "first", ".1f"
     )
 
 

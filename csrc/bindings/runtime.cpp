@@ -46,7 +46,7 @@ bool accepts(const Signature& signature, const Described& tensors) {
 }
 
 std::vector<SymbolValues> optimal(const Signature& signature) {
-  std::vector<SymbolValues> profiles(signature.profile_count());
+  std::vector<SymbolValues> profiles(signature.optimum_count());
   for (const runtime::Symbol& symbol : signature.symbols) {
     for (std::size_t index = 0; index < profiles.size(); ++index) profiles[index][symbol.name] = symbol.optimal[index];
   }

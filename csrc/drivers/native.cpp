@@ -162,7 +162,9 @@ class NativeDriver final : public runtime::Driver {
         engine_(loaded(runtime_->deserializeCudaEngine(plan.engine.data(), plan.engine.size()), about_)) {}
 
   std::unique_ptr<runtime::DriverContext> create_context(std::size_t profile, Use use, Stream stream) override {
-    return std::make_unique<NativeContext>(*engine_, about_, static_cast<std::int32_t>(profile), use, stream);
+    // An engine that reads no tensor of changing shape has just one.
+    const std::int32_t own = engine_->getNbOptimizationProfiles() > 1 ? static_cast<std::int32_t>(profile) : 0;
+    return std::make_unique<NativeContext>(*engine_, about_, own, use, stream);
   }
 
  private:

@@ -38,7 +38,6 @@ Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, All
       allocate_(std::move(allocate)),
       on_host_(signature_->driver == kReferenceDriver),
       contexts_(signature_->profile_count()) {
-  if (signature_->cuda_graphs) use_ = signature_->symbols.empty() ? Use::Captured : Use::Staged;
   if (std::ranges::none_of(signature_->outputs, &Binding::bound)) return;
   if (on_host_) {
     driver_ = load_driver(plan, *signature_);
@@ -124,7 +123,10 @@ std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols)
 
 Context& Engine::context_for(std::size_t profile) {
   auto& context = contexts_[profile];
-  if (!context) context = std::make_unique<Context>(*driver_, profile, use_, lane_, allocate_);
+  if (context) return *context;
+  const bool has_one_shape = signature_->symbols.empty() || profile >= signature_->optimum_count();
+  const Use use = !signature_->cuda_graphs ? Use::Direct : has_one_shape ? Use::Captured : Use::Staged;
+  context = std::make_unique<Context>(*driver_, profile, use, lane_, allocate_);
   return *context;
 }
 

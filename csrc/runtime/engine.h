@@ -37,7 +37,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<const Signature> signature_;
   Allocator allocate_;
   bool on_host_;
-  Use use_ = Use::Direct;
   std::mutex mutex_;
   std::unique_ptr<Driver> driver_;
   std::shared_ptr<Lane> lane_;

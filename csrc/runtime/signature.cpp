@@ -61,6 +61,8 @@ void read_entry(Signature& signature, std::istringstream& line, SizeReader& size
     signature.cuda_graphs = next<bool>(line);
   } else if (key == "cast_inputs") {
     signature.cast_inputs = next<bool>(line);
+  } else if (key == "specialized") {
+    signature.specialized = next<bool>(line);
   } else if (key == "symbol") {
     signature.symbols.push_back(read_symbol(line));
   } else if (key == "lane") {
@@ -86,7 +88,7 @@ void read_entry(Signature& signature, std::istringstream& line, SizeReader& size
 void require_declared(const Signature& signature) {
   std::set<std::string> used(signature.passed.begin(), signature.passed.end());
   for (const auto& [profile, symbol] : signature.singles) {
-    if (profile >= signature.profile_count()) throw LoadError("the signature has no profile ", profile);
+    if (profile >= signature.optimum_count()) throw LoadError("the signature has no profile ", profile);
     used.insert(symbol);
   }
   for (const Size& guard : signature.guards) used.merge(guard.symbols());
@@ -141,7 +143,7 @@ Signature Signature::parse(const std::string& source) {
   }
   for (const Symbol& symbol : signature.symbols) {
     const std::size_t profiles = symbol.optimal.size();
-    if (profiles == 0 || profiles != signature.profile_count()) throw LoadError("the signature's profiles differ");
+    if (profiles == 0 || profiles != signature.optimum_count()) throw LoadError("the signature's profiles differ");
   }
   require_declared(signature);
   find_sources(signature);

@@ -76,9 +76,9 @@ class Compilation:
     def _tuned(self, fast: CompiledModule, recipe: Recipe) -> tuple[CompiledModule, Recipe]:
         flat = self._subject.flat
 
-        def make(options: Options) -> tuple[CompiledModule, Recipe]:
+        def make(options: Options, maker: Maker) -> tuple[CompiledModule, Recipe]:
             in_torch = Selection("run_in_torch", options.run_in_torch, flat.model)
-            return dataclasses.replace(recipe, options=options, in_torch=in_torch).verified(
+            return dataclasses.replace(recipe, options=options, maker=maker, in_torch=in_torch).verified(
                 flat.call_eagerly, self._step
             )
 

@@ -30,6 +30,7 @@ class Options:
     tune: bool = False
     cast_inputs: bool = False
     cuda_graphs: bool = True
+    specialize: bool = False
     cache: bool | str | os.PathLike[str] = True
     progress: bool = True
     executor: str = "auto"

@@ -5,7 +5,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -40,7 +40,7 @@ class Tuner(Generic[Made]):
     options: Options
     maker: Maker
     space: ShapeSpace
-    make: Callable[[Options], tuple[CompiledModule, Made]]
+    make: Callable[[Options, Maker], tuple[CompiledModule, Made]]
     step: Step
 
     def fastest(self, fast: CompiledModule, made: Made) -> tuple[CompiledModule, Made]:
@@ -56,7 +56,7 @@ class Tuner(Generic[Made]):
             for name, options in others.items():
                 self.step(f"Tuning: {name}")
                 try:
-                    modules[name] = self.make(options)
+                    modules[name] = self._made(options)
                 except (AccuracyError, BuildError) as error:
                     log.info("%s is left out: %s", name, error)
             calls = [self.space.examples(point, fast.device) for point in self.space.optimal_points()]
@@ -71,20 +71,27 @@ class Tuner(Generic[Made]):
             self.maker.cache.write(entry, measured := measure())
             times = json.loads(measured)
         best = min(times, key=lambda name: times[name] * (1 - _LEAST_GAIN * (name == _AS_GIVEN)))
-        fast, made = modules.get(best) or self.make(others[best])
+        fast, made = modules.get(best) or self._made(others[best])
         fast.report.tuning = [Alternative(name, each, name == best) for name, each in times.items()]
         return fast, made
 
+    def _made(self, options: Options) -> tuple[CompiledModule, Made]:
+        return self.make(options, self.maker.specializing(options.specialize))
+
     def _alternatives(self, fast: CompiledModule) -> dict[str, Options]:
         """Each is named by the options that would ask for it."""
-        given, found = self.options, {}
+        given, changes = self.options, dict[str, dict[str, Any]]()
+        if self.space.symbols and not given.specialize:
+            changes["specialize=True"] = {"specialize": True}
         if given.fallback and any(each.op == _ATTENTION for each in fast.report.operations):
-            in_torch = (*given.run_in_torch, _ATTENTION)
-            found[f"run_in_torch='{_ATTENTION}'"] = dataclasses.replace(given, run_in_torch=in_torch)
+            changes[f"run_in_torch='{_ATTENTION}'"] = {"run_in_torch": (*given.run_in_torch, _ATTENTION)}
         if given.cuda_graphs:
             # Without a graph, tensors are not copied to fixed buffers and back.
-            for name, options in {"": given, **{f"{name}, ": each for name, each in found.items()}}.items():
-                found[f"{name}cuda_graphs=False"] = dataclasses.replace(options, cuda_graphs=False)
+            changes["cuda_graphs=False"] = {"cuda_graphs": False}
+        found: dict[str, Options] = {}
+        for name, change in changes.items():
+            for earlier, options in {"": given, **{f"{key}, ": each for key, each in found.items()}}.items():
+                found[earlier + name] = dataclasses.replace(options, **change)
         return found
 
 

@@ -108,6 +108,24 @@ def test_recurring_shapes_replay_without_any_operator(in_torch, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"run_in_torch": "aten.flip"}])
+def test_calls_that_queue_up_keep_their_own_tensors_of_any_size_and_alignment(options):
+    def model(*tensors):
+        return [(x * 2).flip(0) for x in tensors]
+
+    def tensors(offset):
+        lengths = (0, 1, 7, 8, 9, 2048, 2049, 1_000_003)
+        return [torch.randn(offset + length, device=DEVICE).half()[offset:] for length in lengths]
+
+    fast = compile_unchecked(model, tensors(0), **options)
+    inputs = [tensors(offset) for offset in range(17)]
+    fast(*inputs[0])
+    torch.cuda._sleep(1 << 28)
+    results = [fast(*each) for each in inputs]
+    assert_close(results, [model(*each) for each in inputs])
+
+
+@pytest.mark.gpu
 def test_each_call_changes_the_state_once():
     model = Counting().to(DEVICE)
     fast = compile_unchecked(model, rows()).warmup()

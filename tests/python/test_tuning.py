@@ -5,8 +5,9 @@ from torch import nn
 
 import onnx_support
 import trtcore
-from support import DEVICE, assert_close
+from support import DEVICE, assert_close, ranged
 from trtcore import _tuning
+from trtcore._build.plan import Plan
 
 IN_TORCH = "run_in_torch='aten.scaled_dot_product_attention'"
 
@@ -62,6 +63,18 @@ def test_the_choice_is_reported_cached_saved_and_outlives_new_weights(case, time
 def test_a_gain_within_the_noise_and_a_forbidden_fallback_are_not_taken(case, times):
     times.update({"cuda_graphs=False": 0.99, IN_TORCH: 0.1})
     assert chosen(trtcore.compile(*case, tune=True, fallback=False)) == "as given"
+
+
+def test_a_range_is_also_tried_specialized(case, times):
+    model, x = case
+    times["specialize=True"] = 0.5
+    fast = trtcore.compile(model, ranged((2, 2, 2, 16), x.shape, (2, 2, 9, 16)), tune=True, fallback=False)
+    assert chosen(fast) == "specialize=True" and len(fast.report.tuning) == 4
+    fast.update_weights(model.state_dict())
+    ((plan, text),) = fast._programs[0].engines()
+    assert Plan.unpack(plan).facts["settings"]["specialize"] and "specialized 1" in text
+    for each in (x, x[:, :, :3]):
+        assert_close(fast(each), model(each))
 
 
 def test_an_onnx_model(times):

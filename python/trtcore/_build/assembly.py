@@ -77,7 +77,7 @@ def engine_part(lowered: Lowered, segment: Any, options: Options) -> EnginePart:
         used = {name for each in (*inputs, *rulers, *outputs) for size in each.shape for name in _C.size_symbols(size)}
         symbols = [symbol for symbol in call.symbols if symbol.name in used]
         signature = Signature(inputs, symbols=symbols, passed=[symbol.name for symbol in symbols])
-    signature = dataclasses.replace(signature, outputs=outputs, rulers=rulers, cuda_graphs=options.cuda_graphs)
+    signature = dataclasses.replace(signature, outputs=outputs, rulers=rulers).running_as(options)
     ports = [each for each in inputs if each.bound] + rulers, [each for each in outputs if each.bound]
     network = Network.of(converted, *ports, signature.symbols)
     return EnginePart(network, signature, values, segment.outputs, len(lowered.places(segment)))

@@ -34,6 +34,7 @@ class BuildSettings:
     target: Sequence[int] = ()
     optimization_level: int | None = None
     workspace_bytes: int | None = None
+    specialize: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,7 +196,6 @@ def _attempt(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: Build
 
 def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, settings: BuildSettings) -> Any:
     config = builder.create_builder_config()
-    dynamic = [port for port in network.inputs if port.smallest != port.largest]
     tensorrt.configure(config, settings.target)
     # So that the engine says which layers each of its kernels stands for.
     config.profiling_verbosity = tensorrt.api.ProfilingVerbosity.DETAILED
@@ -205,13 +205,23 @@ def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, se
         config.builder_optimization_level = settings.optimization_level
     if settings.workspace_bytes is not None:
         config.set_memory_pool_limit(tensorrt.api.MemoryPoolType.WORKSPACE, settings.workspace_bytes)
-    for index in range(len(dynamic[0].optimal) if dynamic else 0):
+    for ranges in _profiles(network.inputs, settings.specialize):
         profile = builder.create_optimization_profile()
-        for port in dynamic:
-            largest = port.ceilings[index] if port.ceilings else port.largest
-            profile.set_shape(port.name, port.smallest, port.optimal[index], largest)
+        for name, shapes in ranges.items():
+            profile.set_shape(name, *shapes)
         config.add_optimization_profile(profile)
     return config
+
+
+def _profiles(inputs: Sequence[Port], specialize: bool) -> list[dict[str, list[list[int]]]]:
+    """For each, the smallest, optimal and largest shape of every input that changes."""
+    dynamic = [port for port in inputs if port.smallest != port.largest]
+    optima = range(len(dynamic[0].optimal) if dynamic else 0)
+    general = [
+        {x.name: [x.smallest, x.optimal[at], x.ceilings[at] if x.ceilings else x.largest] for x in dynamic}
+        for at in optima
+    ]
+    return general + [{x.name: [x.optimal[at]] * 3 for x in dynamic} for at in optima if specialize]
 
 
 def _first_failing_layer(tensorrt: TensorRT, network: Network, settings: BuildSettings) -> Layer | None:

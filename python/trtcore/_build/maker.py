@@ -1,6 +1,7 @@
 """Makes plans as the options of one compile ask."""
 
 import copy
+import dataclasses
 import itertools
 from typing import Any
 
@@ -29,6 +30,7 @@ class Maker:
             options.target or self.tensorrt.default_target(self.placement.device),
             options.optimization_level,
             options.workspace_bytes,
+            options.specialize,
         )
         self.cache = Cache.of(options.cache)
         self._update: Update | None = None
@@ -59,6 +61,11 @@ class Maker:
         """For engines that are unlikely to be wanted again."""
         maker = copy.copy(self)
         maker.cache = Cache.of(False)
+        return maker
+
+    def specializing(self, specialize: bool) -> "Maker":
+        maker = copy.copy(self)
+        maker.settings = dataclasses.replace(self.settings, specialize=specialize)
         return maker
 
     def updating(self, update: Update) -> "Maker":

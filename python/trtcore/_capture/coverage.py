@@ -171,7 +171,7 @@ class _Grid:
         symbols = self._space.symbols
         odd = covered & np.all([values % 2 == 1 for values in self._values.values()], axis=0)
         indices = [
-            self.nearest(self._space.optimal_points()[0], covered),
+            *(self.nearest(point, covered) for point in self._space.optimal_points()),
             self.nearest({each.name: each.low for each in symbols}, covered),
             self.nearest({each.name: each.high for each in symbols}, covered),
             *(self.nearest(point, covered) for point in recaptured),

@@ -154,7 +154,7 @@ class Assembly:
         outputs = [
             dataclasses.replace(each, shape=shape) for each, shape in zip(piece.signature.outputs, shapes, strict=True)
         ]
-        signature = dataclasses.replace(piece.signature, outputs=outputs, cuda_graphs=self._options.cuda_graphs)
+        signature = dataclasses.replace(piece.signature, outputs=outputs).running_as(self._options)
         return dataclasses.replace(piece, signature=signature), self._maker.plan(piece.network)
 
     def _describe(
@@ -194,9 +194,7 @@ class Assembly:
                 dataclasses.replace(each, bound=value in piece.inputs)
                 for each, value in zip(call.inputs, graph.inputs, strict=True)
             ]
-            call = dataclasses.replace(
-                call, inputs=inputs, outputs=piece.signature.outputs, cuda_graphs=self._options.cuda_graphs
-            )
+            call = dataclasses.replace(call, inputs=inputs, outputs=piece.signature.outputs).running_as(self._options)
             parts = [(dataclasses.replace(piece, inputs=graph.inputs, signature=call), plan)]
             text, arguments = call.text(placement), writer.arguments
         else:

@@ -92,8 +92,8 @@ class OnnxCompilation:
         return fast, order
 
     def _tuned(self, fast: CompiledModule, order: Order) -> CompiledModule:
-        def make(options: Options) -> tuple[CompiledModule, Order]:
-            return self._verified(dataclasses.replace(order, options=options))
+        def make(options: Options, maker: Maker) -> tuple[CompiledModule, Order]:
+            return self._verified(dataclasses.replace(order, options=options, maker=maker))
 
         return Tuner(self._options, order.maker, self._space, make, self._step).fastest(fast, order)[0]
 

@@ -9,7 +9,7 @@ import torch
 
 from trtcore import _C
 from trtcore._dtypes import dtype_name
-from trtcore._options import Placement
+from trtcore._options import Options, Placement
 from trtcore._sizes import Size, evaluate
 
 _VERSION = 2
@@ -52,6 +52,7 @@ class Signature:
     cast_inputs: bool = False
     cuda_graphs: bool = True
     host: bool = False
+    specialized: bool = False
 
     @classmethod
     def read(cls, text: str) -> "Signature":
@@ -61,6 +62,10 @@ class Signature:
             [Binding(x.name, x.dtype, x.shape, x.bound) for x in side] for side in (call.inputs, call.outputs)
         )
         return cls(inputs, outputs, [Symbol(*each) for each in call.symbols])
+
+    def running_as(self, options: Options) -> "Signature":
+        """For an engine that was built with these options."""
+        return dataclasses.replace(self, cuda_graphs=options.cuda_graphs, specialized=options.specialize)
 
     def require(self, tensors: Sequence[torch.Tensor]) -> None:
         """Raises the error that a call with such tensors would."""
@@ -74,6 +79,7 @@ class Signature:
             ("cuda_graphs", int(self.cuda_graphs)),
             ("cast_inputs", int(self.cast_inputs)),
             *([("host", 1)] if self.host else []),
+            *([("specialized", 1)] if self.specialized and self.symbols else []),
             *(("symbol", each.name, each.low, each.high, *each.optimal) for each in self.symbols),
             *(("single", profile, name) for profile, names in enumerate(singles(self.symbols)) for name in names),
             *(("passed", name) for name in self.passed),

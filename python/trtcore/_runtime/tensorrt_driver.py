@@ -60,6 +60,7 @@ class TensorRTDriver:
         # `load` has seen to this already, but TorchScript, torch.export and pickle have not.
         if plan.portable and (mismatch := plan.mismatch(self.tensorrt, self._device)):
             plan = plan.rebuilt(self.tensorrt, self._device, cache, lambda: _announce_rebuild(mismatch))
+        self._general_profiles = len(signature.optimal)
         self._built_by = plan.facts["builder"]
         self._recorder = _error_recorder(self.tensorrt.api)
         self._runtime = self.tensorrt.api.Runtime(self.tensorrt.runtime_logger)
@@ -86,6 +87,10 @@ class TensorRTDriver:
             kernels.keep()
 
     def create_context(self, profile: int, use: Any, stream: int) -> "_Context":
+        # An engine that reads no tensor of changing shape has just one.
+        profile = profile if self.engine.num_optimization_profiles > 1 else 0
+        if profile >= self._general_profiles:  # its kernels are for one shape too
+            use = _C.Use.CAPTURED
         kernels = self._kernels.get(use == _C.Use.CAPTURED, self._kernels[False])
         store, is_first = kernels.store, not kernels.serialized
         context, config = self.tensorrt.create_context(self.engine, use, store)
@@ -148,7 +153,8 @@ class _Context:
         self._driver = driver
         self._scratch_bytes = scratch_bytes
         self._note_run = note_run
-        self._shapes: Shapes = ()
+        # Those that are bound, until they have run.
+        self._shapes: Shapes | None = None
 
     def __del__(self) -> None:
         self._context = None
@@ -175,7 +181,9 @@ class _Context:
 
     def enqueue(self, stream: int) -> None:
         self._driver.require(self._context.execute_async_v3(stream), "run the engine")
-        self._note_run(self._shapes)
+        if self._shapes is not None:
+            self._note_run(self._shapes)
+            self._shapes = None
 
     def report_to(self, profiler: Any) -> None:
         self._context.profiler = profiler

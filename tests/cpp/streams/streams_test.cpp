@@ -71,9 +71,10 @@ class Streams : public testing::TestWithParam<std::tuple<bool, bool>> {
                                       const Allocator& allocate = allocate_plainly) {
     const auto [dynamic, graphs] = GetParam();
     const std::string size = dynamic ? "n" : text(kLongest);
-    const std::string source = text("trtcore 1\ndevice cuda 0\ndriver negation\ncuda_graphs ", graphs,
-                                    dynamic ? text("\nsymbol n 1 ", kLongest, " 4 100") : "", "\ninput int32 1 1 ",
-                                    size, " x\noutput int32 1 1 ", size, " y", lane.empty() ? "" : "\nlane " + lane);
+    const std::string source =
+        text("trtcore 1\ndevice cuda 0\ndriver negation\ncuda_graphs ", graphs,
+             dynamic ? text("\nspecialized 1\nsymbol n 1 ", kLongest, " 4 100") : "", "\ninput int32 1 1 ", size,
+             " x\noutput int32 1 1 ", size, " y", lane.empty() ? "" : "\nlane " + lane);
     register_driver("negation", [=](const Plan&, const Signature&) { return std::make_unique<Negation>(scratch); });
     return std::make_shared<Engine>(Plan{}, std::make_shared<Signature>(Signature::parse(source)), allocate);
   }
