@@ -15,16 +15,12 @@ RANGE = {"min_shape": (1, 16), "max_shape": (32, 512)}
 KINDS = ("static", "dynamic", "specialized")
 
 
-def _shape(size: str) -> tuple[int, ...]:
-    return tuple(map(int, size.split("x")))
-
-
 def prepare(size: str, kind: str) -> Callable[[], harness.Figures]:
     model, (example,) = models.load("bert-1x128")
-    tokens = torch.randint_like(example.new_empty(_shape(size)), 1000, 20000)
+    tokens = torch.randint_like(example.new_empty(*map(int, size.split("x"))), 1000, 20000)
     expected = harness.in_float32(model, [tokens])
     specialize = kind == "specialized"
-    optimal = list(map(_shape, SIZES)) if specialize else (8, 128)
+    optimal = tokens.shape if specialize else (8, 128)
     spec = tokens if kind == "static" else trtcore.Input(**RANGE, opt_shape=optimal, example=example.repeat(8, 1))
     fast = trtcore.compile(model.half(), spec, specialize=specialize, verify=False, cache=False).warmup()
 
