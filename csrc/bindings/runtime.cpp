@@ -85,6 +85,7 @@ void bind_runtime(py::module_& module) {
       .def_readonly("driver", &Signature::driver)
       .def_readonly("host", &Signature::host)
       .def_readonly("cuda_graphs", &Signature::cuda_graphs)
+      .def_readonly("specialized", &Signature::specialized)
       .def_readonly("follows", &Signature::follows)
       .def_readonly("passed", &Signature::passed)
       .def_property_readonly("device", [](const Signature& signature) { return text(signature.device); })

@@ -118,16 +118,10 @@ std::optional<Tensor> product_of_plain_matrices(const Tensor& a, const Tensor& b
   const bool is_stack = a.rank() == 3 && b.rank() <= 3 && a.size(0) == 1;
   if (!is_matrix || is_stack) return std::nullopt;
   Shape shape(a.shape.begin(), a.shape.end() - 1);
-  Tensor rows = reshape(a, {1, volume(shape), a.size(-1)});
-  // An activation is fused into the product only if a layer other than a reshape gives the rows. This one is itself
-  // fused into what computes them, at the cost of a copy that pays if the product widens.
-  const Size& width = b.size(transpose_b ? -2 : -1);
-  // Three times as wide are queries, keys and values, which have no activation.
-  const bool widens =
-      width.known() && a.size(-1).known() && width.value() >= 2 * a.size(-1).value() && width != a.size(-1) * 3;
-  if (widens && !known(a.shape) && is_pointwise(a.builder->producer(a))) rows = elementwise("MAX", rows, rows);
+  // The reshape also keeps a GELU out of a product of changing shape, for which RTX 1.6.1 would compile at each size.
+  const Tensor rows = reshape(a, {1, volume(shape), a.size(-1)});
   const Tensor product = matmul(rows, reshape(b, {1, b.size(-2), b.size(-1)}), transpose_b);
-  shape.push_back(width);
+  shape.push_back(b.size(transpose_b ? -2 : -1));
   return with_rank(reshape(product, shape), b.rank());
 }
 

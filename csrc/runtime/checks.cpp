@@ -130,9 +130,12 @@ bool Signature::admits(const SymbolValues& values) const {
 
 std::size_t Signature::profile_for(const SymbolValues& values) const {
   if (profile_count() == 1) return 0;
-  for (std::size_t optimum = 0; specialized && optimum < optimum_count(); ++optimum) {
-    const auto is_optimal = [&](const Symbol& symbol) { return values.at(symbol.name) == symbol.optimal[optimum]; };
-    if (std::ranges::all_of(symbols, is_optimal)) return optimum_count() + optimum;
+  if (specialized) {
+    for (std::size_t optimum = 0; optimum < optimum_count(); ++optimum) {
+      const auto is_optimal = [&](const Symbol& symbol) { return values.at(symbol.name) == symbol.optimal[optimum]; };
+      if (std::ranges::all_of(symbols, is_optimal)) return optimum + 1;
+    }
+    return 0;
   }
   std::vector<double> distances(optimum_count());
   for (const Symbol& symbol : symbols) {

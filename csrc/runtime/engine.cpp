@@ -124,7 +124,7 @@ std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols)
 Context& Engine::context_for(std::size_t profile) {
   auto& context = contexts_[profile];
   if (context) return *context;
-  const bool has_one_shape = signature_->symbols.empty() || profile >= signature_->optimum_count();
+  const bool has_one_shape = signature_->symbols.empty() || (signature_->specialized && profile > 0);
   const Use use = !signature_->cuda_graphs ? Use::Direct : has_one_shape ? Use::Captured : Use::Staged;
   context = std::make_unique<Context>(*driver_, profile, use, lane_, allocate_);
   return *context;

@@ -68,7 +68,7 @@ struct Signature {
   // The profile that was tuned for sizes nearest to these, of those that take them.
   std::size_t profile_for(const SymbolValues& values) const;
   std::size_t optimum_count() const { return symbols.empty() ? 1 : symbols.front().optimal.size(); }
-  std::size_t profile_count() const { return optimum_count() * (specialized ? 2 : 1); }
+  std::size_t profile_count() const { return optimum_count() + (specialized ? 1 : 0); }
 
   Device device;
   // Whether calls end with one more tensor, whose device takes the place of `device`.
@@ -82,7 +82,7 @@ struct Signature {
   std::string lane;
   bool cuda_graphs = true;
   bool cast_inputs = false;
-  // Whether each optimum has a second profile, after all the first ones, that takes nothing else.
+  // Whether the first profile takes every size, and each optimum has a further one that takes nothing else.
   bool specialized = false;
   std::vector<Symbol> symbols;
   // Pairs of a profile and a symbol that it takes only as 1.

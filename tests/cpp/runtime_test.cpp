@@ -57,11 +57,11 @@ TEST(Signature, AProfileForOneTakesNoOtherSize) {
 TEST(Signature, ASpecializedProfileTakesOnlyItsOptimum) {
   const auto signature =
       Signature::parse("trtcore 2\nspecialized 1\nsymbol n 1 99 4 64\nsymbol m 1 9 2 3\npassed n\npassed m");
-  EXPECT_EQ(signature.profile_count(), 4);
-  EXPECT_EQ(signature.profile_for({{"n", 4}, {"m", 2}}), 2);
-  EXPECT_EQ(signature.profile_for({{"n", 64}, {"m", 3}}), 3);
+  EXPECT_EQ(signature.profile_count(), 3);
+  EXPECT_EQ(signature.profile_for({{"n", 4}, {"m", 2}}), 1);
+  EXPECT_EQ(signature.profile_for({{"n", 64}, {"m", 3}}), 2);
   EXPECT_EQ(signature.profile_for({{"n", 4}, {"m", 3}}), 0);
-  EXPECT_EQ(signature.profile_for({{"n", 63}, {"m", 3}}), 1);
+  EXPECT_EQ(signature.profile_for({{"n", 63}, {"m", 3}}), 0);
 }
 
 TEST(Plan, RoundTripsAndRefusesEveryTruncation) {

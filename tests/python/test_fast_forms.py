@@ -6,9 +6,10 @@ import torch.nn.functional as F
 import transformers
 from torch import nn, randn
 
-from support import DEVICE, INF, agree, agree_over, compile_unchecked, ranged
+from support import DEVICE, INF, agree, agree_over, assert_close, compile_unchecked, ranged
 from trtcore._build.plan import Plan
 from trtcore._network import deserialize_structure
+from trtcore._tensorrt import TensorRT
 
 
 def network_of(fast):
@@ -115,6 +116,22 @@ def test_bert_has_no_mask_and_four_products_a_layer():
     spec = ranged((2, 2), (2, 5), (3, 9), example=torch.ones(2, 5).long())
     fast = agree_over(model, spec, [(torch.randint(99, (3, 7)),)])
     assert len(layers(fast, "matmul")) == 4 and layers(fast, "attention")[0].inputs[3] < 0
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.gpu
+@torch.no_grad()
+def test_new_sizes_of_a_transformers_block_compile_no_kernel(approximate, monkeypatch):
+    stores, create_context = [], TensorRT.create_context
+    monkeypatch.setattr(TensorRT, "create_context", lambda *args: stores.append(args[-1]) or create_context(*args))
+    block = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 3072), nn.GELU(approximate), nn.Linear(3072, 768))
+    block = block.to(DEVICE).half()
+    fast = compile_unchecked(block, ranged((1, 16, 768), (8, 128, 768), (32, 512, 768), dtype=torch.half)).warmup()
+    before = len(bytes(stores[0].serialize()))
+    for size in [(8, 120), (8, 121), (1, 17)]:
+        x = randn(*size, 768).to(DEVICE).half()
+        assert_close(fast(x), block(x))
+    assert len(bytes(stores[0].serialize())) == before
 
 
 def test_rows_are_transposed_once_around_norms_and_products():

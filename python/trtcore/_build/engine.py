@@ -217,11 +217,13 @@ def _profiles(inputs: Sequence[Port], specialize: bool) -> list[dict[str, list[l
     """For each, the smallest, optimal and largest shape of every input that changes."""
     dynamic = [port for port in inputs if port.smallest != port.largest]
     optima = range(len(dynamic[0].optimal) if dynamic else 0)
-    general = [
+    if specialize and dynamic:
+        whole = {x.name: [x.smallest, x.optimal[0], x.largest] for x in dynamic}
+        return [whole, *({x.name: [x.optimal[at]] * 3 for x in dynamic} for at in optima)]
+    return [
         {x.name: [x.smallest, x.optimal[at], x.ceilings[at] if x.ceilings else x.largest] for x in dynamic}
         for at in optima
     ]
-    return general + [{x.name: [x.optimal[at]] * 3 for x in dynamic} for at in optima if specialize]
 
 
 def _first_failing_layer(tensorrt: TensorRT, network: Network, settings: BuildSettings) -> Layer | None:

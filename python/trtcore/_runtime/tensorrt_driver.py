@@ -60,7 +60,7 @@ class TensorRTDriver:
         # `load` has seen to this already, but TorchScript, torch.export and pickle have not.
         if plan.portable and (mismatch := plan.mismatch(self.tensorrt, self._device)):
             plan = plan.rebuilt(self.tensorrt, self._device, cache, lambda: _announce_rebuild(mismatch))
-        self._general_profiles = len(signature.optimal)
+        self._specialized = signature.specialized
         self._built_by = plan.facts["builder"]
         self._recorder = _error_recorder(self.tensorrt.api)
         self._runtime = self.tensorrt.api.Runtime(self.tensorrt.runtime_logger)
@@ -89,7 +89,7 @@ class TensorRTDriver:
     def create_context(self, profile: int, use: Any, stream: int) -> "_Context":
         # An engine that reads no tensor of changing shape has just one.
         profile = profile if self.engine.num_optimization_profiles > 1 else 0
-        if profile >= self._general_profiles:  # its kernels are for one shape too
+        if self._specialized and profile > 0:  # its kernels are for one shape too
             use = _C.Use.CAPTURED
         kernels = self._kernels.get(use == _C.Use.CAPTURED, self._kernels[False])
         store, is_first = kernels.store, not kernels.serialized
