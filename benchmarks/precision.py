@@ -1,11 +1,12 @@
 """Measures what each kind of lower precision costs and gains, and prints a table.
 
-`accuracy` downloads pretrained models, and runs on the reference executor where there is no GPU. `speed` and `swap`
+`accuracy` downloads pretrained models, and runs on the reference executor where there is no GPU. The other tables
 need a GPU, and use seeded weights.
 """
 
 import argparse
 import copy
+import functools
 import time
 import warnings
 from collections.abc import Callable
@@ -102,7 +103,7 @@ def speed(arguments: argparse.Namespace) -> None:
     harness.print_table("Pins", results, names, ways, "pins", "d")
 
 
-def swap(name: str) -> None:
+def swap(name: str, refit: bool = False) -> None:
     model, inputs = models.load(name)
     start = time.perf_counter()
     fast = trtcore.compile(model, inputs, precision=torch.float16, cache=False)
@@ -110,14 +111,16 @@ def swap(name: str) -> None:
     for factor in (0.99, 0.98):
         checkpoint = {key: x * factor if x.is_floating_point() else x for key, x in model.state_dict().items()}
         start = time.perf_counter()
-        fast.update_weights(checkpoint)
+        fast.update_weights(checkpoint, refit=refit)
         seconds, after = time.perf_counter() - start, median_milliseconds(lambda: fast(*inputs))
         _row(name, f"{cold:.1f}", f"{seconds:.1f}", f"{before:.3f}", f"{after:.3f}")
 
 
-TABLES = {
+SWAP_COLUMNS = "Cold compile, s", "Swap, s", "Call before, ms", "Call after, ms"
+TABLES: dict[str, tuple[Callable[[str], None], list[str], tuple[str, ...]]] = {
     "accuracy": (accuracy, list(PRETRAINED), ("Way", "Error", "Pins", "Engine size")),
-    "swap": (swap, ["bert-1x128"], ("Cold compile, s", "Swap, s", "Call before, ms", "Call after, ms")),
+    "swap": (swap, ["bert-1x128"], SWAP_COLUMNS),
+    "refit": (functools.partial(swap, refit=True), ["bert-1x128"], SWAP_COLUMNS),
 }
 
 
@@ -130,7 +133,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.table == "speed":
         return speed(arguments)
-    if arguments.table == "swap" and not torch.cuda.is_available():
+    if arguments.table != "accuracy" and not torch.cuda.is_available():
         parser.error(f"'{arguments.table}' needs an NVIDIA GPU")
     warnings.filterwarnings("ignore", "trtcore: there is no GPU")
     measure, names, columns = TABLES[arguments.table]
