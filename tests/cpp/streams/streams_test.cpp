@@ -64,21 +64,26 @@ struct Job {
 
 std::shared_ptr<void> allocate_plainly(std::size_t bytes) { return std::make_shared<std::byte[]>(bytes); }
 
-// Whether the length changes, and whether CUDA graphs are on.
-class Streams : public testing::TestWithParam<std::tuple<bool, bool>> {
+enum class Lengths : std::uint8_t { Fixed, Dynamic, Specialized };
+
+// The lengths that the engine takes, and whether CUDA graphs are on.
+class Streams : public testing::TestWithParam<std::tuple<Lengths, bool>> {
  protected:
   static std::shared_ptr<Engine> load(const std::string& lane = "", std::size_t scratch = kLongest * sizeof(int),
                                       const Allocator& allocate = allocate_plainly) {
-    const auto [dynamic, graphs] = GetParam();
+    const auto [lengths, graphs] = GetParam();
+    const bool dynamic = lengths != Lengths::Fixed;
     const std::string size = dynamic ? "n" : text(kLongest);
     const std::string source =
-        text("trtcore 1\ndevice cuda 0\ndriver negation\ncuda_graphs ", graphs,
-             dynamic ? text("\nspecialized 1\nsymbol n 1 ", kLongest, " 4 100") : "", "\ninput int32 1 1 ", size,
-             " x\noutput int32 1 1 ", size, " y", lane.empty() ? "" : "\nlane " + lane);
+        text("trtcore 2\ndevice cuda 0\ndriver negation\ncuda_graphs ", graphs, "\nspecialized ",
+             lengths == Lengths::Specialized, dynamic ? text("\nsymbol n 1 ", kLongest, " 4 100") : "",
+             "\ninput int32 1 1 ", size, " x\noutput int32 1 1 ", size, " y", lane.empty() ? "" : "\nlane " + lane);
     register_driver("negation", [=](const Plan&, const Signature&) { return std::make_unique<Negation>(scratch); });
     return std::make_shared<Engine>(Plan{}, std::make_shared<Signature>(Signature::parse(source)), allocate);
   }
-  static std::int64_t length(int number) { return std::get<0>(GetParam()) ? 1 + (number * 37 % kLongest) : kLongest; }
+  static std::int64_t length(int number) {
+    return std::get<0>(GetParam()) != Lengths::Fixed ? 1 + (number * 37 % kLongest) : kLongest;
+  }
 };
 
 TEST_P(Streams, SixteenThreadsGetTheirOwnResultsThoughSomeCallsFail) {
@@ -248,7 +253,9 @@ TEST_P(Streams, AForkedChildIsRefused) {
   EXPECT_FALSE(is_forked());
 }
 
-INSTANTIATE_TEST_SUITE_P(EachUse, Streams, testing::Combine(testing::Bool(), testing::Bool()));
+INSTANTIATE_TEST_SUITE_P(EachUse, Streams,
+                         testing::Combine(testing::Values(Lengths::Fixed, Lengths::Dynamic, Lengths::Specialized),
+                                          testing::Bool()));
 
 }  // namespace
 }  // namespace trtcore::runtime
