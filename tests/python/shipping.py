@@ -61,6 +61,25 @@ class Frozen(nn.Module):
         return {"hidden": hidden, "mixed": (hidden.double() @ self.mix).reshape(x.shape[0] * 2)}
 
 
+class FrozenCounter(nn.Module):
+    """The model of the files in saved/ that hold state. It must never change."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x):
+        return self.total.add_(x) * 2
+
+
+def frozen_onnx():
+    """The ONNX model of the files in saved/. It must never change."""
+    import onnx.parser
+
+    graph = "g (float[n, 4] x) => (float[n, 4] y) <float three = {3.0}> { r = Relu(x) y = Mul(r, three) }"
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {graph}')
+
+
 KINDS = {
     "whole": (Whole, [2]),
     "split": (Split, [2]),

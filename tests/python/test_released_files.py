@@ -1,5 +1,7 @@
 """Files that every later release must open. All were compiled with no GPU; each name says by which TensorRT-RTX."""
 
+import lzma
+import pickle
 import warnings
 from pathlib import Path
 
@@ -48,11 +50,11 @@ def test_portable(prefix):
     assert all(f"was built by {RELEASES[prefix]}" in each for each in messages)
 
 
-@pytest.mark.parametrize("prefix", RELEASES)
-def test_engines_only(prefix):
+@pytest.mark.parametrize(("prefix", "builder"), [*RELEASES.items(), ("v2-rtx1.6.1", RELEASES["v1-rtx1.6.1"])])
+def test_engines_only(prefix, builder):
     path = SAVED / f"{prefix}-engines.trtcore"
-    if RELEASES[prefix] != _tensorrt.find().name:
-        with pytest.raises(trtcore.LoadError, match=f"was built by {RELEASES[prefix]}"):
+    if builder != _tensorrt.find().name:
+        with pytest.raises(trtcore.LoadError, match=f"was built by {builder}"):
             trtcore.load(path)
         return
     fast = trtcore.load(path)
@@ -72,3 +74,44 @@ def test_version_2_with_lanes_and_a_profile_for_one_row():
     fast = trtcore.load(SAVED / "v2-rtx1.6.1-portable.trtcore")
     assert all("\nlane " in text and "\nsingle 0 " in text for _, text in fast._programs[0].engines())
     check(fast)
+
+
+@pytest.fixture
+def unpacked(tmp_path):
+    def unpack(ending):
+        path = tmp_path / f"v2-rtx1.6.1{ending}"
+        path.write_bytes(lzma.decompress((SAVED / f"{path.name}.xz").read_bytes()))
+        return path
+
+    return unpack
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_version_2_torchscript(unpacked):
+    check(torch.jit.load(unpacked(".ts"), DEVICE))
+
+
+def test_version_2_torch_save(unpacked):
+    fast = torch.load(unpacked(".pt"), DEVICE, weights_only=False)
+    assert fast.report.fallbacks[0].source.startswith("shipping.py:")
+    check(fast)
+
+
+def test_version_2_exported_program(unpacked):
+    """It was exported on the CPU, and stays there."""
+    x = torch.randn(5, 4)
+    torch.testing.assert_close(torch.export.load(unpacked(".pt2")).module()(x), Frozen()(x))
+
+
+def test_version_2_onnx():
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(trtcore.load(SAVED / "v2-rtx1.6.1-onnx.trtcore")(on_device(x)).cpu(), x.relu() * 3)
+
+
+@pytest.mark.parametrize("kind", ["archive", "pickle"])
+def test_version_2_state_goes_on_from_where_it_was_saved(kind, unpacked):
+    if kind == "archive":
+        fast = trtcore.load(SAVED / "v2-rtx1.6.1-state.trtcore")
+    else:
+        fast = pickle.loads(unpacked("-state.pickle").read_bytes())
+    assert [fast(torch.ones(2, device=fast.device)).tolist() for _ in range(2)] == [[4, 4], [6, 6]]
