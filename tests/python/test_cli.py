@@ -103,6 +103,20 @@ def test_trtexecs_flags(cli):
     assert "precision: bfloat16" in cli("--onnx", "tf.onnx", "--shapes=*:2x5x7x3", "--bf16")
 
 
+def test_repeated_shapes_are_merged(cli):
+    onnx.save(model_of("(float[n] a, float[m] b) => (float[k] y) { y = Concat <axis = 0> (a, b) }"), "m.onnx")
+    cli("build", "m.onnx", "-o", "m.trtcore", "--shapes=a:2", "--shapes=b:3", "--shapes=a:2")
+    assert cli("inspect", "m.trtcore", "--json")["inputs"] == {"a": "float32[2]", "b": "float32[3]"}
+
+
+def test_a_program_keeps_its_range_when_given_values(cli):
+    shapes = [{0: torch.export.Dim("rows", max=6)}]
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(3),), dynamic_shapes=shapes), "m.pt2")
+    np.save("x.npy", np.ones(4, np.float32))
+    cli("build", "m.pt2", "-o", "m.trtcore", "--inputs", "x.npy")
+    assert cli("inspect", "m.trtcore", "--json")["inputs"] == {"input": "float32[1..6]"}
+
+
 def test_the_suggested_shapes_work(cli):
     line = cli("--onnx=tf.onnx", fails=True)
     assert "1 engine" in cli("--onnx=tf.onnx", *line.partition("for a range, ")[2].split())
@@ -146,6 +160,10 @@ def test_arrays_by_name_and_of_another_type(cli):
         ("--onnx=tf.onnx --minShapes=input:0:1x5x7x3", "--maxShapes"),
         ("--onnx=tf.onnx --minShapes=input:0:4x5x7x3 --maxShapes=input:0:2x5x7x3", "'input:0'"),
         ("--onnx=tf.onnx --memPoolSize=dlaSRAM:1", "dlaSRAM"),
+        ("--onnx=tf.onnx --memPoolSize=workspace:1,workspace:2", "twice"),
+        ("--onnx=tf.onnx --onnx=other.onnx", "--onnx: it is given twice"),
+        ("build tf.onnx -o a.ts --output b.ts", "given twice"),
+        ("--onnx=tf.onnx --minShapes=x:1 --min-shapes=x:2", "'x' has two shapes"),
         ("--onnx=tf.onnx --iterations=0", "--iterations"),
         ("--onnx=tf.onnx --saveEngine=nowhere/m.engine", "no folder"),
         ("--onnx=tf.onnx --saveEngine=tf.onnx", "the model itself"),

@@ -1,5 +1,6 @@
 """Tensors in NumPy's files."""
 
+import io
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ import torch
 
 from trtcore._errors import InputError
 from trtcore._files.atomic import replacing
-from trtcore._files.kinds import require_model_file
+from trtcore._files.kinds import require_readable
 
 
 def read(words: Sequence[str], names: Sequence[str]) -> dict[str, torch.Tensor]:
@@ -17,7 +18,7 @@ def read(words: Sequence[str], names: Sequence[str]) -> dict[str, torch.Tensor]:
     named: dict[str, torch.Tensor] = {}
     unnamed = []
     for word in words:
-        label, path = (None, word) if "=" not in word or os.path.exists(word) else word.split("=", 1)
+        label, path = split(word)
         for key, tensor in _tensors(path).items():
             # np.savez names its positional arguments arr_0, arr_1 and so on.
             name = label or (None if key is None or (key.startswith("arr_") and key not in names) else key)
@@ -33,8 +34,14 @@ def read(words: Sequence[str], names: Sequence[str]) -> dict[str, torch.Tensor]:
     return named | dict(zip(free, unnamed, strict=False))
 
 
+def split(word: str) -> tuple[str | None, str]:
+    """The name, if the word has one, and the path."""
+    name, _, path = word.partition("=")
+    return (None, word) if "=" not in word or os.path.exists(word) else (name, path)
+
+
 def _tensors(path: str) -> dict[str | None, torch.Tensor]:
-    require_model_file(path, "input file")
+    require_readable(path, "input file")
     try:
         with open(path, "rb") as file:
             loaded = np.load(file, allow_pickle=False)
@@ -53,7 +60,9 @@ def write(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
         raise InputError(f"'{path}' can hold one array, but the model gives {len(arrays)}; name an .npz file")
     with replacing(path) as file:
         if not is_archive:
-            np.save(file, next(iter(arrays.values())))
+            # Given a real file, NumPy does not notice that its last write failed.
+            np.save(held := io.BytesIO(), next(iter(arrays.values())))
+            file.write(held.getbuffer())
             return
         # np.savez takes the names as keywords, among which some are its own.
         with zipfile.ZipFile(file, "w") as archive:

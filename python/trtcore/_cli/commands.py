@@ -8,7 +8,8 @@ import torch
 
 import trtcore
 from trtcore._cli import arrays, flags, sources, timing
-from trtcore._cli.compiled import PLAIN_SUFFIXES, Runnable, open_compiled, require_writable, save
+from trtcore._cli.compiled import PLAIN_SUFFIXES, Runnable, open_compiled, save
+from trtcore._cli.destination import require_writable
 from trtcore._cli.output import show
 from trtcore._dtypes import dtype_name, torch_dtype
 from trtcore._errors import InputError, warn
@@ -22,7 +23,9 @@ def _through(function: Any, path: str, given: argparse.Namespace) -> Any:
     """`compile` or `explain`."""
     if kind_of(path) in COMPILED_KINDS:
         raise InputError(f"'{path}' is compiled already; 'trtcore inspect' describes it")
-    return function(*sources.arguments(path, given), **flags.options(given))
+    arguments = sources.arguments(path, given)
+    require_writable(given)
+    return function(*arguments, **flags.options(given))
 
 
 def _runnable(path: str, given: argparse.Namespace) -> Runnable:
@@ -34,20 +37,20 @@ def _runnable(path: str, given: argparse.Namespace) -> Runnable:
 
 
 def build(given: argparse.Namespace) -> None:
-    require_writable(given.output, given.model, (".trtcore", ".ts", *PLAIN_SUFFIXES))
+    require_writable(given, (".trtcore", ".ts", *PLAIN_SUFFIXES))
     if given.no_portable and not given.output.lower().endswith(".trtcore"):
         raise InputError("--no-portable is for .trtcore files")
     fast = _through(trtcore.compile, given.model, given)
     save(fast, given.output, not given.no_portable)
-    show({"report": fast.report, "wrote": given.output, "bytes": os.path.getsize(given.output)}, given.json)
+    size = {"bytes": os.path.getsize(given.output)} if os.path.isfile(given.output) else {}
+    show({"report": fast.report, "wrote": given.output} | size, given.json)
 
 
 def explain(given: argparse.Namespace) -> None:
-    if given.html:
-        require_writable(given.html, given.model)
+    require_writable(given)
     report = _through(trtcore.explain, given.model, given)
-    if given.html:
-        report.save(given.html)
+    if given.output:
+        report.save(given.output)
     show(report.to_dict() if given.json else {"report": report}, given.json)
 
 
@@ -82,8 +85,7 @@ def _tensors(model: Runnable, given: argparse.Namespace, may_invent: bool) -> li
 
 
 def run(given: argparse.Namespace) -> None:
-    if given.output:
-        require_writable(given.output, given.model, (".npy", ".npz"))
+    require_writable(given, (".npy", ".npz"))
     model = _runnable(given.model, given)
     results = model.results(_tensors(model, given, may_invent=False))
     if given.output:
@@ -102,32 +104,30 @@ def _timed(model: Runnable, given: argparse.Namespace) -> dict[str, Any]:
 
 
 def bench(given: argparse.Namespace) -> None:
-    if given.html:
-        require_writable(given.html, given.model)
+    require_writable(given)
     model = _runnable(given.model, given)
-    if given.html:
+    if given.output:
         if model.module is None:
             raise InputError(f"'{given.model}' holds no report, so --html needs the model or a .trtcore file")
-        model.module.profile().save(given.html)
+        model.module.profile().save(given.output)
     show(_timed(model, given), given.json)
 
 
 def like_trtexec(given: argparse.Namespace) -> None:
     """Builds or loads, and then times. With no GPU a build is timed only if --iterations asks for it."""
     if given.load_engine is not None:
-        if given.save_engine is not None:
+        if given.output is not None:
             raise InputError("--saveEngine needs --onnx, not --loadEngine")
         show(_timed(_runnable(given.load_engine, given), given), given.json)
         return
     if given.onnx is None:
         raise InputError("give a command, --onnx=FILE or --loadEngine=FILE (see 'trtcore --help')")
-    if given.save_engine is not None:
-        require_writable(given.save_engine, given.onnx)
+    require_writable(given)
     fast = _through(trtcore.compile, given.onnx, given)
     result: dict[str, Any] = {"report": fast.report}
     if fast.report.executor == "tensorrt" or given.iterations:
         result |= _timed(Runnable.of(fast), given)
-    if given.save_engine is not None:
-        save(fast, given.save_engine)
-        result["wrote"] = given.save_engine
+    if given.output is not None:
+        save(fast, given.output)
+        result["wrote"] = given.output
     show(result, given.json)

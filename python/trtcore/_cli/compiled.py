@@ -2,14 +2,12 @@
 
 import argparse
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 import trtcore
-from trtcore._errors import InputError
 from trtcore._files.kinds import Kind, kind_of
 from trtcore._files.plain import load_engine
 from trtcore._files.pytorch import save_script
@@ -71,21 +69,6 @@ def open_compiled(path: str, given: argparse.Namespace) -> Runnable | None:
     if set(names) <= {each.name for each in script.forward.schema.arguments}:
         return Runnable(lambda tensors: script(**dict(zip(names, tensors, strict=True))), signature, placement)
     return Runnable(lambda tensors: script(*tensors), signature, placement)
-
-
-def require_writable(path: str, source: str, suffixes: Sequence[str] = ()) -> None:
-    """Before the work, which may be long."""
-    folder = os.path.dirname(os.path.abspath(path))
-    if os.path.isdir(path) or not os.path.basename(path):
-        raise InputError(f"'{path}' is a folder; name a file to write")
-    if suffixes and not path.lower().endswith(tuple(suffixes)):
-        raise InputError(f"the name '{path}' must end in one of {', '.join(suffixes)}")
-    if not os.path.isdir(folder):
-        raise InputError(f"cannot write '{path}': there is no folder '{folder}'")
-    if not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write '{path}': there is no permission to write in '{folder}'")
-    if os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source):
-        raise InputError(f"'{path}' is the model itself; name another file to write")
 
 
 def save(module: CompiledModule, path: str, portable: bool = True) -> None:

@@ -57,6 +57,8 @@ def workspace_bytes(text: str) -> int:
             raise argparse.ArgumentTypeError(f"the pool {pool!r} cannot be set, only 'workspace'")
         if (parts := _BYTES.fullmatch(size.strip())) is None:
             raise argparse.ArgumentTypeError(f"{entry!r} is not a size such as workspace:1024 (MiB) or workspace:1G")
+    if "," in text:
+        raise argparse.ArgumentTypeError("the pool 'workspace' is given twice")
     assert parts is not None
     return int(float(parts[1]) * _UNITS[(parts[2] or parts[3] or "m").lower()])
 
@@ -70,16 +72,41 @@ def _at_least(least: int, kind: type) -> Any:
     return number
 
 
+class Once(argparse.Action):
+    """Stores a flag's value. argparse would let a later one take its place."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        given = vars(namespace).setdefault("flags_given", {})
+        if given.setdefault(self.dest, values) != values:
+            raise argparse.ArgumentError(self, "it is given twice, with different values")
+        setattr(namespace, self.dest, values)
+
+
+class _MergedShapes(argparse.Action):
+    """Adds a flag's shapes to those that it gave before."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        for name in (name for name, shape in values.items() if earlier.get(name, shape) != shape):
+            raise argparse.ArgumentError(self, f"{name!r} has two shapes")
+        setattr(namespace, self.dest, earlier | values)
+
+
+def add_page(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--html", dest="output", nargs="?", const="report.html", metavar="FILE", help=meaning)
+
+
 def add_reporting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--verbose", action="store_true", help="log each step and TensorRT's messages")
 
 
 def _add_shapes(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--shapes", type=shapes, default={}, metavar="SPEC", help="such as ids:1x128,'x:0':1x3x8x8")
+    settings: dict[str, Any] = {"type": shapes, "action": _MergedShapes, "default": {}, "metavar": "SPEC"}
+    parser.add_argument("--shapes", **settings, help="such as ids:1x128,'x:0':1x3x8x8")
     for end, meaning in (("min", "smallest"), ("opt", "optimal"), ("max", "largest")):
         names = f"--{end}-shapes", f"--{end}Shapes"
-        parser.add_argument(*names, type=shapes, default={}, metavar="SPEC", help=f"the {meaning} shapes of a range")
+        parser.add_argument(*names, **settings, help=f"the {meaning} shapes of a range")
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
@@ -120,7 +147,7 @@ def add_trtexec(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--onnx", metavar="FILE", help="the model to build")
     source.add_argument("--loadEngine", dest="load_engine", metavar="FILE", help="the engine to time")
-    parser.add_argument("--saveEngine", dest="save_engine", metavar="FILE", help="where to write the engine")
+    parser.add_argument("--saveEngine", dest="output", metavar="FILE", help="where to write the engine")
     for add in (_add_shapes, _add_building, add_timing, add_reporting):
         add(parser)
     others = argparse.ArgumentParser()

@@ -11,6 +11,7 @@ import torch
 
 import trtcore
 from trtcore._cli import commands, doctor, flags, inspection
+from trtcore._cli.destination import printing_elsewhere
 from trtcore._errors import Error, restoring
 from trtcore._progress import verbose
 
@@ -22,6 +23,7 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
+        self.register("action", None, flags.Once)
 
     def error(self, message: str) -> NoReturn:
         self.exit(_MISUSED, f"trtcore: {message} (see '{self.prog} --help')\n")
@@ -34,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"trtcore {trtcore.__version__}")
     flags.add_trtexec(parser)
-    parser.set_defaults(command=commands.like_trtexec)
+    parser.set_defaults(command=commands.like_trtexec, model=None)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(name: str, function: Any, summary: str, file: str | None, *adders: Any) -> argparse.ArgumentParser:
@@ -51,15 +53,13 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("-o", "--output", required=True, help="a .trtcore, .ts or .engine file")
     build.add_argument("--no-portable", action="store_true", help="leave out what another TensorRT or GPU needs")
     explain = command("explain", commands.explain, "show what would go into engines", _MODEL, *compiling)
-    explain.add_argument("--html", nargs="?", const="report.html", metavar="FILE", help="also write it as a page")
+    flags.add_page(explain, "also write it as a page")
     command("inspect", inspection.inspect, "show a file's inputs, outputs and engines", _COMPILED)
     run = command("run", commands.run, "call a model once", _COMPILED, *compiling)
     run.add_argument("arrays", nargs="*", metavar="INPUT", help="as --inputs")
     run.add_argument("-o", "--output", help="an .npy file for one result, or an .npz file")
     bench = command("bench", commands.bench, "measure latency and throughput", _COMPILED, *compiling, flags.add_timing)
-    bench.add_argument(
-        "--html", nargs="?", const="report.html", metavar="FILE", help="also write the report with times"
-    )
+    flags.add_page(bench, "also write the report with times")
     command("doctor", doctor.doctor, "check the installation and the GPU", None)
     return parser
 
@@ -96,7 +96,7 @@ def _cause(error: BaseException) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     given = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
-        with warnings.catch_warnings(), restoring(), verbose(given.verbose):
+        with warnings.catch_warnings(), restoring(), verbose(given.verbose), printing_elsewhere(given.output):
             if not given.verbose:
                 warnings.filterwarnings("ignore", message=r"(?!trtcore: )")
             warnings.showwarning = lambda message, *_, **__: _say(

@@ -1,10 +1,12 @@
 """Tells what a file that a user names holds."""
 
+import contextlib
 import enum
 import os
 import zipfile
 
 from trtcore._errors import InputError, UnsupportedError
+from trtcore._files.originals import protect
 
 _LFS_POINTER = b"version https://git-lfs"
 # Every exporter writes the field `ir_version` first.
@@ -27,7 +29,7 @@ COMPILED_KINDS = (Kind.TRTCORE, Kind.COMPILED_SCRIPT, Kind.ENGINE)
 
 def kind_of(path: str | os.PathLike[str]) -> Kind:
     """By its content. A damaged file that is named as ONNX is left to ONNX's reader to explain."""
-    require_model_file(path)
+    require_readable(path, "model file")
     name, start = os.fspath(path), _start_of(path)
     if start.startswith(b"PK"):
         kind = _kind_of_archive(name)
@@ -40,7 +42,15 @@ def kind_of(path: str | os.PathLike[str]) -> Kind:
             f"'{name}' is neither a .pt2 file from torch.export.save, a TorchScript file, an ONNX model nor a compiled "
             "one; load the model and pass that"
         )
+    if kind not in COMPILED_KINDS and not (kind is Kind.PROGRAM and _calls_engines(name)):
+        protect(name, "model file")
     return kind
+
+
+def _calls_engines(program: str) -> bool:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(program) as archive:
+        return any(b"ops.trtcore." in archive.read(each) for each in archive.namelist() if each.endswith(".json"))
+    return False
 
 
 def _kind_of_archive(name: str) -> Kind | None:
@@ -64,6 +74,12 @@ def _start_of(path: str | os.PathLike[str]) -> bytes:
 
 
 def require_model_file(path: str | os.PathLike[str], what: str = "model file") -> None:
+    """Checks a file of a model that is to be compiled, and keeps later saves off it."""
+    require_readable(path, what)
+    protect(path, what)
+
+
+def require_readable(path: str | os.PathLike[str], what: str) -> None:
     name = os.fspath(path)
     if not os.path.isfile(name):
         raise InputError(

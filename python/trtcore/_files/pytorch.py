@@ -1,6 +1,9 @@
 """Saves a compiled module in PyTorch's own formats, atomically."""
 
+import io
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -14,9 +17,7 @@ from trtcore._runtime.signature import Signature, zeros
 
 def save_script(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     require_compiled(module, path, "save")
-    script = torch.jit.script(module)
-    with replacing(path) as file:
-        torch.jit.save(script, file)
+    _write(torch.jit.save, torch.jit.script(module), path)
 
 
 def save_program(module: CompiledModule, path: str | os.PathLike[str]) -> None:
@@ -37,5 +38,11 @@ def save_program(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     args, kwargs = module._form.unflatten(tensors)
     with _tracing.lock:
         program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=shapes, strict=False)
+    _write(torch.export.save, program, path)
+
+
+def _write(save: Callable[..., Any], value: Any, path: str | os.PathLike[str]) -> None:
+    """Through memory, since PyTorch's archive writer aborts the process when a write fails."""
+    save(value, held := io.BytesIO())
     with replacing(path) as file:
-        torch.export.save(program, file)
+        file.write(held.getbuffer())

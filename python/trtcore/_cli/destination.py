@@ -1,0 +1,45 @@
+"""Checks the file that a command is to write, before the work, which may be long."""
+
+import argparse
+import contextlib
+import os
+import stat
+import sys
+from collections.abc import Sequence
+
+from trtcore._cli import arrays
+from trtcore._errors import InputError
+from trtcore._files.atomic import is_stream
+from trtcore._files.originals import require_not_original
+
+_STDOUT = 1
+
+
+def require_writable(given: argparse.Namespace, suffixes: Sequence[str] = ()) -> None:
+    """An ONNX model's external data is known only once the model has been read, so it is then called again."""
+    if (path := given.output) is None:
+        return
+    real = os.path.realpath(path)
+    if os.path.isdir(real) or not os.path.basename(path):
+        raise InputError(f"'{path}' is a folder; name a file to write")
+    if suffixes and not path.lower().endswith(tuple(suffixes)):
+        raise InputError(f"the name '{path}' must end in one of {', '.join(suffixes)}")
+    if not is_stream(path):
+        if not os.path.isdir(folder := os.path.dirname(real)):
+            raise InputError(f"cannot write '{path}': there is no folder '{folder}'")
+        if not os.access(folder, os.W_OK):
+            raise InputError(f"cannot write '{path}': there is no permission to write in '{folder}'")
+    read = {arrays.split(word)[1]: "an input file" for word in given.inputs}
+    for source, what in (read | {given.model or given.onnx: "the model itself"}).items():
+        if os.path.exists(real) and os.path.exists(source) and os.path.samefile(real, source):
+            raise InputError(f"'{path}' is {what}; name another file to write")
+    require_not_original(path)
+
+
+def printing_elsewhere(path: str | None) -> contextlib.AbstractContextManager[object]:
+    """If the file to write is the standard output, what the command prints goes to stderr."""
+    with contextlib.suppress(OSError):
+        status = os.fstat(_STDOUT)
+        if path and os.path.samestat(os.stat(path), status) and not stat.S_ISCHR(status.st_mode):
+            return contextlib.redirect_stdout(sys.stderr)
+    return contextlib.nullcontext()
