@@ -8,6 +8,7 @@ import torch as _torch
 
 import trtcore as _trtcore
 from trtcore._capture.model import load_model as _load_model
+from trtcore._capture.program_inputs import with_ranges as _with_ranges
 from trtcore._errors import warn as _warn
 from trtcore._files.kinds import Kind as _Kind
 from trtcore._files.kinds import kind_of as _kind_of
@@ -71,8 +72,12 @@ def compile(
     debug, options = settings.pop("debug", False), _options(settings)
     if ir == "torch_compile":
         return _torch.compile(module, backend="trtcore", options=options)
+    inputs = arg_inputs if inputs is None else inputs
+    if isinstance(module, _torch.export.ExportedProgram) and (inputs is not None or kwarg_inputs is not None):
+        args = () if inputs is None else inputs if type(inputs) in (tuple, list) else (inputs,)
+        inputs, kwarg_inputs = _with_ranges(module, args, kwarg_inputs or {})
     with _verbose(debug):
-        fast = _trtcore.compile(module, arg_inputs if inputs is None else inputs, kwarg_inputs, **options)
+        fast = _trtcore.compile(module, inputs, kwarg_inputs, **options)
         _log.debug("%s", fast.report)
     return fast
 
@@ -90,12 +95,21 @@ def _options(settings: dict[str, _Any]) -> dict[str, _Any]:
         )
     translated = {
         "precision": next((each for each in (_torch.float16, _torch.bfloat16) if each in precisions), None),
-        "run_in_torch": list(settings.pop("torch_executed_ops", None) or ()),
+        "run_in_torch": [
+            *_listed(settings.pop("torch_executed_ops", None)),
+            *_listed(settings.pop("run_in_torch", None)),
+        ],
         "fallback": not settings.pop("require_full_compilation", False),
         "workspace_bytes": settings.pop("workspace_size", None) or None,
     }
     _Options.parse(options := translated | settings)
     return options
+
+
+def _listed(names: _Any) -> list[_Any]:
+    if isinstance(names, str | _torch._ops.OpOverload | _torch._ops.OpOverloadPacket):
+        return [names]
+    return list(names or ())
 
 
 def _compile_exported(exported_program: _Any, inputs: _Any = None, **settings: _Any) -> _Any:

@@ -62,6 +62,25 @@ def test_an_exported_program_with_operators_in_torch(model, op):
     assert_close(fast(x), model(x))
 
 
+def test_an_exported_program_keeps_its_ranges():
+    class Scaled(nn.Module):
+        def forward(self, x, *, gain, offset):
+            return x * gain + offset.sum()
+
+    rows, free = {0: torch.export.Dim("rows", max=6)}, {0: torch.export.Dim("free")}
+    call = {"gain": images(), "offset": images(3)}
+    program = torch.export.export(Scaled(), (images(),), call, dynamic_shapes=(rows, rows, free))
+    fast = torch_tensorrt.dynamo.compile(program, [images(3)], kwarg_inputs={"offset": images(), "gain": images(3)})
+    for count in (1, 6):
+        x, call = images(count), {"gain": images(count), "offset": images()}
+        assert_close(fast(x, **call), Scaled()(x, **call))
+
+
+def test_both_names_for_operators_in_torch_count(model):
+    fast = torch_tensorrt.compile(model, inputs=[images()], torch_executed_ops="aten.relu", run_in_torch=["3"])
+    assert [each.op for each in fast.report.fallbacks] == ["aten.relu", "aten.linear"]
+
+
 def test_require_full_compilation():
     with pytest.raises(trtcore.UnsupportedError, match="nonzero"):
         torch_tensorrt.compile(torch.nonzero, inputs=[images()], require_full_compilation=True)
