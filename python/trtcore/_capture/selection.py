@@ -1,29 +1,40 @@
 """The operators and modules that `run_in_torch` or `keep_fp32` names."""
 
+import contextlib
 import difflib
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtcore._capture.nodes import module_paths
-from trtcore._errors import InputError
+from trtcore._errors import InputError, warn
+
+aten = torch.ops.aten
+# What an operator may do around the one that does its work, besides taking views.
+_INCIDENTAL = {aten.clone, aten.empty, aten._unsafe_view}
+_NAMES_KEY = "trtcore_names"
 
 
 class Selection:
-    """Takes operators, as objects or by name, and globs of module paths. One that matches nothing is an error."""
+    """Takes operators, as objects or by name, and globs of module paths. An entry that is neither is an error."""
 
     def __init__(self, option: str, entries: Iterable[Any], model: torch.nn.Module | None) -> None:
         self.operators: set[Any] = set()
+        self._option = option
         self._patterns: list[str] = []
+        # The names of each entry's overloads.
+        self._overloads: dict[str, set[str]] = {}
         paths = [] if model is None else [path for path, _ in model.named_modules(remove_duplicate=False) if path]
         for entry in entries:
             if isinstance(entry, str) and fnmatch.filter(paths, entry):
                 self._patterns.append(entry)
             elif overloads := _overloads(entry):
                 self.operators.update(overloads)
+                self._overloads[str(entry)] = set(map(str, overloads))
             else:
                 known = [*paths, *(f"aten.{name}" for name in torch.ops.aten)]
                 nearest = difflib.get_close_matches(str(entry), known, n=1)
@@ -33,9 +44,29 @@ class Selection:
                 )
 
     def __contains__(self, node: Node) -> bool:
-        paths = module_paths(node)
-        named = node.target in self.operators or node.meta.get("original_aten") in self.operators
-        return named or any(fnmatch.filter(paths, pattern) for pattern in self._patterns)
+        return any(True for _ in self._matches(node))
+
+    def _matches(self, node: Node) -> Iterator[str]:
+        yield from (entry for entry, names in self._overloads.items() if not names.isdisjoint(_names_of(node)))
+        if self._patterns:
+            # A container such as a ModuleList is never called, so it shows only in the paths of its members.
+            parts = [path.split(".") for path in module_paths(node)]
+            paths = {".".join(each[: end + 1]) for each in parts for end in range(len(each))}
+            yield from (pattern for pattern in self._patterns if fnmatch.filter(paths, pattern))
+
+    def unmatched(self, graphs: Iterable[torch.fx.Graph]) -> set[tuple[str, str]]:
+        """The entries that name nothing in these graphs, each after its option."""
+        calls = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
+        matched = {entry for node in calls for entry in self._matches(node)}
+        return {(self._option, entry) for entry in (*self._patterns, *self._overloads) if entry not in matched}
+
+
+def warn_of_unmatched(entries: Iterable[tuple[str, str]]) -> None:
+    for option, entry in sorted(entries):
+        warn(
+            f"{option}: {entry!r} matches nothing in what was captured, so it has no effect. "
+            "The report's `operations` name the operators and modules that are in engines."
+        )
 
 
 def _overloads(entry: Any) -> list[Any]:
@@ -47,3 +78,51 @@ def _overloads(entry: Any) -> list[Any]:
     if isinstance(entry, torch._ops.OpOverloadPacket):
         return [getattr(entry, overload) for overload in entry.overloads()]
     return [entry] if isinstance(entry, torch._ops.OpOverload) else []
+
+
+def _names_of(node: Node) -> set[str]:
+    """The node's operator, those that it was made from, and the one that it stands for."""
+    if _NAMES_KEY not in node.meta:
+        names = {str(each) for each in (node.target, node.meta.get("original_aten"), _worker_of(node)) if each}
+        sources = list(node.meta.get("from_node", ()))
+        while sources:
+            names.add((source := sources.pop()).target)
+            sources += source.from_node
+        node.meta[_NAMES_KEY] = names
+    return node.meta[_NAMES_KEY]
+
+
+class _Calls(TorchDispatchMode):
+    """Notes the operators that do work."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[Any] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view and func.overloadpacket not in _INCIDENTAL:
+            self.seen.add(func)
+        return func(*args, **(kwargs or {}))
+
+
+def _worker_of(node: Node) -> Any:
+    """The one operator that this call comes down to, such as reflection_pad2d for pad, or addmm for linear."""
+
+    def size(value: Any) -> Any:
+        return value.node.hint if isinstance(value, torch.SymInt) else value
+
+    def stand_in(argument: Node) -> Any:
+        if not isinstance(value := argument.meta["val"], torch.Tensor):
+            return size(value)
+        return torch.empty([*map(size, value.shape)], dtype=value.dtype, device="meta")
+
+    target: Any = node.target
+    if not (isinstance(target, torch._ops.OpOverload) and target._can_decompose()):
+        return None
+    # It has none if its sizes or its work depend on data.
+    with contextlib.suppress(Exception):
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), stand_in)
+        with _Calls() as calls:
+            target(*args, **kwargs)
+        return calls.seen.pop() if len(calls.seen) == 1 else None
+    return None
