@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import fnmatch
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtcore._capture.nodes import module_paths
 from trtcore._errors import InputError, warn
+from trtcore._options import Options
 
 aten = torch.ops.aten
 # What an operator may do around the one that does its work, besides taking views.
@@ -24,7 +25,7 @@ class Selection:
 
     def __init__(self, option: str, entries: Iterable[Any], model: torch.nn.Module | None) -> None:
         self.operators: set[Any] = set()
-        self._option = option
+        self.option = option
         self._patterns: list[str] = []
         # The names of each entry's overloads.
         self._overloads: dict[str, set[str]] = {}
@@ -37,16 +38,17 @@ class Selection:
                 self._overloads[str(entry)] = set(map(str, overloads))
             else:
                 known = [*paths, *(f"aten.{name}" for name in torch.ops.aten)]
-                nearest = difflib.get_close_matches(str(entry), known, n=1)
+                nearest = difflib.get_closematches(str(entry), known, n=1)
                 raise InputError(
                     f"{option}: {entry!r} is neither a module of the model nor an operator such as 'aten.relu'."
                     + (f" Did you mean '{nearest[0]}'?" if nearest else "")
                 )
 
     def __contains__(self, node: Node) -> bool:
-        return any(True for _ in self._matches(node))
+        return any(True for _ in self.matches(node))
 
-    def _matches(self, node: Node) -> Iterator[str]:
+    def matches(self, node: Node) -> Iterator[str]:
+        """The entries that name this node."""
         yield from (entry for entry, names in self._overloads.items() if not names.isdisjoint(_names_of(node)))
         if self._patterns:
             # A container such as a ModuleList is never called, so it shows only in the paths of its members.
@@ -54,19 +56,37 @@ class Selection:
             paths = {".".join(each[: end + 1]) for each in parts for end in range(len(each))}
             yield from (pattern for pattern in self._patterns if fnmatch.filter(paths, pattern))
 
-    def unmatched(self, graphs: Iterable[torch.fx.Graph]) -> set[tuple[str, str]]:
-        """The entries that name nothing in these graphs, each after its option."""
-        calls = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
-        matched = {entry for node in calls for entry in self._matches(node)}
-        return {(self._option, entry) for entry in (*self._patterns, *self._overloads) if entry not in matched}
+
+class Tally:
+    """The entries of `run_in_torch` and `keep_fp32` that have matched nothing in any of a model's graphs so far."""
+
+    def __init__(self, options: Options) -> None:
+        self._left = {
+            (option, str(entry)) for option in ("run_in_torch", "keep_fp32") for entry in getattr(options, option)
+        }
+
+    @classmethod
+    def shared(cls, given: Any, options: Options) -> "Tally":
+        """The tally of one torch.compile, whose graphs have only the object `given` for their options in common."""
+        tally = cls(options)
+        return _shared.setdefault((id(given), frozenset(tally._left)), (tally, given))[0] if tally._left else tally
+
+    def count(self, selections: Iterable[Selection], graphs: Iterable[torch.fx.Graph]) -> None:
+        calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+        self._left -= {(each.option, entry) for each in selections for node in calls for entry in each.matches(node)}
+
+    def warn(self, but: Sequence[str] = ()) -> None:
+        """Warns once of each entry that is left, but for globs that match one of these paths."""
+        left, self._left = self._left, set()
+        for option, entry in sorted(each for each in left if not fnmatch.filter(but, each[1])):
+            warn(
+                f"{option}: {entry!r} matches nothing in what has been captured, so it has no effect there. "
+                "The report's `operations` name the operators and modules that are in engines."
+            )
 
 
-def warn_of_unmatched(entries: Iterable[tuple[str, str]]) -> None:
-    for option, entry in sorted(entries):
-        warn(
-            f"{option}: {entry!r} matches nothing in what was captured, so it has no effect. "
-            "The report's `operations` name the operators and modules that are in engines."
-        )
+# Each keeps the object that it is for alive, so that its id stays its own.
+_shared: dict[Hashable, tuple[Tally, Any]] = {}
 
 
 def _overloads(entry: Any) -> list[Any]:
