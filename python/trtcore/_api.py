@@ -14,9 +14,9 @@ from trtcore._module import CompiledModule
 from trtcore._onnx import is_onnx, require_onnx
 from trtcore._options import Options
 from trtcore._partial.module import PartialModule, compile_in_parts
-from trtcore._partial.state import Snapshot
 from trtcore._progress import Step, progress
 from trtcore._report import Report
+from trtcore._state.snapshot import Snapshot
 
 
 def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> CompiledModule:

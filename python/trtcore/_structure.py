@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import functools
 import reprlib
 import types
 from collections.abc import Iterator, Mapping
@@ -47,6 +48,13 @@ Structure = Leaf | Constant | Container
 def named_results(names: list[str]) -> Structure:
     """One tensor alone, or several in a dict."""
     return Leaf() if len(names) == 1 else Container("mapping", dict, dict.fromkeys(names, Leaf()))
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(cls: type) -> list[str]:
+    """The attributes that the class keeps outside a `__dict__`."""
+    owners = (each for each in cls.__mro__ if "__slots__" in vars(each))
+    return [name for each in owners for name, item in vars(each).items() if type(item) is types.MemberDescriptorType]
 
 
 def _open(value: Any) -> tuple[str, Mapping[Any, Any]] | None:

@@ -14,10 +14,10 @@ from trtcore._compilation import Compilation
 from trtcore._errors import AccuracyError, BuildError, InputError, UnsupportedError, is_library_file, restoring, warn
 from trtcore._input import Input
 from trtcore._options import Options, Placement
-from trtcore._partial.state import storage_of
 from trtcore._progress import Step, log
 from trtcore._report import Fallback, LayerTime, Report
 from trtcore._runtime.program import preserving_random_state
+from trtcore._state.snapshot import storage_of
 from trtcore._structure import Structure, describe, match, rebuild
 
 # After this many compiles of one function, calls that none of them covers run in PyTorch.

@@ -13,8 +13,8 @@ from trtcore._build.maker import warn_of_reference_executor
 from trtcore._errors import UnsupportedError, warn
 from trtcore._options import Options, place
 from trtcore._partial.adaptive import MISSED, MOST_COMPILES, Adaptive, Axis, Job, Sample, trial_run
-from trtcore._partial.state import storage_of
 from trtcore._report import Report
+from trtcore._state.snapshot import storage_of
 
 # Dynamo traces sizes 0 and 1 apart.
 _SMALLEST_SIZE = 2

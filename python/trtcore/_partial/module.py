@@ -10,11 +10,11 @@ from trtcore import _tensorrt, _tracing
 from trtcore._build.maker import warn_of_reference_executor
 from trtcore._capture.model import Subject
 from trtcore._errors import InputError, UnsupportedError, warn
+from trtcore._isolation import private_copy
 from trtcore._module import CompiledModule
 from trtcore._options import Options, place
 from trtcore._partial.adaptive import Job, Sample
 from trtcore._partial.dynamo import Graph
-from trtcore._partial.state import private_copy
 from trtcore._partial.submodules import ModuleTree
 from trtcore._progress import Step, log
 from trtcore._report import LayerTime, Report
@@ -102,7 +102,7 @@ def compile_in_parts(
     if model is None:
         run = _through_dynamo(job, function, calls)
     else:
-        model = private_copy(model).to(placement.device)
+        model = private_copy(model, parameters=True).to(placement.device)
         run = ModuleTree(job, model, model if function is None else getattr(model, function.__name__))
         run.prepare(calls)
     job.step = log.info

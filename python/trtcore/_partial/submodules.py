@@ -18,8 +18,8 @@ import torch
 from trtcore._errors import InputError, UnsupportedError
 from trtcore._options import Options
 from trtcore._partial.adaptive import MISSED, MOST_COMPILES, Adaptive, Job, Sample, trial_run
-from trtcore._partial.state import Opaque, Snapshot
-from trtcore._partial.watch import Watch
+from trtcore._state.snapshot import Opaque, Snapshot
+from trtcore._state.watch import Watch
 
 # The options that hold globs of module paths.
 _SELECTIONS = ("run_in_torch", "keep_fp32")
@@ -72,13 +72,13 @@ class _Part(Opaque):
 
     def _record(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         arguments = Snapshot((args, kwargs))
-        if arguments.modules or arguments.functions:
+        if any(callable(each) and not isinstance(each, type) for each in arguments.owned()):
             self.give_up("it takes a module or a function as an argument")
         elif any(each._forward_hooks or each._forward_pre_hooks for each in list(self.module.modules())[1:]):
             self.give_up("a module inside it has a hook")
-        elif any(each.device != self._tree.device for each in arguments.tensors):
+        elif any(each.device != self._tree.device for each in arguments.owned(torch.Tensor)):
             self.give_up(f"it takes a tensor that is not on {self._tree.device}")
-        if self.in_python or any(each.numel() == 0 for each in arguments.tensors):
+        if self.in_python or any(each.numel() == 0 for each in arguments.owned(torch.Tensor)):
             with contextlib.nullcontext() if self.in_python else self._tree.bypassing():
                 return self.__wrapped__(*args, **kwargs)
 
@@ -90,7 +90,7 @@ class _Part(Opaque):
             call.sample.open_axes = {(index, 0): "batch" for index in range(len(call.sample.tensors))}
         with self._tree.recording(call):
             result = self.__wrapped__(*args, **kwargs)
-        if not arguments.same_objects():
+        if arguments.changed():
             self.give_up("it changes the objects that it is given")
         elif not call.state.unchanged():
             self.give_up("a call changes its attributes, buffers or globals")

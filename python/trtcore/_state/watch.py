@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trtcore._partial.state import storage_of
+from trtcore._state.snapshot import storage_of
 
 
 class Watch(TorchDispatchMode):

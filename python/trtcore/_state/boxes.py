@@ -1,0 +1,49 @@
+"""Objects whose state lies in neither attributes nor items: arrays and generators of random numbers."""
+
+import pickle
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+BOXES = (np.ndarray, bytearray, *GENERATORS)
+
+
+def contents_of(box: Any) -> Any:
+    """A copy of the object's state, which `==` compares."""
+    match box:
+        case np.ndarray():
+            return box.tobytes()
+        case random.SystemRandom():
+            return object()
+        case random.Random():
+            return box.getstate()
+        case np.random.RandomState():
+            return pickle.dumps(box.get_state(legacy=False))
+        case np.random.Generator():
+            return pickle.dumps(box.bit_generator.state)
+        case torch.Generator():
+            return box.get_state().numpy().tobytes()
+    return bytes(box)
+
+
+def refill(box: Any, contents: Any) -> None:
+    """Gives the object an earlier state. Generators that all threads share are never rewound."""
+    shared = (random._inst, np.random.mtrand._rand, torch.default_generator, *torch.cuda.default_generators)  # type: ignore[attr-defined]
+    if any(box is each for each in shared):
+        return
+    match box:
+        case np.ndarray() if not box.dtype.hasobject:
+            box[...] = np.frombuffer(contents, box.dtype).reshape(box.shape)
+        case bytearray():
+            box[:] = contents
+        case random.Random() if not isinstance(box, random.SystemRandom):
+            box.setstate(contents)
+        case np.random.RandomState():
+            box.set_state(pickle.loads(contents))
+        case np.random.Generator():
+            box.bit_generator.state = pickle.loads(contents)
+        case torch.Generator():
+            box.set_state(torch.frombuffer(bytearray(contents), dtype=torch.uint8))
