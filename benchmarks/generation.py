@@ -1,4 +1,4 @@
-"""Times greedy decoding at batch 1 with a seeded bfloat16 Llama of 1.1 billion parameters, beside its peers."""
+"""Times greedy decoding at batch 1 with a seeded Llama of 1.1 billion parameters, beside its peers."""
 
 import argparse
 import copy
@@ -17,7 +17,7 @@ PROMPT, TOKENS = 128, 256
 PEERS = ("eager", "torch.compile", "trtcore")
 
 
-def llama(layers: int, width: int = 2048) -> Any:
+def llama(layers: int, width: int = 2048, dtype: torch.dtype = torch.bfloat16) -> Any:
     config = transformers.LlamaConfig(
         hidden_size=width,
         intermediate_size=4 * width,
@@ -28,7 +28,7 @@ def llama(layers: int, width: int = 2048) -> Any:
     )
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -49,8 +49,9 @@ def bandwidth() -> float:
     return 2 * source.nbytes / seconds(lambda: destination.copy_(source))
 
 
-def prepare(layers: str, peer: str) -> Callable[[], harness.Figures]:
-    model = llama(int(layers.split()[0]))
+def prepare(row: str, peer: str) -> Callable[[], harness.Figures]:
+    layers, _, dtype = row.split()
+    model = llama(int(layers), dtype=getattr(torch, dtype))
     exact, ids = copy.deepcopy(model).float(), torch.arange(PROMPT, device="cuda")[None] + 10
     generator = trtcore.compile_generator(model, PROMPT + TOKENS, verify=False) if peer == "trtcore" else model
     # With a static cache, transformers compiles the model with mode="reduce-overhead".
@@ -71,17 +72,19 @@ def prepare(layers: str, peer: str) -> Callable[[], harness.Figures]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float16"], default=["bfloat16"])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     harness.add_arguments(parser)
     arguments = parser.parse_args()
-    rows = [f"{arguments.layers} layers"]
-    results = harness.measure(prepare, rows, PEERS, arguments)
+    rows = [f"{arguments.layers} layers, {dtype}" for dtype in arguments.dtypes]
+    results = harness.measure(prepare, rows, arguments.peers, arguments)
     for title, key, form in (
         ("Tokens a second, after the prompt", "rate", ".0f"),
         ("Weights read, as a share of the bandwidth", "share", ".0%"),
         ("That bandwidth, in TB a second", "bandwidth", ".2f"),
         ("Relative L2 error of the last logits against float32", "error", ".4f"),
     ):
-        harness.print_table(title, results, rows, PEERS, key, form)
+        harness.print_table(title, results, rows, arguments.peers, key, form)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,12 @@ import peers
 def prepare(name: str, peer: str) -> Callable[[], harness.Figures]:
     model, inputs = models.load(name)
     expected = harness.in_float32(model, inputs)
-    call = peers.PEERS[peer](*models.halved(model, inputs))
+    model, inputs = models.halved(model, inputs)
+    eager_error = harness.relative_error(model(*inputs), expected)
+    call = peers.PEERS[peer](model, inputs)
     for _ in range(4):
         error = harness.relative_error(call(), expected)
-    return lambda: {"ms": harness.median_milliseconds(call), "error": error}
+    return lambda: {"ms": harness.median_milliseconds(call), "error": error, "error_ratio": error / eager_error}
 
 
 def print_speedups(results: dict[harness.Entry, harness.Figures], names: list[str], columns: list[str]) -> None:
@@ -38,6 +40,9 @@ def main() -> None:
     arguments = parser.parse_args()
     results = harness.measure(prepare, arguments.models, arguments.peers, arguments)
     harness.print_times_and_errors(results, arguments.models, arguments.peers)
+    harness.print_table(
+        "That error, relative to eager's", results, arguments.models, arguments.peers, "error_ratio", ".2f"
+    )
     print_speedups(results, [name for name in arguments.models if name != "mlp"], arguments.peers)
 
 
