@@ -25,6 +25,7 @@ void bind_precision(py::module_& module) {
                                      const std::map<int, Cast>& casts, const std::set<int>& kept) {
     return graph::choose_treatments(graph, {narrow, quantized, peaks, casts, kept});
   });
+  module.def("widen_sum", [](Graph& graph, int node) { graph::widen_sum(graph.nodes.at(node)); });
   module.def("treatment", [](const Graph& graph, int node) { return graph.nodes.at(node).treatment; });
   module.def("quantize", [](const Graph& graph, int id, int axis, DType elements, DType scales) {
     const graph::Value& value = graph.values.at(id);

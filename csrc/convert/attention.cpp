@@ -25,7 +25,11 @@ Tensor share_heads(const Tensor& x, const Size& heads) {
   return reshape(expand(single, groups), shape);
 }
 
+// For other head sizes TensorRT has no fused kernel, and would hold the scores in the half type.
+bool has_kernel(const Size& head) { return head.known() && head.value() > 8 && head.value() <= 256; }
+
 bool fits_layer(const Tensor& query, const Tensor& key, const Tensor& value, bool grouped) {
+  if (query.dtype == DType::Float16 && !has_kernel(query.size(-1))) return false;
   return query.builder->has_layer("attention") && is_half(query.dtype) && query.rank() == 4 && key.rank() == 4 &&
          key.shape == value.shape && !key.empty() && query.size(0) == key.size(0) && query.size(1).known() &&
          key.size(1).known() && (grouped || query.size(1) == key.size(1));
@@ -68,6 +72,11 @@ Tensor scaled_dot_product(Op& op) {
   const bool exact = rounded_to(query.dtype, scale).real() == scale;
   query = exact ? query * scale : cast(widened(query) * scale, query.dtype);
 
+  // The form in which float16 is summed in float32 has no groups of heads.
+  if (grouped && (!fused || query.dtype == DType::Float16)) {
+    key = share_heads(key, query.size(-3));
+    value = share_heads(value, query.size(-3));
+  }
   Tensor result;
   if (fused) {
     const Tensor rows = mask.present() ? with_rank(mask, 4) : mask;
@@ -75,8 +84,7 @@ Tensor scaled_dot_product(Op& op) {
         mask.present() ? expand(rows, {rows.size(0), rows.size(1), query.size(2), key.size(2)}) : mask;
     result = attention(query, key, value, square, causal);
   } else {
-    result = grouped ? written_out(query, share_heads(key, query.size(-3)), share_heads(value, query.size(-3)), mask)
-                     : written_out(query, key, value, mask);
+    result = written_out(query, key, value, mask);
   }
   if (!op.has("attn_mask")) return result;
 

@@ -15,9 +15,11 @@ Results rotate(Op& op) {
 Results split_heads(Op& op) {
   const Shape& each = op.shape();
   const Tensor thirds = reshape(op.tensor("self"), {each[0], each[2], op.output_count(), each[1], each[3]});
-  const Tensor moved = permute(thirds, {2, 0, 3, 1, 4});
+  Tensor moved = permute(thirds, {2, 0, 3, 1, 4});
+  // Before attention with wide sums, TensorRT would take the product apart again if it could follow the heads.
+  if (moved.dtype == DType::Float16) moved = reshape(moved, {op.output_count(), each[0] * each[1], each[2], each[3]});
   Results results;
-  for (int third = 0; third < op.output_count(); ++third) results.push_back(squeeze(narrow(moved, 0, third, 1), 0));
+  for (int third = 0; third < op.output_count(); ++third) results.push_back(reshape(narrow(moved, 0, third, 1), each));
   return results;
 }
 

@@ -1,4 +1,6 @@
 // Matrix products.
+#include <cmath>
+
 #include "convert/composed.h"
 #include "convert/families.h"
 
@@ -28,8 +30,11 @@ Converter multiply(const std::string& second) {
 // beta * self + alpha * (first @ second)
 Converter multiply_add(const std::string& first, const std::string& second) {
   return [=](Op& op) {
-    const Tensor result = product(op.tensor(first), op.tensor(second)) * op.real("alpha");
-    const Tensor addend = op.operand("self", op.dtype());
+    // The product alone may overflow float16 where its multiple does not.
+    const bool shrinks = op.dtype() == DType::Float16 && std::abs(op.real("alpha")) < 1;
+    const DType dtype = shrinks ? DType::Float32 : op.dtype();
+    const Tensor result = product(op.operand(first, dtype), op.operand(second, dtype)) * op.real("alpha");
+    const Tensor addend = op.operand("self", dtype);
     // A beta of 0 drops the addend, NaN and all.
     return op.real("beta") == 0 ? result : result + addend * op.real("beta");
   };

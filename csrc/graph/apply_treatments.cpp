@@ -7,6 +7,9 @@
 namespace trtcore::graph {
 namespace {
 
+// The argument that marks a node for `widen_sum`.
+constexpr std::string_view kWideSum = "wide_sum";
+
 Argument ref(int id) { return {ValueRef{id}}; }
 
 class Rewriter {
@@ -19,9 +22,10 @@ class Rewriter {
     const DType dtype = constants_fit(node) ? treatment.narrow : DType::Float32;
     const DType own = node.outputs.empty() ? DType::Other : graph_.values[node.outputs.front()].dtype;
     const DType result = own == DType::Float32 ? dtype : own;
+    const bool wide_sum = std::erase_if(node.arguments, [](const auto& each) { return each.first == kWideSum; }) > 0;
     // TensorRT rounds a sum of float8 products to the result's type before it applies the scales, and float16
     // overflows.
-    const bool widens = !treatment.activation.empty() && result == DType::Float16;
+    const bool widens = (wide_sum || !treatment.activation.empty()) && result == DType::Float16;
     bool narrows_mask = false;
     for (auto& [name, argument] : node.arguments) {
       auto* value = std::get_if<ValueRef>(&argument.value);
@@ -136,6 +140,8 @@ class Rewriter {
 };
 
 }  // namespace
+
+void widen_sum(Node& convolution) { convolution.arguments.emplace_back(kWideSum, Argument{true}); }
 
 void apply_treatments(Graph& graph) {
   Rewriter rewriter(graph);

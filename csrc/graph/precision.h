@@ -29,6 +29,9 @@ struct PrecisionRequest {
 // Sets each node's treatment. Gives the nodes that stay in float32 for the range of their values, with the reason.
 std::map<int, std::string> choose_treatments(Graph& graph, const PrecisionRequest& request);
 
+// Makes a convolution that computes in float16 take its operands as float32. TensorRT would sum them in float16.
+void widen_sum(Node& convolution);
+
 // Adds the casts and the nodes below. Inputs and outputs keep their dtypes.
 void apply_treatments(Graph& graph);
 

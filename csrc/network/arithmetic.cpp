@@ -67,6 +67,11 @@ Tensor pointwise(const std::string& kind, const std::vector<Tensor>& operands, c
   return reshape(builder.add(kind, *stacks, attributes, {result.dtype, shape}), result.shape);
 }
 
+// A cast that is neither folded nor moved.
+Tensor cast_layer(const Tensor& x, DType dtype) {
+  return x.dtype == dtype ? x : x.builder->add("cast", {x}, {}, {dtype, x.shape});
+}
+
 }  // namespace
 
 Tensor cast(const Tensor& x, DType dtype) {
@@ -183,8 +188,16 @@ Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
   if (const auto safe = workaround::product_of_squares(a, b, transpose_b)) return *safe;
   if (const auto safe = workaround::product_of_plain_matrices(a, b, transpose_b)) return *safe;
   const int rank = static_cast<int>(shape.size());
-  return a.builder->add("matmul", {with_rank(a, rank), with_rank(b, rank)}, {{"transpose_b", transpose_b}},
-                        {a.dtype, shape});
+  // TensorRT sums float16 products in float16. If casts touch the product on every side, it drops them and sums in
+  // float32. With any layer between, or with a constant that is cast here, the operands really become float32.
+  const DType summed = a.dtype == DType::Float16 ? DType::Float32 : a.dtype;
+  const bool open_stack = summed != a.dtype && !known({shape.begin(), shape.end() - 2});
+  const auto operand = [&](const Tensor& x) {
+    return cast_layer(with_rank(open_stack ? with_stated_sizes(x) : x, rank), summed);
+  };
+  const Tensor product =
+      a.builder->add("matmul", {operand(a), operand(b)}, {{"transpose_b", transpose_b}}, {summed, shape});
+  return cast_layer(product, a.dtype);
 }
 
 Tensor iota(Builder& builder, const Size& length) {

@@ -25,6 +25,11 @@ Tensor reshape(const Tensor& x, const Shape& shape) {
   return builder.add("reshape", {x}, {{"shape", values(shape)}}, {x.dtype, shape});
 }
 
+Tensor with_stated_sizes(const Tensor& x) {
+  if (!x.present() || known(x.shape)) return x;
+  return x.builder->add("reshape", {x, x.builder->sizes(x.shape)}, {}, {x.dtype, x.shape});
+}
+
 Tensor permute(const Tensor& x, const Axes& order) {
   require(std::ranges::is_permutation(order, axis_range(0, x.rank())), "the axes are not a permutation");
   if (std::ranges::is_sorted(order)) return x;

@@ -136,7 +136,9 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
             "a mask of shape ", mask.shape, " does not fit the attention");
   }
   const Tensor bias = workaround::additive_mask(mask, query.dtype).value_or(mask);
-  return query.builder->add("attention", {query, key, value, bias}, {{"causal", causal}}, {query.dtype, query.shape});
+  std::vector<Tensor> operands{query, key, value, bias};
+  if (query.dtype == DType::Float16) std::ranges::transform(operands, operands.begin(), with_stated_sizes);
+  return query.builder->add("attention", operands, {{"causal", causal}}, {query.dtype, query.shape});
 }
 
 Tensor rotary_embedding(const Tensor& x, const Tensor& cos, const Tensor& sin) {

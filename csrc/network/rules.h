@@ -35,6 +35,10 @@ inline void require_axis(const Tensor& x, int axis) {
   require(axis >= 0 && axis < x.rank(), "a tensor of shape ", x.shape, " has no axis ", axis);
 }
 
+// The same tensor, reshaped to its own shape. TensorRT then knows which changing sizes of two tensors are equal, and
+// does not put a broadcast between them that would keep it from fusing.
+Tensor with_stated_sizes(const Tensor& x);
+
 inline Ints to_ints(const Axes& axes) { return {axes.begin(), axes.end()}; }
 
 }  // namespace trtcore::net

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from trtcore._build.half_attention import HalfAttention
 from trtcore._network import ABSENT, Layer, Network
 from trtcore._tensorrt import TensorRT
 
@@ -59,8 +60,12 @@ class Replay:
     def add(self, layer: Layer, name: str) -> None:
         self._dtype = self._tensorrt.dtype(layer.dtype)
         method: Callable[..., Any] = getattr(self, layer.kind)
+        first = self._net.num_layers
         added = method(*(self.tensors[tensor] for tensor in layer.inputs), **layer.attributes)
         added.name = added.metadata = name
+        # A fused kernel may keep the label of any of the layers that stand for this one.
+        for index in range(first, self._net.num_layers):
+            self._net.get_layer(index).metadata = name
         for index, tensor in enumerate(layer.outputs):
             self.tensors[tensor] = added.get_output(index)
 
@@ -171,12 +176,19 @@ class Replay:
     ) -> Any:
         # TensorRT fuses best with constants given as weights; anything else goes in as an input.
         constant = kernel in self._constants and (bias is None or bias in self._constants)
-        weights = [self._constants[each] if constant and each else self._api.Weights(x.dtype) for each in (kernel, bias)]
+        weights = [
+            self._constants[each] if constant and each else self._api.Weights(x.dtype) for each in (kernel, bias)
+        ]
         layer = add(x, channels, size, *weights)
         if not constant:
             _feed(layer, 1, kernel, bias)
         return _set(
-            layer, num_groups=groups, stride_nd=stride, pre_padding=pad_before, post_padding=pad_after, dilation_nd=dilation
+            layer,
+            num_groups=groups,
+            stride_nd=stride,
+            pre_padding=pad_before,
+            post_padding=pad_after,
+            dilation_nd=dilation,
         )
 
     def convolution(self, *inputs: Any, **attributes: Any) -> Any:
@@ -220,6 +232,8 @@ class Replay:
     grid_sample_3d = grid_sample
 
     def attention(self, query: Any, key: Any, value: Any, mask: Any, *, causal: bool) -> Any:
+        if query.dtype == self._api.float16 and query.shape[1] == key.shape[1]:
+            return HalfAttention(self._api, self._net).add(query, key, value, mask, causal)
         layer = _set(self._tensorrt.add_attention(self._net, query, key, value, causal), decomposable=True)
         return layer if mask is None else _set(layer, mask=mask)
 

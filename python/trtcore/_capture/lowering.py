@@ -15,6 +15,7 @@ from trtcore._capture.selection import Selection
 from trtcore._capture.simplify import simplify
 from trtcore._dtypes import dtype_name, raw_bytes
 from trtcore._options import Options
+from trtcore._precision.sums import is_convolution, reason_to_widen
 from trtcore._precision.treatments import choose_treatments, peak_of, treated_dtype
 from trtcore._report import Fallback, Pin, Place, describe_place
 from trtcore._sizes import Size
@@ -59,7 +60,21 @@ class Lowered:
         ]
 
     def choose_treatments(self, options: Options, kept: Callable[[Node], str | None]) -> list[Pin]:
-        """Decides on lower precision. `kept` gives the reason to leave a node alone, if there is one."""
+        """Decides on lower precision and wide sums. `kept` gives the reason to leave a node alone, if there is one."""
+        reasons = self._lower_precision(options, kept) if options.lowers else {}
+        for index, node in enumerate(self.nodes):
+            if not is_convolution(node) or not self._dtype(index).startswith("float16"):
+                continue
+            if reason := kept(node) or reason_to_widen(self.variant.capture.peaks, node):
+                _C.widen_sum(self.core, index)
+                reasons[index] = reason
+        return [
+            Pin(reason=why, **place_of(self.nodes[at])._asdict())
+            for at, why in sorted(reasons.items())
+            if not self._refusals[at] and not cast_of(self.nodes[at])
+        ]
+
+    def _lower_precision(self, options: Options, kept: Callable[[Node], str | None]) -> dict[int, str]:
         peaks, casts = dict[int, float](), dict[int, Any]()
         for node, ids in self.values.items():
             seen = [peak_of(self.constants[ids])] if isinstance(ids, int) and ids in self.constants else None
@@ -67,21 +82,14 @@ class Lowered:
             peaks.update(zip(listed, seen or self.variant.capture.peaks.get(node.name, []), strict=False))
             casts.update(dict.fromkeys(listed, cast) if (cast := _explicit_cast(node, seen is not None)) else {})
         reasons = {index: reason for index, node in enumerate(self.nodes) if (reason := kept(node))}
-        reasons = choose_treatments(self.core, options, peaks, casts, reasons)
-        return [
-            Pin(reason=why, **place_of(self.nodes[at])._asdict())
-            for at, why in reasons.items()
-            if not self._refusals[at] and not cast_of(self.nodes[at])
-        ]
+        return choose_treatments(self.core, options, peaks, casts, reasons)
 
     def places(self, segment: Any) -> list[tuple[Place, str]]:
         """Of each of the segment's nodes, with the dtype that it computes in."""
-        results = [tree_leaves(self.values[self.nodes[index]])[0] for index in segment.nodes]
-        return [
-            (place_of(self.nodes[index]), treated_dtype(self.core, index, self.core.dtype(result)))
-            for index, result in zip(segment.nodes, results, strict=True)
-            if not cast_of(self.nodes[index])
-        ]
+        return [(place_of(self.nodes[at]), self._dtype(at)) for at in segment.nodes if not cast_of(self.nodes[at])]
+
+    def _dtype(self, index: int) -> str:
+        return treated_dtype(self.core, index, self.core.dtype(tree_leaves(self.values[self.nodes[index]])[0]))
 
     def _lower(self, graph: torch.fx.Graph, constants: dict[Node, Any]) -> None:
         needed = _needed(graph, constants)

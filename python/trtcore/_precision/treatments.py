@@ -11,6 +11,14 @@ from trtcore._options import QUANTIZED_TYPES, Options
 
 BY_HAND = "keep_fp32 names it"
 BY_SEARCH = "verify fails unless it keeps its precision"
+_LARGEST_HALF = torch.finfo(torch.float16).max
+# A float16 convolution whose terms' magnitudes add up to this much on the examples is summed in float32.
+LARGEST_HALF_SUM = _LARGEST_HALF / 16
+
+
+def overflowing_sum(peak: float) -> str:
+    """The reason for such a convolution's pin."""
+    return f"the magnitudes of its terms add up to {peak:.3g}, and a sum in float16 ends at {_LARGEST_HALF:.0f}"
 
 
 def peak_of(tensor: Any) -> float:

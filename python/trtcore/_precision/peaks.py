@@ -1,0 +1,95 @@
+"""Runs captured graphs in PyTorch, to learn how large their values get."""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from trtcore._capture.export import Capture
+from trtcore._capture.running import Graph
+from trtcore._options import Options
+from trtcore._precision.sums import folded_norm, is_convolution, largest_sum, sum_key
+from trtcore._precision.treatments import peak_of
+from trtcore._runtime.program import preserving_random_state
+
+aten = torch.ops.aten
+
+_PRODUCTS = (aten.convolution.default, aten.linear.default, aten.matmul.default, aten.addmm.default, aten.bmm.default)
+
+
+def needs_calibration(captures: Iterable[Capture], options: Options) -> bool:
+    return options.lowers or any(_half_convolutions(each, options) for each in captures)
+
+
+def calibrate(calls: Iterable[tuple[Graph, Sequence[torch.Tensor]]], options: Options) -> None:
+    """Raises the `peaks` of each graph's capture to what these calls reach."""
+    for graph, tensors in calls:
+        if needs_calibration([graph.capture], options):
+            with preserving_random_state(graph.device), _QuickHalves(), contextlib.suppress(_SeenEnough):
+                graph.run(tensors, _Watcher(graph.capture, options))
+
+
+def _half_convolutions(capture: Capture, options: Options) -> list[Node]:
+    """The convolutions that may compute in float16."""
+    dtypes = (torch.float16, torch.float32) if options.precision == torch.float16 else (torch.float16,)
+    return [node for node in capture.module.graph.nodes if is_convolution(node) and node.meta["val"].dtype in dtypes]
+
+
+class _QuickHalves(TorchFunctionMode):
+    """A mode that multiplies float16 as float32 on the CPU, where PyTorch's own kernels can be 20 times slower."""
+
+    def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS and args[0].dtype == torch.float16 and args[0].is_cpu:
+            return func(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **(kwargs or {})).half()
+        return func(*args, **(kwargs or {}))
+
+
+class _SeenEnough(Exception):
+    """The rest of the graph has nothing to measure."""
+
+
+class _Watcher:
+    """The observer of one run, which holds a value only until the sums that need it are measured."""
+
+    def __init__(self, capture: Capture, options: Options) -> None:
+        self._capture = capture
+        self._sees_all = options.lowers
+        # By the node after which it can be measured, each convolution with its norm.
+        self._waiting: dict[Node, tuple[Node, Node | None]] = {}
+        self._readers = collections.Counter[Node]()
+        self._values: dict[Node, Any] = {}
+        for convolution in _half_convolutions(capture, options):
+            norm = folded_norm(convolution)
+            self._waiting[norm or convolution] = convolution, norm
+            self._readers.update(_operands(convolution, norm))
+
+    def __call__(self, node: Node, result: Any) -> Any:
+        if self._sees_all and node not in self._capture.held:
+            self._note(node.name, [peak_of(x) for x in (result if isinstance(result, tuple | list) else [result])])
+        if node in self._readers:
+            self._values[node] = result
+        if node in self._waiting:
+            self._measure(*self._waiting.pop(node))
+        if not self._waiting and not self._sees_all:
+            raise _SeenEnough
+        return result
+
+    def _measure(self, convolution: Node, norm: Node | None) -> None:
+        self._note(sum_key(convolution), [largest_sum(convolution, norm, self._values)])
+        for operand in _operands(convolution, norm):
+            self._readers[operand] -= 1
+            if not self._readers[operand]:
+                del self._values[operand]
+
+    def _note(self, name: str, seen: list[float]) -> None:
+        peaks = self._capture.peaks
+        peaks[name] = list(map(max, seen, peaks.get(name, seen)))
+
+
+def _operands(convolution: Node, norm: Node | None) -> set[Node]:
+    return {*convolution.all_input_nodes, *(norm.all_input_nodes if norm else ())}
