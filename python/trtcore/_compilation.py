@@ -8,7 +8,7 @@ from trtcore._build.maker import Maker, warn_of_reference_executor
 from trtcore._capture.coverage import cover
 from trtcore._capture.export import Capture, capture
 from trtcore._capture.model import Subject
-from trtcore._capture.selection import Selection
+from trtcore._capture.selection import Selection, Tally
 from trtcore._capture.space import Point, ShapeSpace
 from trtcore._diagnosis.bisection import Diagnosis, explained
 from trtcore._diagnosis.captured import diagnose
@@ -24,7 +24,9 @@ from trtcore._tuning import Tuner
 
 
 class Compilation:
-    def __init__(self, subject: Subject, options: Options, step: Step) -> None:
+    def __init__(self, subject: Subject, options: Options, step: Step, tally: Tally | None = None) -> None:
+        """`tally` is that of the whole model, if this is one part of it."""
+        self._tally = tally
         self._subject = subject
         self._options = options
         self._step = step
@@ -91,6 +93,10 @@ class Compilation:
 
     def _recipe(self) -> Recipe:
         coverage = cover(self._subject.space, self._capture)
+        tally = self._tally or Tally(self._options)
+        tally.count([self._in_torch, self._in_fp32], [each.capture.module.graph for each in coverage.variants])
+        if self._tally is None:
+            tally.warn()
         subject = dataclasses.replace(self._subject, space=coverage.space)
         return Recipe(
             options=dataclasses.replace(self._options, calibration=None),

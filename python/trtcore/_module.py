@@ -15,6 +15,7 @@ from trtcore import _tracing
 from trtcore._call import CallForm
 from trtcore._errors import InputError, UnsupportedError, restored, restoring, warn
 from trtcore._files.graphs import Tensors, decode_graph, encode_graph
+from trtcore._files.pretrained import NotPretrained
 from trtcore._options import Placement
 from trtcore._report import LayerTime, Report
 from trtcore._runtime import shutdown
@@ -71,7 +72,7 @@ class _Forward:
         return types.MethodType(module._signed_forward, module)
 
 
-class CompiledModule(torch.nn.Module):
+class CompiledModule(NotPretrained, torch.nn.Module):
     """Runs a compiled model. It is called like the original, and `report` says what was compiled.
 
     Its device and dtypes are fixed, so `.to()`, `.cuda()` and `.half()` leave it as it is.

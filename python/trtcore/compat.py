@@ -8,7 +8,6 @@ import torch as _torch
 
 import trtcore as _trtcore
 from trtcore._capture.model import load_model as _load_model
-from trtcore._capture.program_inputs import with_ranges as _with_ranges
 from trtcore._errors import warn as _warn
 from trtcore._files.kinds import Kind as _Kind
 from trtcore._files.kinds import kind_of as _kind_of
@@ -72,12 +71,8 @@ def compile(
     debug, options = settings.pop("debug", False), _options(settings)
     if ir == "torch_compile":
         return _torch.compile(module, backend="trtcore", options=options)
-    inputs = arg_inputs if inputs is None else inputs
-    if isinstance(module, _torch.export.ExportedProgram) and (inputs is not None or kwarg_inputs is not None):
-        args = () if inputs is None else inputs if type(inputs) in (tuple, list) else (inputs,)
-        inputs, kwarg_inputs = _with_ranges(module, args, kwarg_inputs or {})
     with _verbose(debug):
-        fast = _trtcore.compile(module, inputs, kwarg_inputs, **options)
+        fast = _trtcore.compile(module, arg_inputs if inputs is None else inputs, kwarg_inputs, **options)
         _log.debug("%s", fast.report)
     return fast
 

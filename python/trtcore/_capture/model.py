@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from trtcore._call import CallForm
+from trtcore._capture.program_inputs import own_inputs, with_ranges
 from trtcore._capture.space import ShapeSpace
 from trtcore._errors import InputError, is_library_file, warn
 from trtcore._files.kinds import COMPILED_KINDS, Kind, kind_of
-from trtcore._input import Input
 from trtcore._progress import silenced
 from trtcore._structure import Structure, describe, match
 from trtcore._torchscript.mirror import mirrored
@@ -128,8 +127,8 @@ class Subject:
         if isinstance(model, str | os.PathLike):
             model = load_model(os.fspath(model))
         if isinstance(model, torch.export.ExportedProgram):
-            if inputs is None and kwargs is None:
-                inputs, kwargs = _own_inputs(model)
+            is_bare = inputs is None and kwargs is None
+            inputs, kwargs = own_inputs(model) if is_bare else with_ranges(model, _positional(inputs), kwargs or {})
             model = model.module()
         model = mirrored(model)
         if isinstance(model, torch.jit.ScriptModule):
@@ -141,9 +140,8 @@ class Subject:
         if inputs is None and kwargs is None:
             raise InputError("compile needs example inputs: trtcore.compile(model, (x,)), or kwargs={...}")
 
-        args = () if inputs is None else inputs if type(inputs) in (tuple, list) else (inputs,)
         function = model.forward if isinstance(model, torch.nn.Module) else model
-        form, leaves = CallForm.of(function, args, kwargs or {})
+        form, leaves = CallForm.of(function, _positional(inputs), kwargs or {})
         flat, space = FlatModel(model, form), ShapeSpace.of(leaves)
         examples = (spec.example for spec in space.specs if spec.example is not None)
         first = next(itertools.chain(flat.parameters(), flat.buffers(), examples), None)
@@ -157,6 +155,10 @@ class Subject:
         tensors = itertools.chain(self.flat.parameters(), self.flat.buffers(), self.space.specs)
         dtype = next((each.dtype for each in tensors if each.dtype.is_floating_point), torch.float32)  # type: ignore[attr-defined]
         return {"dtype": dtype} | ({"config": model.config} if hasattr(model, "config") else {})
+
+
+def _positional(inputs: Any) -> Any:
+    return () if inputs is None else inputs if type(inputs) in (tuple, list) else (inputs,)
 
 
 def load_model(path: str) -> Any:
@@ -175,39 +177,3 @@ def load_model(path: str) -> Any:
     except Exception as error:
         kind = "TorchScript" if is_script else "an exported program"
         raise InputError(f"'{path}' does not load as {kind}: {str(error).strip().splitlines()[0]}") from error
-
-
-def _own_inputs(program: torch.export.ExportedProgram) -> tuple[Any, Any]:
-    """The program's example inputs, with its dynamic sizes as ranges."""
-    if program.example_inputs is None:
-        raise InputError("this ExportedProgram holds no example inputs; pass inputs")
-    leaves, tree = tree_flatten(program.example_inputs)
-    nodes = program.graph.find_nodes(op="placeholder")
-    specs = program.graph_signature.input_specs
-    given = [node for node, spec in zip(nodes, specs, strict=True) if spec.kind.name == "USER_INPUT"]
-    for index, (leaf, node) in enumerate(zip(leaves, given, strict=True)):
-        if not isinstance(leaf, torch.Tensor):
-            continue
-        sizes = [size.node.expr if isinstance(size, torch.SymInt) else size for size in node.meta["val"].shape]
-        ranges = [_range(program, node.name, size) for size in sizes]
-        leaves[index] = Input(
-            min_shape=[low for low, _ in ranges],
-            max_shape=[high for _, high in ranges],
-            example=leaf,
-            names=[None if isinstance(size, int) else str(size) for size in sizes],
-        )
-    return tree_unflatten(leaves, tree)
-
-
-def _range(program: torch.export.ExportedProgram, name: str, size: Any) -> tuple[int, int]:
-    if isinstance(size, int) or size.is_number:
-        return int(size), int(size)
-    ranges = {symbol: program.range_constraints[symbol] for symbol in size.free_symbols}
-    if not all(each.upper.is_Integer for each in ranges.values()):
-        raise InputError(
-            f"a size of input '{name}' has no upper bound, and TensorRT needs one. Export with Dim(..., max=...), "
-            "or pass trtcore.Input(min_shape=..., opt_shape=..., max_shape=...) as inputs."
-        )
-    # Export records a lower bound of 1 as 2, and its own module accepts 1 for it.
-    low = size.subs({symbol: 1 if each.lower <= 2 else each.lower for symbol, each in ranges.items()})
-    return int(low), int(size.subs({symbol: each.upper for symbol, each in ranges.items()}))

@@ -11,7 +11,6 @@ import torch
 
 from trtcore._call import CallForm
 from trtcore._capture.model import load_model
-from trtcore._capture.program_inputs import with_ranges
 from trtcore._cli import arrays
 from trtcore._cli.flags import Shapes
 from trtcore._errors import InputError
@@ -111,7 +110,7 @@ def _of_program(program: torch.export.ExportedProgram, given: argparse.Namespace
         return program, *form.unflatten(specs.get(name, example) for name, example in leaves)
     # Values alone leave the program its ranges.
     examples = (specs[name].example if name in specs else example for name, example in leaves)
-    return program, *with_ranges(program, *form.unflatten(examples))
+    return program, *form.unflatten(examples)
 
 
 def _of_script(script: Any, given: argparse.Namespace) -> Arguments:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from trtcore._capture.model import Subject
+from trtcore._capture.selection import Tally
 from trtcore._compilation import Compilation
 from trtcore._errors import AccuracyError, BuildError, InputError, UnsupportedError, is_library_file, restoring, warn
 from trtcore._input import Input
@@ -55,6 +56,7 @@ class Job:
     parts: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.tally = Tally(self.options)
         self.report.precision = self.options.precision_name
         self.report.quantize = self.options.quantize
         if self.options.calibration:
@@ -234,7 +236,9 @@ class Adaptive:
         self.compiles += 1
         job = self._job
         subject = Subject.of(self._function, *sample.call(specs))
-        compilation = Compilation(subject, self._options, lambda text: job.step(f"{self._path or 'model'}: {text}"))
+        compilation = Compilation(
+            subject, self._options, lambda text: job.step(f"{self._path or 'model'}: {text}"), job.tally
+        )
         try:
             with warnings.catch_warnings():
                 # These ranges are guesses, and a size that does not work runs in PyTorch.

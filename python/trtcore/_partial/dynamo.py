@@ -10,6 +10,7 @@ import torch
 
 from trtcore import _tensorrt
 from trtcore._build.maker import warn_of_reference_executor
+from trtcore._capture.selection import Tally
 from trtcore._errors import UnsupportedError, warn
 from trtcore._options import Options, place
 from trtcore._partial.adaptive import MISSED, MOST_COMPILES, Adaptive, Axis, Job, Sample, trial_run
@@ -32,7 +33,10 @@ def backend(
     devices = [each.device for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda]
     placement = place(settings.device, settings.executor, next(iter(devices), None))
     warn_of_reference_executor(settings, placement)
-    return Graph(Job(settings, placement, Report(placement.executor, _tensorrt.find().name)), module, inputs)
+    job = Job(settings, placement, Report(placement.executor, _tensorrt.find().name))
+    job.tally = Tally.shared(options, settings)
+    # Unless it ends at a break, no later graph will match the names that are left.
+    return Graph(job, module, inputs, is_last=not module.compile_subgraph_reason.graph_break)  # type: ignore[union-attr]
 
 
 class _Weights:
@@ -67,8 +71,9 @@ class _NoGradient(torch.autograd.Function):
 class Graph:
     """One of Dynamo's graphs, compiled when it is first called. Its inputs are tensors, weights too, and sizes."""
 
-    def __init__(self, job: Job, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
+    def __init__(self, job: Job, module: torch.fx.GraphModule, inputs: Sequence[Any], is_last: bool = False) -> None:
         self._job = job
+        self._is_last = is_last
         self._module = module
         self._lock = threading.Lock()
         self._engines: Adaptive | None = None
@@ -139,6 +144,8 @@ class Graph:
             if any(each.device != self._job.placement.device for each in sample.tensors):
                 raise UnsupportedError(f"it takes a tensor that is not on {self._job.placement.device}")
             self._engines.extend([sample], _SMALLEST_SIZE)
+            if self._is_last:
+                self._job.tally.warn()
             return self._engines.run(args, {})
         except UnsupportedError as error:
             if not self._job.options.fallback:

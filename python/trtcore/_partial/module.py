@@ -106,6 +106,7 @@ def compile_in_parts(
         run = ModuleTree(job, model, model if function is None else getattr(model, function.__name__))
         run.prepare(calls)
     job.step = log.info
+    job.tally.warn(but=[] if model is None else [path for path, _ in model.named_modules(remove_duplicate=False)])
 
     if not job.report.engines and not explaining:
         warn(f"no part of the model was compiled, so it all runs in PyTorch: {job.report.fallbacks[0]}")
