@@ -1,16 +1,20 @@
 """Sizes as the C++ core writes them: an int, or text such as "add(mul(2,s0),1)"."""
 
-import ast
 import functools
+import itertools
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from trtcore import _C
+
 Size = int | str
 
+_LONGEST_SWEEP = 1 << 23
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "mul": operator.mul,
@@ -23,7 +27,39 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 def evaluate(size: Size, symbols: Mapping[str, Any]) -> Any:
     """Works the size out from symbols that are ints, arrays of them, SymInts or FX proxies."""
-    return size if isinstance(size, int) else _parsed(size)(symbols)
+    if isinstance(size, int):
+        return size
+    stack: list[Any] = []
+    for step in _steps(size):
+        if callable(step):
+            stack[-2:] = [step(*stack[-2:])]
+        else:
+            stack.append(symbols[step] if isinstance(step, str) else step)
+    return stack[0]
+
+
+def substituted(size: Size, sizes: Mapping[str, Size]) -> Size:
+    """The size with other sizes in the place of some symbols, in its canonical form."""
+    return _C.canonical_size(re.sub(r"\w+", lambda word: str(sizes.get(word[0], word[0])), str(size)))
+
+
+def extremes(size: Size, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, int]:
+    """The least and the greatest value of a size. They may lie further out if it does not grow with its symbols."""
+    low, high = _C.size_bounds(size, ranges)
+    names = _C.size_symbols(size)
+    corners = [{name: ranges[name][end] for name in names} for end in (0, 1)]
+    with np.errstate(divide="ignore"):
+        ends = [int(np.min(evaluate(size, {name: np.array([x]) for name, x in each.items()}))) for each in corners]
+        if ends == [low, high]:
+            return low, high
+        # Bounds are too wide where a symbol occurs twice, as in `n - n // 2`.
+        for corner, name in itertools.product(corners, names):
+            first, last = ranges[name]
+            values = evaluate(size, corner | {name: np.arange(first, min(last, first + _LONGEST_SWEEP) + 1)})
+            if last - first > _LONGEST_SWEEP or (np.diff(values) < 0).any():
+                is_whole = len(names) == 1 and last - first <= _LONGEST_SWEEP
+                return (int(values.min()), int(values.max())) if is_whole else (low, high)
+    return ends[0], ends[1]
 
 
 def is_less(a: Size, b: Size) -> Size:
@@ -35,6 +71,10 @@ def negation(condition: Size) -> Size:
     return f"add(1,mul(-1,{condition}))"
 
 
+def is_at_most(a: Size, b: Size) -> Size:
+    return negation(is_less(b, a))
+
+
 def is_equal(a: Size, b: Size) -> Size:
     return negation(f"add({is_less(a, b)},{is_less(b, a)})")
 
@@ -44,16 +84,13 @@ def _has_array(*values: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed(text: str) -> Callable[[Mapping[str, Any]], Any]:
-    return _function(ast.parse(text, mode="eval").body)
-
-
-def _function(tree: ast.expr) -> Callable[[Mapping[str, Any]], Any]:
-    match tree:
-        case ast.Name(id=symbol):
-            return operator.itemgetter(symbol)
-        case ast.Call(func=ast.Name(id=name), args=[first, second]):
-            combine, left, right = _FUNCTIONS[name], _function(first), _function(second)
-            return lambda symbols: combine(left(symbols), right(symbols))
-    number = int(ast.literal_eval(tree))
-    return lambda symbols: number
+def _steps(text: str) -> list[Any]:
+    """The size in postfix order. A sum over many inputs nests too deeply for recursion."""
+    steps: list[Any] = []
+    waiting = []
+    for token in re.findall(r"[-\w]+\(?|\)", text):
+        if token.endswith("("):
+            waiting.append(_FUNCTIONS[token[:-1]])
+        else:
+            steps.append(waiting.pop() if token == ")" else token if token.isidentifier() else int(token))
+    return steps

@@ -1,77 +1,88 @@
 """Conditions on sizes that a graph needs, and for which tracing records no guard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from trtcore import _C
+from trtcore._capture.counts import Counts, Span, kind_of
 from trtcore._capture.expressions import Translator
-from trtcore._capture.nodes import named_arguments, op_name
-from trtcore._sizes import Size, is_equal, is_less, negation
+from trtcore._capture.nodes import named_arguments
+from trtcore._sizes import Size, is_at_most, is_equal, is_less, negation
 
-_KEEP_ELEMENTS = {"view", "reshape", "unsqueeze", "expand", "clone", "alias", "_to_copy"}
+_ALONG_AN_AXIS = {"gather", "index_add", "index_copy", "index_reduce", "index_select"}
+_ALONG_AN_AXIS |= {"scatter", "scatter_add", "scatter_reduce", "index_fill"}
+# These have no result for no elements.
+_CHOOSING = {"amax", "amin", "aminmax", "argmax", "argmin", "max", "min", "mode"}
+
+
+def missed_guards(
+    graph: torch.fx.Graph, translator: Translator, constants: Mapping[Node, torch.Tensor]
+) -> Iterator[tuple[Size, str]]:
+    """Each guard, which must not be 0, with what the model does where it is."""
+    counts = Counts(graph, translator, constants)
+    for node in graph.nodes:
+        kind = kind_of(node)
+        if kind in ("squeeze", "squeeze_"):
+            yield from (
+                (negation(is_equal(size, 1)), "squeezes an open axis")
+                for size in _sizes(node, translator)
+                if isinstance(size, str)
+            )
+        elif kind in _CHOOSING and "other" not in named_arguments(node):
+            yield from ((is_less(0, size), f"takes the {kind} of no elements") for size in _sizes(node, translator))
+        for index, length, wraps in _lookups(node, kind):
+            if (span := counts.get(index)) is not None and (size := translator.size(length)) is not None:
+                yield _within(span, size, wraps, translator, length), "indexes past the end of a tensor"
+
+
+def _sizes(node: Node, translator: Translator) -> Iterator[Size]:
+    """The sizes of the axes that the operator works along."""
+    arguments = named_arguments(node)
+    if not torch.is_tensor(tensor := getattr(arguments.get("self"), "meta", {}).get("val")) or not tensor.dim():
+        return
+    axes = arguments.get("dim")
+    for axis in [axes] if isinstance(axes, int) else axes or range(tensor.dim()):
+        if isinstance(axis, int) and (size := translator.size(tensor.shape[axis])) is not None:
+            yield size
+
+
+def _lookups(node: Node, kind: str) -> Iterator[tuple[Any, Any, bool]]:
+    """Each index of the operator, the length of what it indexes, and whether it may count from the end."""
+    arguments = named_arguments(node) if kind else {}
+    if kind in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
+        yield arguments["indices"], arguments["weight"].meta["val"].shape[0], False
+    elif kind == "take":
+        yield arguments["index"], arguments["self"].meta["val"].numel(), True
+    elif kind in _ALONG_AN_AXIS and (shape := arguments["self"].meta["val"].shape):
+        yield arguments["index"], shape[arguments["dim"]], kind == "index_fill"
+    elif kind in ("index", "index_put"):
+        lengths = iter(arguments["self"].meta["val"].shape)
+        for index in arguments["indices"]:
+            if index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8):
+                for _ in range(index.meta["val"].dim()):
+                    next(lengths)
+            else:
+                yield index, next(lengths), True
+
+
+def _within(span: Span, length: Size, wraps: bool, translator: Translator, traced: Any) -> Size:
+    # This is how an attention mask meets the batch of its ids. Two axes with one range are taken to be one axis.
+    if span.length is not None and wraps and span.low == 0 and span.step == 1:
+        count, ranges = translator.size(span.length), translator.ranges
+        if (
+            count in ranges
+            and ranges[str(count)] == ranges.get(str(length))
+            and span.length.node.hint == traced.node.hint
+        ):
+            return is_equal(str(count), length)
+    fits = f"min({is_at_most(f'mul(-1,{length})' if wraps else 0, span.low)},{is_less(span.high, length)})"
+    return f"max({fits},{is_less(span.count, 1)})"
 
 
 def unrecorded_guards(graph: torch.fx.Graph, translator: Translator) -> Iterator[Size]:
-    """Each must not be 0. A plain 0 means that the traced sizes themselves do not work."""
-    for node in graph.nodes:
-        if _kind(node) in ("squeeze", "squeeze_"):
-            yield from _squeeze_guards(node, translator)
-        elif _kind(node) == "index":
-            yield from _index_guards(node, translator)
-
-
-def _kind(node: Any) -> str:
-    namespace, _, name = op_name(getattr(node, "target", "")).partition(".")
-    return name.partition(".")[0] if namespace == "aten" else ""
-
-
-def _squeeze_guards(node: Node, translator: Translator) -> Iterator[Size]:
-    """Tracing takes a dynamic axis not to be 1."""
-    arguments = named_arguments(node)
-    shape = arguments["self"].meta["val"].shape
-    axes = arguments.get("dim", range(len(shape)))
-    for axis in ([axes] if isinstance(axes, int) else axes) if shape else ():
-        if isinstance(size := translator.size(shape[axis]), str):
-            yield negation(is_equal(size, 1))
-
-
-def _index_guards(node: Node, translator: Translator) -> Iterator[Size]:
-    """An engine reads zeros where PyTorch raises, so an axis that is indexed by a count must be long enough.
-
-    This is how an attention mask meets the batch of its ids. Two axes with one range are taken to be one axis.
-    """
-    arguments, ranges = named_arguments(node), translator.ranges
-    for length, index in zip(arguments["self"].meta["val"].shape, arguments["indices"], strict=False):
-        if index is not None and index.meta["val"].dtype == torch.bool:
-            return
-        count = _counted(index)
-        sizes = [None if count is None else translator.size(each) for each in (count, length)]
-        if None in sizes or sizes[0] == sizes[1]:
-            continue
-        if _hint(count) > _hint(length):
-            yield 0
-        needed, available = map(str, sizes)
-        alike = needed in ranges and ranges[needed] == ranges.get(available) and _hint(count) == _hint(length)
-        yield is_equal(needed, available) if alike else negation(is_less(available, needed))
-
-
-def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else int(size.node.hint)
-
-
-def _keeps_elements(node: Any) -> bool:
-    if _kind(node) == "slice":
-        return str(node.meta["val"].shape) == str(node.args[0].meta["val"].shape)  # comparing sizes would add guards
-    return _kind(node) in _KEEP_ELEMENTS or (_kind(node) == "add" and node.args[1] == 0)
-
-
-def _counted(index: Any) -> Any:
-    """n, if the index holds 0, 1, ..., n - 1 in some shape."""
-    while _keeps_elements(index):
-        index = index.args[0]
-    if _kind(index) != "arange":
-        return None
-    arguments = named_arguments(index)
-    return index.meta["val"].shape[0] if (arguments.get("start", 0), arguments.get("step", 1)) == (0, 1) else None
+    """The guards alone."""
+    for guard, _ in missed_guards(graph, translator, {}):
+        yield _C.canonical_size(guard)

@@ -1,25 +1,30 @@
 """Captures a model as many times as it takes to cover every shape of its range."""
 
 import collections
+import contextlib
 import dataclasses
+import heapq
 import itertools
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from trtcore import _C
 from trtcore._capture.export import Capture, CaptureError
+from trtcore._capture.guards import conditions, own_symbols
 from trtcore._capture.merging import merged
+from trtcore._capture.solver import Solver, Undecided, distance, groups, holds, opposite, symbols_in
 from trtcore._capture.space import Point, ShapeSpace
 from trtcore._errors import warn
-from trtcore._runtime.signature import ANYWHERE, Signature, Symbol, solve
-from trtcore._sizes import evaluate
+from trtcore._runtime.signature import Signature, Symbol
+from trtcore._sizes import Size, evaluate
 
 # Each may cost an engine, so further ones wait for a call that needs them.
 _MOST_RECAPTURES = 8
-_MOST_GROUPS = 1024
-_MOST_POINTS = 300_000
+_MOST_SPLITS = 256
+
+# The points that meet all of these conditions on the symbols of a space.
+_Region = list[Size]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +41,16 @@ class Coverage:
     variants: list[Variant]
     # Covered points worth verifying: where each capture was made, the smallest, the largest and an odd one.
     trials: list[Point]
-    # Whether sizes remain for which no capture was tried.
+    # Whether sizes may remain for which no capture was tried.
     unfinished: bool
+
+
+@dataclasses.dataclass
+class _Served:
+    """A capture and the regions that it serves, each with a point in it."""
+
+    capture: Capture
+    regions: list[tuple[_Region, Point]]
 
 
 def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture]) -> Coverage:
@@ -45,34 +58,32 @@ def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture])
     if not space.symbols:
         return Coverage(space, [Variant(first, Signature(first.bindings))], [{}], False)
     space = _with_ties(space, first)
-    grid = _Grid.around(space, first.point)
-    broken_by_first = grid.broken_conditions(first)
-    covered: np.ndarray = np.logical_not(broken_by_first.any(0))
-    remaining = ~covered
-    captures, points, failures = [first], list[Point](), list[str]()
-    while remaining.any() and len(points) + len(failures) < _MOST_RECAPTURES:
-        index = grid.nearest(first.point, remaining)
+    solver = Solver(space.symbols)
+    served = [_served(space, solver, first)]
+    rest = _Remainder(solver, *served[0].regions[0])
+    points, failures = list[Point](), list[str]()
+    while (point := rest.nearest()) is not None and len(points) + len(failures) < _MOST_RECAPTURES:
         try:
-            another = capture_at(space, grid.point(index))
+            another = _served(space, solver, capture_at(space, point))
         except CaptureError as error:
-            failures.append(f"{space.shapes(grid.point(index))} ({error})")
-            # Sizes that break the same conditions are taken to fail alike.
-            remaining &= ~broken_by_first[broken_by_first[:, index]].all(0)
+            failures.append(f"{space.shapes(point)} ({error})")
+            # If the trace does not tell, sizes that break the same conditions are taken to fail alike.
+            broken = [opposite(each) for each in served[0].regions[0][0] if not holds(each, point)]
+            rest.remove(solver.relevant(getattr(error, "region", None) or broken))
         else:
-            points.append(another.point)
-            covered |= ~grid.broken_conditions(another).any(0)
-            remaining &= ~covered
-            _add_or_merge(captures, another)
-        remaining[index] = False
+            points.append(point)
+            rest.remove(another.regions[0][0])
+            _add_or_merge(served, another)
     if failures:
         warn(f"the model does not work for every size in range, and will refuse shapes such as {failures[0]}")
-    variants = [grid.variant(each) for each in captures]
-    return Coverage(space, variants, grid.trials(points, covered), bool(remaining.any()))
+    variants = [_variant(space, solver, each) for each in served]
+    return Coverage(space, variants, _trials(space, solver, served, points), point is not None or rest.is_unsure)
 
 
 def variant_at(space: ShapeSpace, capture: Capture) -> Variant:
     """For a capture that is made later, when a call needs it."""
-    return _Grid.around(space, capture.point).variant(capture)
+    solver = Solver(space.symbols)
+    return _variant(space, solver, _served(space, solver, capture))
 
 
 def _first_capture(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture]) -> Capture:
@@ -86,12 +97,18 @@ def _first_capture(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], 
     return capture_at(space, optimal)
 
 
-def _add_or_merge(captures: list[Capture], another: Capture) -> None:
-    for index, earlier in enumerate(captures):
-        if (both := merged(earlier, another)) is not None:
-            captures[index] = both
+def _served(space: ShapeSpace, solver: Solver, capture: Capture) -> _Served:
+    region = solver.relevant(conditions(space, capture.bindings, capture.guards))
+    return _Served(capture, [(region, {each.name: capture.point[each.name] for each in space.symbols})])
+
+
+def _add_or_merge(served: list[_Served], another: _Served) -> None:
+    for earlier in served:
+        if (both := merged(earlier.capture, another.capture)) is not None:
+            earlier.capture = both
+            earlier.regions += another.regions
             return
-    captures.append(another)
+    served.append(another)
 
 
 def _with_ties(space: ShapeSpace, capture: Capture) -> ShapeSpace:
@@ -99,103 +116,92 @@ def _with_ties(space: ShapeSpace, capture: Capture) -> ShapeSpace:
 
     They are axes of different inputs, with one range, that the capture lets change together but not apart.
     """
+    point, region = capture.point, conditions(space, capture.bindings, capture.guards)
     alike = collections.defaultdict(list)
     for symbol in space.symbols:
-        alike[symbol.low, symbol.high, capture.point[symbol.name]].append(symbol.name)
+        alike[symbol.low, symbol.high, point[symbol.name]].append(symbol.name)
     same: dict[str, str] = {}
     for (low, high, size), names in alike.items():
-        steps = [each for each in range(max(low, size - 32), min(high, size + 32) + 1) if each != size]
-        groups = (group for count in range(1, len(names) + 1) for group in itertools.combinations(names, count))
-        settled: set[str] = set()
-        for group in itertools.islice(groups, _MOST_GROUPS):
-            if settled & {*group} or any(len({*group} & {*each.shape}) > 1 for each in space.bindings):
+        steps = np.array([each for each in range(max(low, size - 32), min(high, size + 32) + 1) if each != size])
+        shared = {each: among for each in region if len(among := symbols_in(each).intersection(names)) > 1}
+        stuck = ([x for x in among if not holds(each, point | {x: steps}).any()] for each, among in shared.items())
+        for group in set(groups(stuck).values()):
+            if len(group) == 1 or any(len(group & {*each.shape}) > 1 for each in space.bindings):
                 continue
-            rows = [
-                [step if each.name in group else capture.point[each.name] for each in space.symbols] for step in steps
-            ]
-            if not _Grid(space, np.array(rows)).broken_conditions(capture).any(0).all():
-                settled.update(group)
-                same |= dict.fromkeys(group[1:], group[0])
+            moved = point | dict.fromkeys(group, steps)
+            if np.all([holds(each, moved) for each in region if symbols_in(each) & group], 0).any():
+                same |= dict.fromkeys(group - {leader := min(group, key=names.index)}, leader)
     return space.merged(same)
 
 
-class _Grid:
-    """Points of a space, as an array for each symbol."""
+class _Remainder:
+    """The points that no removed region holds. With `is_unsure`, there may be more than `nearest` finds."""
 
-    def __init__(self, space: ShapeSpace, rows: np.ndarray) -> None:
-        self._space = space
-        self._values = {symbol.name: rows[:, column] for column, symbol in enumerate(space.symbols)}
-        self._count = len(rows)
+    def __init__(self, solver: Solver, first: _Region, target: Point) -> None:
+        self.is_unsure = False
+        self._solver = solver
+        self._target = target
+        self._removed = [first]
+        self._numbers = itertools.count()
+        # Regions that do not overlap, by the distance of their nearest points.
+        self._parts: list[tuple[float, int, Point, _Region]] = [(0, -1, target, [])]
 
-    @classmethod
-    def around(cls, space: ShapeSpace, point: Point) -> "_Grid":
-        """Every point of the space; of one that is too large, a sample that holds this point and the optimal ones."""
-        anchors = [[each[symbol.name] for symbol in space.symbols] for each in (point, *space.optimal_points())]
-        return cls(space, np.concatenate([np.array(anchors), _points(space.symbols, anchors)]))
+    def remove(self, region: _Region) -> None:
+        self._removed.append(region)
 
-    def point(self, index: int) -> Point:
-        return {name: int(values[index]) for name, values in self._values.items()}
+    def nearest(self) -> Point | None:
+        for _ in range(_MOST_SPLITS):
+            if not self._parts:
+                return None
+            point, part = self._parts[0][2:]
+            holding = (region for region in self._removed if all(holds(each, point) for each in region))
+            if (region := next(holding, None)) is None:
+                return point
+            heapq.heappop(self._parts)
+            # What is left of the part breaks the first condition, or else the second, and so on.
+            for each in region:
+                self._add([*part, opposite(each)])
+                part = [*part, each]
+        self.is_unsure = True
+        return None
 
-    def nearest(self, point: Point, among: np.ndarray) -> int:
-        distance = sum(np.abs(np.log1p(values) - math.log1p(point[name])) for name, values in self._values.items())
-        # A capture at size 0 or 1 covers that size alone, so others go first.
-        special = sum(values < min(2, point[name]) for name, values in self._values.items())
-        return int(np.argmin(np.where(among, distance + 1000 * special, np.inf)))
-
-    def _symbols_of(self, capture: Capture) -> dict[str, np.ndarray]:
-        names = sorted({name for each in capture.bindings for size in each.shape for name in _C.size_symbols(size)})
-        text = Signature(capture.bindings, symbols=[Symbol(name, 0, 0, [0]) for name in names]).text(ANYWHERE)
-        return solve(text, self._space.shapes(self._values))
-
-    def broken_conditions(self, capture: Capture) -> np.ndarray:
-        """A row for each condition of the capture, true at the points that break it."""
-        symbols, shapes = self._symbols_of(capture), self._space.shapes(self._values)
-        with np.errstate(divide="ignore"):
-            rows = [evaluate(guard, symbols) == 0 for guard in capture.guards]
-            for binding, shape in zip(capture.bindings, shapes, strict=True):
-                rows += [evaluate(size, symbols) != actual for size, actual in zip(binding.shape, shape, strict=True)]
-        return np.stack([np.broadcast_to(row, self._count) for row in rows])
-
-    def variant(self, capture: Capture) -> Variant:
-        admitted: np.ndarray = np.logical_not(self.broken_conditions(capture).any(0))
-        optimal = list(dict.fromkeys(self.nearest(point, admitted) for point in self._space.optimal_points()))
-        symbols = [
-            Symbol(name, int(values[admitted].min()), int(values[admitted].max()), values[optimal].tolist())
-            for name, values in self._symbols_of(capture).items()
-        ]
-        ranges = {symbol.name: (symbol.low, symbol.high) for symbol in symbols}
-        guards = [guard for guard in capture.guards if _C.size_bounds(guard, ranges)[0] < 1]
-        return Variant(capture, Signature(capture.bindings, symbols=symbols, guards=guards))
-
-    def trials(self, recaptured: Sequence[Point], covered: np.ndarray) -> list[Point]:
-        symbols = self._space.symbols
-        odd = covered & np.all([values % 2 == 1 for values in self._values.values()], axis=0)
-        indices = [
-            *(self.nearest(point, covered) for point in self._space.optimal_points()),
-            self.nearest({each.name: each.low for each in symbols}, covered),
-            self.nearest({each.name: each.high for each in symbols}, covered),
-            *(self.nearest(point, covered) for point in recaptured),
-        ]
-        if odd.any():
-            indices.append(self.nearest({each.name: (3 * each.low + each.high) // 4 + 2 for each in symbols}, odd))
-        points = [self.point(index) for index in indices]
-        return [point for index, point in enumerate(points) if point not in points[:index]]
+    def _add(self, part: _Region) -> None:
+        try:
+            if (point := self._solver.nearest(part, self._target)) is not None:
+                heapq.heappush(self._parts, (distance(point, self._target), next(self._numbers), point, part))
+        except Undecided:
+            self.is_unsure = True
 
 
-def _points(symbols: Sequence[Symbol], anchors: list[list[int]]) -> np.ndarray:
-    if math.prod(symbol.high - symbol.low + 1 for symbol in symbols) <= _MOST_POINTS:
-        axes = np.meshgrid(*(np.arange(symbol.low, symbol.high + 1) for symbol in symbols))
-        return np.stack([axis.ravel() for axis in axes], 1)
-    # Sweeps through the anchors and the ends, along each axis and along the diagonal, then a random sample.
-    low, high = np.array([[symbol.low, symbol.high] for symbol in symbols]).T
-    parts = [np.random.default_rng(0).integers(low, high + 1, (_MOST_POINTS // 4, len(symbols)))]
-    for column, anchor in itertools.product(range(len(symbols)), [*anchors, low, high]):
-        sweep = (
-            np.unique(np.geomspace(1, high[column] - low[column] + 1, 1 << 15).round().astype(np.int64))
-            - 1
-            + low[column]
-        )
-        rows = np.tile(anchor, (len(sweep), 1))
-        rows[:, column] = sweep
-        parts += [rows, np.clip(sweep[:, None], low, high)]
-    return np.concatenate(parts)
+def _nearest(solver: Solver, served: Sequence[_Served], target: Point, also: Sequence[Size] = ()) -> Point:
+    """A served point near the target, which meets `also` too if such a one is found."""
+    regions, found = [pair for each in served for pair in each.regions], []
+    for region, _ in regions:
+        with contextlib.suppress(Undecided):
+            found += filter(None, [solver.nearest([*region, *also], target)])
+    return min(found or [point for _, point in regions], key=lambda point: distance(point, target))
+
+
+def _variant(space: ShapeSpace, solver: Solver, served: _Served) -> Variant:
+    capture, extents = served.capture, [solver.extents(region) for region, _ in served.regions]
+    low = {name: min(each[name][0] for each in extents) for name in extents[0]}
+    high = {name: max(each[name][1] for each in extents) for name in extents[0]}
+    optimal = _distinct([_nearest(solver, [served], point) for point in space.optimal_points()])
+    symbols = [
+        Symbol(name, evaluate(size, low), evaluate(size, high), [evaluate(size, each) for each in optimal])
+        for name, size in own_symbols(space, capture.bindings).items()
+    ]
+    guards = Solver(symbols).relevant(capture.guards)
+    return Variant(capture, Signature(capture.bindings, symbols=symbols, guards=guards))
+
+
+def _trials(space: ShapeSpace, solver: Solver, served: Sequence[_Served], recaptured: Sequence[Point]) -> list[Point]:
+    symbols = space.symbols
+    ends = [{each.name: each.low for each in symbols}, {each.name: each.high for each in symbols}]
+    small = {each.name: (3 * each.low + each.high) // 4 + 2 for each in symbols}
+    odd = _nearest(solver, served, small, [_C.canonical_size(f"mod({each.name},2)") for each in symbols])
+    return _distinct([*(_nearest(solver, served, each) for each in (*space.optimal_points(), *ends)), *recaptured, odd])
+
+
+def _distinct(points: Sequence[Point]) -> list[Point]:
+    return [point for index, point in enumerate(points) if point not in points[:index]]

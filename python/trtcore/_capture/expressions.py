@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
 import sympy
 
 from trtcore import _C
-from trtcore._sizes import Size, is_equal, is_less, negation
+from trtcore._capture.floats import Inexpressible, tabulated
+from trtcore._sizes import Size, is_at_most, is_equal, is_less, negation
 
 _FUNCTIONS = {
     "Add": "add",
@@ -28,21 +28,12 @@ _RELATIONS = {
     "!=": lambda a, b: negation(is_equal(a, b)),
     "<": is_less,
     ">": lambda a, b: is_less(b, a),
-    "<=": lambda a, b: negation(is_less(b, a)),
-    ">=": lambda a, b: negation(is_less(a, b)),
+    "<=": is_at_most,
+    ">=": lambda a, b: is_at_most(b, a),
 }
-_ROUNDINGS = {
-    "FloorToInt": np.floor,
-    "floor": np.floor,
-    "TruncToInt": np.floor,
-    "CeilToInt": np.ceil,
-    "ceiling": np.ceil,
-}
-_LONGEST_CHECK = 1 << 22
-
-
-class _Inexpressible(Exception):
-    pass
+_ROUNDINGS = ("FloorToInt", "floor", "TruncToInt", "CeilToInt", "ceiling", "RoundToInt")
+# A product with a fraction of so few digits is not rounded.
+_LONGEST_EXACT_NUMERATOR = 1 << 16
 
 
 class Translator:
@@ -61,7 +52,7 @@ class Translator:
         if expression not in self._known:
             try:
                 self._known[expression] = _C.canonical_size(self._integer(expression))
-            except _Inexpressible:
+            except Inexpressible:
                 self._known[expression] = None
         return self._known[expression]
 
@@ -79,36 +70,32 @@ class Translator:
             return self._integer(arguments[0])
         if kind == "Not":
             return negation(self._integer(arguments[0]))
-        if expression.is_Relational:
-            return _RELATIONS[expression.rel_op](*map(self._integer, arguments))
-        if kind in _ROUNDINGS:
-            return self._rounded(kind, arguments[0])
-        raise _Inexpressible
+        if not (expression.is_Relational or kind in _ROUNDINGS):
+            raise Inexpressible
+        try:
+            if expression.is_Relational:
+                return _RELATIONS[expression.rel_op](*map(self._integer, arguments))
+            return self._rounded(kind, *self._ratio(arguments[0]))
+        except Inexpressible:
+            return tabulated(expression, self._integer, self.ranges)
 
-    def _rounded(self, kind: str, real: Any) -> Size:
-        rounding = _ROUNDINGS[kind]
-        top, bottom = self._ratio(real, rounding)
-        if kind == "TruncToInt" and min(_C.size_bounds(part, self.ranges)[0] for part in (top, bottom)) < 0:
-            raise _Inexpressible
-        return f"div({top},{bottom})" if rounding is np.floor else f"mul(-1,div(mul(-1,{top}),{bottom}))"
+    def _rounded(self, kind: str, top: Size, bottom: Size) -> Size:
+        may_be_negative = min(_C.size_bounds(part, self.ranges)[0] for part in (top, bottom)) < 0
+        if kind == "RoundToInt" or (kind == "TruncToInt" and may_be_negative):
+            raise Inexpressible
+        return f"mul(-1,div(mul(-1,{top}),{bottom}))" if kind in ("CeilToInt", "ceiling") else f"div({top},{bottom})"
 
     def _whole(self, real: Any) -> Size:
         if real.is_Float and float(real).is_integer():
             return int(real)
         return self._integer(real.args[0] if type(real).__name__ == "ToFloat" else real)
 
-    def _ratio(self, real: Any, rounding: Any) -> tuple[Size, Size]:
-        """Two integers whose quotient rounds as the floating-point expression does."""
+    def _ratio(self, real: Any) -> tuple[Size, Size]:
+        """Two integers whose quotient rounds as the floating-point expression does, at any size."""
         if type(real).__name__ in ("IntTrueDiv", "FloatTrueDiv"):
             return self._whole(real.args[0]), self._whole(real.args[1])
         factor, rest = real.as_coeff_Mul()
-        whole = self._whole(rest)
-        fraction = Fraction(float(factor)).limit_denominator(1 << 20)
-        if fraction != float(factor):
-            # 100 * 0.29 is just under 29 in floating point, so the fraction is tried on every size.
-            low, high = _C.size_bounds(whole, self.ranges)
-            sizes = np.arange(low, min(high, low + _LONGEST_CHECK) + 1)
-            exact = rounding(sizes * fraction.numerator / fraction.denominator)
-            if high - low > _LONGEST_CHECK or (rounding(sizes * float(factor)) != exact).any():
-                raise _Inexpressible
-        return f"mul({fraction.numerator},{whole})", fraction.denominator
+        fraction = Fraction(float(factor))
+        if abs(fraction.numerator) > _LONGEST_EXACT_NUMERATOR or fraction.denominator > 1 << 32:
+            raise Inexpressible
+        return f"mul({fraction.numerator},{self._whole(rest)})", fraction.denominator

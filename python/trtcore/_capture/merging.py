@@ -7,7 +7,6 @@ left out that only concerns memory layout.
 
 import dataclasses
 import functools
-import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch.fx import Node
 from trtcore import _C
 from trtcore._capture.export import Capture
 from trtcore._capture.nodes import is_random, op_name
-from trtcore._sizes import Size, is_equal
+from trtcore._sizes import Size, is_equal, substituted
 
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "clone", "alias"}
 # These change nothing if they keep the shape.
@@ -29,7 +28,7 @@ def merged(first: Capture, second: Capture) -> Capture | None:
     pairs = zip(first.bindings, second.bindings, strict=True)
     axes = [axis for own, other in pairs for axis in zip(own.shape, other.shape, strict=True)]
     sizes = {own: other for own, other in axes if isinstance(own, str) and own.isidentifier()}
-    if any(_substituted(own, sizes) != other or not _C.size_symbols(other) <= sizes.keys() for own, other in axes):
+    if any(substituted(own, sizes) != other or not _C.size_symbols(other) <= sizes.keys() for own, other in axes):
         return None
     numbers: dict[Hashable, int] = {}
     if _Fingerprint(first, sizes, numbers).of_graph() != _Fingerprint(second, {}, numbers).of_graph():
@@ -42,10 +41,6 @@ def merged(first: Capture, second: Capture) -> Capture | None:
 
 def _all(conditions: Sequence[Size]) -> Size:
     return functools.reduce(lambda a, b: f"min({a},{b})", conditions, "1")
-
-
-def _substituted(size: Size, sizes: Mapping[str, Size]) -> Size:
-    return _C.canonical_size(re.sub(r"\w+", lambda word: str(sizes.get(word[0], word[0])), str(size)))
 
 
 def _same_tensors(first: Capture, second: Capture) -> bool:
@@ -102,7 +97,7 @@ class _Fingerprint:
 
     def _size(self, size: Any) -> Size | None:
         translated = self._capture.translator.size(size)
-        return None if translated is None else _substituted(translated, self._sizes)
+        return None if translated is None else substituted(translated, self._sizes)
 
     def _type(self, example: Any) -> Hashable:
         if isinstance(example, tuple | list):
