@@ -28,11 +28,12 @@ from trtcore._capture.space import Point, ShapeSpace
 from trtcore._errors import AccuracyError, InputError, UnsupportedError
 from trtcore._module import CompiledModule
 from trtcore._options import Options
+from trtcore._precision.peaks import calibrate, needs_calibration
 from trtcore._precision.search import places_to_keep
-from trtcore._precision.treatments import BY_HAND, BY_SEARCH, peak_of
+from trtcore._precision.treatments import BY_HAND, BY_SEARCH
 from trtcore._progress import Step, log
 from trtcore._report import Place, Report, listing, operations
-from trtcore._runtime.program import Program, describe_tensors, preserving_random_state
+from trtcore._runtime.program import Program, describe_tensors
 from trtcore._runtime.signature import Signature
 from trtcore._verify import Original, dtypes_in, verify
 from trtcore._weights import Copier, Weights
@@ -71,12 +72,11 @@ class Recipe:
         """With fresh state, and calibrated."""
         captures = [variant.capture for variant in self.variants]
         changed = {name: value for each in captures for name, value in each.changed_buffers.items()}
-        if self.options.lowers:
+        if needs_calibration(captures, self.options):
             step("Calibrating")
             for each in captures:
                 each.peaks = {}
-            for graph, tensors in self._calls(self.samples):
-                _calibrate(graph, tensors)
+            calibrate(self._calls(self.samples), self.options)
         state = {name: value.to(self.maker.placement.device, copy=True) for name, value in changed.items()}
         return dataclasses.replace(self, state=state)
 
@@ -105,8 +105,7 @@ class Recipe:
         # Another capture of the same model repeats the entries of the first.
         listed = set(report.fallbacks)
         report.fallbacks += [each for each in lowered.fallbacks() if each not in listed]
-        if self.options.lowers:
-            report.pins = list(dict.fromkeys(report.pins + lowered.choose_treatments(self.options, kept)))
+        report.pins = list(dict.fromkeys(report.pins + lowered.choose_treatments(self.options, kept)))
         for index, segment in enumerate((each for each in lowered.segments if each.engine), len(report.engines)):
             report.operations += operations(lowered.places(segment), index)
         return lowered
@@ -178,8 +177,7 @@ class Recipe:
             for name in late.changed_buffers.keys() - self.state.keys():
                 raise UnsupportedError(f"at these sizes the model changes '{name}', which other sizes have baked in")
             variant = variant_at(self.space, late)
-            if self.options.lowers:
-                _calibrate(Graph(variant, self.device), tensors)
+            calibrate([(Graph(variant, self.device), tensors)], self.options)
             program = self.program(variant, report, log.info)
         # So that new weights reach it too.
         own = self.weights.tensors
@@ -232,16 +230,3 @@ class Recipe:
             if name.partition(".")[2] not in state_dict:
                 recipe.state[name].copy_(value)
         return fast.warmup(), recipe.moved(_CPU, fast)
-
-
-def _calibrate(graph: Graph, tensors: Sequence[torch.Tensor]) -> None:
-    peaks = graph.capture.peaks
-
-    def watch(node: Node, result: Any) -> Any:
-        if node not in graph.capture.held:
-            seen = [peak_of(each) for each in (result if isinstance(result, tuple | list) else [result])]
-            peaks[node.name] = list(map(max, seen, peaks.get(node.name, seen)))
-        return result
-
-    with preserving_random_state(graph.device):
-        graph.run(tensors, watch)
