@@ -8,27 +8,27 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-import sympy
 import torch
 import torch.fx.experimental._config as fx_config
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx import Node
 
 from trtcore import _tracing
-from trtcore._capture.assumptions import unrecorded_guards
 from trtcore._capture.decompositions import decomposition_table
 from trtcore._capture.expressions import Translator
+from trtcore._capture.guards import TracedSizes
 from trtcore._capture.model import FlatModel, Subject
 from trtcore._capture.nodes import module_of, named_arguments, op_name
+from trtcore._capture.python_numbers import with_symbolic_numbers
 from trtcore._capture.recurrent import restore_operators, standing_in
 from trtcore._capture.selection import Selection
 from trtcore._capture.slices import sized_slices
-from trtcore._capture.space import Point, ShapeSpace
+from trtcore._capture.space import Point
 from trtcore._capture.storage import pin_layouts
 from trtcore._errors import Error, InputError, UnsupportedError
 from trtcore._progress import silenced
 from trtcore._runtime.signature import Binding
-from trtcore._sizes import Size, is_equal
+from trtcore._sizes import Size
 from trtcore._structure import Structure
 
 
@@ -63,9 +63,14 @@ class Capture:
 
 
 class CaptureError(UnsupportedError):
-    """torch.export cannot trace the model."""
+    """torch.export cannot trace the model. It fails alike at all sizes that meet the conditions in `region`."""
+
+    def __init__(self, message: str, region: Sequence[Size] | None = None) -> None:
+        super().__init__(message)
+        self.region = region
 
 
+@with_symbolic_numbers
 def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
     space = subject.space
     examples = space.examples(point, subject.device)
@@ -78,11 +83,12 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
         }
         for each in space.bindings
     )
+    sizes = TracedSizes(space, point)
     try:
         oblivious = fx_config.patch(backed_size_oblivious=any(dynamic))  # type: ignore[attr-defined]
         with _tracing.lock, _without_gc(), torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
             shapes = (dynamic,) if any(dynamic) else None
-            with standing_in():
+            with standing_in(), sizes.watching(subject.flat):
                 traced = torch.export.export(subject.flat, tuple(examples), dynamic_shapes=shapes, strict=False)
             _refuse_training(subject.flat, traced.graph)
             pin_layouts(traced.graph_module, [spec.example for spec in space.specs])
@@ -93,26 +99,17 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
         raise
     except Exception as error:
         cause = str(error).strip().split("\n\n")[0]
-        raise CaptureError(f"torch.export cannot capture the model: {type(error).__name__}: {cause}") from error
+        message = f"torch.export cannot capture the model: {type(error).__name__}: {cause}"
+        raise CaptureError(message, sizes.region()) from error
 
     restore_operators(program.graph_module)
     inputs, held = _placeholders(program)
-    names = _name_symbols(inputs, space)
-    ranges = {
-        each.name + suffix: (0 if suffix else each.low, each.high) for each in space.symbols for suffix in ("", "_part")
-    }
-    translator = Translator(names, ranges)
-    bindings = [
-        dataclasses.replace(binding, shape=[_input_size(translator, size) for size in node.meta["val"].shape])
-        for binding, node in zip(space.bindings, inputs, strict=True)
-    ]
-    guards = _guards([traced.graph, program.graph], inputs, names, translator) + _agreements(space, bindings)
-    if 0 in guards:
-        raise CaptureError("at these sizes the model indexes past the end of a tensor")
     mutated = _mutated(program, inputs, held)
-    return Capture(
-        program.graph_module, subject.flat.result, point, inputs, bindings, held, mutated, guards, translator
-    )
+    constants = {node: value for node, (_, value) in held.items() if node not in mutated}
+    if (fault := sizes.read(inputs, [traced.graph, program.graph], constants)) is not None:
+        raise CaptureError(f"at these sizes the model {fault}", sizes.region())
+    module, result = program.graph_module, subject.flat.result
+    return Capture(module, result, point, inputs, sizes.bindings, held, mutated, sizes.guards, sizes.translator)
 
 
 @contextlib.contextmanager
@@ -189,63 +186,3 @@ def _mutated(program: torch.export.ExportedProgram, inputs: list[Node], held: di
         for spec in program.graph_signature.output_specs
         if spec.kind.name != "USER_OUTPUT"
     ]
-
-
-def _name_symbols(inputs: Sequence[Node], space: ShapeSpace) -> dict[Any, str]:
-    """Names each of export's symbols after the first axis that has it."""
-    axes = [
-        (size.node.expr, name)
-        for node, binding in zip(inputs, space.bindings, strict=True)
-        for size, name in zip(node.meta["val"].shape, binding.shape, strict=True)
-        if isinstance(size, torch.SymInt)
-    ]
-    names: dict[Any, str] = {}
-    for expression, name in sorted(axes, key=lambda axis: not axis[0].is_Symbol):
-        for symbol in expression.free_symbols:
-            names.setdefault(symbol, str(name) if expression.is_Symbol else f"{name}_part")
-    return names
-
-
-def _input_size(translator: Translator, size: Any) -> Size:
-    translated = translator.size(size)
-    if translated is None:
-        raise UnsupportedError(f"the model ties an input's size to {size}, which cannot be checked; fix that size")
-    return translated
-
-
-def _agreements(space: ShapeSpace, bindings: Sequence[Binding]) -> list[Size]:
-    """Axes that share a name agree, even if export gave them different expressions."""
-    first: dict[Size, Size] = {}
-    pairs = (
-        zip(stated.shape, found.shape, strict=True) for stated, found in zip(space.bindings, bindings, strict=True)
-    )
-    return [
-        is_equal(first[name], size) for pair in pairs for name, size in pair if first.setdefault(name, size) != size
-    ]
-
-
-def _guards(
-    graphs: Sequence[torch.fx.Graph], inputs: Sequence[Node], names: dict[Any, str], translator: Translator
-) -> list[Size]:
-    """Everything that tracing assumed about the sizes. An ExportedProgram's range constraints omit most of it."""
-    if not names:
-        return []
-    environment = inputs[0].meta["val"].fake_mode.shape_env
-    assumed = [guard.expr for guard in environment.guards]
-    assumed += [each.expr for asserts in environment.deferred_runtime_asserts.values() for each in asserts]
-    for symbol in names:
-        bounds = environment.var_to_range[symbol]
-        assumed += [symbol >= bounds.lower] + ([symbol <= bounds.upper] if bounds.upper.is_Integer else [])
-
-    guards = []
-    for expression in (each.xreplace(environment.replacements) for each in assumed):
-        expression = environment.replace(expression) if expression.free_symbols else expression
-        if not expression.free_symbols <= names.keys():
-            continue  # It is about data, and stays in the graph as an assertion.
-        guard = translator.size(expression)
-        hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
-        # One that cannot be expressed is only known to hold at the sizes that were traced.
-        pins = [translator.size(sympy.Eq(symbol, hints[symbol])) for symbol in expression.free_symbols if guard is None]
-        guards += pins or [guard]
-    guards += [guard for graph in graphs for guard in unrecorded_guards(graph, translator)]
-    return [guard for guard in dict.fromkeys(guards) if guard not in (None, 1)]
