@@ -1,25 +1,35 @@
 """Compares a compiled module with the original model."""
 
+import contextlib
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from trtcore._accuracy import Bounds, error_of, require_dtype
-from trtcore._capture.export import Capture
+from trtcore._accuracy import TF32_ROUNDING, Bounds, Comparison, Results, disturbed, first_objection, require_dtype
+from trtcore._capture import dependence
+from trtcore._capture.dependence import dtypes_in as dtypes_in
+from trtcore._capture.modes import Drawing, Rehearsing
 from trtcore._capture.nodes import is_random
 from trtcore._capture.running import Graph
-from trtcore._errors import AccuracyError
+from trtcore._dtypes import torch_dtype
+from trtcore._errors import AccuracyError, Error, InputError
 from trtcore._module import CompiledModule
-from trtcore._runtime.program import preserving, preserving_random_state
+from trtcore._randomness import private_random_numbers
+from trtcore._runtime.program import preserving
 from trtcore._structure import describe
+from trtcore._variations import check_varied
 
 _NOISY_RUNS = 16
+# Not one that an example is likely to come from.
+_SEED = 0x0015_E5ED
 
-# Calls the model on the flat tensors of a call.
+# Calls the model on the flat tensors of a call. It advances the capture's `changed_buffers`.
 Original = Callable[[list[torch.Tensor]], Any]
 
 
@@ -27,80 +37,176 @@ def verify(
     fast: CompiledModule, graph: Graph, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds
 ) -> None:
     """Raises AccuracyError if the two disagree by more than rounding explains. Neither is left changed."""
-    capture = graph.capture
-    changed = list(capture.changed_buffers.values())
-    state = [buffer for name, buffer in fast.named_buffers() if ".state_" in name]
-    with torch.no_grad(), preserving_random_state(graph.device, fast.device), preserving([*changed, *state]):
-        with preserving(changed):
-            given = [each.to(graph.device, copy=True) for each in tensors]
-            expected = _outcomes(capture, given, original(given))
-        given = [each.to(fast.device, copy=True) for each in tensors]
-        args, kwargs = fast._form.unflatten(given)
-        actual = _outcomes(capture, given, fast(*args, **kwargs))
+    pair, capture = _Pair(fast, graph, original, tensors, bounds), graph.capture
+    fixed = set(range(len(tensors))) if pair.is_opaque else dependence.delicate_inputs(capture)
+    # The largest sizes of a range take long, and show few faults of values that smaller ones do not.
+    sizes = graph.symbols(tensors)
+    is_small = math.prod(sizes.values()) <= math.prod(capture.point.get(name, size) for name, size in sizes.items())
+    with pair.restoring():
+        thorough = is_small or bool(capture.changed_buffers)
+        check_varied(pair.compare, tensors, fixed, thorough=thorough, calibrated=pair.is_lowered)
 
+
+def verify_call(
+    fast: CompiledModule, graph: Graph, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds
+) -> None:
+    """As `verify`, but for this one call."""
+    pair = _Pair(fast, graph, original, tensors, bounds)
+    with pair.restoring():
+        pair.compare(tensors, False)
+
+
+class _Pair:
+    """A compiled module and its model, which are called in step."""
+
+    def __init__(
+        self, fast: CompiledModule, graph: Graph, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds
+    ) -> None:
+        self._fast, self._graph, self._original, self._bounds = fast, graph, original, bounds
+        capture = self._capture = graph.capture
+        self._state = _state_of(fast, graph, tensors)
+        self._random = dependence.downstream(capture, is_random)
+        self._tied = dependence.downstream(capture, dependence.is_tie_order)
+        self.is_lowered = bool(fast.report.precision or fast.report.quantize)
+        # No mode sees into the branches of torch.cond and its kin.
+        self.is_opaque = any(isinstance(x.target, torch._ops.HigherOrderOperator) for x in capture.module.graph.nodes)
+        self._reached_by = {
+            dtype: dependence.downstream(capture, lambda node, dtype=dtype: dtype in dependence.dtypes_of([node]))
+            for dtype in dtypes_in(capture) & {torch.float16, torch.bfloat16}
+        }
+        self._lowered = dependence.lowerable(capture) if self.is_lowered else set()
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        own = [buffer for name, buffer in self._fast.named_buffers() if ".state_" in name]
+        with torch.no_grad(), preserving([*self._capture.changed_buffers.values(), *own]):
+            yield
+
+    def _bounds_of(self, node: Node, is_lowered: bool = False) -> Bounds:
+        dtypes, report = [dtype for dtype, nodes in self._reached_by.items() if node in nodes], self._fast.report
+        if not (is_lowered or node in self._lowered):
+            return self._bounds.narrowed(dtypes, None)
+        return self._bounds.narrowed([*dtypes, torch_dtype(report.precision or "float32")], report.quantize)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[Drawing]:
+        drawing = Drawing()
+        with contextlib.ExitStack() as modes:
+            if self._graph.device.type != "cpu" and not self.is_opaque:
+                modes.enter_context(Rehearsing())
+            if self._random or not self.is_opaque:
+                modes.enter_context(drawing if self._random and not self.is_opaque else private_random_numbers(0))
+            yield drawing
+
+    def compare(self, tensors: Sequence[torch.Tensor], varied: bool) -> list[torch.Tensor]:
+        """Gives the model's results. Raises InputError if the inputs are refused, and the state is then as before."""
         shapes = [tuple(tensor.shape) for tensor in tensors]
+        # Each call starts from the model's state, so that a near-tie in one does not count against the next.
+        before = {node: theirs.clone() for node, (theirs, _) in self._state.items()}
+        for theirs, ours in self._state.values():
+            ours.copy_(theirs)
+        try:
+            expected, their_draws = self._call_original(tensors)
+            actual, our_draws = self._call_compiled(tensors)
+        except InputError:
+            for node, (theirs, _) in self._state.items():
+                theirs.copy_(before[node])
+            raise
         if list(actual) != list(expected):
             raise AccuracyError(
                 f"for shapes {shapes} the model returns {list(expected)}, but its capture {list(actual)}"
             )
-        unspecified = unspecified_nodes(capture)
-        for (name, want), node in zip(expected.items(), _outcome_nodes(capture), strict=False):
-            require_dtype(name, actual[name], want)
-            noise = functools.partial(_noise, graph, node, tensors, bounds)
-            if node not in unspecified and (objection := bounds.objection(actual[name], want, noise)):
-                raise AccuracyError(f"for input shapes {shapes}, {name} differs from the model's: {objection}")
+        unspecified = self._tied if our_draws.repeats(their_draws) else self._tied | self._random
+        # Inputs that nobody chose show faults, and do not decide how much precision is enough.
+        strict = self._bounds.strict and not varied
+        positions, comparisons = dict(zip(expected, self._outcome_positions(), strict=False)), {}
+        for name, position in positions.items():
+            require_dtype(name, actual[name], expected[name])
+            if (node := self._capture.outputs[position]) not in unspecified:
+                bounds = dataclasses.replace(self._bounds_of(node), strict=strict)
+                if (comparison := Comparison(actual[name], expected[name], bounds, varied)).objection:
+                    comparisons[name] = comparison
+        if found := first_objection(comparisons, functools.partial(self._noise, tensors, before, positions)):
+            raise AccuracyError(f"for input shapes {shapes}, {found[0]} differs from the model's: {found[1]}")
+        return [expected[name] for name in positions]
+
+    def _call_original(self, tensors: Sequence[torch.Tensor]) -> tuple[dict[str, torch.Tensor], Drawing]:
+        given = [each.to(self._graph.device, copy=True) for each in tensors]
+        try:
+            with self._guarded() as drawing:
+                returned = self._original(given)
+        except (Error, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise InputError(
+                f"the model itself fails on the example inputs, at the shapes {[tuple(x.shape) for x in tensors]}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        return self._outcomes(given, returned, 0), drawing
+
+    def _call_compiled(self, tensors: Sequence[torch.Tensor]) -> tuple[dict[str, torch.Tensor], Drawing]:
+        given = [each.to(self._fast.device, copy=True) for each in tensors]
+        args, kwargs = self._fast._form.unflatten(given)
+        with self._guarded() if self._random else contextlib.nullcontext(Drawing()) as drawing:
+            returned = self._fast(*args, **kwargs)
+        return self._outcomes(given, returned, 1), drawing
+
+    def _outcomes(self, tensors: Sequence[torch.Tensor], returned: Any, side: int) -> dict[str, torch.Tensor]:
+        """The inputs and the state that the call changed, then the tensors that it returned."""
+        capture = self._capture
+        given = zip(capture.inputs, capture.bindings, tensors, strict=True)
+        changeable = {node: (f"the new value of '{binding.name}'", tensor) for node, binding, tensor in given}
+        for node, both in self._state.items():
+            changeable[node] = f"the new state '{capture.held[node][0].removeprefix('model.')}'", both[side]
+        leaves = [changeable[node] for node in capture.mutated]
+        describe(returned, "output", leaves)
+        return {name: leaf.to("cpu", copy=True) for name, leaf in leaves}
+
+    def _outcome_positions(self) -> list[int]:
+        values = [each.meta.get("val") if isinstance(each, Node) else None for each in self._capture.outputs]
+        return [at for at, value in enumerate(values) if isinstance(value, torch.Tensor)]
+
+    def _noise(
+        self, tensors: Sequence[torch.Tensor], state: dict[Node, torch.Tensor], positions: dict[str, int]
+    ) -> Iterator[tuple[Results, Results]]:
+        """What rounding alone can do to the results: near-ties flip, and cancellation amplifies."""
+        generator, factors = torch.Generator(self._graph.device).manual_seed(_SEED), dependence.factors(self._capture)
+
+        def quietly(node: Node, result: Any) -> Any:
+            return state.get(node, result)
+
+        def noisily(node: Node, result: Any) -> Any:
+            if dependence.is_view(node):
+                return result
+            rounding = max(self._bounds_of(node, node in factors).rounding, TF32_ROUNDING * (node in factors))
+            return tree_map_only(torch.Tensor, lambda x: disturbed(x, rounding, generator), quietly(node, result))
+
+        def run(watch: Callable[[Node, Any], Any]) -> Results:
+            with self._guarded():
+                results = self._graph.run(tensors, watch)
+            return {name: results[position].cpu() for name, position in positions.items()}
+
+        # Noise is measured from the capture's own result, so that a fault in the capture does not excuse itself.
+        quiet = None
+        for _ in range(_NOISY_RUNS):
+            try:
+                quiet = quiet or run(quietly)
+                noisy = run(noisily)
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, IndexError, ValueError):  # it has moved a value past what the model takes
+                continue
+            yield noisy, quiet
 
 
-def _outcomes(capture: Capture, tensors: Sequence[torch.Tensor], returned: Any) -> dict[str, torch.Tensor]:
-    """The inputs that the call changed, then the tensors that it returned."""
-    leaves = [
-        (f"the new value of '{binding.name}'", tensor)
-        for node, binding, tensor in zip(capture.inputs, capture.bindings, tensors, strict=True)
-        if node in capture.mutated
-    ]
-    describe(returned, "output", leaves)
-    return {name: leaf.to("cpu", copy=True) for name, leaf in leaves}
-
-
-def _outcome_nodes(capture: Capture) -> list[Node]:
-    results = capture.outputs
-    new_values = dict(zip(capture.mutated, results, strict=False))
-    returned = [each for each in results[len(capture.mutated) :] if isinstance(each, Node)]
-    tensors = [node for node in returned if isinstance(node.meta.get("val"), torch.Tensor)]
-    return [new_values[node] for node in capture.inputs if node in new_values] + tensors
-
-
-def dtypes_in(capture: Capture) -> set[torch.dtype]:
-    values = tree_leaves([node.meta.get("val") for node in capture.module.graph.nodes])
-    return {value.dtype for value in values if isinstance(value, torch.Tensor)}
-
-
-def unspecified_nodes(capture: Capture) -> set[Node]:
-    """Those whose values depend on random numbers, or on how a top-k or an unstable sort of integers breaks ties."""
-    nodes: set[Node] = set()
-    for node in capture.module.graph.nodes:
-        if is_random(node) or _is_tie_order(node) or any(each in nodes for each in node.all_input_nodes):
-            nodes.add(node)
-    return nodes
-
-
-def _is_tie_order(node: Any) -> bool:
-    source = node.args[0] if node.args else None
-    ranks = getattr(source, "target", None) in (torch.ops.aten.topk.default, torch.ops.aten.sort.default)
-    return ranks and node.args[1:] == (1,) and not source.meta["val"][0].is_floating_point()  # type: ignore[union-attr]
-
-
-def _noise(graph: Graph, node: Node, tensors: Sequence[torch.Tensor], bounds: Bounds) -> Iterator[float]:
-    """What rounding alone can do to a result: near-ties flip, and cancellation amplifies."""
-
-    def disturbed(each: Node, result: Any) -> Any:
-        return (
-            result if getattr(each.target, "is_view", False) else tree_map_only(torch.Tensor, bounds.disturbed, result)
-        )
-
-    position = graph.capture.outputs.index(node)
-    # Noise is measured from the capture's own result, so that a fault in the capture does not excuse itself.
-    quiet = graph.run(tensors)[position].cpu()
-    for seed in range(_NOISY_RUNS):
-        torch.manual_seed(seed)
-        yield error_of(graph.run(tensors, disturbed)[position].cpu(), quiet)
+def _state_of(
+    fast: CompiledModule, graph: Graph, tensors: Sequence[torch.Tensor]
+) -> dict[Node, tuple[torch.Tensor, torch.Tensor]]:
+    """For each buffer that a call changes, the model's tensor and the module's."""
+    capture = graph.capture
+    if not (changed := [node for node in capture.mutated if node in capture.held]):
+        return {}
+    program = fast._program_for(tensors).graph
+    writes = program.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    own = [getattr(program, each.args[0].target) for each in writes if each.args[0].op == "get_attr"]
+    return {node: (capture.held[node][1], tensor) for node, tensor in zip(changed, own, strict=True)}

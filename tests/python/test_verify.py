@@ -49,10 +49,12 @@ def test_a_wrong_integer_raises(plant, model):
 
 @pytest.mark.parametrize("pick", [lambda x: x.argmax(1), lambda x: x.topk(1).indices], ids=["argmax", "topk"])
 @pytest.mark.parametrize("runner_up", [4.9999, 5.0])
-def test_a_near_tie_may_fall_either_way(plant, pick, runner_up):
+def test_a_near_tie_may_fall_either_way(monkeypatch, pick, runner_up):
     x = torch.tensor([[5.0, runner_up, 0.0]])
-    other = 1 - pick(x * 2)
-    plant(lambda y: other.to(DEVICE))
+    other, forward = 1 - pick(x * 2), CompiledModule.forward
+    monkeypatch.setattr(
+        CompiledModule, "forward", lambda fast, at: other.to(DEVICE) if at.cpu().equal(x) else forward(fast, at)
+    )
     assert torch.equal(trtcore.compile(lambda x: pick(x * 2), x)(x.to(DEVICE)).cpu(), other)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_map_only
 
 from trtcore._capture.coverage import Variant
 from trtcore._capture.export import Capture
@@ -32,12 +33,15 @@ class Graph:
     def takes(self, tensors: Sequence[torch.Tensor]) -> bool:
         return bool(parsed(self.variant.signature.text(ANYWHERE)).accepts(describe_tensors(tensors)))
 
+    def symbols(self, tensors: Sequence[torch.Tensor]) -> dict[str, int]:
+        return solve(self.variant.signature.text(ANYWHERE), [tensor.shape for tensor in tensors])
+
     def run(self, tensors: Sequence[torch.Tensor], watch: Watcher = lambda node, result: result) -> Sequence[Any]:
         """The graph's outputs. It changes no tensor."""
         capture = self.capture
         given = {node: tensor for node, (_, tensor) in capture.held.items()}
         given.update(zip(capture.inputs, (tensor.to(self.device) for tensor in tensors), strict=True))
-        symbols = solve(self.variant.signature.text(ANYWHERE), [tensor.shape for tensor in tensors])
+        symbols = self.symbols(tensors)
 
         class Watched(torch.fx.Interpreter):
             def run_node(self, node: Node) -> Any:
@@ -51,9 +55,12 @@ class Graph:
             return Watched(capture.module).run(*arguments, enable_io_processing=False)
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """As the model would, but its buffers stay as they are."""
-        results, given = self.run(tensors), dict(zip(self.capture.inputs, tensors, strict=True))
+        """As the model would: it changes inputs and the capture's buffers in place."""
+        given = {node: tensor for node, (_, tensor) in self.capture.held.items()}
+        given.update(zip(self.capture.inputs, tensors, strict=True))
+        results = self.run(tensors)
+        if self.capture.mutated:  # a result may be a view of what is about to change
+            results = tree_map_only(torch.Tensor, torch.clone, results)
         for node, value in zip(self.capture.mutated, results, strict=False):
-            if node in given:
-                given[node].copy_(value)
+            given[node].copy_(value)
         return rebuild(self.capture.result, iter(results[len(self.capture.mutated) :]))

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from trtcore._accuracy import Bounds, error_of
+from trtcore._capture.dependence import dtypes_in, unspecified_nodes
 from trtcore._capture.model import calling_line
 from trtcore._capture.nodes import op_name, place_of, source_of
 from trtcore._capture.running import Graph
@@ -18,10 +19,11 @@ from trtcore._diagnosis.bisection import Diagnosis, Way, guilty, unplaced
 from trtcore._errors import AccuracyError, InputError
 from trtcore._module import CompiledModule
 from trtcore._progress import Step, log
+from trtcore._randomness import private_random_numbers
 from trtcore._recipe import Recipe
-from trtcore._runtime.program import preserving, preserving_random_state
+from trtcore._runtime.program import preserving
 from trtcore._structure import Container, Leaf, describe
-from trtcore._verify import Original, dtypes_in, unspecified_nodes, verify
+from trtcore._verify import Original, verify_call
 
 
 def diagnose(
@@ -33,11 +35,11 @@ def diagnose(
     difference = None
     if fast is not None:
         try:
-            verify(fast, graph, original, tensors, dataclasses.replace(recipe.bounds, strict=True))
+            verify_call(fast, graph, original, tensors, dataclasses.replace(recipe.bounds, strict=True))
             return None
         except AccuracyError as error:
             difference = error
-    with torch.no_grad(), preserving_random_state(graph.device):
+    with torch.no_grad(), private_random_numbers(0):
         found = _in_capture(graph, original, tensors, recipe.exact().bounds) or guilty(
             _Cuts(recipe, graph, tensors), step
         )

@@ -1,40 +1,54 @@
 """Compares a compiled ONNX model with ONNX Runtime on the model as it came."""
 
+import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
 import torch
 
-from trtcore._accuracy import Bounds, error_of, require_dtype
+from trtcore._accuracy import TF32_ROUNDING, Bounds, Comparison, Results, error_of, first_objection, require_dtype
 from trtcore._capture.space import Point, ShapeSpace
-from trtcore._dtypes import raw_bytes
-from trtcore._errors import AccuracyError, InputError, warn
+from trtcore._dtypes import torch_dtype
+from trtcore._errors import AccuracyError, InputError, UnsupportedError, warn
 from trtcore._module import CompiledModule
-from trtcore._onnx.graphs import TORCH_DTYPES, downstream, is_random, to_torch
+from trtcore._onnx.dependence import Dependence
+from trtcore._onnx.noise import add_noise
 from trtcore._onnx.session import Session
-from trtcore._onnx.storage import network_of
+from trtcore._onnx.storage import embodied, network_of, skeleton
+from trtcore._report import Report
+from trtcore._variations import check_varied
 
-_NOISY_RUNS = 4
-# These round floats to bytes, where a near tie may go either way.
-_ROUNDING = ("DynamicQuantizeLinear", "QLinear", "QuantizeLinear", "Resize")
+_NOISY_RUNS = 12
 
 
 class Original:
+    """An ONNX model as the user gave it, run by ONNX Runtime."""
+
     def __init__(self, model: ir.Model, space: ShapeSpace) -> None:
         self._space = space
-        self._network = network_of(model.graph, model.ir_version, functions=list(model.functions.values()))
+        self._functions = list(model.functions.values())
+        self._skeleton, self._tensors = skeleton(model.graph, model.ir_version, self._functions)
+        self._network = network_of(model.graph, model.ir_version, functions=self._functions)
         self._names = [str(value.name) for value in model.graph.outputs]
-        random = downstream(model.graph, filter(is_random, model.graph))
-        self._is_random = [value.producer() in random for value in model.graph.outputs]
-        rounded = downstream(model.graph, [node for node in model.graph if node.op_type.startswith(_ROUNDING)])
-        self._is_rounded = [value.producer() in rounded for value in model.graph.outputs]
 
     @functools.cached_property
     def session(self) -> Session:
         return Session(self._network)
+
+    def _typed(self) -> ir.Model:
+        """A copy whose values have their types, as far as ONNX can tell."""
+        proto = self._skeleton
+        with contextlib.suppress(onnx.shape_inference.InferenceError):
+            proto = onnx.shape_inference.infer_shapes(proto)
+        return embodied(proto, self._tensors)
+
+    @functools.cached_property
+    def _dependence(self) -> Dependence:
+        return Dependence(self._typed().graph)
 
     def trials(self) -> list[Point]:
         """The optimal sizes, the smallest, the largest and odd ones."""
@@ -50,6 +64,7 @@ class Original:
     def verify(
         self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds, required: bool = True
     ) -> None:
+        """Raises AccuracyError if the two disagree by more than rounding explains, on these or on varied inputs."""
         try:
             expected = self.session.run(tensors)
         except InputError as refusal:
@@ -57,46 +72,73 @@ class Original:
                 raise InputError(f"{refusal}. Pass real example inputs, or verify=False.") from None
             warn(f"verify skips sizes in the range that ONNX Runtime refuses: {refusal}")
             return
-        returned = fast(*(tensor.to(fast.device) for tensor in tensors))
-        for index, (name, want) in enumerate(zip(self._names, expected, strict=True)):
+
+        def compare(given: Sequence[torch.Tensor], varied: bool) -> Sequence[torch.Tensor]:
+            return self._compare(fast, given, self.session.run(given) if varied else expected, bounds, varied)
+
+        sizes, optimal = self._space.point_of(tensors), self._space.optimal_points()[0]
+        # The largest sizes of a range take long, and show few faults of values that smaller ones do not.
+        thorough = math.prod(sizes.values()) <= math.prod(optimal.values())
+        is_lowered = bool(fast.report.precision or fast.report.quantize)
+        check_varied(compare, tensors, self._dependence.delicate_inputs(), thorough=thorough, calibrated=is_lowered)
+
+    def verify_call(self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds) -> None:
+        """As `verify`, but for this one call."""
+        self._compare(fast, tensors, self.session.run(tensors), bounds, False)
+
+    def _compare(
+        self,
+        fast: CompiledModule,
+        tensors: Sequence[torch.Tensor],
+        expected: Sequence[torch.Tensor],
+        bounds: Bounds,
+        varied: bool,
+    ) -> Sequence[torch.Tensor]:
+        returned, comparisons = fast(*(tensor.to(fast.device) for tensor in tensors)), {}
+        bounds, known = dataclasses.replace(bounds, strict=bounds.strict and not varied), self._dependence
+        for name, value, want in zip(self._names, known.graph.outputs, expected, strict=True):
             got = (returned[name] if isinstance(returned, dict) else returned).cpu()
             require_dtype(f"output '{name}'", got, want)
-            noise = functools.partial(self._noise, tensors, index, want, bounds)
-            if self._is_random[index] or (self._is_rounded[index] and _within_one(got, want)):
-                continue
-            if objection := bounds.objection(got, want, noise):
-                shapes = [tuple(each.shape) for each in tensors]
-                error = AccuracyError(
-                    f"for input shapes {shapes}, output '{name}' differs from ONNX Runtime's: {objection}"
-                )
-                error.inputs = tensors
-                raise error
+            if value not in known.random and not (value in known.rounded and _within_one(got, want)):
+                comparisons[name] = Comparison(got, want, _bounds_of(value, known, bounds, fast.report), varied)
+        noise = functools.partial(self._noise, tensors, expected, bounds, fast.report)
+        if found := first_objection(comparisons, noise):
+            shapes = [tuple(each.shape) for each in tensors]
+            raise AccuracyError(
+                f"for input shapes {shapes}, output '{found[0]}' differs from ONNX Runtime's: {found[1]}"
+            )
+        return expected
 
     def _noise(
-        self, tensors: Sequence[torch.Tensor], index: int, quiet: torch.Tensor, bounds: Bounds
-    ) -> Iterator[float]:
-        """How far a result moves when the inputs and the weights are rounded otherwise."""
-        initializers = onnx.load_from_string(self._network.model).graph.initializer
-        dtypes = {
-            each.external_data[0].value: ir.DataType(each.data_type) for each in initializers if each.external_data
+        self, tensors: Sequence[torch.Tensor], quiet: Sequence[torch.Tensor], bounds: Bounds, report: Report
+    ) -> Iterator[tuple[Results, Results]]:
+        """What rounding alone can do to the results: near-ties flip, and cancellation amplifies."""
+        model = self._typed()
+        known = Dependence(model.graph)
+        roundings = {
+            value: max(_bounds_of(value, known, bounds, report).rounding, TF32_ROUNDING * (value in known.factors))
+            for value in known.data()
         }
-        floats = {
-            name: dtype
-            for name, dtype in dtypes.items()
-            if dtype in TORCH_DTYPES and dtype.is_floating_point() and dtype.bitwidth > 8
-        }
-        for seed in range(_NOISY_RUNS):
-            with torch.random.fork_rng([]):
-                torch.default_generator.manual_seed(seed)
-                weights = self._network.weights | {
-                    name: raw_bytes(bounds.disturbed(to_torch(self._network.weights[name].view(dtype.numpy()))))
-                    for name, dtype in floats.items()
-                }
-                inputs = [bounds.disturbed(tensor) for tensor in tensors]
+        add_noise(model.graph, roundings)
+        try:
+            session = Session(network_of(model.graph, model.ir_version, functions=list(model.functions.values())))
+        except UnsupportedError:
+            return
+        for _ in range(_NOISY_RUNS):
             try:
-                yield error_of(Session(dataclasses.replace(self._network, weights=weights)).run(inputs)[index], quiet)
-            except InputError:  # an input may be a scale or a count
+                noisy = session.run(tensors)
+            except InputError:  # it has moved a value past what the model takes
                 continue
+            yield dict(zip(self._names, noisy, strict=True)), dict(zip(self._names, quiet, strict=True))
+
+
+def _bounds_of(value: ir.Value, known: Dependence, bounds: Bounds, report: Report) -> Bounds:
+    if value in known.untyped:
+        return bounds
+    dtypes = [dtype for dtype, values in known.reached_by.items() if value in values]
+    if value not in known.lowerable and value not in known.factors:
+        return bounds.narrowed(dtypes, None)
+    return bounds.narrowed([*dtypes, torch_dtype(report.precision or "float32")], report.quantize)
 
 
 def _within_one(got: torch.Tensor, want: torch.Tensor) -> bool:

@@ -1,0 +1,132 @@
+"""Chooses the calls that `verify` makes: the example, and inputs that show the faults that it could hide."""
+
+from collections.abc import Callable, Sequence, Set
+
+import torch
+
+from trtcore._accuracy import is_telling
+from trtcore._errors import AccuracyError, InputError
+
+# Compares one call, and gives the model's results. It is told whether the inputs are varied ones.
+Compare = Callable[[Sequence[torch.Tensor], bool], Sequence[torch.Tensor]]
+_Vary = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
+# Not one that an example is likely to come from, whose own numbers would then be squared.
+_SEED = 0x7E57_5EED
+
+
+def check_varied(
+    compare: Compare, example: Sequence[torch.Tensor], fixed: Set[int], *, thorough: bool, calibrated: bool
+) -> None:
+    """Compares on the example, and then on varied inputs until a fault could have shown in every result.
+
+    The inputs at the `fixed` positions stay as they are. A `thorough` check makes a second call whatever the first
+    showed. An engine that is `calibrated` is for inputs of the example's magnitudes, so those come first.
+    """
+    results = _compared(compare, example, False)
+    hidden = {at for at, each in enumerate(results) if not is_telling(each)}
+    floats = [each for each in example if each.is_floating_point() and each.numel() > 1]
+    wants_more = thorough or any(map(_is_constant, floats)) or all(map(_is_constant, example))
+    ways = [_alike, _fractions] if calibrated else [_signed, _alike, _fractions, _large]
+    generator, varies_integers, tried = torch.Generator().manual_seed(_SEED), True, [example]
+    while ways and (wants_more or hidden):
+        tensors = [
+            tensor if at in fixed else _varied(tensor, ways[0], varies_integers, generator)
+            for at, tensor in enumerate(example)
+        ]
+        # With nothing to vary, the second call repeats the first.
+        if len(tried) > 1 and all(new is old for new, old in zip(tensors, example, strict=True)):
+            return
+        try:
+            results = _compared(compare, tensors, True)
+        except InputError:
+            # The model's refusal is more often of an index or a divisor than of a float.
+            if varies_integers and not all(each.is_floating_point() for each in example):
+                varies_integers = False
+            else:
+                del ways[0]
+            continue
+        blind = {at for at, each in enumerate(results) if not is_telling(each)}
+        # A first way that leaves the model's domain has shown little.
+        wants_more, hidden = len(tried) == 1 and not blind <= hidden, hidden & blind
+        tried.append(tensors)
+        del ways[0]
+
+
+def _compared(compare: Compare, tensors: Sequence[torch.Tensor], varied: bool) -> Sequence[torch.Tensor]:
+    try:
+        return compare(tensors, varied)
+    except AccuracyError as error:
+        error.inputs = tensors
+        if varied:
+            error.args = (f"in a later call, on values varied from the example's, and {error}",)
+        raise
+
+
+def _is_constant(tensor: torch.Tensor) -> bool:
+    return tensor.numel() < 2 or not is_telling(tensor)
+
+
+def _varied(tensor: torch.Tensor, way: _Vary, varies_integers: bool, generator: torch.Generator) -> torch.Tensor:
+    if tensor.numel() == 0:
+        return tensor
+    if tensor.is_complex():
+        return torch.view_as_complex(_varied(torch.view_as_real(tensor.resolve_conj()), way, False, generator))
+    if not tensor.is_floating_point():
+        return _integers(tensor.cpu(), generator) if varies_integers else tensor
+    wide, limit = tensor.cpu().to(torch.float64 if tensor.element_size() == 8 else torch.float32), _half_range(tensor)
+    # Infinities and the largest numbers are those of a mask.
+    masked = wide.abs() >= limit
+    varied = way(wide.masked_fill(masked | wide.isnan(), 0), generator).clamp_(-limit, limit)
+    return torch.where(masked, wide, varied).to(tensor.dtype)
+
+
+def _half_range(tensor: torch.Tensor) -> float:
+    return torch.finfo(tensor.dtype).max / 2
+
+
+def _normal(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return torch.empty_like(like).normal_(generator=generator)
+
+
+def _uniform(like: torch.Tensor, low: float, high: float, generator: torch.Generator) -> torch.Tensor:
+    return torch.empty_like(like).uniform_(low, high, generator=generator)
+
+
+def _signed(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Each element keeps its scale, which may be that of its own feature. Zeros take that of the rest."""
+    typical = float(values[values != 0].abs().median()) if values.any() else 1
+    return values.masked_fill(values == 0, typical) * _normal(values, generator)
+
+
+def _alike(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Each element keeps its sign and does not grow."""
+    return values * _uniform(values, 0.5, 1, generator) if values.any() else _normal(values, generator)
+
+
+def _fractions(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Logarithms, roots and most inverse functions take these."""
+    return _uniform(values, 0.05, 0.95, generator)
+
+
+def _large(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return _uniform(values, 1, 30, generator)
+
+
+def _integers(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Values that the example has, or the next one towards zero, so that ids stay ids and masks stay masks."""
+    values = tensor.long()
+    low, high = (int(each) for each in values.aminmax())
+    if low == high and tensor.numel() > 1:
+        return _padded(values, low - 1 if low > 0 else low + 1, generator).to(tensor.dtype)
+    # A mask with a pattern of its own is a telling one, and another pattern may leave a row with nothing.
+    if high - low < 2:
+        return tensor
+    picks = torch.randint(tensor.numel(), tensor.shape, generator=generator, device="cpu")
+    return values.reshape(-1)[picks].to(tensor.dtype)
+
+
+def _padded(values: torch.Tensor, padding: int, generator: torch.Generator) -> torch.Tensor:
+    """Each row keeps a start of its own length, as in a padded batch."""
+    rows = values.reshape(-1, [size for size in values.shape if size > 1][-1])
+    lengths = torch.randint(1, rows.shape[1], (len(rows), 1), generator=generator, device="cpu")
+    return rows.masked_fill(torch.arange(rows.shape[1], device="cpu") >= lengths, padding).view(values.shape)
