@@ -6,6 +6,7 @@
 #include "bindings/bindings.h"
 #include "convert/convert.h"
 #include "graph/partition.h"
+#include "graph/value_ranges.h"
 
 namespace trtcore::bindings {
 namespace {
@@ -66,7 +67,16 @@ void bind_graph(py::module_& module) {
       .def("dtype", [](const Graph& graph, int id) { return graph.values.at(id).dtype; })
       .def("shape", [](const Graph& graph, int id) { return graph.values.at(id).shape; })
       .def("is_bound", [](const Graph& graph, int id) { return convert::is_bound(graph.values.at(id)); })
-      .def("refusals", convert::refusals)
+      .def("lies_within",
+           [](const Graph& graph, int id, const Size& low, const Size& high) {
+             return graph::lies_within(graph.values.at(id).range, low, high, graph.ranges);
+           })
+      .def("refusals",
+           [](Graph& graph, const net::Limits& limits) {
+             // The graph is complete by now.
+             graph::find_value_ranges(graph);
+             return convert::refusals(graph, limits);
+           })
       .def("partition",
            [](const Graph& graph, const std::vector<bool>& converts, std::optional<std::size_t> most_nodes) {
              return graph::partition(graph, converts, most_nodes.value_or(graph.nodes.size()));
@@ -89,7 +99,8 @@ void bind_network(py::module_& module) {
       .def_readonly("origin", &net::Layer::origin)
       .def_property_readonly(
           "weights", [](const net::Layer& layer) { return layer.weights ? bytes_of(*layer.weights) : py::none(); });
-  py::class_<net::Network>(module, "Network")
+  py::class_<convert::Converted>(module, "Network")
+      .def_readonly("checks", &convert::Converted::checks)
       .def_readonly("tensors", &net::Network::tensors)
       .def_readonly("layers", &net::Network::layers)
       .def_readonly("inputs", &net::Network::inputs)

@@ -72,6 +72,7 @@ auto sources(const Signature& signature) {
 }  // namespace
 
 void bind_runtime(py::module_& module) {
+  module.attr("FLAG_NAME") = runtime::kFlagName;
   py::class_<Binding>(module, "Binding")
       .def_readonly("name", &Binding::name)
       .def_readonly("dtype", &Binding::dtype)
@@ -88,6 +89,10 @@ void bind_runtime(py::module_& module) {
       .def_readonly("specialized", &Signature::specialized)
       .def_readonly("follows", &Signature::follows)
       .def_readonly("passed", &Signature::passed)
+      .def_readonly("cast_inputs", &Signature::cast_inputs)
+      .def_readonly("checks", &Signature::checks)
+      .def_readonly("gives_flag", &Signature::gives_flag)
+      .def_readonly("written", &Signature::written)
       .def_property_readonly("device", [](const Signature& signature) { return text(signature.device); })
       .def_property_readonly("symbols", symbols)
       .def_property_readonly("sources", sources)

@@ -1,4 +1,5 @@
 // The arithmetic of two operands.
+#include <cmath>
 #include <numbers>
 
 #include "convert/composed.h"
@@ -41,26 +42,47 @@ Converter scaled(const std::string& operation, const std::string& first, const s
   };
 }
 
-// a - quotient * b, with the product split so that little of it is lost to rounding.
-Tensor residue(const Tensor& a, const Tensor& b, const Tensor& quotient) {
-  const auto leading = [](const Tensor& x) { return cast(cast(x, DType::BFloat16), DType::Float32); };
-  const Tensor b_high = leading(b);
-  const Tensor quotient_high = leading(quotient);
-  const Tensor quotient_low = quotient - quotient_high;
-  const Tensor b_low = b - b_high;
-  return a - quotient_high * b_high - quotient_low * b_high - quotient_high * b_low - quotient_low * b_low;
+// Any float32 is a whole multiple of 2 to this power.
+constexpr int kLeastExponent = -149;
+
+Tensor power_of_two(const Tensor& exponent) {
+  constexpr int kReach = 75;
+  std::vector<float> powers;
+  for (int each = -kReach; each <= kReach; ++each) powers.push_back(std::ldexp(1.0F, each));
+  return gather(exponent.builder->constant(Weights::owning(powers), {std::ssize(powers)}), exponent + kReach, 0);
 }
 
-// The remainder with the sign of a.
+// x * 2^exponent, in two steps since that power may not be a float32.
+Tensor times_power_of_two(const Tensor& x, const Tensor& exponent) {
+  const Tensor half = exponent / 2;
+  return x * power_of_two(half) * power_of_two(exponent - half);
+}
+
+// An exponent that makes x, which is positive, a whole number below 2^26. The logarithm may be off by one.
+Tensor unit_exponent(const Tensor& x) {
+  const Tensor leading = cast(unary("FLOOR", unary("LOG", x) * std::numbers::log2e), DType::Int32);
+  return elementwise("MAX", elementwise("MIN", leading, like(leading, 128)), like(leading, kLeastExponent + 24)) - 24;
+}
+
+// The remainder with the sign of a. It is exact for floats too, whatever the quotient: with both as whole numbers times
+// powers of two, it is that of m * 2^gap by n, which squaring finds within 64 bits.
 Tensor fmod(const Tensor& a, const Tensor& b) {
   if (!is_float(a.dtype)) return a - a / b * b;
   const Tensor dividend = unary("ABS", a);
   const Tensor divisor = unary("ABS", b);
-  // The rounded quotient can be off, by many units if it is large; the second pass removes that.
-  Tensor rest = dividend;
-  for (int pass = 0; pass < 2; ++pass) rest = residue(rest, divisor, unary("ROUND", rest / divisor));
-  rest = select(rest < 0, rest + divisor, rest);
-  return select(dividend < divisor, a, select(a < 0, -rest, rest));
+  const auto whole = [](const Tensor& x) { return cast(x, DType::Int64); };
+  const Tensor unit = unit_exponent(divisor);
+  const Tensor larger_unit = elementwise("MAX", unit_exponent(dividend), unit);
+  const Tensor m = whole(times_power_of_two(dividend, -larger_unit));
+  const Tensor n = elementwise("MAX", whole(times_power_of_two(divisor, -unit)), like(m, 1));
+  const Tensor gap = larger_unit - unit;
+  const Tensor eighth = gap / 8;
+  Tensor power = fmod(whole(power_of_two(eighth)), n);
+  for (int squaring = 0; squaring < 3; ++squaring) power = fmod(power * power, n);
+  const Tensor units = fmod(m * whole(power_of_two(gap - eighth * 8)) * power, n);
+  const Tensor rest = times_power_of_two(cast(units, a.dtype), unit);
+  const Tensor defined = select((dividend < kInfinity) & (divisor > 0), select(a < 0, -rest, rest), like(a, kNaN));
+  return select(dividend < divisor, a, defined);
 }
 
 // Whether flooring and truncating the quotient differ, given the remainder of the latter.
@@ -69,8 +91,10 @@ Tensor floors_lower(const Tensor& rest, const Tensor& b) { return ((rest < 0) & 
 Tensor floor_divide(const Tensor& a, const Tensor& b) {
   if (!is_float(a.dtype)) return elementwise("FLOOR_DIV", a, b);
   const Tensor rest = fmod(a, b);
-  const Tensor quotient = unary("ROUND", (a - rest) / b) - cast(floors_lower(rest, b), a.dtype);
-  return select(equal(b, 0), a / b, quotient);
+  const Tensor quotient = (a - rest) / b - cast(floors_lower(rest, b), a.dtype);
+  // As in PyTorch, it goes to the nearest whole number, and down from a half.
+  const Tensor below = unary("FLOOR", quotient);
+  return select(equal(b, 0), a / b, below + cast(quotient - below > 0.5, a.dtype));
 }
 
 Tensor remainder(const Tensor& a, const Tensor& b) {
@@ -85,10 +109,19 @@ Converter composed(Tensor (*function)(const Tensor&, const Tensor&)) {
   };
 }
 
+Converter dividing(Tensor (*function)(const Tensor&, const Tensor&)) {
+  return [=](Op& op) {
+    const Tensor divisor = op.operand("other", op.dtype());
+    const bool is_size = !op.is_tensor("other") && !op.number("other") && !is_float(divisor.dtype);
+    if (!is_size || op.builder().bounds(op.size("other")).low <= 0) op.checks().require_divisor(divisor);
+    return function(widened(op.operand("self", op.dtype())), widened(divisor));
+  };
+}
+
 Results divide(Op& op) {
-  if (op.has("rounding_mode") && op.string("rounding_mode") == "floor") return composed(floor_divide)(op);
-  const Tensor quotient = binary("DIV")(op).front();
-  return op.has("rounding_mode") && is_float(op.dtype()) ? truncate(quotient) : quotient;
+  if (!op.has("rounding_mode")) return binary("DIV")(op);
+  if (op.string("rounding_mode") == "floor") return dividing(floor_divide)(op);
+  return is_float(op.dtype()) ? truncate(binary("DIV")(op).front()) : dividing(net::operator/)(op);
 }
 
 Tensor repeated_product(const Tensor& base, std::int64_t exponent) {
@@ -175,9 +208,9 @@ void add_arithmetic(Registry& registry) {
   registry.add({"rsub.Tensor", "rsub.Scalar"}, scaled("SUB", "other", "self"));
   registry.add({"mul.Tensor", "mul.Scalar"}, binary("PROD"));
   registry.add({"div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode"}, divide);
-  registry.add({"floor_divide", "floor_divide.Scalar"}, composed(floor_divide));
-  registry.add({"remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"}, composed(remainder));
-  registry.add({"fmod.Tensor", "fmod.Scalar"}, composed(fmod));
+  registry.add({"floor_divide", "floor_divide.Scalar"}, dividing(floor_divide));
+  registry.add({"remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"}, dividing(remainder));
+  registry.add({"fmod.Tensor", "fmod.Scalar"}, dividing(fmod));
   registry.add({"pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar"}, power);
   registry.add({"atan2"}, composed(atan2));
   registry.add({"copysign.Tensor", "copysign.Scalar"}, composed(copysign));

@@ -16,7 +16,16 @@ namespace {
 // TensorRT computes while building whatever needs no input, and stores it. Past this many elements, it should not.
 constexpr std::int64_t kLargestFolded = 1 << 20;
 
+Results requirement(Op& op) {
+  const Tensor condition = op.operand("condition", DType::Bool);
+  const auto constant = op.builder().weights(condition);
+  const std::string message = op.string("message");
+  if (!constant || constant->count() != 1 || constant->at(0).integer() == 0) op.checks().refuse_if(!condition, message);
+  return {};
+}
+
 Converter converter_for(const graph::Node& node) {
+  if (node.op == graph::kRequire) return requirement;
   if (node.op == graph::kRotaryEmbedding) return rotate;
   if (node.op == graph::kSplitHeads) return split_heads;
   if (node.op == graph::kDequantize) return dequantize;
@@ -30,7 +39,7 @@ Converter converter_for(const graph::Node& node) {
 class Conversion {
  public:
   Conversion(const graph::Graph& graph, const std::vector<int>& use_counts, const net::Limits& limits)
-      : graph_(graph), use_counts_(use_counts), builder_(graph.ranges, limits) {}
+      : graph_(graph), use_counts_(use_counts), builder_(graph.ranges, limits), checks_(graph.ranges) {}
 
   // Declares the inputs before any layer, so that their shapes can give the symbols.
   void declare(const std::vector<int>& inputs) {
@@ -46,13 +55,20 @@ class Conversion {
   void convert(const graph::Node& node) {
     const Converter converter = converter_for(node);
     builder_.set_origin(node.origin);
+    // A requirement stands for another operator, which its message names.
+    const bool is_requirement = node.op == graph::kRequire;
+    checks_.set_preface(is_requirement ? "" : node.origin + ": ");
     const bool varies = std::ranges::any_of(node.inputs(), [&](int id) { return varying_.contains(id); });
     const bool defer = !varies && anchor_.present() && grows_large(node);
     if (varies || defer) varying_.insert(node.outputs.begin(), node.outputs.end());
-    Op op(graph_, node, use_counts_, builder_, [&](int id) { return defer ? at_run_time(tensor(id)) : tensor(id); });
+    Op op(graph_, node, use_counts_, builder_, checks_, [&](int id) {
+      Tensor operand = defer ? at_run_time(tensor(id)) : tensor(id);
+      checks_.note(operand, graph_.values[id].range);
+      return operand;
+    });
     const auto needed = [&](int output) { return op.wants(output) && is_bound(held(node.outputs[output])); };
     const Axes outputs = net::axis_range(0, op.output_count());
-    if (std::ranges::none_of(outputs, needed)) return;
+    if (!is_requirement && std::ranges::none_of(outputs, needed)) return;
 
     const Results results = converter(op);
     op.require_all_read();
@@ -65,7 +81,7 @@ class Conversion {
     }
   }
 
-  net::Network finish() {
+  Converted finish() {
     std::vector<Tensor> outputs;
     std::vector<DType> dtypes;
     for (const int id : graph_.outputs) {
@@ -73,12 +89,16 @@ class Conversion {
       outputs.push_back(tensor(id));
       dtypes.push_back(held(id).dtype);
     }
+    if (!checks_.messages().empty()) {
+      outputs.push_back(checks_.flag());
+      dtypes.push_back(DType::Int32);
+    }
     for (const Tensor& input : builder_.inputs_used_for_shape_only(outputs)) {
       Tensor& result = *std::ranges::min_element(outputs, {}, [](const Tensor& each) { return known(each.shape); });
       result = net::workaround::reading_elements(result, input);
     }
     std::ranges::transform(outputs, dtypes, outputs.begin(), across_boundary);
-    return builder_.finish(outputs);
+    return {builder_.finish(outputs), checks_.messages()};
   }
 
   // The value, if an engine can hold it.
@@ -124,6 +144,7 @@ class Conversion {
   const graph::Graph& graph_;
   const std::vector<int>& use_counts_;
   net::Builder builder_;
+  Checks checks_;
   std::map<int, Tensor> tensors_;
   // The values that depend on an input, and an input that is never empty.
   std::set<int> varying_;
@@ -144,7 +165,7 @@ std::vector<std::string> refusals(const graph::Graph& graph, const net::Limits& 
   std::vector<std::string> reasons;
   for (const graph::Node& node : graph.nodes) {
     try {
-      require(node.pinned.empty(), node.pinned);
+      require(node.pinned.empty() || node.op == graph::kRequire, node.pinned);
       Conversion trial(graph, use_counts, limits);
       for (const int id : node.outputs) {
         if (use_counts[id] > 0) trial.held(id);
@@ -159,7 +180,7 @@ std::vector<std::string> refusals(const graph::Graph& graph, const net::Limits& 
   return reasons;
 }
 
-net::Network to_network(graph::Graph graph, const net::Limits& limits) {
+Converted to_network(graph::Graph graph, const net::Limits& limits) {
   graph::fold_batch_norms(graph);
   if (!limits.missing_layers.contains("rotary_embedding")) graph::fuse_rotary_embeddings(graph);
   graph::drop_needless_masks(graph);

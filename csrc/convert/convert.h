@@ -16,7 +16,12 @@ std::vector<std::string> refusals(const graph::Graph& graph, const net::Limits& 
 // Whether an engine takes or returns the value. One that is empty in every call is left out.
 bool is_bound(const graph::Value& value);
 
+// A network with the messages of its checks. If there are any, its last output is their flag.
+struct Converted : net::Network {
+  std::vector<std::string> checks;
+};
+
 // Optimises and converts a graph in which no node is refused.
-net::Network to_network(graph::Graph graph, const net::Limits& limits);
+Converted to_network(graph::Graph graph, const net::Limits& limits);
 
 }  // namespace trtcore::convert

@@ -13,11 +13,12 @@ Tensor counted_forwards(const Tensor& index, const Tensor& length) { return sele
 
 }  // namespace
 
-Addressed address(const Tensor& x, const std::vector<Tensor>& indices) {
+Addressed address(Checks& checks, const Tensor& x, const std::vector<Tensor>& indices) {
   Addressed result;
   for (int axis = 0; axis < std::ssize(indices); ++axis) {
     if (!indices[axis].present()) continue;
     require(indices[axis].dtype != DType::Bool, "the number of elements that its mask picks depends on data");
+    checks.require_index(indices[axis], x.size(axis), Negative::FromEnd);
     const Tensor index = cast(indices[axis], DType::Int64);
     const Tensor length = x.builder->size(x.size(axis));
     const Tensor place = counted_forwards(index, length);
@@ -74,18 +75,24 @@ Tensor read(const Tensor& x, const Tensor& indices, int axis) {
 
 Tensor embedding(Op& op) {
   op.ignore({"padding_idx", "scale_grad_by_freq", "sparse"});
-  return read(op.tensor("weight"), op.tensor("indices"), 0);
+  const Tensor table = op.tensor("weight");
+  const Tensor indices = op.tensor("indices");
+  op.checks().require_index(indices, table.size(0), Negative::Refused);
+  return read(table, indices, 0);
 }
 
 Tensor index_select(Op& op) {
-  const Tensor x = op.tensor("self");
-  return reshape(read(with_rank(x, 1), with_rank(op.tensor("index"), 1), op.axis("dim", x.rank())), op.shape());
+  const Tensor x = with_rank(op.tensor("self"), 1);
+  const Tensor indices = op.tensor("index");
+  const int axis = op.axis("dim", x.rank());
+  op.checks().require_index(indices, x.size(axis), Negative::Refused);
+  return reshape(read(x, with_rank(indices, 1), axis), op.shape());
 }
 
 Tensor index(Op& op) {
   Tensor x = op.tensor("self");
   const std::vector<Tensor> indices = op.tensors("indices");
-  const Addressed addressed = address(x, indices);
+  const Addressed addressed = address(op.checks(), x, indices);
   const int count = static_cast<int>(addressed.axes.size());
   const int position = addressed.position();
   if (count == 1) return read(x, indices[position], position);
@@ -98,6 +105,7 @@ Tensor gathered(Op& op) {
   const Tensor x = with_rank(op.tensor("self"), 1);
   const Tensor indices = with_rank(op.tensor("index"), 1);
   const int axis = op.axis("dim", x.rank());
+  op.checks().require_index(op.tensor("index"), x.size(axis), Negative::Refused);
   Shape reach = indices.shape;
   reach[axis] = x.size(axis);
   return reshape(gather_elements(corner(x, reach), readable(indices, x.size(axis)), axis), op.shape());

@@ -16,8 +16,8 @@ struct Addressed {
   int position() const { return axes.back() - axes.front() + 1 == std::ssize(axes) ? axes.front() : 0; }
 };
 
-// For integer indices, of which some may be absent.
-Addressed address(const Tensor& x, const std::vector<Tensor>& indices);
+// For integer indices, of which some may be absent. Each is checked against its axis.
+Addressed address(Checks& checks, const Tensor& x, const std::vector<Tensor>& indices);
 // The order of axes that puts `axes` first and keeps the others as they are.
 Axes leading(const Axes& axes, int rank);
 // The permutation that undoes `order`.

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "convert/checks.h"
 #include "graph/graph.h"
 #include "network/layers.h"
 
@@ -28,10 +29,17 @@ class Op {
  public:
   using Lookup = std::function<Tensor(int value)>;
   Op(const graph::Graph& graph, const graph::Node& node, const std::vector<int>& use_counts, net::Builder& builder,
-     Lookup lookup)
-      : graph_(graph), node_(node), use_counts_(use_counts), builder_(builder), lookup_(std::move(lookup)) {}
+     Checks& checks, Lookup lookup)
+      : graph_(graph),
+        node_(node),
+        use_counts_(use_counts),
+        builder_(builder),
+        checks_(checks),
+        lookup_(std::move(lookup)) {}
 
   net::Builder& builder() const { return builder_; }
+  // Where a converter states the values that PyTorch refuses.
+  Checks& checks() const { return checks_; }
 
   // PyTorch's dtype for a result. The framework converts what the converter returns to it.
   DType dtype(int output = 0) const;
@@ -88,6 +96,7 @@ class Op {
   const graph::Node& node_;
   const std::vector<int>& use_counts_;
   net::Builder& builder_;
+  Checks& checks_;
   Lookup lookup_;
   std::set<std::string> read_;
 };

@@ -1,5 +1,5 @@
 // Operators that give a copy of a tensor with some elements replaced. Indices are held within their axis, so
-// that a wrong one cannot write outside the tensor.
+// that one which is refused cannot write outside the tensor.
 #include <algorithm>
 
 #include "convert/composed.h"
@@ -44,20 +44,33 @@ Tensor turns(const Tensor& mask, const Size& count) {
   return held_within(cumulative_sum(cast(flatten(mask, 0, mask.rank()), DType::Int32), 0) - 1, count);
 }
 
+Tensor count_of(const Tensor& mask) {
+  return reduce("SUM", cast(mask, DType::Int64), net::axis_range(0, mask.rank()), false);
+}
+
 Tensor masked_scatter(Op& op) {
   Tensor x = expand(op.tensor("self"), op.shape());
   const Tensor mask = expand(op.operand("mask", DType::Bool), op.shape());
   const Tensor source = op.tensor("source");
+  if (const Size supply = volume(source.shape); op.builder().bounds(supply - volume(x.shape)).low < 0) {
+    op.checks().refuse_if(count_of(mask) > op.builder().size(supply),
+                          "the mask picks more elements than the source has.");
+  }
   if (source.empty()) return x;
   const Tensor values = flatten(source, 0, source.rank());
   return select(mask, reshape(gather(values, turns(mask, values.size(0)), 0), x.shape), x);
 }
 
 // x[..., mask] = values, where the mask starts at `axis`.
-Tensor put_by_mask(const Tensor& x, const Tensor& mask, int axis, Tensor values, bool accumulate) {
-  if (values.empty()) return x;
+Tensor put_by_mask(Checks& checks, const Tensor& x, const Tensor& mask, int axis, Tensor values, bool accumulate) {
   const Tensor flat = flatten(x, axis, axis + mask.rank());
   values = with_rank(values, flat.rank());
+  if (values.size(axis) != 1) {
+    const Tensor supply = x.builder->size(values.size(axis));
+    checks.refuse_if(!(equal(count_of(mask), supply) | equal(supply, 1)),
+                     "the mask does not pick as many elements as there are values.");
+  }
+  if (values.empty()) return x;
   if (values.size(axis) != 1) values = gather(values, turns(mask, values.size(axis)), axis);
   if (accumulate) values = cast(numeric(flat) + numeric(values), x.dtype);
   return reshape(select(along_axis(mask, axis, flat.rank()), values, flat), x.shape);
@@ -101,17 +114,30 @@ Tensor index_put(Op& op) {
   const auto first = std::ranges::find_if(indices, &Tensor::present);
   if (std::ranges::count_if(indices, &Tensor::present) == 1 && first->dtype == DType::Bool) {
     const int axis = static_cast<int>(first - indices.begin());
-    return put_by_mask(x, *first, axis, trimmed(values, x.rank() - first->rank() + 1), accumulate);
+    return put_by_mask(op.checks(), x, *first, axis, trimmed(values, x.rank() - first->rank() + 1), accumulate);
   }
-  const Addressed addressed = address(x, indices);
+  const Addressed addressed = address(op.checks(), x, indices);
   const int rank = x.rank() - static_cast<int>(addressed.axes.size()) + addressed.places.rank();
   return put(x, addressed, trimmed(values, rank), accumulate ? "sum" : "");
+}
+
+// What the arguments index and dim address in x.
+Addressed along_dim(Op& op, const Tensor& x) {
+  const Tensor index = op.tensor("index");
+  const int axis = op.axis("dim", x.rank());
+  op.checks().require_index(index, x.size(axis), Negative::Refused);
+  return {{axis}, with_rank(index, 1)};
+}
+
+Tensor index_copy(Op& op) {
+  const Tensor x = with_rank(op.tensor("self"), 1);
+  return reshape(put(x, along_dim(op, x), op.tensor("source"), ""), op.shape());
 }
 
 // index_add and index_reduce.
 Tensor index_reduce(Op& op) {
   const Tensor x = with_rank(op.tensor("self"), 1);
-  const Addressed addressed{{op.axis("dim", x.rank())}, with_rank(op.tensor("index"), 1)};
+  const Addressed addressed = along_dim(op, x);
   Tensor source = op.tensor("source");
   if (!op.has("alpha"))
     return reshape(put(x, addressed, source, op.string("reduce"), op.flag("include_self")), op.shape());
@@ -148,6 +174,7 @@ Converter scatter(const std::string& fixed_reduction) {
     const Tensor source = op.operand(op.has("src") ? "src" : "value", op.dtype());
     if (given.empty()) return op.tensor("self");
 
+    op.checks().require_index(op.tensor("index"), x.size(axis), Negative::Refused);
     const Tensor indices = held_within(given, x.size(axis));
     const Tensor updates = source.rank() == 0 ? expand(source, indices.shape) : corner(source, indices.shape);
     // The indices may be shorter than x along the other axes too.
@@ -168,6 +195,7 @@ void add_scatters(Registry& registry) {
   registry.add({"select_scatter"}, select_scatter);
   registry.add({"masked_scatter"}, masked_scatter);
   registry.add({"index_put"}, index_put);
+  registry.add({"index_copy"}, index_copy);
   registry.add({"index_add", "index_reduce"}, index_reduce);
   registry.add({"scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two"},
                scatter(""));

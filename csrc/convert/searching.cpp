@@ -30,7 +30,10 @@ Converter search(const std::string& sequence) {
     const DType dtype = op.promoted({sequence, "self"});
     Tensor sorted = numeric(op.operand(sequence, dtype));
     const int last = sorted.rank() - 1;
-    if (op.has("sorter")) sorted = gather_elements(sorted, readable(op.tensor("sorter"), sorted.size(last)), last);
+    if (const Tensor sorter = op.tensor("sorter"); sorter.present()) {
+      op.checks().require_index(sorter, sorted.size(last), Negative::Refused);
+      sorted = gather_elements(sorted, readable(sorter, sorted.size(last)), last);
+    }
     const Tensor values = numeric(op.operand("self", dtype));
     const bool right_side = op.has("side") && op.string("side") == "right";
     const bool right = op.flag("right") || right_side;
@@ -42,8 +45,19 @@ Converter search(const std::string& sequence) {
 // Each index as often as `repeats` says. This converts where output_size gives the length.
 Tensor repeat_interleave(Op& op) {
   op.ignore({"output_size"});
-  const Tensor ends = cumulative_sum(cast(op.tensor("repeats"), DType::Int64), 0);
+  const Tensor repeats = cast(op.tensor("repeats"), DType::Int64);
+  op.checks().refuse_if(repeats < 0, "a count of repeats is negative.");
+  op.checks().refuse_if(!equal(reduce("SUM", repeats, {0}, false), op.builder().size(op.shape()[0])),
+                        "the counts of repeats do not add up to output_size.");
+  const Tensor ends = cumulative_sum(repeats, 0);
   return reshape(bisect(as_row(ends), as_row(iota(op.builder(), op.shape()[0])), true), op.shape());
+}
+
+void require_offsets(Checks& checks, const Tensor& offsets, const Size& count) {
+  const Tensor before = delayed(offsets, 0, 1, like(offsets, 0));
+  const Tensor is_first = equal(iota(*offsets.builder, offsets.size(0)), 0);
+  checks.refuse_if((offsets < before) | (offsets > offsets.builder->size(count)) | (is_first & (offsets > 0)),
+                   "the offsets must start at 0, never fall, and not pass the number of indices.");
 }
 
 // The other results serve the backward pass.
@@ -52,10 +66,13 @@ Tensor embedding_bag(Op& op) {
   const Tensor indices = op.tensor("indices");
   const Size& bags = op.shape()[0];
   const Tensor table = op.tensor("weight");
+  const Tensor offsets = op.operand("offsets", DType::Int64);
+  op.checks().require_index(indices, table.size(0), Negative::Refused);
+  require_offsets(op.checks(), offsets, indices.size(0));
   Tensor rows = widened(gather(table, readable(indices, table.size(0)), 0));
   if (op.has("per_sample_weights")) rows = rows * unsqueeze(op.operand("per_sample_weights", rows.dtype), 1);
   const Tensor steps = as_row(iota(op.builder(), indices.size(0)));
-  const Tensor bag = bisect(as_row(op.operand("offsets", DType::Int64)), steps, true) - 1;
+  const Tensor bag = bisect(as_row(offsets), steps, true) - 1;
   // Padding goes to one more bag, which is cut off.
   const Tensor places = select(equal(indices, op.integer("padding_idx")), op.builder().size(bags), bag);
   const std::vector<std::string> modes{"sum", "mean", "amax"};

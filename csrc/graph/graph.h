@@ -10,6 +10,12 @@
 
 namespace trtcore::graph {
 
+// Bounds on the elements of an integer tensor, both included, where they are known.
+struct ValueRange {
+  std::optional<Size> low;
+  std::optional<Size> high;
+};
+
 // A tensor of the captured program, with the dtype and sizes that PyTorch gives it.
 struct Value {
   DType dtype = DType::Other;
@@ -17,6 +23,7 @@ struct Value {
   std::optional<Weights> constant;
   // Why no engine can hold this value, such as a size that depends on data. Empty for ordinary tensors.
   std::string obstacle;
+  ValueRange range{};
 };
 
 inline constexpr int kNoValue = -1;
@@ -44,6 +51,10 @@ struct Treatment {
   std::string activation;
   double activation_peak = 0;
 };
+
+// A node without results, with the arguments condition and message. It refuses the call unless all of the first is
+// true. Only an engine can run it.
+inline constexpr std::string_view kRequire = "trtcore.require";
 
 // One call of an operator, with every argument of its schema.
 struct Node {

@@ -27,10 +27,11 @@ std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& conv
   for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
     const std::vector<int> inputs = node.inputs();
-    int stage = node.ordered ? last_ordered : 0;
+    const bool ordered = node.ordered && node.op != kRequire;
+    int stage = ordered ? last_ordered : 0;
     for (const int id : inputs) stage = std::max(stage, place_of_value.at(id).first);
     if (is_engine(stage) != converts.at(index)) ++stage;
-    if (node.ordered) last_ordered = stage;
+    if (ordered) last_ordered = stage;
 
     const Place place{stage, is_engine(stage) ? nodes_in_stage[stage]++ / most_nodes : 0};
     places[place].nodes.push_back(static_cast<int>(index));
@@ -49,7 +50,8 @@ std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& conv
   for (auto& [place, segment] : places) {
     segment.engine = is_engine(place.first);
     segment.inputs.assign(crossing_into[place].begin(), crossing_into[place].end());
-    if (!segment.engine || !segment.outputs.empty()) segments.push_back(std::move(segment));
+    const bool checks = std::ranges::any_of(segment.nodes, [&](int at) { return graph.nodes[at].op == kRequire; });
+    if (!segment.engine || !segment.outputs.empty() || checks) segments.push_back(std::move(segment));
   }
   return segments;
 }

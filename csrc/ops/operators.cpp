@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include "common/errors.h"
+#include "ops/admission.h"
 #include "ops/hooks.h"
 #include "ops/registry.h"
 
@@ -26,11 +27,13 @@ SymbolValues admit(Site& site, const std::vector<Tensor>& inputs, const Ints& si
     if (inputs[index].layout() != torch::headeronly::Layout::Strided) {
       throw InputError("input '", binding.name, "' must be dense, but is sparse. Convert it with .to_dense().");
     }
+    if (arguments[index].dtype != binding.dtype) require_convertible(inputs[index], binding.dtype, binding.name);
     const auto device = device_of(inputs[index]);
     if (!binding.bound || device == signature.device || !site.first_move()) continue;
     warn(text("input '", binding.name, "' is on ", device ? text(*device) : "another device", " and is copied to ",
               signature.device, " in every call. Move it there to save the copy."));
   }
+  require_writable(signature, inputs);
   return symbols;
 }
 
@@ -88,6 +91,11 @@ bool admits(Tensor anchor, std::string signature_text, std::vector<Tensor> input
     return false;
   }
 }
+
+// The rule of cast_inputs, for callers that convert an input themselves.
+void check_cast(Tensor input, std::string dtype, std::string name) {
+  require_convertible(input, parse_dtype(dtype), name);
+}
 // NOLINTEND(performance-unnecessary-value-param)
 
 }  // namespace
@@ -96,12 +104,14 @@ STABLE_TORCH_LIBRARY(trtcore, library) {
   library.def("execute(Tensor plan, str signature, Tensor[] inputs, SymInt[] sizes) -> Tensor[]");
   library.def("check(Tensor anchor, str signature, Tensor[] inputs) -> ()");
   library.def("admits(Tensor anchor, str signature, Tensor[] inputs, bool required) -> bool");
+  library.def("check_cast(Tensor input, str dtype, str name) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(trtcore, CompositeExplicitAutograd, library) {
   library.impl("execute", TORCH_BOX(&execute));
   library.impl("check", TORCH_BOX(&check));
   library.impl("admits", TORCH_BOX(&admits));
+  library.impl("check_cast", TORCH_BOX(&check_cast));
 }
 
 }  // namespace trtcore::ops

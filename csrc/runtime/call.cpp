@@ -38,7 +38,7 @@ void copy_out(const Call& call, const Call& bound, Stream stream) {
   for (std::size_t index = 0; index < call.outputs.size(); ++index) {
     const Buffer& output = call.outputs[index];
     const void* const own = bound.outputs[index].address;
-    if (output.address != own) cuda::copy(output.address, own, output.bytes(), stream);
+    if (output.address != nullptr && output.address != own) cuda::copy(output.address, own, output.bytes(), stream);
   }
 }
 

@@ -5,10 +5,13 @@
 
 namespace trtcore::runtime {
 
-// In the caller's memory. An input with no address is one whose elements are not read.
+// In the caller's memory. An input with no address is one whose elements are not read, and an output with none is not
+// wanted.
 struct Call {
   std::vector<Buffer> inputs;
   std::vector<Buffer> outputs;
+  // Whether the last output is the flag of the engine's checks.
+  bool has_flag = false;
 };
 
 bool have_same_shapes(const Call& a, const Call& b);

@@ -62,7 +62,9 @@ void Context::bind(const Call& call) {
   blocks_.resize(call.inputs.size() + call.outputs.size());
   std::size_t slot = 0;
   for (Buffer& input : placed.inputs) input.address = place(input, slot++);
-  for (Buffer& output : placed.outputs) output.address = place(output, slot++);
+  for (Buffer& output : placed.outputs) {
+    output.address = flag_ && &output == &placed.outputs.back() ? flag_->address() : place(output, slot++);
+  }
   if (!previous || previous->inputs != placed.inputs || previous->outputs != placed.outputs) {
     bind_checked(*driver_, placed, scratch_.get());
   }
@@ -75,7 +77,24 @@ void Context::renew_driver() {
   shape_changes_ = 1;
 }
 
-void Context::run(const Call& call, Stream stream) {
+std::int32_t Context::run(const Call& call, Stream stream) {
+  if (!call.has_flag) {
+    enqueue(call, stream);
+    return -1;
+  }
+  if (!flag_) flag_.emplace();
+  try {
+    enqueue(call, stream);
+  } catch (...) {
+    // The engine may have started, and the next call must not take its flag.
+    drain();
+    flag_->take();
+    throw;
+  }
+  return flag_->await(stream);
+}
+
+void Context::enqueue(const Call& call, Stream stream) {
   // The turn covers new memory too, which the allocator hands out in the order of this stream.
   lane_->in_turn(member_, stream, [&] {
     follow_scratch();
@@ -138,10 +157,19 @@ void Context::warm_up(const Call& call) {
   });
 }
 
-void Context::record(const Call& call, Stream stream) {
+void Context::record(const Call& call, const Flag* refusal, Stream stream) {
   copy_in(call, *bound_, stream);
   enqueue_into_capture(*driver_, stream);
   copy_out(call, *bound_, stream);
+  if (!call.has_flag) return;
+  const auto spoil = [&](void* address, std::size_t bytes) {
+    cuda::spoil_if_refused(bound_->outputs.back().address, refusal->address(), address, bytes, stream);
+  };
+  const auto holds_floats = [](const Buffer& output) { return is_float(output.binding->dtype); };
+  for (const Buffer& output : call.outputs) {
+    if (holds_floats(output)) spoil(output.address, output.bytes());
+  }
+  if (std::ranges::none_of(call.outputs, holds_floats)) spoil(nullptr, 0);
 }
 
 }  // namespace trtcore::runtime

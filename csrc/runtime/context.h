@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "runtime/call.h"
+#include "runtime/flag.h"
 #include "runtime/lane.h"
 #include "runtime/staged_graph.h"
 
@@ -18,14 +19,16 @@ class Context {
  public:
   Context(Driver& driver, std::size_t profile, Use use, std::shared_ptr<Lane> lane, Allocator allocate);
 
-  // Runs the call in the order of the stream. Once its shapes are familiar, it never blocks the host.
-  void run(const Call& call, Stream stream);
+  // Runs the call in the order of the stream. Once its shapes are familiar, it blocks the host only until the engine
+  // has written its flag, which it gives. Without one it gives -1.
+  std::int32_t run(const Call& call, Stream stream);
   // The shapes of the outputs for inputs of the call's shapes.
   std::vector<Ints> measure(Call call);
   // Makes the context ready for `record`, using zeros as inputs.
   void warm_up(const Call& call);
-  // Puts the call into the capture that is under way on the stream.
-  void record(const Call& call, Stream stream);
+  // Puts the call into the capture that is under way on the stream. A launch that fails a check leaves its flag in
+  // `refusal`, and NaN in the float outputs.
+  void record(const Call& call, const Flag* refusal, Stream stream);
   // Whether it has run calls of these shapes last.
   bool is_warm_for(const Call& call) const { return bound_ && have_same_shapes(*bound_, call); }
   // Blocks until the last `run` has finished. It needs no lock.
@@ -41,6 +44,7 @@ class Context {
     StagedGraph graph;
   };
 
+  void enqueue(const Call& call, Stream stream);
   void follow_scratch();
   void bind(const Call& call);
   void renew_driver();
@@ -56,6 +60,8 @@ class Context {
   Allocator allocate_;
   std::shared_ptr<void> scratch_;
   std::vector<Block> blocks_;
+  // Where `run` has the engine write its flag.
+  std::optional<Flag> flag_;
   std::unique_ptr<DriverContext> driver_;
   std::size_t scratch_bytes_;
   int shape_changes_ = 0;

@@ -7,13 +7,18 @@
 #include <mutex>
 
 #include "common/errors.h"
-#include "runtime/copy_kernel.h"
+#include "runtime/kernels.h"
 
 namespace trtcore::runtime::cuda {
 namespace {
 
 constexpr int kOutOfMemory = 2;
 constexpr int kNotInitialized = 3;
+constexpr int kNotReady = 600;
+constexpr unsigned kPortableAndMapped = 3;
+constexpr unsigned kDestructorWithoutSync = 1;
+constexpr unsigned kMoveReference = 1;
+constexpr unsigned kSpoilBlocks = 32;
 constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr int kThreadLocalCapture = 1;
@@ -68,6 +73,10 @@ struct Api {
   Function<void*> stream_destroy{"cuStreamDestroy_v2"};
   Function<void*, void*, unsigned> stream_wait{"cuStreamWaitEvent"};
   Function<void*> stream_synchronize{"cuStreamSynchronize"};
+  Function<void*> stream_query{"cuStreamQuery"};
+  Function<void**, std::size_t, unsigned> host_allocate{"cuMemHostAlloc"};
+  Function<void**, void*, void (*)(void*), unsigned, unsigned> object_create{"cuUserObjectCreate"};
+  Function<void*, void*, unsigned, unsigned> graph_retain{"cuGraphRetainUserObject"};
   Function<void*, int*> stream_is_capturing{"cuStreamIsCapturing"};
   Function<void*, int> begin_capture{"cuStreamBeginCapture_v2"};
   Function<void*, void**> end_capture{"cuStreamEndCapture"};
@@ -110,20 +119,27 @@ void* primary_context(int index) {
   return context;
 }
 
-// That of the current device. It is loaded for good.
-void* copy_kernel() {
+struct Kernels {
+  void* copy = nullptr;
+  void* spoil = nullptr;
+};
+
+// Those of the current device. They are loaded for good.
+const Kernels& kernels() {
   static std::mutex mutex;
-  static auto* const kernels = new std::map<void*, void*>;
+  static auto* const by_context = new std::map<void*, Kernels>;
   void* context = nullptr;
   api().context_current(&context);
   const std::scoped_lock lock(mutex);
-  void*& kernel = (*kernels)[context];
-  if (kernel == nullptr) {
+  Kernels& loaded = (*by_context)[context];
+  if (loaded.copy == nullptr) {
+    const RelaxedCapture relaxed;
     void* module = nullptr;
-    api().module_load(&module, kCopyKernel);
-    api().module_function(&kernel, module, "trtcore_copy");
+    api().module_load(&module, kKernels);
+    api().module_function(&loaded.spoil, module, "trtcore_spoil");
+    api().module_function(&loaded.copy, module, "trtcore_copy");
   }
-  return kernel;
+  return loaded;
 }
 
 unsigned blocks_for(const Copy& copy) {
@@ -185,6 +201,44 @@ bool is_capturing(Stream stream) {
   return status != 0;
 }
 
+bool is_idle(Stream stream) {
+  if (api().stream_query.unchecked(stream) == kNotReady) return false;
+  finish(stream);  // which reports a failure
+  return true;
+}
+
+std::uint64_t capture_id(Stream stream) {
+  int status = 0;
+  std::uint64_t id = 0;
+  api().capture_info(stream, &status, &id, nullptr, nullptr, nullptr);
+  return id;
+}
+
+void keep_with_capture(Stream stream, std::shared_ptr<void> token) {
+  using Token = std::shared_ptr<void>;
+  int status = 0;
+  void* graph = nullptr;
+  api().capture_info(stream, &status, nullptr, &graph, nullptr, nullptr);
+  void* object = nullptr;
+  api().object_create(
+      &object, new Token(std::move(token)), [](void* held) { delete static_cast<Token*>(held); }, 1,
+      kDestructorWithoutSync);
+  api().graph_retain(graph, object, 1, kMoveReference);
+}
+
+void* allocate_pinned(std::size_t bytes) {
+  void* memory = nullptr;
+  api().host_allocate(&memory, bytes, kPortableAndMapped);
+  return memory;
+}
+
+void spoil_if_refused(const void* flag, void* note, void* destination, std::size_t bytes, Stream stream) {
+  std::array<void*, 4> arguments{static_cast<void*>(&flag), static_cast<void*>(&note), static_cast<void*>(&destination),
+                                 &bytes};
+  api().kernel_launch(kernels().spoil, kSpoilBlocks, 1, 1, kCopyThreadsPerBlock, 1, 1, 0, stream, arguments.data(),
+                      nullptr);
+}
+
 void copy(void* destination, const void* source, std::size_t bytes, Stream stream) {
   if (bytes > 0) api().copy(destination, source, bytes, stream);
 }
@@ -192,7 +246,7 @@ void copy(void* destination, const void* source, std::size_t bytes, Stream strea
 void zero(void* destination, std::size_t bytes, Stream stream) { api().fill(destination, 0, bytes, stream); }
 
 Handle capture(Stream stream, const std::function<void()>& work) {
-  copy_kernel();  // so that it is not loaded in the capture
+  kernels();  // so that they are not loaded in the capture
   void* graph = nullptr;
   api().begin_capture(stream, kThreadLocalCapture);
   try {
@@ -215,7 +269,7 @@ void launch(const Handle& graph, Stream stream) { api().graph_launch(executable_
 
 Node capture_copy(Copy copy, Stream stream) {
   auto arguments = arguments_of(copy);
-  api().kernel_launch(copy_kernel(), blocks_for(copy), 1, 1, kCopyThreadsPerBlock, 1, 1, 0, stream, arguments.data(),
+  api().kernel_launch(kernels().copy, blocks_for(copy), 1, 1, kCopyThreadsPerBlock, 1, 1, 0, stream, arguments.data(),
                       nullptr);
   int status = 0;
   const Node* last = nullptr;
@@ -227,7 +281,7 @@ Node capture_copy(Copy copy, Stream stream) {
 
 void redirect(const Handle& graph, Node node, Copy copy) {
   auto arguments = arguments_of(copy);
-  const KernelCall call{copy_kernel(), {blocks_for(copy), 1, 1}, {kCopyThreadsPerBlock, 1, 1}, 0, arguments.data(),
+  const KernelCall call{kernels().copy, {blocks_for(copy), 1, 1}, {kCopyThreadsPerBlock, 1, 1}, 0, arguments.data(),
                         nullptr};
   api().change_kernel(executable_of(graph), node, &call);
 }

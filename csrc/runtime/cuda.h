@@ -60,7 +60,18 @@ void finish(Stream stream);
 void synchronize_device();
 // Whether the handle is CU_STREAM_PER_THREAD, which names another stream in each thread.
 inline bool is_per_thread(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream) == 2; }
+// Whether all work on the stream has finished.
+bool is_idle(Stream stream);
 bool is_capturing(Stream stream);
+// Tells the capture that is under way on the stream from all others.
+std::uint64_t capture_id(Stream stream);
+// Makes the graph of that capture hold the token, for as long as it can be launched or is running. The token's deleter
+// must not call CUDA.
+void keep_with_capture(Stream stream, std::shared_ptr<void> token);
+// Host memory that every device can address. It is never freed.
+void* allocate_pinned(std::size_t bytes);
+// If the int32 at `flag` is positive, copies it to `note` and sets all bits of the bytes, which makes any float NaN.
+void spoil_if_refused(const void* flag, void* note, void* destination, std::size_t bytes, Stream stream);
 void copy(void* destination, const void* source, std::size_t bytes, Stream stream);
 void zero(void* destination, std::size_t bytes, Stream stream);
 // Records what `work` puts on the stream, without disturbing other threads.

@@ -1,6 +1,7 @@
 #include "runtime/engine.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common/errors.h"
 #include "runtime/fork.h"
@@ -26,9 +27,9 @@ bool is_empty(const Call& call) {
   return std::ranges::all_of(call.outputs, [](const Buffer& output) { return output.bytes() == 0; });
 }
 
-void run_on_host(DriverContext& context, const Call& call) {
-  bind_checked(context, call, nullptr);
-  context.enqueue(nullptr);
+const Binding& flag_binding() {
+  static const auto* const binding = new Binding{std::string(kFlagName), DType::Int32, {}};
+  return *binding;
 }
 
 }  // namespace
@@ -38,7 +39,7 @@ Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, All
       allocate_(std::move(allocate)),
       on_host_(signature_->driver == kReferenceDriver),
       contexts_(signature_->profile_count()) {
-  if (std::ranges::none_of(signature_->outputs, &Binding::bound)) return;
+  if (std::ranges::none_of(signature_->outputs, &Binding::bound) && signature_->checks.empty()) return;
   if (on_host_) {
     driver_ = load_driver(plan, *signature_);
     return;
@@ -48,6 +49,7 @@ Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, All
   const cuda::DeviceScope scope(signature_->device.index);
   const cuda::RelaxedCapture relaxed;
   lane_ = Lane::named(signature_->lane, signature_->device.index);
+  if (!signature_->checks.empty()) refusal_ = std::make_unique<Flag>();
   driver_ = load_driver(plan, *signature_);
 }
 
@@ -69,9 +71,31 @@ void Engine::drop_contexts() {
   }
 }
 
+void Engine::add_flag(Call& call) const {
+  call.has_flag = !signature_->checks.empty();
+  if (call.has_flag && !signature_->gives_flag) call.outputs.push_back({&flag_binding(), {}, nullptr});
+}
+
+void Engine::run_on_host(DriverContext& context, Call call) const {
+  std::int32_t flag = -1;
+  void* const wanted = call.has_flag ? std::exchange(call.outputs.back().address, &flag) : nullptr;
+  bind_checked(context, call, nullptr);
+  context.enqueue(nullptr);
+  require_passed(*signature_, flag);
+  if (wanted != nullptr) *static_cast<std::int32_t*>(wanted) = flag;
+}
+
+void Engine::report_earlier_refusal() {
+  if (const std::int32_t flag = refusal_ ? refusal_->take() : 0; flag > 0) {
+    require_passed(*signature_, flag,
+                   "an earlier replay of your CUDA graph was refused, and its float results are NaN: ");
+  }
+}
+
 void Engine::run(std::span<void* const> inputs, std::span<void* const> outputs, const SymbolValues& symbols,
                  Stream stream) {
   Call call{buffers(signature_->inputs, inputs, symbols), buffers(signature_->outputs, outputs, symbols)};
+  add_flag(call);
   if (is_empty(call)) return;
   for (const Binding& ruler : signature_->rulers) {
     call.inputs.push_back({&ruler, evaluate(ruler.shape, symbols), nullptr});
@@ -84,10 +108,11 @@ void Engine::run_open(std::span<void* const> inputs, const std::function<void*(D
                       const SymbolValues& symbols, Stream stream) {
   const std::vector<void*> unplaced(signature_->outputs.size());
   Call call{buffers(signature_->inputs, inputs, symbols), buffers(signature_->outputs, unplaced, symbols)};
+  add_flag(call);
   // On the host a size may depend on the inputs' values, so nothing is remembered.
   const auto host = on_host_ ? driver_->create_context(0, Use::Direct, nullptr) : nullptr;
   const std::vector<Ints> shapes = host ? host->bind(call.inputs, call.outputs, nullptr) : measure(call, symbols);
-  for (std::size_t index = 0; index < call.outputs.size(); ++index) {
+  for (std::size_t index = 0; index < signature_->outputs.size(); ++index) {
     Buffer& output = call.outputs[index];
     output.shape = shapes.at(index);
     if (std::ranges::any_of(output.shape, [](std::int64_t size) { return size < 0; })) {
@@ -105,9 +130,14 @@ void Engine::run_on_device(const Call& call, const SymbolValues& symbols, Stream
   const cuda::DeviceScope scope(signature_->device.index);
   if (Recording* const recording = Recording::current()) return recording->run(*this, call, profile, allocate_, stream);
   const std::scoped_lock lock(mutex_);
-  if (cuda::is_capturing(stream)) return context_for_capture(call, profile).record(call, stream);
+  if (!captured_.empty()) drop_contexts_of_dead_graphs();
+  if (cuda::is_capturing(stream))
+    return context_for_capture(call, profile, stream).record(call, refusal_.get(), stream);
   const std::scoped_lock turn(lane_->mutex());
-  context_for(profile).run(call, stream);
+  const std::int32_t flag = context_for(profile).run(call, stream);
+  // By now a graph that was launched earlier on this stream has run.
+  report_earlier_refusal();
+  require_passed(*signature_, flag);
 }
 
 std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols) {
@@ -130,9 +160,17 @@ Context& Engine::context_for(std::size_t profile) {
   return *context;
 }
 
-Context& Engine::context_for_capture(const Call& call, std::size_t profile) {
-  for (const auto& context : captured_) {
-    if (context->is_warm_for(call)) return *context;
+void Engine::drop_contexts_of_dead_graphs() {
+  const auto is_dead = [](const Captured& each) { return each.graph.expired(); };
+  if (std::ranges::none_of(captured_, is_dead)) return;
+  const cuda::RelaxedCapture relaxed;
+  std::erase_if(captured_, is_dead);
+}
+
+Context& Engine::context_for_capture(const Call& call, std::size_t profile, Stream stream) {
+  const std::uint64_t capture = cuda::capture_id(stream);
+  for (const Captured& each : captured_) {
+    if (each.capture == capture && each.stream == stream && each.context->is_warm_for(call)) return *each.context;
   }
   const cuda::RelaxedCapture relaxed;
   // The caller launches its graph in no lane's turn, so this context shares nothing.
@@ -140,7 +178,10 @@ Context& Engine::context_for_capture(const Call& call, std::size_t profile) {
   auto context = std::make_unique<Context>(*driver_, profile, Use::Captured, lane, allocate_);
   context->warm_up(call);
   context->drain();
-  return *captured_.emplace_back(std::move(context));
+  const auto token = std::make_shared<bool>();
+  cuda::keep_with_capture(stream, token);
+  captured_.push_back({capture, stream, token, std::move(context)});
+  return *captured_.back().context;
 }
 
 std::unique_ptr<DriverContext> Engine::context_for_recording(std::size_t profile, Stream stream) {

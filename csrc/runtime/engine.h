@@ -14,25 +14,41 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
+  const Signature& signature() const { return *signature_; }
   // Where the tensors given to `run` must be: the host for the reference executor, else the signature's
   // device.
   Device memory() const { return on_host_ ? Device{} : signature_->device; }
 
   // Runs a call that passed the signature's checks. There is an address for each of its inputs and outputs,
-  // and the tensors are contiguous.
+  // and the tensors are contiguous. Throws InputError if the engine refuses a value.
   void run(std::span<void* const> inputs, std::span<void* const> outputs, const SymbolValues& symbols, Stream stream);
   // The same for a signature with open sizes. `allocate` is called for each output in turn, once its shape is known.
   void run_open(std::span<void* const> inputs, const std::function<void*(DType, const Ints&)>& allocate,
                 const SymbolValues& symbols, Stream stream);
   // A context that is the caller's alone. The engine must outlive it.
   std::unique_ptr<DriverContext> context_for_recording(std::size_t profile, Stream stream);
+  // Throws InputError, once, if a launch of a caller's own CUDA graph has failed a check. Nothing could be thrown then.
+  void report_earlier_refusal();
 
  private:
+  // A context that one of the caller's own CUDA graphs refers to. Graphs may run at once, and so may the branches of
+  // one, so it serves one stream of one capture.
+  struct Captured {
+    std::uint64_t capture;
+    Stream stream;
+    // It expires with the graph.
+    std::weak_ptr<void> graph;
+    std::unique_ptr<Context> context;
+  };
+
+  void add_flag(Call& call) const;
+  void run_on_host(DriverContext& context, Call call) const;
   void run_on_device(const Call& call, const SymbolValues& symbols, Stream stream);
   std::vector<Ints> measure(const Call& call, const SymbolValues& symbols);
   void drop_contexts();
   Context& context_for(std::size_t profile);
-  Context& context_for_capture(const Call& call, std::size_t profile);
+  Context& context_for_capture(const Call& call, std::size_t profile, Stream stream);
+  void drop_contexts_of_dead_graphs();
 
   std::shared_ptr<const Signature> signature_;
   Allocator allocate_;
@@ -42,8 +58,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<Lane> lane_;
   // One for each profile, made on first use.
   std::vector<std::unique_ptr<Context>> contexts_;
-  // Those that callers' own CUDA graphs refer to. They keep their shapes and memory for good.
-  std::vector<std::unique_ptr<Context>> captured_;
+  std::vector<Captured> captured_;
+  // The flag of the last launch of such a graph that failed a check.
+  std::unique_ptr<Flag> refusal_;
   // The shapes of open outputs, so that a warm call does not ask the driver.
   std::map<SymbolValues, std::vector<Ints>> measured_;
 };

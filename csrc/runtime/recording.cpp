@@ -60,19 +60,36 @@ void Recording::replay(std::span<void* const> inputs, std::span<void* const> out
   if (!graph_) throw std::logic_error("nothing has been recorded");
   const cuda::DeviceScope scope(device());
   const std::scoped_lock lock(lane_->mutex());
+  for (const Step& step : steps_) step.engine->report_earlier_refusal();
   lane_->in_turn(member_, stream, [&] { graph_->launch(inputs, outputs, stream); });
+  // Every flag is taken, so that none is left for the next replay.
+  const Step* failed = nullptr;
+  std::int32_t failure = 0;
+  for (const Step& step : steps_) {
+    const std::int32_t flag = step.flag ? step.flag->await(stream) : -1;
+    if (flag < 0 || failed != nullptr) continue;
+    failed = &step;
+    failure = flag;
+  }
+  if (failed != nullptr) require_passed(failed->engine->signature(), failure);
 }
 
 void Recording::run(Engine& engine, const Call& call, std::size_t profile, const Allocator& allocate, Stream stream) {
-  if (!capturing_) steps_.push_back({engine.shared_from_this(), engine.context_for_recording(profile, stream)});
+  if (!capturing_) {
+    engine.report_earlier_refusal();
+    steps_.push_back({engine.shared_from_this(), engine.context_for_recording(profile, stream),
+                      call.has_flag ? std::make_unique<Flag>() : nullptr});
+  }
   if (stream != lane_->own_stream() || next_ >= steps_.size() || steps_[next_].engine.get() != &engine) {
     throw ExecutionError("the work that is recorded differs from the work that was rehearsed");
   }
-  DriverContext& driver = *steps_[next_++].driver;
+  const Step& step = steps_[next_++];
+  DriverContext& driver = *step.driver;
   // All ask for as much as the largest, so that each gets the memory that the one before it gave back.
   scratch_bytes_ = std::max(scratch_bytes_, driver.scratch_bytes());
   std::vector<std::shared_ptr<void>> borrowed{allocate(scratch_bytes_)};
   Call placed = call;
+  if (step.flag) placed.outputs.back().address = step.flag->address();
   for (std::vector<Buffer>* side : {&placed.inputs, &placed.outputs}) {
     for (Buffer& buffer : *side) {
       if (!is_aligned(buffer))
@@ -87,6 +104,7 @@ void Recording::run(Engine& engine, const Call& call, std::size_t profile, const
     driver.enqueue(stream);
   }
   copy_out(call, placed, stream);
+  if (step.flag && !capturing_) require_passed(engine.signature(), step.flag->await(stream));
 }
 
 }  // namespace trtcore::runtime

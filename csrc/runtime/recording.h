@@ -4,6 +4,7 @@
 #include <span>
 
 #include "runtime/call.h"
+#include "runtime/flag.h"
 #include "runtime/lane.h"
 #include "runtime/staged_graph.h"
 
@@ -42,7 +43,8 @@ class Recording {
   void rehearse(const Work& work, Stream caller);
   // Records the same work without running it. Its memory must stay reserved as long as this object lives.
   void capture(const std::vector<Region>& inputs, const StagedGraph::Work& work);
-  // Any thread and any stream may call it.
+  // Any thread and any stream may call it. It waits for the engines' flags, and throws InputError if one refuses a
+  // value. The rest of the work runs even then, so it must be harmless.
   void replay(std::span<void* const> inputs, std::span<void* const> outputs, Stream stream);
 
   // An engine's part of the work.
@@ -52,6 +54,8 @@ class Recording {
   struct Step {
     std::shared_ptr<Engine> engine;
     std::unique_ptr<DriverContext> driver;
+    // Null for an engine without checks.
+    std::unique_ptr<Flag> flag;
   };
 
   void perform(const Work& work);

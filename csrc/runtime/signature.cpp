@@ -12,7 +12,7 @@
 namespace trtcore::runtime {
 namespace {
 
-constexpr int kVersion = 2;
+constexpr int kVersion = 3;
 constexpr std::size_t kMostBytes = std::size_t{1} << 22;
 constexpr int kMostAxes = 64;
 
@@ -74,6 +74,10 @@ void read_entry(Signature& signature, std::istringstream& line, SizeReader& size
     signature.passed.push_back(next<std::string>(line));
   } else if (key == "guard") {
     signature.guards.push_back(sizes.read(next<std::string>(line)));
+  } else if (key == "check") {
+    std::getline(line >> std::ws, signature.checks.emplace_back());
+  } else if (key == "written") {
+    signature.written.push_back(next<std::size_t>(line));
   } else if (key == "input") {
     signature.inputs.push_back(read_binding(line, sizes));
   } else if (key == "ruler") {
@@ -121,6 +125,13 @@ void find_sources(Signature& signature) {
   }
 }
 
+void find_flag(Signature& signature) {
+  if (signature.checks.empty() || signature.outputs.empty() || signature.outputs.back().name != kFlagName) return;
+  const Binding& flag = signature.outputs.back();
+  if (flag.dtype != DType::Int32 || !flag.shape.empty() || !flag.bound) throw LoadError("the flag has the wrong type");
+  signature.gives_flag = true;
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Device& device) {
@@ -147,6 +158,10 @@ Signature Signature::parse(const std::string& source) {
   }
   require_declared(signature);
   find_sources(signature);
+  find_flag(signature);
+  for (const std::size_t index : signature.written) {
+    if (index >= signature.inputs.size()) throw LoadError("the signature has no input ", index);
+  }
   if (signature.host) signature.driver = kReferenceDriver;
   signature.open = std::ranges::any_of(signature.outputs, [](const Binding& output) {
     return std::ranges::find(output.shape, Size(kOpenSize)) != output.shape.end();

@@ -32,6 +32,9 @@ struct Binding {
   bool bound = true;
 };
 
+// The name of an engine's last output, if it has checks. It is an int32 without axes.
+inline constexpr std::string_view kFlagName = "%flag";
+
 // A size that changes between calls.
 struct Symbol {
   std::string name;
@@ -96,6 +99,12 @@ struct Signature {
   // Each must not be 0.
   std::vector<Size> guards;
   std::vector<SymbolSource> sources;
+  // What each of the engine's checks of values says when it fails.
+  std::vector<std::string> checks;
+  // Whether the flag of those checks is also the last of `outputs`.
+  bool gives_flag = false;
+  // The inputs that the program changes in place.
+  std::vector<std::size_t> written;
 };
 
 }  // namespace trtcore::runtime

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import randint, randn, tensor
 
+import trtcore
 from op_support import agree_on_each, assign
-from support import DEVICE, INF, NAN, agree, agree_over, assert_close, compile_unchecked, on_device, ranged
+from support import DEVICE, INF, NAN, agree, agree_over, compile_unchecked, on_device, ranged
 from trtcore._reference import layers
 
 ALL = slice(None)
@@ -152,12 +153,6 @@ def test_masked_select_broadcasts_its_input():
     agree(lambda x, mask: x.masked_select(mask) * 2, randn(3), torch.ones(2, 3, dtype=torch.bool), whole=False)
 
 
-def test_an_index_out_of_range_stays_inside_the_tensor():
-    fast = compile_unchecked(lambda x, i: (x[i], assign(x, i, 9.0)), (torch.ones(3), tensor([0])))
-    read, written = fast(*on_device((torch.ones(3), tensor([1000]))))
-    assert (read.tolist(), written.tolist()) == ([0], [1, 1, 9])
-
-
 def test_no_negative_index_reaches_an_axis_whose_length_changes(monkeypatch):
     lowest, within = [], layers._within
     monkeypatch.setattr(layers, "_within", lambda i, length: lowest.append(int(i.min())) or within(i, length))
@@ -167,6 +162,9 @@ def test_no_negative_index_reaches_an_axis_whose_length_changes(monkeypatch):
 
     fast = compile_unchecked(model, (ranged((2, 2), (3, 2), (9, 2)), tensor([0, 1])))
     x = randn(4, 2)
-    assert_close(fast(*on_device((x, tensor([-1, -2]))))[:2], (x[[3, 2]], x[[3, 2], [1, 0]]))
-    assert not any(each.any() for each in fast(*on_device((x, tensor([-1000, 1000])))))
+    # The engine runs on, even with an index that it refuses.
+    for refused in ([-1, -2], [-1000, 1000]):
+        with pytest.raises(trtcore.InputError):
+            fast(*on_device((x, tensor(refused))))
+    agree_over(lambda x, i: (x[i], x[i, i]), (ranged((2, 2), (3, 2), (9, 2)), tensor([0, 1])), [(x, tensor([-1, -2]))])
     assert DEVICE.type == "cuda" or min(lowest) >= 0

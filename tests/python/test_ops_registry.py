@@ -80,6 +80,7 @@ SPECIAL = {
     "diagonal_scatter": lambda name: {"src": values(3)},
     "unfold": lambda name: {"dimension": 1, "size": 2},
     "index.Tensor index_put": lambda name: {"indices": [tensor([2, 0])], "values": values(4)},
+    "index_copy": lambda name: {"index": tensor([1, 2, 3, 0])},
     "index_select index_add index_reduce": lambda name: {"index": tensor([1, 1, 3, 0]), "reduce": "amax"},
     "scatter.*": lambda name: {"reduce": "multiply"},
     "scatter_reduce.two": lambda name: {"reduce": "prod"},

@@ -1,7 +1,6 @@
 """Turns the segments of a lowered graph into a program: an FX graph of engines and PyTorch operators."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,14 +11,13 @@ from torch.fx.node import map_aggregate
 from trtcore import _C
 from trtcore._build.writer import ProgramWriter
 from trtcore._capture.lowering import Lowered
-from trtcore._dtypes import torch_dtype
-from trtcore._files.graphs import graph_module, result_type
+from trtcore._capture.nodes import place_of
+from trtcore._files.graphs import result_type
 from trtcore._network import Network
 from trtcore._options import Options, Placement
-from trtcore._report import EngineInfo
-from trtcore._runtime.operators import check, execute
+from trtcore._report import EngineInfo, describe_place
 from trtcore._runtime.program import Program
-from trtcore._runtime.signature import Binding, Signature, printable, solve
+from trtcore._runtime.signature import FLAG, Binding, Signature, printable, solve
 from trtcore._sizes import Size, evaluate
 from trtcore._structure import leaf_paths
 
@@ -64,7 +62,9 @@ def engine_part(lowered: Lowered, segment: Any, options: Options) -> EnginePart:
         if value in given:
             return dataclasses.replace(given[value], bound=value in segment.inputs and core.is_bound(value))
         name = names.get(value, f"%{value}")
-        return Binding(f"{name}%{value}" if name in taken else name, core.dtype(value), core.shape(value), core.is_bound(value))
+        return Binding(
+            f"{name}%{value}" if name in taken else name, core.dtype(value), core.shape(value), core.is_bound(value)
+        )
 
     converted = core.to_network(segment, lowered.limits)
     rulers = [Binding(f"%size:{name}", "int32", [name]) for name in converted.size_inputs]
@@ -77,8 +77,11 @@ def engine_part(lowered: Lowered, segment: Any, options: Options) -> EnginePart:
         used = {name for each in (*inputs, *rulers, *outputs) for size in each.shape for name in _C.size_symbols(size)}
         symbols = [symbol for symbol in call.symbols if symbol.name in used]
         signature = Signature(inputs, symbols=symbols, passed=[symbol.name for symbol in symbols])
-    signature = dataclasses.replace(signature, outputs=outputs, rulers=rulers).running_as(options)
-    ports = [each for each in inputs if each.bound] + rulers, [each for each in outputs if each.bound]
+    signature = dataclasses.replace(signature, outputs=outputs, rulers=rulers, checks=converted.checks).running_as(
+        options
+    )
+    flag = [FLAG] if converted.checks else []
+    ports = [each for each in inputs if each.bound] + rulers, [each for each in outputs if each.bound] + flag
     network = Network.of(converted, *ports, signature.symbols)
     return EnginePart(network, signature, values, segment.outputs, len(lowered.places(segment)))
 
@@ -86,7 +89,9 @@ def engine_part(lowered: Lowered, segment: Any, options: Options) -> EnginePart:
 class Assembly:
     """Writes the FX graph. `state` holds the buffers that calls change, shared by all programs of a module."""
 
-    def __init__(self, lowered: Lowered, options: Options, placement: Placement, state: Mapping[str, torch.Tensor]) -> None:
+    def __init__(
+        self, lowered: Lowered, options: Options, placement: Placement, state: Mapping[str, torch.Tensor]
+    ) -> None:
         self._lowered = lowered
         self._options = options
         self._placement = placement
@@ -102,7 +107,9 @@ class Assembly:
         lowered = self._lowered
         signature = self._enter() if not is_whole(lowered) else None
         if signature is None:
-            self._nodes = dict(zip((lowered.values[node] for node in self._capture.inputs), self._arguments, strict=True))
+            self._nodes = dict(
+                zip((lowered.values[node] for node in self._capture.inputs), self._arguments, strict=True)
+            )
         for segment in lowered.segments:
             if segment.engine:
                 part = engine_part(lowered, segment, self._options)
@@ -115,7 +122,10 @@ class Assembly:
         return self._writer.finish(str(signature), self._capture.result)
 
     def _enter(self) -> str:
-        call = dataclasses.replace(self._lowered.variant.signature, cast_inputs=self._options.cast_inputs)
+        written = [at for at, node in enumerate(self._capture.inputs) if node in self._capture.mutated]
+        call = dataclasses.replace(
+            self._lowered.variant.signature, cast_inputs=self._options.cast_inputs, written=written
+        )
         text, admitted = self._writer.enter(call)
         self._symbols = solve(text, [_Sizes(argument) for argument in self._arguments])
         self._nodes = dict(zip((self._lowered.values[node] for node in self._capture.inputs), admitted, strict=True))
@@ -157,10 +167,12 @@ class Assembly:
 
     def _add_operator(self, node: Node) -> None:
         # Tensors from engines and callers need not have the strides that were traced, which a view relies on.
-        target: Any = aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
+        target: Any = (
+            aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
+        )
         args, kwargs = map_aggregate((node.args, node.kwargs), self._argument)
         call = self._graph.call_function(target, args, kwargs)
-        call.meta["type"] = result_type(node)
+        call.meta.update(type=result_type(node), place=describe_place(*place_of(node)))
         values = self._lowered.values[node]
         if isinstance(values, list):
             self._unpack(call, values)
@@ -176,12 +188,19 @@ class Assembly:
             borrowed = isinstance(result, Node) and self._lowered.values.get(result) in self._views
             return self._graph.call_function(aten.clone.default, (node,)) if borrowed else node
 
-        results = [owned(result) for result in self._capture.outputs]
+        def returned(result: Any, value: Any) -> Any:
+            example = result.meta.get("val") if isinstance(result, Node) else None
+            is_dense = isinstance(example, torch.Tensor) and example.layout == torch.strided
+            return self._writer.result(value, example.dtype) if example is not None and is_dense else value
+
+        outputs, count = self._capture.outputs, len(self._capture.mutated)
+        values = [owned(result) for result in outputs]
+        results = list(map(returned, outputs[count:], values[count:]))
         arguments = dict(zip(self._capture.inputs, self._arguments, strict=True))
-        for node, value in zip(self._capture.mutated, results, strict=False):
-            destination = arguments[node] if node in arguments else self._value(self._lowered.values[node])
-            self._graph.call_function(aten.copy_.default, (destination, value))
-        self._graph.output(results[len(self._capture.mutated) :])
+        for node, value in zip(self._capture.mutated, values, strict=False):
+            old = self._value(self._lowered.values[node])
+            self._writer.write(arguments.get(node, old), value, old)
+        self._graph.output(results)
 
 
 class _Sizes:

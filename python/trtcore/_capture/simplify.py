@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from trtcore._capture.export import Capture
 from trtcore._capture.nodes import is_random, op_name
+from trtcore._capture.requirements import lower_assertions
 from trtcore._capture.selection import Selection
 from trtcore._capture.storage import address_row_major
 
@@ -18,8 +19,6 @@ aten = torch.ops.aten
 
 # Folding may make a constant this large, or as large as what it was made from.
 _SMALL_CONSTANT = 1 << 18
-# Engines cannot raise, and the metadata was checked while tracing.
-_DROPPED = (aten._assert_tensor_metadata.default, aten._assert_async.default, aten._assert_async.msg)
 _SIZE_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 # A graph is lowered again for other weights or another precision. These mark what has been done to it.
 _TIDY, _OWNED = "trtcore_tidy", "trtcore_owned"
@@ -46,9 +45,12 @@ def simplify(capture: Capture, state: Set[str], in_torch: Selection) -> dict[Nod
 def _tidy(capture: Capture) -> None:
     graph = capture.module.graph
     for node in list(graph.nodes):
-        if node.target in _DROPPED or (node.target in _SIZE_ASSERTIONS and _is_guarded(capture, node.args[0])):
+        # The metadata was checked while tracing.
+        is_settled = node.target is aten._assert_tensor_metadata.default
+        if is_settled or (node.target in _SIZE_ASSERTIONS and _is_guarded(capture, node.args[0])):
             graph.erase_node(node)
     _drop_false_bounds(graph)
+    lower_assertions(graph)
     graph.eliminate_dead_code()
     address_row_major(graph)
     capture.module.meta[_TIDY] = True

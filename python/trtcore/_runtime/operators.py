@@ -13,6 +13,7 @@ from trtcore._runtime.tensorrt_driver import TensorRTDriver
 
 execute = torch.ops.trtcore.execute.default
 check = torch.ops.trtcore.check.default
+check_cast = torch.ops.trtcore.check_cast.default
 torch.fx.node.has_side_effect(check)
 
 
@@ -36,7 +37,7 @@ _library = torch.library.Library("trtcore", "FRAGMENT")
 torch.library.register_fake(execute, _fake_execute, lib=_library)
 torch.library.register_fake(check, _fake_check, lib=_library)
 # Results never require grad.
-for _name in ("execute", "check", "admits"):
+for _name in ("execute", "check", "admits", "check_cast"):
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 

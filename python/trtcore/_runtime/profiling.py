@@ -15,7 +15,7 @@ from trtcore._build.plan import Plan
 from trtcore._dtypes import torch_dtype
 from trtcore._network import WRITTEN_FOR, Network, deserialize_structure
 from trtcore._report import LayerTime, Operation, describe_place
-from trtcore._runtime.signature import parsed, zeros
+from trtcore._runtime.signature import FLAG, parsed, zeros
 from trtcore._runtime.tensorrt_driver import TensorRTDriver
 
 _RUNS = 21
@@ -56,6 +56,7 @@ def _measure(driver: TensorRTDriver, signature: Any) -> tuple[dict[str, list[flo
             if each.bound
         ]
         results = [each for each in signature.outputs if each.bound]
+        results += [FLAG] if signature.checks and not signature.gives_flag else []
         shapes = context.bind(inputs, [(each.name, [], 0) for each in results], scratch.data_ptr())
         outputs = []
         for each, shape in zip(results, shapes, strict=True):

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
-from trtcore._dtypes import dtype_name
-from trtcore._errors import restoring
+from trtcore._dtypes import dtype_name, torch_dtype
+from trtcore._errors import InputError, restoring
+from trtcore._runtime.casting import cast_input
 from trtcore._runtime.operators import execute
 from trtcore._runtime.recordable import can_record, is_harmless_on_zeros, may_use_cublas
 from trtcore._runtime.recorder import Recorder
+from trtcore._runtime.refusals import as_input_error
 from trtcore._runtime.signature import parsed, zeros
+from trtcore._runtime.turns import turns_for
 from trtcore._structure import Structure
 
 # The same operator, without a Python frame in front of it.
@@ -35,7 +38,15 @@ class Program(torch.nn.Module):
             self.whole = getattr(graph, engines[0].args[0].target), [each.args[1] for each in results]
         self.recordable = self.device.type == "cuda" and bool(engines) and can_record(graph)
         self.multiplies = may_use_cublas(graph)
-        self._is_static = not parsed(signature).symbols
+        call = parsed(signature)
+        self._is_static = not call.symbols
+        self._inputs = [(each.name, torch_dtype(each.dtype)) for each in call.inputs]
+        self._casts, self._written = call.cast_inputs, call.written
+        writes = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        targets = (each.args[0] for each in writes)
+        # The module's tensors that a call changes.
+        self.state = [getattr(graph, each.target) for each in targets if each.op == "get_attr"]
+        self._turns = turns_for(self.state)
         self._recorder = None
         if self.recordable and self.whole is None:
             self._recorder = Recorder(self.device, multiplies=self.multiplies, one_shape=self._is_static)
@@ -53,25 +64,65 @@ class Program(torch.nn.Module):
             plan, picks = self.whole
             outputs = _execute_directly(plan, self.signature, tensors, ())
             return outputs if len(picks) == 1 == len(outputs) else [outputs[pick] for pick in picks]
-        return self._run_graph(tensors) if self._recorder is None else self._recorder.call(self._run_graph, tensors)
+        if not self._turns and not self._written:
+            return self._run_split(tensors)
+        self._require_writable(tensors)
+        with self.turn():
+            return self._run_split(tensors)
+
+    def turn(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps other threads and streams from changing the state, from now until the block ends."""
+        if len(self._turns) == 1:
+            return self._turns[0].take()
+        with contextlib.ExitStack() as stack:
+            for each in self._turns:
+                stack.enter_context(each.take())
+            return stack.pop_all()
+
+    def _require_writable(self, tensors: Sequence[torch.Tensor]) -> None:
+        """The graph's own check sees to how the inputs lie, each alone and beside the others."""
+        state = {each.untyped_storage()._cdata for each in self.state}
+        for at, ((name, _), x) in enumerate(zip(self._inputs, tensors, strict=False)):
+            if state and x.layout == torch.strided and x.untyped_storage()._cdata in state:
+                raise InputError(f"input '{name}' shares memory with the module's state. Pass a .clone() of it.")
+            if at in self._written and x.is_inference() and not torch.is_inference_mode_enabled():
+                raise InputError(
+                    f"the model changes input '{name}' in place, but it was made under torch.inference_mode(). "
+                    "Call under that mode too, or pass a .clone() of it."
+                )
+
+    def _run_split(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        if self._recorder is None:
+            return self._run_graph(tensors)
+        if self._casts and len(tensors) == len(self._inputs):
+            # A CUDA graph cannot see whether the values fit.
+            tensors = [cast_input(x, dtype, name) for x, (name, dtype) in zip(tensors, self._inputs, strict=True)]
+        return self._recorder.call(self._run_graph, tensors)
 
     def _run_graph(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         # The types at every boundary are the captured graph's, whatever mode the caller is in.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            return self.graph.forward(*tensors)
+            try:
+                return self.graph.forward(*tensors)
+            except (IndexError, ValueError, RuntimeError) as error:
+                if (refusal := as_input_error(error, self.graph)) is None:
+                    raise
+                raise refusal from error
 
     def warm_up(self) -> None:
         """Runs each engine on zeros, once for each profile, and records what graphs it can. No state changes."""
-        with restoring():
-            if self._recorder is not None and self._is_static and is_harmless_on_zeros(self.graph):
+        if self._recorder is not None and self._is_static and is_harmless_on_zeros(self.graph):
+            with contextlib.suppress(InputError), restoring():
                 self.run([zeros(binding, {}, self.device) for binding in parsed(self.signature).inputs])
                 return
-            engines = self.engines()
-            # Engines record their graphs again if a later one has enlarged the scratch memory.
-            for plan, text in engines + engines[:-1]:
-                call = parsed(text)
-                for symbols in call.optimal:
-                    inputs = [zeros(binding, symbols, call.device) for binding in call.inputs]
+        engines = self.engines()
+        # Engines record their graphs again if a later one has enlarged the scratch memory.
+        for plan, text in engines + engines[:-1]:
+            call = parsed(text)
+            for symbols in call.optimal:
+                inputs = [zeros(binding, symbols, call.device) for binding in call.inputs]
+                # An engine that refuses zeros has run all the same.
+                with contextlib.suppress(*([InputError] if call.checks else [])), restoring():
                     execute(plan, text, inputs, [symbols[name] for name in call.passed])
 
 

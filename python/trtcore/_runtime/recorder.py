@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from trtcore import _C
-from trtcore._errors import restored
+from trtcore._errors import InputError, restored, restoring
 from trtcore._progress import log
 
 Tensors = Sequence[torch.Tensor]
@@ -71,7 +71,11 @@ class _Graph:
 
     def replay(self, tensors: Tensors) -> list[Any]:
         inputs, results = [_dense(x) for x in tensors], _each_tensor(torch.empty_like, self.results)
-        self.recording.replay([x.data_ptr() for x in inputs], [x.data_ptr() for x in _tensors_in(results)])
+        try:
+            self.recording.replay([x.data_ptr() for x in inputs], [x.data_ptr() for x in _tensors_in(results)])
+        except RuntimeError:
+            with restoring():
+                raise
         return results
 
 
@@ -165,6 +169,9 @@ class Recorder:
                 torch.ones(1, device=self._device)
             if isinstance(restored(error), KeyboardInterrupt):
                 raise
+            if answer is None and isinstance(refusal := restored(error), InputError):
+                self._calls[key] = self._calls_before  # the values were at fault, so the next call tries again
+                raise refusal from None
             log.info("The calls of shapes %s get no CUDA graph: %s", [list(x.shape) for x in tensors], error)
             return answer
         self._graphs[key] = _Graph(recording, inputs, results)

@@ -12,7 +12,7 @@ from trtcore._dtypes import dtype_name
 from trtcore._options import Options, Placement
 from trtcore._sizes import Size, evaluate
 
-_VERSION = 2
+_VERSION = 3
 # In an output's shape, a size that only the driver can tell.
 OPEN = -1
 # For a signature that only checks.
@@ -27,6 +27,10 @@ class Binding:
     dtype: str
     shape: Sequence[Size]
     bound: bool = True
+
+
+# The last output of an engine with checks: the number of the first that failed, counted from 1, or else -1.
+FLAG = Binding(_C.FLAG_NAME, "int32", ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Signature:
     cuda_graphs: bool = True
     host: bool = False
     specialized: bool = False
+    checks: Sequence[str] = ()
+    written: Sequence[int] = ()
 
     @classmethod
     def read(cls, text: str) -> "Signature":
@@ -84,6 +90,8 @@ class Signature:
             *(("single", profile, name) for profile, names in enumerate(singles(self.symbols)) for name in names),
             *(("passed", name) for name in self.passed),
             *(("guard", guard) for guard in self.guards),
+            *(("check", printable(message)) for message in self.checks),
+            *(("written", index) for index in self.written),
         ]
         for key, bindings in (("input", self.inputs), ("ruler", self.rulers), ("output", self.outputs)):
             lines += [(key, each.dtype, int(each.bound), len(each.shape), *each.shape, each.name) for each in bindings]

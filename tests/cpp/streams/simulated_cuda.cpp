@@ -1,9 +1,14 @@
 #include "simulated_cuda.h"
 
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <mutex>
 #include <random>
+
+#include "runtime/lane.h"
 
 namespace trtcore::runtime::cuda {
 namespace {
@@ -19,7 +24,11 @@ struct Step {
   std::function<void()> kernel;
   Copy copy{};
 };
-using Graph = std::deque<Step>;
+struct Graph {
+  std::deque<Step> steps;
+  std::uint64_t id = 0;
+  std::vector<std::shared_ptr<void>> tokens;
+};
 
 struct Queue {
   std::deque<Step> waiting;
@@ -37,7 +46,7 @@ class Gpu {
   void submit(Stream stream, Step step) {
     const std::scoped_lock lock(mutex_);
     Queue& queue = queues_[stream];
-    if (queue.recording != nullptr) return queue.recording->push_back(std::move(step));
+    if (queue.recording != nullptr) return queue.recording->steps.push_back(std::move(step));
     queue.waiting.push_back(std::move(step));
     if (random_() % 2 == 0) advance();
   }
@@ -60,16 +69,25 @@ class Gpu {
   void record_into(Stream stream, Graph* graph) {
     const std::scoped_lock lock(mutex_);
     queues_[stream].recording = graph;
+    if (graph != nullptr) graph->id = ++captures_;
   }
 
   Step& add_to_recording(Stream stream, Step step) {
     const std::scoped_lock lock(mutex_);
-    return queues_[stream].recording->emplace_back(std::move(step));
+    return queues_[stream].recording->steps.emplace_back(std::move(step));
   }
 
-  bool is_recording(Stream stream) {
+  Graph* recording(Stream stream) {
     const std::scoped_lock lock(mutex_);
-    return queues_[stream].recording != nullptr;
+    return queues_[stream].recording;
+  }
+
+  // Time passes while the host looks.
+  bool is_idle(Stream stream) {
+    const std::scoped_lock lock(mutex_);
+    if (queues_[stream].waiting.empty()) return true;
+    advance();
+    return false;
   }
 
  private:
@@ -93,6 +111,7 @@ class Gpu {
   std::mutex mutex_;
   std::map<Stream, Queue> queues_;
   std::deque<char> names_;
+  std::uint64_t captures_ = 0;
   std::minstd_rand random_{std::random_device()()};
 };
 
@@ -129,7 +148,24 @@ void record(const Handle& event, Stream stream) { place_of(event) = gpu().end_of
 void wait(Stream stream, const Handle& event) { gpu().submit(stream, {place_of(event), nullptr}); }
 void synchronize(const Handle& event) { gpu().run_to(place_of(event)); }
 void synchronize_device() { gpu().run_all(); }
-bool is_capturing(Stream stream) { return gpu().is_recording(stream); }
+bool is_capturing(Stream stream) { return gpu().recording(stream) != nullptr; }
+bool is_idle(Stream stream) { return gpu().is_idle(stream); }
+std::uint64_t capture_id(Stream stream) { return gpu().recording(stream)->id; }
+
+void keep_with_capture(Stream stream, std::shared_ptr<void> token) {
+  gpu().recording(stream)->tokens.push_back(std::move(token));
+}
+
+void* allocate_pinned(std::size_t bytes) { return std::aligned_alloc(kAlignment, bytes); }
+
+void spoil_if_refused(const void* flag, void* note, void* destination, std::size_t bytes, Stream stream) {
+  submit(stream, [=] {
+    const std::int32_t value = *static_cast<const std::int32_t*>(flag);
+    if (value <= 0) return;
+    std::atomic_ref(*static_cast<std::int32_t*>(note)).store(value);
+    std::fill_n(static_cast<std::uint8_t*>(destination), bytes, 0xFF);
+  });
+}
 
 void copy(void* destination, const void* source, std::size_t bytes, Stream stream) {
   submit(stream, [=] { std::memcpy(destination, source, bytes); });
@@ -148,7 +184,7 @@ Handle capture(Stream stream, const std::function<void()>& work) {
 }
 
 void launch(const Handle& graph, Stream stream) {
-  for (const Step& step : *static_cast<Graph*>(graph.get())) gpu().submit(stream, step);
+  for (const Step& step : static_cast<Graph*>(graph.get())->steps) gpu().submit(stream, step);
 }
 
 Node capture_copy(Copy copy, Stream stream) { return &gpu().add_to_recording(stream, {{}, nullptr, copy}); }

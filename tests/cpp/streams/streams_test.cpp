@@ -1,6 +1,7 @@
 // The runtime's ordering of streams, memory and graphs, on a simulated GPU.
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <list>
 #include <thread>
 
@@ -20,7 +21,9 @@ bool& enqueue_fails() {
   return flag;
 }
 
-// Negates in two kernels, with the scratch memory between them.
+constexpr int kForbidden = -12345;
+
+// Negates in two kernels, with the scratch memory between them. With a check, it first looks for kForbidden.
 struct Negation : Driver, DriverContext {
   explicit Negation(std::size_t needed) : bytes(needed) {}
   std::unique_ptr<DriverContext> create_context(std::size_t /*profile*/, Use /*use*/, Stream /*stream*/) override {
@@ -32,11 +35,17 @@ struct Negation : Driver, DriverContext {
     EXPECT_LE(shape_changes, kMostShapeChanges);
     call = {inputs, outputs};
     scratch = static_cast<int*>(memory);
-    return {inputs[0].shape};
+    std::vector<Ints> shapes(outputs.size());
+    shapes.front() = inputs[0].shape;
+    return shapes;
   }
   void enqueue(Stream stream) override {
     const std::span<int> middle(scratch, call.inputs[0].shape[0]);
     cuda::copy(scratch, call.inputs[0].address, middle.size_bytes(), stream);
+    if (call.outputs.size() > 1) {
+      auto* const flag = static_cast<int*>(call.outputs[1].address);
+      cuda::submit(stream, [=] { std::atomic_ref(*flag).store(middle[0] == kForbidden ? 1 : -1); });
+    }
     if (enqueue_fails()) throw ExecutionError("planted");
     auto* const output = static_cast<int*>(call.outputs[0].address);
     cuda::submit(stream, [=] { std::ranges::transform(middle, output, std::negate<>()); });
@@ -70,16 +79,20 @@ enum class Lengths : std::uint8_t { Fixed, Dynamic, Specialized };
 class Streams : public testing::TestWithParam<std::tuple<Lengths, bool>> {
  protected:
   static std::shared_ptr<Engine> load(const std::string& lane = "", std::size_t scratch = kLongest * sizeof(int),
-                                      const Allocator& allocate = allocate_plainly) {
+                                      const Allocator& allocate = allocate_plainly, bool checked = false) {
     const auto [lengths, graphs] = GetParam();
     const bool dynamic = lengths != Lengths::Fixed;
     const std::string size = dynamic ? "n" : text(kLongest);
     const std::string source =
-        text("trtcore 2\ndevice cuda 0\ndriver negation\ncuda_graphs ", graphs, "\nspecialized ",
+        text("trtcore 3\ndevice cuda 0\ndriver negation\ncuda_graphs ", graphs, "\nspecialized ",
              lengths == Lengths::Specialized, dynamic ? text("\nsymbol n 1 ", kLongest, " 4 100") : "",
-             "\ninput int32 1 1 ", size, " x\noutput int32 1 1 ", size, " y", lane.empty() ? "" : "\nlane " + lane);
+             "\ninput int32 1 1 ", size, " x\noutput ", checked ? "float32" : "int32", " 1 1 ", size, " y",
+             checked ? "\ncheck it is forbidden" : "", lane.empty() ? "" : "\nlane " + lane);
     register_driver("negation", [=](const Plan&, const Signature&) { return std::make_unique<Negation>(scratch); });
     return std::make_shared<Engine>(Plan{}, std::make_shared<Signature>(Signature::parse(source)), allocate);
+  }
+  static std::shared_ptr<Engine> load_checked(const Allocator& allocate = allocate_plainly) {
+    return load("", kLongest * sizeof(int), allocate, true);
   }
   static std::int64_t length(int number) {
     return std::get<0>(GetParam()) != Lengths::Fixed ? 1 + (number * 37 % kLongest) : kLongest;
@@ -177,6 +190,128 @@ TEST_P(Streams, TheCallersGraphStaysRightBesideOtherCalls) {
     cuda::synchronize_device();
     ASSERT_TRUE(recorded.right() && other.right());
   }
+}
+
+TEST_P(Streams, TwoGraphsOfTheCallerRunAtOnce) {
+  const auto engine = load();
+  const std::array streams{cuda::create_stream(), cuda::create_stream()};
+  std::array jobs{Job(length(1), 0), Job(length(1), 0)};
+  // Both are recorded on one stream, as PyTorch does by default.
+  const auto record = [&](Job& job) {
+    return cuda::capture(streams[0].get(), [&] { job.run(*engine, streams[0].get()); });
+  };
+  const std::array graphs{record(jobs[0]), record(jobs[1])};
+  for (int round = 1; round < 100; ++round) {
+    for (int at = 0; at < 2; ++at) {
+      std::ranges::fill(jobs.at(at).input, (2 * round) + at);
+      cuda::launch(graphs.at(at), streams.at(at).get());
+    }
+    cuda::synchronize_device();
+    ASSERT_TRUE(jobs[0].right() && jobs[1].right());
+  }
+}
+
+TEST_P(Streams, TheMemoryOfACallersGraphGoesWithIt) {
+  std::vector<std::weak_ptr<void>> blocks;
+  const auto engine = load("", kLongest * sizeof(int), [&](std::size_t bytes) {
+    auto memory = allocate_plainly(bytes);
+    blocks.push_back(memory);
+    return memory;
+  });
+  const cuda::Handle stream = cuda::create_stream();
+  Job job(length(1), 1);
+  const auto held_after_recording = [&](int calls) {
+    cuda::capture(stream.get(), [&] {
+      for (int call = 0; call < calls; ++call) job.run(*engine, stream.get());
+    });
+    return std::ranges::count(blocks, false, &std::weak_ptr<void>::expired);
+  };
+  const auto first = held_after_recording(1);
+  for (int calls = 2; calls < 20; ++calls) EXPECT_EQ(held_after_recording(calls), first);
+}
+
+TEST_P(Streams, ARefusalReachesTheCallThatCausedItAlone) {
+  const auto engine = load_checked();
+  const auto work = [&](int thread) {
+    const cuda::Handle own = cuda::create_stream();
+    const Stream stream = thread == 0 ? nullptr : own.get();
+    std::list<Job> good;
+    std::list<Job> bad;
+    for (int call = 1; call <= 30; ++call) {
+      enqueue_fails() = call < 3;
+      if (call % 3 == 0) {
+        Job& job = bad.emplace_back(length(call % 2), kForbidden);
+        EXPECT_TRUE(fails_with<InputError>([&] { job.run(*engine, stream); }, {"it is forbidden"}));
+        continue;
+      }
+      try {
+        good.emplace_back(length(call % 2), call).run(*engine, stream);
+      } catch (const ExecutionError&) {
+        EXPECT_TRUE(enqueue_fails());
+        bad.splice(bad.end(), good, std::prev(good.end()));
+      }
+    }
+    cuda::finish(stream);
+    EXPECT_TRUE(std::ranges::all_of(good, &Job::right));
+  };
+  std::array<std::jthread, 4> threads;
+  for (int thread = 0; thread < std::ssize(threads); ++thread) threads.at(thread) = std::jthread(work, thread);
+}
+
+TEST_P(Streams, ACallWaitsForTheFlagAndNotForItsResults) {
+  const auto engine = load_checked();
+  int unfinished = 0;
+  for (int call = 1; call <= 40; ++call) {
+    Job job(length(1), call);
+    job.run(*engine, nullptr);
+    unfinished += job.right() ? 0 : 1;
+    cuda::finish(nullptr);
+    ASSERT_TRUE(job.right());
+  }
+  EXPECT_GT(unfinished, 0);
+}
+
+TEST_P(Streams, ARefusalInTheCallersGraphSpoilsItsResultsAndTheNextCallSaysSo) {
+  const auto engine = load_checked();
+  const cuda::Handle stream = cuda::create_stream();
+  Job recorded(length(1), kForbidden);
+  const cuda::Handle graph = cuda::capture(stream.get(), [&] { recorded.run(*engine, stream.get()); });
+  cuda::launch(graph, stream.get());
+  cuda::finish(stream.get());
+  EXPECT_EQ(recorded.output, std::vector(recorded.output.size(), -1));
+
+  std::ranges::fill(recorded.input, 5);
+  cuda::launch(graph, stream.get());
+  Job next(length(2), 7);
+  EXPECT_TRUE(fails_with<InputError>([&] { next.run(*engine, stream.get()); }, {"earlier replay", "it is forbidden"}));
+  next.run(*engine, stream.get());
+  cuda::finish(stream.get());
+  EXPECT_TRUE(recorded.right() && next.right());
+}
+
+TEST_P(Streams, ARecordingRefusesFromTheReplayAtFault) {
+  std::vector<std::shared_ptr<void>> pool;
+  const auto engine = load_checked([&](std::size_t bytes) { return pool.emplace_back(allocate_plainly(bytes)); });
+  const auto lane = std::make_shared<Lane>(0);
+  Job own(length(1), 7);
+  Recording recording(lane);
+  const auto work = [&] { own.run(*engine, lane->own_stream()); };
+  recording.rehearse(work, nullptr);
+  const std::size_t bytes = own.input.size() * sizeof(int);
+  recording.capture({{own.input.data(), bytes}}, [&] {
+    work();
+    return std::vector<Region>{{own.output.data(), bytes}};
+  });
+  std::list<Job> jobs;
+  for (int call = 1; call <= 30; ++call) {
+    Job& job = jobs.emplace_back(length(1), call % 3 == 0 ? kForbidden : call);
+    const auto replay = [&] {
+      recording.replay(std::array<void*, 1>{job.input.data()}, std::array<void*, 1>{job.output.data()}, nullptr);
+    };
+    EXPECT_EQ(static_cast<bool>(fails_with<InputError>(replay, {"it is forbidden"})), call % 3 == 0);
+  }
+  cuda::finish(nullptr);
+  EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
 }
 
 TEST_P(Streams, EnginesOfOneLaneShareTheLargestScratch) {

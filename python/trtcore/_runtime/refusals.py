@@ -1,0 +1,41 @@
+"""Names the error that one of PyTorch's operators raises about its values, between a program's engines."""
+
+import re
+import traceback
+
+import torch
+
+from trtcore._errors import InputError
+
+# What is no fault of the values: an error of trtcore's own, or of the device or its memory.
+_OTHER_CAUSE = re.compile(r"\[trtcore\.|cuda|cudnn|cublas|cufft|cusolver|alloc", re.IGNORECASE)
+
+
+class _IndexInputError(InputError, IndexError):
+    """An InputError that handlers of PyTorch's error catch too."""
+
+
+class _LinAlgInputError(InputError, torch.linalg.LinAlgError):  # type: ignore[misc,name-defined]
+    """The same for a matrix that cannot be factored."""
+
+
+_CLASSES: dict[type, type[InputError]] = {
+    IndexError: _IndexInputError,
+    torch.linalg.LinAlgError: _LinAlgInputError,
+    ValueError: InputError,
+    RuntimeError: InputError,
+}
+
+
+def as_input_error(error: Exception, program: torch.fx.GraphModule) -> InputError | None:
+    """None unless an ATen operator of the program refused its values."""
+    if type(error) not in _CLASSES or (type(error) is RuntimeError and _OTHER_CAUSE.search(str(error))):
+        return None
+    # FX writes one statement for each node, which starts with its name.
+    file = program.forward.__code__.co_filename
+    lines = (frame.line or "" for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file)
+    name = next(lines, "").partition(" = ")[0]
+    node = next((each for each in program.graph.nodes if each.name == name), None)
+    if node is None or getattr(node.target, "namespace", None) != "aten":
+        return None
+    return _CLASSES[type(error)](f"{node.meta.get('place', node.target)}: {error}")
