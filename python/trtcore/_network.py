@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from trtcore import _C
 from trtcore._runtime.signature import Binding, Symbol, singles
-from trtcore._sizes import evaluate
+from trtcore._sizes import evaluate, extremes
 
 # In a layer's inputs, an optional one that is not given.
 ABSENT = -1
@@ -143,23 +142,5 @@ def _shape_at(binding: Binding, symbols: Sequence[Symbol], values: Sequence[int]
 
 def _extremes(binding: Binding, symbols: Sequence[Symbol]) -> tuple[list[int], list[int]]:
     """The smallest and the largest shape."""
-    smallest = _shape_at(binding, symbols, [each.low for each in symbols])
-    largest = _shape_at(binding, symbols, [each.high for each in symbols])
-    for axis, size in enumerate(binding.shape):
-        if not _grows_with_symbols(size, symbols):
-            low, high = _C.size_bounds(size, {each.name: (each.low, each.high) for each in symbols})
-            smallest[axis], largest[axis] = max(low, 0), high
-    return smallest, largest
-
-
-def _grows_with_symbols(size: int | str, symbols: Sequence[Symbol]) -> bool:
-    """Whether the ends of the symbols' ranges give the ends of the size's. They do not for a remainder."""
-    if isinstance(size, int) or "-" not in size:
-        return True
-    for corner in ({each.name: each.low for each in symbols}, {each.name: each.high for each in symbols}):
-        for symbol in symbols:
-            steps = range(symbol.low, min(symbol.high, symbol.low + 1024) + 1)
-            values = [evaluate(size, corner | {symbol.name: step}) for step in steps]
-            if values != sorted(values):
-                return False
-    return True
+    ends = [extremes(size, {each.name: (each.low, each.high) for each in symbols}) for size in binding.shape]
+    return [max(low, 0) for low, _ in ends], [high for _, high in ends]
