@@ -1,3 +1,5 @@
+import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,7 +8,7 @@ import transformers
 
 import trtcore
 from support import DEVICE
-from trtcore._generation import generator
+from trtcore._generation import step
 
 SMALL = {
     "vocab_size": 50,
@@ -54,7 +56,7 @@ def test_one_engine_serves_prompts_and_decoding(llama):
 
 
 def test_a_long_prompt_goes_in_pieces(llama, monkeypatch):
-    monkeypatch.setattr(generator, "_LONGEST_PIECE", 2)
+    monkeypatch.setattr(step, "LONGEST_PIECE", 2)
     same_tokens(*llama, PADDED, max_new_tokens=4)
 
 
@@ -65,6 +67,9 @@ def test_a_long_prompt_goes_in_pieces(llama, monkeypatch):
         ({"cache_implementation": "static"}, "cache_implementation"),
         ({"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
+        ({"generation_config": transformers.GenerationConfig(cache_implementation="static")}, "cache_implementation"),
+        ({"guidance_scale": 2.0}, "guidance_scale"),
+        ({"position_ids": torch.arange(2044, 2049, device=DEVICE).expand(2, -1)}, "2048 positions"),
         ({"num_beams": 3}, "6 sequences.*max_batch is 4"),
         ({"max_new_tokens": 20}, "max_length=16"),
     ],
@@ -88,12 +93,81 @@ def test_other_families(kind, settings):
     )
 
 
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **settings}}
+
+
+LONG_ROPE = rope("longrope", short_factor=[1.0] * 4, long_factor=[3.0] * 4, original_max_position_embeddings=8)
+CHUNKED = {"attention_chunk_size": 4, "floor_scale": 3, "no_rope_layers": [1, 0], "head_dim": 8, "moe_layers": []}
+WINDOWED = {
+    "mistral": {"sliding_window": 3, "num_hidden_layers": 1},
+    "gemma2": {"sliding_window": 3, "head_dim": 8, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "llama4_text": CHUNKED | {"intermediate_size_mlp": 16},
+    "phi3": LONG_ROPE | {"original_max_position_embeddings": 8, "max_position_embeddings": 32, "num_hidden_layers": 1},
+    "llama": rope("dynamic", factor=2.0) | {"max_position_embeddings": 20, "num_hidden_layers": 1},
+}
+
+
+def same_logits(fast, model, mask, count):
+    call = {"input_ids": torch.randint(2, 50, mask.shape).to(DEVICE), "attention_mask": mask.to(DEVICE)}
+    call |= {"max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
+    got, want = fast.generate(**call), copy.deepcopy(model).to(DEVICE).generate(**call)
+    assert got.sequences.tolist() == want.sequences.tolist()
+    torch.testing.assert_close(got.logits, want.logits, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", WINDOWED)
+def test_models_that_change_with_the_position(kind, monkeypatch):
+    model = causal(kind, **GROUPED | WINDOWED[kind])
+    before = {name: each.clone() for name, each in model.named_buffers()}
+    fast = trtcore.compile_generator(model, max_length=20, max_batch=3)
+    torch.testing.assert_close(dict(model.named_buffers()), before, rtol=0, atol=0)
+    same_logits(fast, model, torch.tensor([[0, 0, 1, 1, 1, 1], [1, 0, 0, 1, 1, 1], [1, 1, 1, 1, 0, 0]]), 14)
+    monkeypatch.setattr(step, "LONGEST_PIECE", 5)
+    same_logits(fast, model, torch.ones(1, 13, dtype=torch.int64), 3)
+    all_padding = torch.zeros(1, 3, dtype=torch.int64)
+    if model.config._attn_implementation == "sdpa":
+        same_logits(fast, model, all_padding, 3)
+    else:
+        with pytest.raises(trtcore.UnsupportedError, match="pad it on the left"):
+            same_logits(fast, model, all_padding, 3)
+
+
 @pytest.mark.parametrize(
-    ("kind", "settings"), [("mistral", GROUPED | {"sliding_window": 4}), ("bloom", {}), ("mamba", {})]
+    ("kind", "dtype"), [("bloom", torch.float32), ("mamba", torch.float32), ("mpt", torch.bfloat16)]
 )
-def test_models_with_another_kind_of_cache_are_refused(kind, settings):
+def test_models_with_another_kind_of_cache_are_refused(kind, dtype):
     with pytest.raises(trtcore.UnsupportedError, match="cannot generate through engines"):
-        trtcore.compile_generator(causal(kind, **settings), max_length=12)
+        trtcore.compile_generator(causal(kind).to(dtype), max_length=12)
+
+
+def test_a_model_that_parts_from_its_steps_only_in_a_long_text_is_refused():
+    model = causal("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=1100)
+    with pytest.raises(trtcore.UnsupportedError, match=r"text of 1024 tokens .* smaller max_length"):
+        trtcore.compile_generator(model, max_length=1024)
+
+
+@pytest.mark.parametrize("token", [50, -1])
+def test_a_token_outside_the_vocabulary(llama, token):
+    with pytest.raises(trtcore.InputError, match=f"the token {token}, but the vocabulary is 0 to 49"):
+        llama[0].generate(torch.tensor([[3, token, 5]], device=DEVICE), max_new_tokens=2)
+    same_tokens(*llama, PADDED, max_new_tokens=2)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda fast: fast.resize_token_embeddings(60),
+        lambda fast: fast.get_input_embeddings(),
+        lambda fast: fast.tie_weights(),
+        lambda fast: fast(PADDED["input_ids"]),
+        pickle.dumps,
+    ],
+)
+def test_what_needs_the_layers_raises(llama, use):
+    with pytest.raises(trtcore.UnsupportedError):
+        use(llama[0])
+    assert llama[0].config.vocab_size == 50
 
 
 def test_greedy_tokens_of_a_pretrained_model():
@@ -118,8 +192,17 @@ def test_threads_generate_side_by_side(llama):
         assert list(pool.map(tokens, [llama[0]] * 8, range(2, 10))) == expected
 
 
-def test_new_weights_reach_the_steps_that_were_recorded():
-    fast, prompt = trtcore.compile_generator(causal("gpt2"), max_length=16, verify=False), torch.tensor([[5, 9]])
-    fast.generate(prompt.to(DEVICE), max_new_tokens=12)
-    fast.update_weights((other := causal("gpt2")).state_dict())
-    same_tokens(fast, other, {"input_ids": prompt}, max_new_tokens=12)
+def test_a_call_keeps_the_weights_that_it_started_with():
+    old, new, prompt = causal("gpt2"), causal("gpt2"), {"input_ids": torch.tensor([[5, 9]])}
+    fast = trtcore.compile_generator(old, max_length=16, verify=False)
+    twin = copy.deepcopy(fast)
+
+    def update_midway(so_far, scores):
+        if so_far.shape[1] == 6:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(fast.update_weights, new.state_dict()).result()
+        return scores
+
+    same_tokens(fast, old, prompt, max_new_tokens=12, logits_processor=[update_midway])
+    same_tokens(fast, new, prompt, max_new_tokens=12)
+    same_tokens(twin, old, prompt, max_new_tokens=12)

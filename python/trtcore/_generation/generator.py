@@ -1,204 +1,191 @@
-"""Runs a Hugging Face causal model's `generate` through engines."""
+"""`compile_generator`, and the object that it gives in the place of a Hugging Face causal model."""
 
 import copy
+import dataclasses
+import functools
+import inspect
+import threading
 import types
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import Cache
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers import GenerationMixin, PreTrainedModel
 
 import trtcore
-from trtcore._accuracy import Bounds, error_of
 from trtcore._errors import InputError, UnsupportedError
-from trtcore._generation.cache import Shelf, Slots, Store, refuse
-from trtcore._input import Input
+from trtcore._generation.cache import Shelf
+from trtcore._generation.decoding import Decoder, most_positions, settings_of
+from trtcore._generation.rotary import settle_rotary_embeddings
+from trtcore._generation.step import cache_like, step, step_inputs
+from trtcore._generation.trial import require_same_text
+from trtcore._isolation import private_copy
 from trtcore._module import CompiledModule
+from trtcore._partial.module import PartialModule
 
-# A longer prompt goes in pieces, which bounds the engine's scratch memory.
-_LONGEST_PIECE = 512
-_USUAL_PROMPT = 128
-_TRIAL_LENGTH = 4
-# Releases of transformers differ in what they call it.
-_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
-
-
-class _Window(Cache):
-    """What the model sees in one step: the whole of `past`, then the new keys and values, which it collects."""
-
-    def __init__(self, past: Tensor | None) -> None:
-        super().__init__(layers=[])
-        self._past = past
-        self.new: list[Tensor] = []
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        index = len(self.new)
-        self.new += [key_states, value_states]
-        if self._past is None:
-            return key_states, value_states
-        return torch.cat([self._past[index], key_states], -2), torch.cat([self._past[index + 1], value_states], -2)
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return 0
+# Held while a generator takes new weights, so that no update is lost to another.
+_updating = threading.RLock()
+# Engines have a cache of their own, whatever the model's settings ask for.
+_CACHE_SETTINGS = {"cache_implementation": None, "use_cache": True}
 
 
-def _step(
-    model: Any, ids: Tensor, positions: Tensor, real: Tensor, filled: Tensor, past: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The last token's logits, and the rows for the cache. `real` and `filled` tell tokens from padding."""
-    order = torch.arange(ids.shape[1], device=ids.device)
-    # Padding sees itself, so that no row of the mask is empty.
-    among_new = (real[:, None] & (order[:, None] > order)) | (order[:, None] == order)
-    seen = torch.cat([filled[:, None].expand(-1, ids.shape[1], -1), among_new], -1)
-    mask = torch.where(seen, 0, torch.finfo(past.dtype).min).to(past.dtype)[:, None]
-    window = _Window(past)
-    keywords = {"position_ids": positions, "attention_mask": mask, _CACHE: window, "use_cache": True}
-    return model(ids, **keywords, logits_to_keep=1, return_dict=True).logits[:, -1:], torch.stack(window.new)
+@dataclasses.dataclass(frozen=True)
+class _Engines:
+    """All that depends on the weights. It is replaced whole, so a call of `generate` keeps what it started with."""
+
+    shelf: Shelf
+    decoder: Decoder
+
+    def running(self, fast: CompiledModule) -> "_Engines":
+        shelf = Shelf(fast, self.shelf.like)
+        return _Engines(shelf, dataclasses.replace(self.decoder, lend=shelf.lend))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Engines":
+        return self.running(copy.deepcopy(self.shelf.fast, memo))
 
 
 class _Generator:
     """Goes before the model's own class, in an object that has the model's settings but none of its layers."""
 
-    _fast: CompiledModule
-    _like: Tensor
-    _shelf: Shelf
-    _max_batch: int
+    config: Any
+    generation_config: Any
+    _engines: _Engines
+    # The model with its weights on the meta device.
+    _outline: Any
 
     @property
     def device(self) -> torch.device:
-        return self._fast.device
+        return self._engines.decoder.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._like.dtype
+        return self._engines.decoder.dtype
 
     @property
     def report(self) -> Any:
-        return self._fast.report
-
-    def update_weights(self, state_dict: Mapping[str, Tensor], *, refit: bool = False) -> None:
-        self._fast.update_weights(state_dict, refit=refit)
-        self._shelf = Shelf(self._fast, self._like)  # the graphs on the old one have the old engines
+        return self._engines.shelf.fast.report
 
     def generate(self, *args: Any, **keywords: Any) -> Any:
-        for name in ("cache", "past_key_values", "cache_implementation", "assistant_model", "prompt_lookup_num_tokens"):
-            if keywords.get(name) is not None:
-                refuse(name)
-        store = Store(self._shelf)
-        try:
-            return super().generate(*args, **keywords | {_CACHE: store})  # type: ignore[misc]
-        finally:
-            store.close()
+        return self._engines.decoder.generate(vars(self), args, keywords)
 
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Any = None,
-        past_key_values: Any = None,
-        logits_to_keep: int = 0,
-        use_cache: bool | None = None,
-        return_dict: bool | None = None,
-        cache_position: Any = None,
-        **others: Any,
-    ) -> CausalLMOutputWithPast:
-        for name in (name for name, value in others.items() if value is not None and value is not False):
-            refuse(name)
-        if use_cache is False:
-            refuse("use_cache=False")
-        store = past_key_values if cache is None else cache
-        if input_ids is None or not isinstance(store, Store) or logits_to_keep != 1:
-            raise UnsupportedError("this model gives one token at a time, so call its generate(input_ids, ...)")
-        batch, count = input_ids.shape
-        if batch > self._max_batch:
-            raise InputError(f"there are {batch} sequences, beams included, but max_batch is {self._max_batch}")
-        ids = input_ids.to(self.device, torch.int64)
-        real = torch.ones_like(ids) if attention_mask is None else attention_mask[:, -count:].to(self.device)
-        if position_ids is None:
-            position_ids = torch.arange(store.length, store.length + count)[None]
-        tensors = ids, position_ids.to(self.device).expand(batch, -1), real.bool()
-        for piece in zip(*(each.split(_LONGEST_PIECE, 1) for each in tensors), strict=True):
-            logits = store.advance(*piece)
-        return CausalLMOutputWithPast(logits=logits, **{_CACHE: store})  # type: ignore[arg-type]
+    def forward(self, *args: Any, **keywords: Any) -> NoReturn:
+        raise UnsupportedError("this model gives one token at a time, so call its generate(input_ids, ...)")
+
+    def update_weights(self, state_dict: Mapping[str, Tensor], *, refit: bool = False) -> None:
+        self._change(lambda fast: fast.update_weights(state_dict, refit=refit))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        return self._change(lambda fast: fast.load_state_dict(state_dict, strict))
+
+    def _change(self, change: Callable[[CompiledModule], Any]) -> Any:
+        """Changes a copy of the module, since recorded steps go on using the engines of this one."""
+        with _updating:
+            result = change(fast := copy.deepcopy(self._engines.shelf.fast))
+            self._engines = self._engines.running(fast)
+        return result
+
+    def state_dict(self, *args: Any, **keywords: Any) -> Any:
+        return self._engines.shelf.fast.state_dict(*args, **keywords)
+
+    def _load_from_state_dict(self, *args: Any) -> NoReturn:
+        raise UnsupportedError("a generator takes weights through its own load_state_dict, not through its parent's")
+
+    def num_parameters(self, *args: Any, **keywords: Any) -> int:
+        return self._outline.num_parameters(*args, **keywords)
+
+    def save_pretrained(self, *args: Any, **keywords: Any) -> Any:
+        """Saves the model with its current weights, as transformers loads it. The engines are not saved."""
+        return self._original().save_pretrained(*args, **keywords)
+
+    def push_to_hub(self, *args: Any, **keywords: Any) -> Any:
+        return self._original().push_to_hub(*args, **keywords)
+
+    def _original(self) -> Any:
+        model = private_copy(self._outline)
+        model.load_state_dict(self.state_dict(), assign=True)
+        replaced = {name: getattr(model.generation_config, name) for name in _CACHE_SETTINGS}
+        model.config, model.generation_config = copy.deepcopy((self.config, self.generation_config))
+        vars(model.generation_config).update(replaced)
+        return model
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        clone = memo[id(self)] = object.__new__(type(self))
+        memo[id(self._outline)] = self._outline
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UnsupportedError("a generator cannot be pickled. Use save_pretrained, and compile again after loading")
 
 
-def _cache_of(model: Any, length: int) -> Tensor:
-    """A meta tensor like the cache of one sequence. Raises UnsupportedError unless steps give what the model does."""
-    config = model.config.get_text_config()
-    if config.is_encoder_decoder or (getattr(config, "sliding_window", None) or length) < length:
-        raise UnsupportedError("it has an encoder, or a sliding window that is shorter than max_length")
-    if length > (most := getattr(config, "max_position_embeddings", None) or length):
-        raise InputError(f"max_length is {length}, but the model has {most} positions")
-    ids = torch.arange(_TRIAL_LENGTH, device=model.device)[None] + 1
-    want, window = model(ids, use_cache=False).logits[:, -1:], _Window(None)
-    try:
-        model(ids[:, :1], use_cache=True, **{_CACHE: window})
-        first = torch.stack(window.new)
-        like = first.new_empty(*first.shape[:3], max(length, _TRIAL_LENGTH), first.shape[4], device="meta")
-        slots = Slots(types.MethodType(_step, model), like, 1, model.device, None)
-        for part in ids.split(_TRIAL_LENGTH - 1, 1):
-            got = slots.advance(part, part - 1, part > 0)
-    except Exception as error:
-        raise UnsupportedError(f"it does not take a plain cache of keys and values: {error}") from error
-    if error_of(got, want) > Bounds.of([like.dtype]).tolerance:
-        raise UnsupportedError("its results change with a cache of fixed length")
-    return like[:, :, :, :length]
+@functools.cache
+def _generator_class(kind: type) -> type:
+    """The model's class, in which each method that would work on the missing layers raises instead."""
+
+    def refusal(name: str) -> Callable[..., NoReturn]:
+        def refuse(*args: Any, **keywords: Any) -> NoReturn:
+            raise UnsupportedError(
+                f"{name} needs the model's layers, which a generator has replaced by engines. Call it on the original "
+                "model, and compile that again."
+            )
+
+        return refuse
+
+    kept = {*dir(torch.nn.Module), *vars(GenerationMixin), *vars(_Generator)}
+    methods = [name for name, each in inspect.getmembers_static(kind) if inspect.isfunction(each)]
+    refusals = {name: refusal(name) for name in methods if name not in kept and not name.startswith("_")}
+    return type(kind.__name__, (_Generator, kind), {"__module__": kind.__module__, **refusals})
 
 
 def compile_generator(model: Any, max_length: int, max_batch: int, options: Mapping[str, Any]) -> Any:
-    if not (hasattr(model, "can_generate") and model.can_generate()):
-        raise InputError(f"model must be a causal language model of transformers, not {type(model).__name__}")
-    if model.training:
-        raise InputError("the model is in training mode; call `.eval()` on it before compiling")
-    if not all(isinstance(each, int) and each > 0 for each in (max_length, max_batch)):
-        raise InputError(f"max_length and max_batch must be 1 or more, not {max_length!r} and {max_batch!r}")
+    _require_fit(model, max_length, max_batch)
     try:
-        with torch.no_grad():
-            like = _cache_of(model, max_length)
+        with torch.inference_mode(False), torch.no_grad():
+            fast, like = _compile_step(model, max_length, max_batch, options)
     except UnsupportedError as error:
         raise UnsupportedError(f"{type(model).__name__} cannot generate through engines, since {error}") from error
 
-    fast = trtcore.compile(types.MethodType(_step, model), _inputs(model, like, max_batch), **options)
-    generator: Any = object.__new__(type(type(model).__name__, (_Generator, type(model)), {}))
-    torch.nn.Module.__init__(generator)
-    own = {"config": copy.deepcopy(model.config), "generation_config": copy.deepcopy(model.generation_config)}
-    own["generation_config"].update(cache_implementation=None, use_cache=True)
-    settings = {
-        name: value for name, value in vars(model).items() if name not in vars(generator) and not callable(value)
-    }
-    vars(generator).update(
-        settings | own, _fast=fast, _like=like, _shelf=Shelf(fast, like), _max_batch=max_batch, training=False
-    )
+    shelf, outline = Shelf(fast, like), _without_weights(model)
+    engines = _Engines(shelf, Decoder.of(model, shelf.lend, fast.device, like.dtype, max_batch))
+    generator: Any = object.__new__(_generator_class(type(model)))
+    vars(generator).update(settings_of(outline), _engines=engines, _outline=outline)
+    generator.config, generator.generation_config = copy.deepcopy((model.config, model.generation_config))
+    vars(generator.generation_config).update(_CACHE_SETTINGS)
     return generator
 
 
-def _inputs(model: Any, like: Tensor, batch: int) -> list[Input]:
-    """Of `_step`, with one profile for decoding and one for prompts."""
-    length = like.shape[3]
-    longest = min(length, _LONGEST_PIECE)
+def _require_fit(model: Any, max_length: int, max_batch: int) -> None:
+    if not (isinstance(model, PreTrainedModel) and model.can_generate()) or isinstance(model, _Generator):
+        advice = "; merge its adapters with merge_and_unload()" if hasattr(model, "merge_and_unload") else ""
+        raise InputError(f"model must be a causal language model of transformers, not {type(model).__name__}{advice}")
+    if model.training:
+        raise InputError("the model is in training mode; call `.eval()` on it before compiling")
+    if model.device.type == "meta":
+        raise InputError("the model's weights are on the meta device; load them before compiling")
+    if not all(isinstance(each, int) and each > 0 for each in (max_length, max_batch)):
+        raise InputError(f"max_length and max_batch must be 1 or more, not {max_length!r} and {max_batch!r}")
+    if max_length > (most := most_positions(model)):
+        raise InputError(f"max_length is {max_length}, but the model has {most} positions")
 
-    def tokens(example: Tensor) -> Input:
-        optimal = [(batch, 1), (batch, min(_USUAL_PROMPT, longest))]
-        names = "batch", "tokens"
-        return Input(
-            min_shape=(1, 1), opt_shape=optimal, max_shape=(batch, longest), example=example[None], names=names
-        )
 
-    def cached(example: Tensor, axis: int) -> Input:
-        names = ["batch" if at == axis else None for at in range(example.dim())]
-        largest = [batch if name else size for name, size in zip(names, example.shape, strict=True)]
-        return Input(min_shape=example.shape, opt_shape=largest, max_shape=largest, example=example, names=names)
+def _compile_step(model: Any, length: int, batch: int, options: Mapping[str, Any]) -> tuple[CompiledModule, Tensor]:
+    """The compiled step, and a meta tensor like the cache of one sequence."""
+    if model.config.is_encoder_decoder:
+        raise UnsupportedError("it has an encoder")
+    require_same_text(model, length)
+    settle_rotary_embeddings(stepped := private_copy(model))
+    like = cache_like(stepped, length)
+    fast = trtcore.compile(types.MethodType(step, stepped), step_inputs(stepped, length, batch), **options)
+    if isinstance(fast, PartialModule):
+        raise UnsupportedError(f"its step is not one graph: {fast.report.fallbacks[0]}")
+    return fast, like
 
-    # Verify and calibration need keys and values of the size that the model really makes.
-    order, window = torch.arange(longest, device=model.device), _Window(None)
-    ids = order * 7919 % model.config.get_text_config().vocab_size
-    with torch.no_grad():
-        model(ids[None, :_TRIAL_LENGTH], use_cache=True, **{_CACHE: window})
-    rows, slots = torch.stack(window.new), torch.arange(length, device=model.device)
-    past, filled = rows[:, :, :, slots % rows.shape[3]], slots[None] < _TRIAL_LENGTH
-    return [tokens(ids), tokens(order), tokens(order >= 0), cached(filled, 0), cached(past, 1)]
+
+def _without_weights(model: torch.nn.Module) -> Any:
+    outline = private_copy(model)
+    blank = functools.cache(lambda weight: torch.nn.Parameter(torch.empty_like(weight, device="meta"), False))
+    for module in outline.modules():
+        own = module._parameters.items()
+        vars(module)["_parameters"] = {name: None if each is None else blank(each) for name, each in own}
+    return outline
