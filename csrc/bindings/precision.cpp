@@ -21,10 +21,12 @@ void bind_precision(py::module_& module) {
       .def_readonly("weight_axis", &Treatment::weight_axis)
       .def_readonly("activation", &Treatment::activation)
       .def_readonly("activation_peak", &Treatment::activation_peak);
-  module.def("choose_treatments", [](Graph& graph, DType narrow, DType quantized, const std::map<int, double>& peaks,
-                                     const std::map<int, Cast>& casts, const std::set<int>& kept) {
-    return graph::choose_treatments(graph, {narrow, quantized, peaks, casts, kept});
-  });
+  module.def("choose_treatments",
+             [](Graph& graph, DType narrow, DType quantized, const std::map<int, double>& peaks,
+                const std::map<int, Cast>& casts, const std::set<int>& kept, const std::map<int, bool>& telling) {
+               return graph::choose_treatments(graph, {narrow, quantized, peaks, casts, kept, telling});
+             });
+  module.attr("UNCALIBRATED") = graph::kUncalibrated;
   module.def("widen_sum", [](Graph& graph, int node) { graph::widen_sum(graph.nodes.at(node)); });
   module.def("treatment", [](const Graph& graph, int node) { return graph.nodes.at(node).treatment; });
   module.def("quantize", [](const Graph& graph, int id, int axis, DType elements, DType scales) {

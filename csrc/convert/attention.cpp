@@ -45,10 +45,17 @@ Tensor written_out(const Tensor& query, const Tensor& key, const Tensor& value, 
   return matmul(softmax(scores, scores.rank() - 1), widened(value));
 }
 
-// What the narrow type cannot hold still masks, and leaves room for the score that it is added to.
-Tensor narrowed_mask(const Tensor& mask, DType dtype) {
-  const Tensor floor = like(mask, dtype == DType::Float16 ? -0x1p15 : -0x1p126);
-  return cast(select((mask < floor) & !equal(mask, -kInfinity), floor, mask), dtype);
+// Brings a float32 mask to the type of the query. Softmax ignores what a whole row shares, so that is taken off. What
+// the type still cannot hold masks as before, and leaves room for the score that it is added to.
+void narrow_mask(Tensor& mask, Tensor& query) {
+  // Added to a number this large, a score of ordinary size is lost in float32, and every key counts alike.
+  constexpr double kDrownsScores = -0x1p28;
+  mask = with_rank(mask, 1);
+  const Tensor top = reduce("MAX", mask, {mask.rank() - 1}, true);
+  const Tensor shifted = select(equal(mask, -kInfinity), mask, mask - top);
+  const Tensor floor = like(mask, query.dtype == DType::Float16 ? -0x1p15 : -0x1p126);
+  mask = cast(select((shifted < floor) & !equal(mask, -kInfinity), floor, shifted), query.dtype);
+  query = select(top < kDrownsScores, like(query, 0), query);
 }
 
 Tensor scaled_dot_product(Op& op) {
@@ -57,7 +64,7 @@ Tensor scaled_dot_product(Op& op) {
   Tensor key = op.tensor("key");
   Tensor value = op.tensor("value");
   Tensor mask = op.tensor("attn_mask");
-  if (op.flag(std::string(graph::kNarrowMask))) mask = narrowed_mask(mask, query.dtype);
+  if (op.flag(std::string(graph::kNarrowMask))) narrow_mask(mask, query);
   const bool grouped = op.flag("enable_gqa");
   const bool fused = fits_layer(query, key, value, grouped) && !(mask.present() && mask.dtype == DType::Float32);
   bool causal = op.flag("is_causal");

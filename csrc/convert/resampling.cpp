@@ -46,28 +46,62 @@ std::vector<double> scale_factors(Op& op, int axes) {
   return factors;
 }
 
-// The axes that change. PyTorch copies an input that keeps its shape, whatever the factors.
-std::vector<Stretch> stretches(Op& op, const Tensor& x, bool align_corners) {
+// Where a kernel of PyTorch's passes over the scale factor, and samples by the ratio of the sizes.
+enum class Shortcut : std::uint8_t { Never, SameShape, SameAxis, SameOrDoubledAxisOfSmallImage };
+
+Size distance(const Size& a, const Size& b) { return max(a - b, b - a); }
+
+// A size that is 0 in the calls that take the shortcut.
+Size distance_from(Shortcut shortcut, const Shape& from, const Shape& to, int axis) {
+  constexpr int kSmallImage = 128;
+  switch (shortcut) {
+    case Shortcut::Never:
+      return 1;
+    case Shortcut::SameAxis:
+      return distance(from[axis], to[axis]);
+    case Shortcut::SameOrDoubledAxisOfSmallImage:
+      return min(distance(from[axis], to[axis]), distance(from[axis] * 2, to[axis])) +
+             max(to[2] + to[3] - kSmallImage, 0);
+    case Shortcut::SameShape:
+      break;
+  }
+  Size total = 0;
+  for (std::size_t each = 2; each < from.size(); ++each) total = total + distance(from[each], to[each]);
+  return total;
+}
+
+// The axes that change.
+std::vector<Stretch> stretches(Op& op, const Tensor& x, bool align_corners, Shortcut shortcut) {
   op.ignore({"output_size"});
   net::Builder& builder = op.builder();
   const std::vector<double> factors = scale_factors(op, x.rank() - 2);
-  if (x.shape == op.shape()) return {};
-  Size change = 0;
-  for (int axis = 2; axis < x.rank(); ++axis) {
-    change = change + max(x.shape[axis] - op.shape()[axis], op.shape()[axis] - x.shape[axis]);
-  }
   std::vector<Stretch> result;
   for (int axis = 2; axis < x.rank(); ++axis) {
     const Size& from = x.shape[axis];
     const Size& to = op.shape()[axis];
-    const double factor = align_corners ? 0 : std::max(factors[axis - 2], 0.0);
+    const Size gap = distance_from(shortcut, x.shape, op.shape(), axis);
+    const double factor = align_corners || gap == 0 ? 0 : std::max(factors[axis - 2], 0.0);
     if (from == to && (factor == 0 || factor == 1)) continue;
     Tensor step = align_corners ? ratio(builder, from - 1, max(to - 1, 1)) : ratio(builder, from, to);
-    if (factor > 0) step = builder.scalar(DType::Float32, 1 / factor);
-    if (factor > 1 && factor < 2 && !change.known()) step = select(builder.size(change) > 0, step, like(step, 1));
+    if (factor > 0) {
+      const bool may_differ = factor > 1 && factor < 3 && factor != 2 && !gap.known();
+      const Tensor by_factor = builder.scalar(DType::Float32, 1 / factor);
+      step = may_differ ? select(builder.size(gap) > 0, by_factor, step) : by_factor;
+    }
     result.push_back({axis, from, to, factor, step});
   }
   return result;
+}
+
+Shortcut nearest_shortcut(Op& op, bool exact) {
+  const bool on_cpu = op.flag("on_cpu");
+  if (op.shape().size() != 4 || (on_cpu && exact)) return Shortcut::Never;
+  return on_cpu ? Shortcut::SameOrDoubledAxisOfSmallImage : Shortcut::SameAxis;
+}
+
+Shortcut filter_shortcut(Op& op, int radius, bool antialias) {
+  if (!op.flag("on_cpu")) return Shortcut::SameShape;
+  return radius == 2 && !antialias && is_float(op.dtype()) ? Shortcut::Never : Shortcut::SameAxis;
 }
 
 // Whether PyTorch samples by the ratio of the sizes, as TensorRT does.
@@ -94,7 +128,7 @@ Tensor resize_layer(const Tensor& x, const Shape& shape, const std::string& mode
 
 Tensor nearest(Op& op, bool exact) {
   Tensor x = op.tensor(op.has("input") ? "input" : "self");
-  const std::vector<Stretch> all = stretches(op, x, false);
+  const std::vector<Stretch> all = stretches(op, x, false, nearest_shortcut(op, exact));
   if (is_float(x.dtype) && std::ranges::all_of(all, [&](const Stretch& each) { return repeats(op.builder(), each); })) {
     return resize_layer(x, op.shape(), "NEAREST", "ASYMMETRIC");
   }
@@ -141,7 +175,7 @@ Tensor antialias_axis(const Tensor& x, const Stretch& stretch, int radius) {
 Tensor interpolate(Op& op, int radius, bool antialias) {
   Tensor x = op.tensor(op.has("input") ? "input" : "self");
   const bool align_corners = op.flag("align_corners");
-  const std::vector<Stretch> all = stretches(op, x, align_corners);
+  const std::vector<Stretch> all = stretches(op, x, align_corners, filter_shortcut(op, radius, antialias));
   if (!is_float(x.dtype)) {
     require(op.dtype() == DType::UInt8 && x.rank() == 4, "PyTorch interpolates no integers but uint8 images");
     for (const Stretch& stretch : std::views::reverse(all)) {

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <sstream>
 
+#include "graph/large_constants.h"
 #include "graph/precision.h"
 
 namespace trtcore::graph {
@@ -9,17 +10,13 @@ namespace {
 
 // Calibration sees a sample, so computed values must stay this far below the largest number.
 constexpr double kHeadroom = 4;
+constexpr double kLargestFloat16 = 65504;
 // Below these a layer saves next to nothing, and few terms average out its rounding errors.
 constexpr std::int64_t kFewestQuantizedWeights = 4096;
 constexpr std::int64_t kFewestQuantizedTerms = 32;
 
 // Why a value is worth float32: not at all; because nothing has rounded it yet; or because the source says so.
 enum class Claim : std::uint8_t { None, Exact, Explicit };
-
-std::string_view family(const Node& node) {
-  const std::string_view name = std::string_view(node.op).substr(node.op.find('.') + 1);
-  return name.substr(0, name.find('.'));
-}
 
 // The work that lower precision is for.
 bool is_heavy(const Node& node) {
@@ -53,7 +50,11 @@ bool is_set(const Node& node, std::string_view name) {
 class Chooser {
  public:
   Chooser(Graph& graph, const PrecisionRequest& request)
-      : graph_(graph), request_(request), claims_(graph.values.size(), Claim::Exact) {
+      : graph_(graph),
+        request_(request),
+        claims_(graph.values.size(), Claim::Exact),
+        reachable_(follow_large_constants(graph, request.peaks, kLargestFloat16 / kHeadroom)),
+        telling_(request.telling) {
     for (std::size_t id = 0; id < claims_.size(); ++id) {
       if (!graph.values[id].constant) continue;
       claims_[id] = after_cast(static_cast<int>(id), Claim::None);
@@ -69,11 +70,12 @@ class Chooser {
     const std::vector<int> outputs = floats(node.outputs);
     const Claim claim = claim_of(node, inputs);
     const bool wide = claim != Claim::None || follows_inputs(node, inputs) || !narrows(node, outputs) ||
-                      is_idle_cast(outputs, inputs);
-    const std::string reason = wide || kept ? "" : range_problem(node, inputs, outputs);
+                      is_idle_cast(outputs, inputs) || is_softmax_of_wide(node, inputs);
+    std::string reason = wide || kept ? "" : range_problem(node, inputs, outputs);
     node.treatment = {};
     if (!wide && !kept && reason.empty()) node.treatment.narrow = request_.narrow;
-    if (!kept && reason.empty() && claim != Claim::Explicit) choose_quantization(node);
+    if (!kept && reason.empty() && claim != Claim::Explicit) reason = choose_quantization(node);
+    follow_telling(node);
     for (const int id : outputs) claims_[id] = after_cast(id, claim);
     if (node.treatment.narrow != DType::Float32) narrow_.insert(outputs.begin(), outputs.end());
     return reason;
@@ -119,6 +121,11 @@ class Chooser {
     return request_.casts.contains(outputs.front()) && !narrow_.contains(inputs.front());
   }
 
+  // Its input may hold a mask that the caller added, of which the examples say nothing. Its result always fits.
+  bool is_softmax_of_wide(const Node& node, const std::vector<int>& inputs) const {
+    return family(node) == "_softmax" && !inputs.empty() && !narrow_.contains(inputs.front());
+  }
+
   Claim after_cast(int id, Claim claim) const {
     if (!request_.casts.contains(id)) return claim;
     const Cast cast = request_.casts.at(id);
@@ -133,7 +140,7 @@ class Chooser {
   }
 
   double smallest() const { return request_.narrow == DType::Float16 ? 0x1p-14 : 0x1p-126; }
-  double largest() const { return request_.narrow == DType::Float16 ? 65504 : 0x1.fep127; }
+  double largest() const { return request_.narrow == DType::Float16 ? kLargestFloat16 : 0x1.fep127; }
 
   // Such as the epsilon that guards a division. Normalisations add their own in float32.
   bool has_tiny_number(const Node& node, const std::vector<int>& inputs) const {
@@ -155,8 +162,13 @@ class Chooser {
       if (!fits(id)) return describe(is_computed(id) ? "an input" : "a constant", peak(id));
     }
     for (const auto& [name, argument] : node.arguments) {
-      const auto* real = std::get_if<double>(&argument.value);
-      if (real != nullptr && std::isfinite(*real) && std::abs(*real) > largest()) return describe("a number", *real);
+      if (magnitude(name, argument) > largest()) return describe("a number", magnitude(name, argument));
+    }
+    inputs.insert(inputs.end(), outputs.begin(), outputs.end());
+    for (const int id : inputs) {
+      if (reachable_.contains(id) && reachable_.at(id) > largest() / kHeadroom) {
+        return describe("a constant that other inputs can bring here", reachable_.at(id));
+      }
     }
     return {};
   }
@@ -179,34 +191,48 @@ class Chooser {
     return text.str();
   }
 
-  void choose_quantization(Node& node) const {
+  // A result tells something if one operand does. Those of constants and sizes alone are not listed.
+  void follow_telling(const Node& node) {
+    for (const int input : node.inputs()) {
+      if (!telling_.contains(input)) continue;
+      for (const int output : node.outputs) telling_[output] = telling_[output] || telling_[input];
+    }
+  }
+
+  // Gives the reason, if calibration is what keeps the node from being quantised.
+  std::string choose_quantization(Node& node) const {
     // The arguments that hold the activation and the weight, and the weight's axis of output channels.
     static const std::map<std::string, std::tuple<std::string, std::string, int>> layers{
         {"aten.addmm", {"mat1", "mat2", 1}},   {"aten.convolution", {"input", "weight", 0}},
         {"aten.embedding", {"", "weight", 0}}, {"aten.linear", {"input", "weight", 0}},
         {"aten.matmul", {"self", "other", 1}}, {"aten.mm", {"self", "mat2", 1}}};
     const auto layer = layers.find(node.op);
-    if (request_.quantized == DType::Other || layer == layers.end() || is_set(node, "transposed")) return;
+    if (request_.quantized == DType::Other || layer == layers.end() || is_set(node, "transposed")) return {};
     const auto& [activation, name, axis] = layer->second;
     const Value& weight = graph_.values[node.operand(name)];
     if (!weight.constant || !is_float(weight.dtype) || (weight.shape.size() != 2 && family(node) != "convolution"))
-      return;
+      return {};
     const std::int64_t count = weight.constant->count();
-    if (count < kFewestQuantizedWeights || count / weight.shape[axis].value() < kFewestQuantizedTerms) return;
-    if (!weight.constant->is_finite()) return;
+    if (count < kFewestQuantizedWeights || count / weight.shape[axis].value() < kFewestQuantizedTerms) return {};
+    if (!weight.constant->is_finite()) return {};
     if (request_.quantized == DType::Float8E4M3) {
-      if (activation.empty() || peak(node.operand(activation)) == 0) return;
+      const int operand = node.operand(activation);
+      if (telling_.contains(operand) && !telling_.at(operand)) return std::string(kUncalibrated);
+      if (activation.empty() || peak(operand) == 0 || reachable_.contains(operand)) return {};
       node.treatment.activation = activation;
-      node.treatment.activation_peak = peak(node.operand(activation));
+      node.treatment.activation_peak = peak(operand);
     }
     node.treatment.quantized = request_.quantized;
     node.treatment.weight = name;
     node.treatment.weight_axis = axis;
+    return {};
   }
 
   Graph& graph_;
   const PrecisionRequest& request_;
   std::vector<Claim> claims_;
+  std::map<int, double> reachable_;
+  std::map<int, bool> telling_;
   std::set<int> summed_;
   std::set<int> narrow_;
 };

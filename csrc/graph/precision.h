@@ -24,9 +24,14 @@ struct PrecisionRequest {
   std::map<int, Cast> casts;
   // The nodes that stay as they are.
   std::set<int> kept;
+  // For the inputs that calibration saw, whether their values told anything, as zeros do not.
+  std::map<int, bool> telling;
 };
 
-// Sets each node's treatment. Gives the nodes that stay in float32 for the range of their values, with the reason.
+// The reason for a layer that is left out of float8, since no scale for its input is known.
+inline constexpr std::string_view kUncalibrated = "calibration gave it only blank inputs, such as zeros";
+
+// Sets each node's treatment. Gives the nodes that keep precision for the range of their values, with the reason.
 std::map<int, std::string> choose_treatments(Graph& graph, const PrecisionRequest& request);
 
 // Makes a convolution that computes in float16 take its operands as float32. TensorRT would sum them in float16.

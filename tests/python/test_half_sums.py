@@ -173,3 +173,16 @@ def test_new_weights_are_measured_again():
     assert convolution_dtypes(fast) == ["float16"]
     fast.update_weights(cancelling(nn.Conv2d, gain=20).half().state_dict())
     assert convolution_dtypes(fast) == ["float32"]
+
+
+def test_a_size_that_is_captured_late_is_measured():
+    def unrolled(x, kernel):
+        return F.conv1d(x * len(range(x.shape[2])), kernel)
+
+    kernel = torch.ones(1, 64, 1).half()
+    spec = ranged((1, 64, 2), (1, 64, 2), (1, 64, 500), example=torch.ones(1, 64, 2).half())
+    fast = compile_unchecked(unrolled, (spec, kernel))
+    before = convolution_dtypes(fast)
+    fast(*on_device((torch.ones(1, 64, 123).half(), kernel)))
+    assert before[0] == "float16"
+    assert convolution_dtypes(fast) == [*before, "float32"]

@@ -16,7 +16,7 @@ from trtcore._capture.simplify import simplify
 from trtcore._dtypes import dtype_name, raw_bytes
 from trtcore._options import Options
 from trtcore._precision.sums import is_convolution, reason_to_widen
-from trtcore._precision.treatments import choose_treatments, peak_of, treated_dtype
+from trtcore._precision.treatments import choose_treatments, peak_of, telling_key, treated_dtype
 from trtcore._report import Fallback, Pin, Place, describe_place
 from trtcore._sizes import Size
 
@@ -82,7 +82,9 @@ class Lowered:
             peaks.update(zip(listed, seen or self.variant.capture.peaks.get(node.name, []), strict=False))
             casts.update(dict.fromkeys(listed, cast) if (cast := _explicit_cast(node, seen is not None)) else {})
         reasons = {index: reason for index, node in enumerate(self.nodes) if (reason := kept(node))}
-        return choose_treatments(self.core, options, peaks, casts, reasons)
+        capture = self.variant.capture
+        telling = {self.values[x]: any(capture.peaks.get(telling_key(x.name), [1])) for x in capture.inputs}
+        return choose_treatments(self.core, options, peaks, casts, reasons, telling)
 
     def places(self, segment: Any) -> list[tuple[Place, str]]:
         """Of each of the segment's nodes, with the dtype that it computes in."""
@@ -142,6 +144,9 @@ class Lowered:
         elif random:
             pinned = "it draws random numbers from PyTorch's generator"
         name = op_name(node.target)
+        if "upsample_" in name and isinstance(example, torch.Tensor):
+            # PyTorch's kernels disagree where a scale factor leaves a size as it is.
+            arguments["on_cpu"] = example.device.type == "cpu"
         origin = describe_place(name, module_of(node), source_of(node))
         self.core.add_node(name, arguments, outputs, origin, pinned, random or node.is_impure())
         self.nodes.append(node)

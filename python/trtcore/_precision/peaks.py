@@ -14,7 +14,7 @@ from trtcore._capture.export import Capture
 from trtcore._capture.running import Graph
 from trtcore._options import Options
 from trtcore._precision.sums import folded_norm, is_convolution, largest_sum, sum_key
-from trtcore._precision.treatments import peak_of
+from trtcore._precision.treatments import is_telling, peak_of, telling_key
 from trtcore._runtime.program import preserving_random_state
 
 aten = torch.ops.aten
@@ -59,6 +59,7 @@ class _Watcher:
     def __init__(self, capture: Capture, options: Options) -> None:
         self._capture = capture
         self._sees_all = options.lowers
+        self._scaled_inputs = set(capture.inputs if options.quantize == "fp8" else ())
         # By the node after which it can be measured, each convolution with its norm.
         self._waiting: dict[Node, tuple[Node, Node | None]] = {}
         self._readers = collections.Counter[Node]()
@@ -71,6 +72,8 @@ class _Watcher:
     def __call__(self, node: Node, result: Any) -> Any:
         if self._sees_all and node not in self._capture.held:
             self._note(node.name, [peak_of(x) for x in (result if isinstance(result, tuple | list) else [result])])
+        if node in self._scaled_inputs:
+            self._note(telling_key(node.name), [is_telling(result)])
         if node in self._readers:
             self._values[node] = result
         if node in self._waiting:

@@ -7,6 +7,7 @@ import torch
 
 from trtcore import _C
 from trtcore._dtypes import dtype_name
+from trtcore._errors import warn
 from trtcore._options import QUANTIZED_TYPES, Options
 
 BY_HAND = "keep_fp32 names it"
@@ -30,15 +31,40 @@ def peak_of(tensor: Any) -> float:
     return float(tensor.abs().nan_to_num_(0, 0).max())
 
 
+def is_telling(tensor: torch.Tensor) -> bool:
+    """Whether an input looks like data rather than like a filler. One value in a vector may be a time step."""
+    return bool(
+        tensor.numel() and (tensor != (tensor.flatten()[0] if tensor.dim() > 1 and tensor.numel() > 1 else 0)).any()
+    )
+
+
+def telling_key(name: str) -> str:
+    """The name under which peaks hold 1 for an input that was ever telling, and else 0."""
+    return f"{name}:telling"
+
+
 def choose_treatments(
-    core: Any, options: Options, peaks: Mapping[int, float], casts: Mapping[int, Any], kept: Mapping[int, str]
+    core: Any,
+    options: Options,
+    peaks: Mapping[int, float],
+    casts: Mapping[int, Any],
+    kept: Mapping[int, str],
+    telling: Mapping[int, bool] | None = None,
 ) -> dict[int, str]:
-    """The nodes that are pinned, those in `kept` among them, with the reasons."""
+    """The nodes that are pinned, those in `kept` among them, with the reasons.
+
+    `telling` says of each input whether calibration ever gave it a tensor that `is_telling`.
+    """
     narrow, quantized = (
         dtype_name(options.precision or torch.float32),
         QUANTIZED_TYPES.get(options.quantize or "", "other"),
     )
-    found = _C.choose_treatments(core, narrow, quantized, peaks, casts, set(kept))
+    found = _C.choose_treatments(core, narrow, quantized, peaks, casts, set(kept), telling or {})
+    if blind := sum(reason == _C.UNCALIBRATED for reason in found.values()):
+        warn(
+            f"{blind} of the layers are not quantised to fp8, since blank inputs such as zeros give them no scale. "
+            "Pass real inputs, as the examples or as calibration=[...]."
+        )
     return dict(sorted({**found, **kept}.items()))
 
 
