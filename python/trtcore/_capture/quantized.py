@@ -1,10 +1,11 @@
 """A model's own quantize and dequantize operators, as the arithmetic that PyTorch does for them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 aten = torch.ops.aten
 
@@ -69,3 +70,35 @@ def rules() -> dict[Any, Callable[..., Any]]:
         if (packet := getattr(torch.ops.quantized_decomposed, name, None)) is not None:
             found |= {getattr(packet, overload): rule for overload in packet.overloads()}
     return found
+
+
+def _fake_quantize_tensor(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
+    scale, zero_point = (x.reshape(()) if isinstance(x, Tensor) else x for x in (scale, zero_point))
+    return _fake_quantize(input, scale, zero_point, quant_min, quant_max)[0]
+
+
+def _fake_quantize_channels(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Any:
+    results = _per_channel(_fake_quantize)(input, scale, zero_point, axis, quant_min, quant_max)
+    return results if results is NotImplemented else results[0]
+
+
+class FakeQuantizeOfAnySize(TorchFunctionMode):
+    """A mode that writes out fake quantisation of a changing shape, for which PyTorch has no rule to trace it by."""
+
+    _RULES: ClassVar[dict[Any, Callable[..., Any]]] = {
+        torch.fake_quantize_per_tensor_affine: _fake_quantize_tensor,
+        aten.fake_quantize_per_tensor_affine: _fake_quantize_tensor,
+        torch.fake_quantize_per_channel_affine: _fake_quantize_channels,
+        aten.fake_quantize_per_channel_affine: _fake_quantize_channels,
+    }
+
+    def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if rule := self._RULES.get(getattr(func, "overloadpacket", func)):
+            named = {"input" if name == "self" else name: value for name, value in kwargs.items()}
+            changes = not all(isinstance(size, int) for size in (args[0] if args else named["input"]).shape)
+            if changes and (result := rule(*args, **named)) is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
