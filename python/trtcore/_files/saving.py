@@ -13,6 +13,7 @@ import torch
 import trtcore
 from trtcore import _tensorrt
 from trtcore._build.plan import Plan
+from trtcore._build.unchecked import engine_without_checks
 from trtcore._errors import Error, InputError, LoadError, UnsupportedError, restored, warn
 from trtcore._files.archive import Reader, Writer, reading
 from trtcore._files.atomic import replacing
@@ -98,7 +99,11 @@ def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
             f"a plain plan is one engine, but the model takes {len(others) + 1} paths over its range of shapes, "
             f"each with its own. {remedy}, or narrow the range."
         )
-    if program.whole is None or len(engine := Plan.unpack(program.whole[0]).engine) == 0:
+    engine = b""
+    if program.whole is not None:
+        plan = Plan.unpack(program.whole[0])
+        engine = engine_without_checks(plan, program.device) if parsed(program.signature).checks else plan.engine
+    if len(engine) == 0:
         raise UnsupportedError(
             "a plain plan is one engine, but this model changes a buffer or an input in place, or returns "
             f"something that no engine computes. {remedy}."
