@@ -1,10 +1,14 @@
 """Operators written in terms of others, where PyTorch has no rule or one that does not suit an engine."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table, decompositions
+
+from trtcore._capture.requirements import OUT_OF_RANGE, assert_for
 
 aten = torch.ops.aten
 
@@ -119,6 +123,24 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
 @_rule(aten.addbmm.default)
 def _addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@_rule(aten.binary_cross_entropy.default)
+def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    for each in (x, target):
+        assert_for(aten.binary_cross_entropy.default, (each >= 0) & (each <= 1), "a probability is outside 0..1.")
+    return decompositions.binary_cross_entropy(x, target, *args, **kwargs)
+
+
+def _unpooling(unpool: Any) -> Callable[..., Any]:
+    def rule(x: Tensor, indices: Tensor, output_size: Any, *args: Any) -> Any:
+        assert_for(unpool, (indices >= 0) & (indices < math.prod(output_size)), OUT_OF_RANGE)
+        return decomposition_table[unpool](x, indices, output_size, *args)
+
+    return rule
+
+
+RULES.update({each: _unpooling(each) for each in (aten.max_unpool2d.default, aten.max_unpool3d.default)})
 
 
 @_rule(aten.as_strided_copy.default)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from trtcore import _C
 from trtcore._capture.coverage import Variant
 from trtcore._capture.nodes import cast_of, is_random, module_of, named_arguments, op_name, place_of, source_of
+from trtcore._capture.requirements import PROTECTS, protect_fallbacks
 from trtcore._capture.selection import Selection
 from trtcore._capture.simplify import simplify
 from trtcore._dtypes import dtype_name, raw_bytes
@@ -32,6 +33,16 @@ class Lowered:
     ) -> None:
         self.variant = variant
         self.limits = limits
+        self._translator = variant.capture.translator
+        self._in_torch = in_torch
+        constants = simplify(variant.capture, state, in_torch)
+        self._describe(constants)
+        refused = [node for node, reason in zip(self.nodes, self._refusals, strict=True) if reason]
+        if protect_fallbacks(refused, self._is_within):
+            self._describe(constants)
+        self.segments = self.core.partition([not reason for reason in self._refusals], most_operators)
+
+    def _describe(self, constants: dict[Node, Any]) -> None:
         self.core = _C.Graph()
         # The FX node of each of the core's nodes.
         self.nodes: list[Node] = []
@@ -40,14 +51,15 @@ class Lowered:
         # Nodes that compute a size from the inputs' sizes. The core has no nodes for them.
         self.sizes: dict[Node, Size] = {}
         self.constants: dict[int, torch.Tensor] = {}
-        self._translator = variant.capture.translator
-        self._in_torch = in_torch
 
-        for symbol in variant.signature.symbols:
+        for symbol in self.variant.signature.symbols:
             self.core.add_symbol(symbol.name, symbol.low, symbol.high)
-        self._lower(variant.capture.module.graph, simplify(variant.capture, state, in_torch))
-        self._refusals = self.core.refusals(limits)
-        self.segments = self.core.partition([not reason for reason in self._refusals], most_operators)
+        self._lower(self.variant.capture.module.graph, constants)
+        self._refusals = self.core.refusals(self.limits)
+
+    def _is_within(self, node: Node, *ends: Any) -> bool:
+        sizes = [self._translator.size(each) for each in ends]
+        return node in self.values and None not in sizes and self.core.lies_within(self.values[node], *sizes)
 
     def fallbacks(self) -> list[Fallback]:
         """Arithmetic on Python numbers, and assertions about them, are not listed."""
@@ -56,6 +68,7 @@ class Lowered:
             for node, reason in zip(self.nodes, self._refusals, strict=True)
             if reason
             and not cast_of(node)
+            and PROTECTS not in node.meta
             and (isinstance(node.meta.get("val"), torch.Tensor | tuple | list) or _reads_data(node))
         ]
 
@@ -141,6 +154,8 @@ class Lowered:
         pinned = ""
         if node in self._in_torch:
             pinned = "run_in_torch names it"
+        elif PROTECTS in node.meta:
+            pinned = "it protects an operator that runs in PyTorch"
         elif random:
             pinned = "it draws random numbers from PyTorch's generator"
         name = op_name(node.target)
