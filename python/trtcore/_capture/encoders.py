@@ -5,7 +5,6 @@ another way, which leaves values at those places.
 """
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -13,15 +12,17 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from trtcore import _tracing
+
 
 @contextlib.contextmanager
 def encoders_as_in_inference() -> Iterator[None]:
-    original, tracer = nn.TransformerEncoder.forward, threading.get_ident()
+    original = nn.TransformerEncoder.forward
 
     def forward(
         self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
     ) -> Any:
-        if threading.get_ident() == tracer and mask is None and _drops_padding(self, src, src_key_padding_mask):
+        if _tracing.in_this_thread() and mask is None and _drops_padding(self, src, src_key_padding_mask):
             return _without_padding(self, src, src_key_padding_mask.bool())
         return original(self, src, mask, src_key_padding_mask, is_causal)
 

@@ -13,6 +13,8 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from trtcore import _tracing
+
 _NAMES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -54,8 +56,14 @@ class _StandIn(TorchFunctionMode):
 
 @contextlib.contextmanager
 def standing_in() -> Iterator[None]:
-    # Packing weights for cuDNN reads their addresses, which traced tensors do not have.
-    with _StandIn(), mock.patch.object(torch.nn.RNNBase, "flatten_parameters", lambda self: None):
+    original = torch.nn.RNNBase.flatten_parameters
+
+    def flatten_parameters(self: Any) -> None:
+        # Packing weights for cuDNN reads their addresses, which traced tensors do not have.
+        if not _tracing.in_this_thread():
+            original(self)
+
+    with _StandIn(), mock.patch.object(torch.nn.RNNBase, "flatten_parameters", flatten_parameters):
         yield
 
 
