@@ -51,7 +51,7 @@ void narrow_mask(Tensor& mask, Tensor& query) {
   // Added to a number this large, a score of ordinary size is lost in float32, and every key counts alike.
   constexpr double kDrownsScores = -0x1p28;
   mask = with_rank(mask, 1);
-  const Tensor top = reduce("MAX", mask, {mask.rank() - 1}, true);
+  const Tensor top = reduce(mask.empty() ? "SUM" : "MAX", mask, {mask.rank() - 1}, true);
   const Tensor shifted = select(equal(mask, -kInfinity), mask, mask - top);
   const Tensor floor = like(mask, query.dtype == DType::Float16 ? -0x1p15 : -0x1p126);
   mask = cast(select((shifted < floor) & !equal(mask, -kInfinity), floor, shifted), query.dtype);
