@@ -198,6 +198,8 @@ def _needed(graph: torch.fx.Graph, constants: dict[Node, Any]) -> set[Node]:
     """The nodes that results and effects depend on, short of constants."""
     needed: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node not in constants and (node.is_impure() or any(user in needed for user in node.users)):
+        # FX takes attention to be random even without dropout. It may have been folded, with all that it reads.
+        has_effect = node.is_impure(impure_random=is_random(node))
+        if node not in constants and (has_effect or any(user in needed for user in node.users)):
             needed.add(node)
     return needed
