@@ -5,6 +5,7 @@ another way, which leaves values at those places.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -13,6 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from trtcore import _tracing
+
+_FORWARD = nn.TransformerEncoder.forward
+
+
+def rebound(target: Any) -> Any:
+    """The same callable, but an encoder's `forward` that was bound before tracing began becomes the traced one."""
+    is_forward = getattr(target, "__func__", None) is _FORWARD
+    return functools.partial(nn.TransformerEncoder.forward, target.__self__) if is_forward else target
 
 
 @contextlib.contextmanager
