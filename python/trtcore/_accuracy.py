@@ -23,6 +23,8 @@ _MARGIN, _ELEMENT_MARGIN = 2, 4
 # Noise finds near-ties by chance, so it misses some: at most this share of those that one run flips.
 _MISSED = 0.25
 _SAMPLE = 1 << 14
+# Drawing is slow on a CPU, so noise repeats, after a prime number of elements.
+_NOISE_PERIOD = 131071
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +54,11 @@ def disturbed(tensor: torch.Tensor, rounding: float, generator: torch.Generator)
     if not _is_float(tensor) or tensor.layout != torch.strided or tensor.element_size() == 1:
         return tensor
     wide, limits = tensor.to(torch.promote_types(tensor.dtype, torch.float32)), torch.finfo(tensor.dtype)
-    noise = torch.randn(wide.shape, dtype=wide.dtype, device=generator.device, generator=generator).to(wide.device)
+    count = tensor.numel()
+    noise = torch.empty(min(count, _NOISE_PERIOD), dtype=wide.dtype, device=generator.device)
+    noise = noise.normal_(0, 2 * rounding, generator=generator).to(wide.device).repeat(count // _NOISE_PERIOD + 1)
     # Zeros move too, so that ties among them break either way.
-    moved = (wide + (wide.abs() + limits.tiny) * (noise * (2 * rounding))).to(tensor.dtype)
+    moved = noise[:count].view(wide.shape).mul_(wide.abs().add_(limits.tiny)).add_(wide).to(tensor.dtype)
     return torch.where(moved.isfinite(), moved, tensor)
 
 

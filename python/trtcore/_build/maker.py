@@ -9,13 +9,15 @@ import torch
 
 from trtcore import _tensorrt
 from trtcore._build.engine import BuildSettings
-from trtcore._build.plan import Plan, make_plan
+from trtcore._build.plan import DUE, NEVER, Plan, make_plan
 from trtcore._build.refit import Update
 from trtcore._dtypes import dtype_name
 from trtcore._errors import UnsupportedError, warn
 from trtcore._files.cache import Cache
 from trtcore._network import Network, OnnxNetwork
 from trtcore._options import QUANTIZED_TYPES, Options, Placement, place
+from trtcore._probe.checking import encoded
+from trtcore._probe.making import make_trial
 from trtcore._report import Report
 
 
@@ -37,6 +39,8 @@ class Maker:
         self._require_types(options)
         self._precision = options.precision_name
         self._quantize = options.quantize
+        self._verifies = options.verify
+        self._makes_probes = True
 
     def _require_types(self, options: Options) -> None:
         targets = {f"the target SM{each}": each for each in options.target}
@@ -60,7 +64,7 @@ class Maker:
     def uncached(self) -> "Maker":
         """For engines that are unlikely to be wanted again."""
         maker = copy.copy(self)
-        maker.cache = Cache.of(False)
+        maker.cache, maker._makes_probes = Cache.of(False), False
         return maker
 
     def specializing(self, specialize: bool) -> "Maker":
@@ -82,12 +86,21 @@ class Maker:
         return Report(self.placement.executor, self.tensorrt.name, precision=self._precision, quantize=self._quantize)
 
     def plan(self, network: Network | OnnxNetwork) -> Plan:
+        facts = self._check_for(network)
         refits = self._update if self.placement.executor == "tensorrt" else None
         if refits and isinstance(network, Network) and network.outputs:
-            plan = refits.plan(self.tensorrt, network, self.settings, self.placement.device)
+            plan = refits.plan(self.tensorrt, network, self.settings, self.placement.device, **facts)
             if plan is not None:
                 return plan
-        return make_plan(self.tensorrt, network, self.settings, self.placement.device, self.cache)
+        return make_plan(self.tensorrt, network, self.settings, self.placement.device, self.cache, facts)
+
+    def _check_for(self, network: Network | OnnxNetwork) -> dict[str, Any]:
+        """`verify` cannot run an engine without TensorRT, so that is left to where it is first used."""
+        if not self._verifies:
+            return {"check": NEVER}
+        if self.placement.executor == "tensorrt" or not network.outputs:
+            return {}
+        return {"check": DUE, "probe": [encoded(make_trial(network, 0))] if self._makes_probes else []}
 
 
 def warn_of_reference_executor(options: Options, placement: Placement) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,9 @@ from trtcore._errors import BuildError, LoadError
 from trtcore._files.cache import Cache, choose_cache, digest_of
 from trtcore._network import Network, OnnxNetwork, deserialize
 from trtcore._tensorrt import TensorRT
+
+# The fact "check" says whether an engine meets its probe when TensorRT first loads it. Without it, only once rebuilt.
+DUE, NEVER = "due", "never"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +65,9 @@ class Plan:
     def facts(self) -> dict[str, Any]:
         return json.loads(bytes(self.about))
 
+    def with_facts(self, **more: Any) -> "Plan":
+        return dataclasses.replace(self, about=_extended(self.about, more), packed=None)
+
     @property
     def portable(self) -> bool:
         return len(self.network) > 0
@@ -98,12 +104,19 @@ class Plan:
                 raise LoadError(f"the engine cannot be built again here, so compile the model again: {error}") from None
 
         engine = cache.fetch(_entry_name(about, self.digest), build)
-        return Plan.of(about, engine, self.network, self.weights)
+        check = {"check": DUE} | {key: value for key, value in self.facts.items() if key in ("check", "probe")}
+        return Plan.of(_extended(about, check), engine, self.network, self.weights)
 
 
 def make_plan(
-    tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device, cache: Cache
+    tensorrt: TensorRT,
+    network: Network | OnnxNetwork,
+    settings: BuildSettings,
+    device: torch.device,
+    cache: Cache,
+    facts: Mapping[str, Any] | None = None,
 ) -> Plan:
+    """The `facts` are those that have no effect on the engine."""
     about = describe_build(tensorrt, settings, device)
     build = functools.partial(_engine, tensorrt, network, settings, device)
     weights_digest = functools.cache(lambda: digest_of(*parts_of(network.weights)))
@@ -117,7 +130,7 @@ def make_plan(
         hashing.join()
         return built
 
-    return plan_of(about, engine, network, weights_digest)
+    return plan_of(_extended(about, facts or {}), engine, network, weights_digest)
 
 
 def plan_of(
@@ -150,6 +163,10 @@ def _engine(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildS
 def describe_build(tensorrt: TensorRT, settings: BuildSettings, device: torch.device, **more: Any) -> bytes:
     facts = {"builder": tensorrt.name, "gpu": tensorrt.tied_gpu(device), "settings": dataclasses.asdict(settings)}
     return json.dumps(facts | more).encode()
+
+
+def _extended(about: Any, more: Mapping[str, Any]) -> bytes:
+    return json.dumps({**json.loads(bytes(about)), **more}).encode()
 
 
 def _entry_name(*parts: Sequence[int]) -> str:

@@ -23,7 +23,9 @@ class Update:
     earlier: Sequence[Plan]
     refit: bool
 
-    def plan(self, tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device) -> Plan | None:
+    def plan(
+        self, tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device, **facts: Any
+    ) -> Plan | None:
         """None if an ordinary build is to make it. It needs a GPU."""
         refittable = [each for each in self.earlier if each.facts.get("refittable")]
         if not refittable and not self.refit:
@@ -35,7 +37,7 @@ class Update:
             engine = try_refittable(tensorrt, network, settings, device)
         if engine is None:
             return None
-        about = describe_build(tensorrt, settings, device, refittable=True)
+        about = describe_build(tensorrt, settings, device, refittable=True, **facts)
         return plan_of(about, lambda: engine, network)
 
 
@@ -54,7 +56,9 @@ def _refitted(tensorrt: TensorRT, old: Plan, network: Network, device: torch.dev
                 return None
         for name in names:
             like = refitter.get_weights_prototype(name)
-            if not refitter.set_named_weights(name, api.Weights(like.dtype, network.weights[name].ctypes.data, like.size)):
+            if not refitter.set_named_weights(
+                name, api.Weights(like.dtype, network.weights[name].ctypes.data, like.size)
+            ):
                 return None
         if not refitter.refit_cuda_engine() or (serialized := engine.serialize()) is None:
             return None

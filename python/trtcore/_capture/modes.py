@@ -30,12 +30,19 @@ def _on_cpu(value: Any) -> Any:
 
 
 class Rehearsing(TorchDispatchMode):
-    """Tries each operator that could refuse its values on the CPU first. There it raises, where a GPU's kernel would
-    assert, and leave the process without its GPU."""
+    """A mode that first tries on the CPU each operator that could refuse its values.
+
+    There it raises, where a GPU's kernel would assert and leave the process without its GPU.
+    """
+
+    # Their branches and bodies run as they are.
+    supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func._schema.name
-        if _CHECKS_FLOATS.search(name):
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        if _CHECKS_FLOATS.search(func._schema.name):
             func(*tree_map(_on_cpu, args), **tree_map(_on_cpu, kwargs))
         elif func.namespace == "aten" and _checks_integers(func, _tensors_in(args, kwargs)):
             func(*tree_map(_stand_in, args), **tree_map(_stand_in, kwargs))
@@ -61,7 +68,7 @@ def _stand_in(value: Any) -> Any:
 
 
 class Drawing(TorchDispatchMode):
-    """Draws random numbers on the CPU, each time from a seed that the kind and the size of the draw decide.
+    """A mode that draws random numbers on the CPU, from a seed that the kind and size of the draw decide.
 
     So two forms of a model get the same numbers on any devices, if they make the same draws.
     """

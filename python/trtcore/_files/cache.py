@@ -1,4 +1,4 @@
-"""A bounded folder of engines, kernels and tuned choices, which any number of processes may share."""
+"""A bounded folder of engines, kernels, probes and tuned choices, which any number of processes may share."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ CacheOption = bool | str | os.PathLike[str]
 _DEFAULT_BYTES = 10 << 30
 _DIGEST_BYTES = 32
 # The folder may be one that the user keeps other things in, so nothing of another name is ever removed.
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(engine|kernels|tuning)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(engine|kernels|probe|tuning)")
 _PARTIAL = re.compile(r"\.trtcore-[0-9a-f]{16}\.partial")
 _ABANDONED_SECONDS = 3600
 

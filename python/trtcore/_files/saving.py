@@ -12,18 +12,19 @@ import torch
 
 import trtcore
 from trtcore import _tensorrt
-from trtcore._build.plan import Plan
+from trtcore._build.plan import DUE, Plan
 from trtcore._build.unchecked import engine_without_checks
 from trtcore._errors import Error, InputError, LoadError, UnsupportedError, restored, warn
 from trtcore._files.archive import Reader, Writer, reading
 from trtcore._files.atomic import replacing
-from trtcore._files.cache import Cache, CacheOption
+from trtcore._files.cache import Cache, CacheOption, chosen_cache
 from trtcore._files.engines import read_engine, write_engine
 from trtcore._files.graphs import Tensors, decode_graph, encode_graph
 from trtcore._files.tensors import read_tensor, write_tensor
 from trtcore._files.values import decode_form, decode_structure, encode_form, encode_structure
 from trtcore._module import CompiledModule
 from trtcore._options import Placement, place
+from trtcore._probe.checking import facts_for_file
 from trtcore._report import Report, listing
 from trtcore._runtime.program import Program
 from trtcore._runtime.signature import moved, parsed
@@ -150,7 +151,8 @@ def _write_plan(writer: Writer, tensor: torch.Tensor, portable: bool) -> dict[st
     plan = Plan.unpack(tensor)
     weights = dict(sorted(safetensors.numpy.load(bytes(plan.weights)).items())) if plan.portable else {}
     engine = write_engine(writer, plan.engine, weights.values())
-    entry = {"digest": plan.digest.hex(), "about": plan.facts, "engine": engine}
+    facts = facts_for_file(plan, portable, chosen_cache(plan.digest))
+    entry = {"digest": plan.digest.hex(), "about": facts, "engine": engine}
     if not portable and not plan.host:
         return entry
     if not plan.portable:
@@ -172,7 +174,11 @@ class _Loader:
         tensors, plans = [], []
         for entry in manifest["tensors"]:
             if entry["role"] == "plan":
-                plan = self._refreshed(_read_plan(reader, entry))
+                plan = _read_plan(reader, entry)
+                # In the first release's files only the report tells that an engine has never run.
+                if manifest["report"]["executor"] == "reference" and plan.facts.keys().isdisjoint({"check", "probe"}):
+                    plan = plan.with_facts(check=DUE)
+                plan = self._refreshed(plan)
                 plans += [] if plan.host else [plan]
                 tensors.append(plan.pack(self.cache))
             else:

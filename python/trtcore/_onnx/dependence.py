@@ -50,6 +50,10 @@ class Dependence:
             if _is_product(node) or (node.op_type in _VIEWS and not self.factors.isdisjoint(node.outputs)):
                 self.factors.update(operands(node))
 
+    def dtypes_of(self, value: ir.Value) -> list[torch.dtype]:
+        """The half types that it depends on."""
+        return [dtype for dtype, values in self.reached_by.items() if value in values]
+
     def _downstream(self, sources: Iterable[ir.Value]) -> set[ir.Value]:
         reached = set(sources)
         for node in self.graph:

@@ -135,7 +135,7 @@ class Original:
 def _bounds_of(value: ir.Value, known: Dependence, bounds: Bounds, report: Report) -> Bounds:
     if value in known.untyped:
         return bounds
-    dtypes = [dtype for dtype, values in known.reached_by.items() if value in values]
+    dtypes = known.dtypes_of(value)
     if value not in known.lowerable and value not in known.factors:
         return bounds.narrowed(dtypes, None)
     return bounds.narrowed([*dtypes, torch_dtype(report.precision or "float32")], report.quantize)

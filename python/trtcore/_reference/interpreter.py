@@ -1,6 +1,7 @@
 """Runs a network layer by layer."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +12,13 @@ from trtcore._reference import layers
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
+# Gets each layer, its inputs and the function that computes it, and gives the results to go on with.
+Watcher = Callable[[Layer, list[Any], Callable[[list[Any]], list[torch.Tensor]]], list[torch.Tensor]]
 
-def run_network(network: Network, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+
+def run_network(
+    network: Network, inputs: Sequence[torch.Tensor], watch: Watcher = lambda layer, inputs, compute: compute(inputs)
+) -> list[torch.Tensor]:
     values: dict[int, Any] = {port.tensor: tensor for port, tensor in zip(network.inputs, inputs, strict=True)}
     values[ABSENT] = None
     last_reader = {tensor: layer for layer in network.layers for tensor in layer.inputs}
@@ -22,20 +28,20 @@ def run_network(network: Network, inputs: Sequence[torch.Tensor]) -> list[torch.
         while layer.kind == "loop" and group[-1].kind != "loop_end":
             group.append(next(remaining))
         if layer.kind == "loop":
-            _run_loop(network, group, values)
+            _run_loop(network, group, values, watch)
         else:
-            _advance(network, layer, values)
+            _advance(network, layer, values, watch)
         for tensor in {tensor for each in group for tensor in each.inputs if last_reader[tensor] is each} - {ABSENT}:
             del values[tensor]
     return [values[port.tensor] for port in network.outputs]
 
 
-def _advance(network: Network, layer: Layer, values: dict[int, Any]) -> None:
-    results = _run_layer(network, layer, [values[tensor] for tensor in layer.inputs])
+def _advance(network: Network, layer: Layer, values: dict[int, Any], watch: Watcher) -> None:
+    results = watch(layer, [values[tensor] for tensor in layer.inputs], functools.partial(_run_layer, network, layer))
     values.update(zip(layer.outputs, results, strict=True))
 
 
-def _run_loop(network: Network, group: Sequence[Layer], values: dict[int, Any]) -> None:
+def _run_loop(network: Network, group: Sequence[Layer], values: dict[int, Any], watch: Watcher) -> None:
     start, *body, end = group
     sequence, count, *states = (values[tensor] for tensor in start.inputs)
     order = -1 if start.attributes["reverse"] else 1
@@ -43,7 +49,7 @@ def _run_loop(network: Network, group: Sequence[Layer], values: dict[int, Any]) 
     for element in sequence.unbind()[::order][: int(count)]:
         values.update(zip(start.outputs, (element, *states), strict=True))
         for layer in body:
-            _advance(network, layer, values)
+            _advance(network, layer, values, watch)
         states = [values[tensor] for tensor in end.inputs[1:]]
         history.append(states[0])
     values.update(zip(end.outputs, (torch.stack(history[::order]), *states), strict=True))

@@ -11,7 +11,10 @@ from trtcore import _C, _tensorrt
 from trtcore._build.plan import Plan
 from trtcore._errors import Error, InputError, LoadError, warn
 from trtcore._files.cache import chosen_cache
+from trtcore._probe.calls import Call
+from trtcore._probe.checking import check
 from trtcore._runtime.kernels import Kernels
+from trtcore._runtime.single_run import run_once
 
 # A tensor's name in the engine, its shape and its address.
 Buffer = tuple[str, list[int], int]
@@ -73,6 +76,13 @@ class TensorRTDriver:
         if signature.symbols:
             self._kernels[True] = Kernels(self.tensorrt, plan, self._device, cache, "graphs")
         self._recorder.clear()
+        check(plan, cache, functools.partial(self._run_probe, signature))
+
+    def _run_probe(self, signature: Any, call: Call) -> Sequence[torch.Tensor]:
+        """With the profile and the kernels that the runtime uses for such a call."""
+        profile = 0 if call.optimum is None else call.optimum + self._specialized
+        use = _C.Use.DIRECT if not signature.cuda_graphs else _C.Use.STAGED if signature.symbols else _C.Use.CAPTURED
+        return run_once(functools.partial(self.create_context, profile, use), call, self._device)
 
     def __del__(self) -> None:
         # Calls may have added kernels for the shapes that they had.
