@@ -1,6 +1,7 @@
 """Modes under which `verify` runs PyTorch: one keeps bad values from the GPU, and one repeats random numbers."""
 
 import collections
+import contextlib
 import re
 import zlib
 from typing import Any
@@ -45,7 +46,8 @@ class Rehearsing(TorchDispatchMode):
         if _CHECKS_FLOATS.search(func._schema.name):
             func(*tree_map(_on_cpu, args), **tree_map(_on_cpu, kwargs))
         elif func.namespace == "aten" and _checks_integers(func, _tensors_in(args, kwargs)):
-            func(*tree_map(_stand_in, args), **tree_map(_stand_in, kwargs))
+            with contextlib.suppress(NotImplementedError):  # such as cuDNN's own
+                func(*tree_map(_stand_in, args), **tree_map(_stand_in, kwargs))
         return func(*args, **kwargs)
 
 
@@ -64,7 +66,7 @@ def _stand_in(value: Any) -> Any:
     """Only the shape of a table matters, and memory that nothing touches is free."""
     if isinstance(value, torch.Tensor) and value.is_floating_point():
         return torch.empty(value.shape, dtype=torch.float32, device=_CPU)
-    return _on_cpu(value)
+    return torch.float32 if isinstance(value, torch.dtype) and value.is_floating_point else _on_cpu(value)
 
 
 class Drawing(TorchDispatchMode):
