@@ -55,6 +55,7 @@ CASES = {
     "sorter": (lambda x, i: torch.searchsorted(x[0, :2] * 0, x[1], sorter=i // 2), [[0, 4], [-2, 0]]),
     "class_target": (lambda x, i: F.cross_entropy(x[:2], i), [[0, 4], [-1, 0]]),
     "assertion": (asserting, [[0, 4]]),
+    "assertion_without_words": (lambda x, i: torch._assert_async(i[1]) or x + 1, [[1, 0]]),
 }
 # These have no guard where they run in PyTorch.
 ENGINE_ONLY = {

@@ -22,6 +22,8 @@ _library.define("require(Tensor condition, str message) -> ()")
 _library.impl("require", lambda condition, message: None, "CompositeExplicitAutograd")
 require = torch.ops.trtcore.require.default
 torch.fx.node.has_side_effect(require)
+# Export would drop an assertion that has no message.
+torch.fx.node.has_side_effect(aten._assert_async.default)
 
 # Marks a node that stays beside the fallback that it protects, and one that has been protected.
 PROTECTS, _PROTECTED = "trtcore_protects", "trtcore_protected"

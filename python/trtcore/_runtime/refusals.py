@@ -9,6 +9,7 @@ from trtcore._errors import InputError
 
 # What is no fault of the values: an error of trtcore's own, or of the device or its memory.
 _OTHER_CAUSE = re.compile(r"\[trtcore\.|cuda|cudnn|cublas|cufft|cusolver|alloc", re.IGNORECASE)
+_CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 
 
 class _IndexInputError(InputError, IndexError):
@@ -36,6 +37,6 @@ def as_input_error(error: Exception, program: torch.fx.GraphModule) -> InputErro
     lines = (frame.line or "" for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file)
     name = next(lines, "").partition(" = ")[0]
     node = next((each for each in program.graph.nodes if each.name == name), None)
-    if node is None or getattr(node.target, "namespace", None) != "aten":
+    if node is None or not (getattr(node.target, "namespace", None) == "aten" or node.target in _CONTROL_FLOW):
         return None
     return _CLASSES[type(error)](f"{node.meta.get('place', node.target)}: {error}")
