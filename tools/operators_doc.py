@@ -76,22 +76,40 @@ a call to PyTorch. A rule holds for every later compilation in the process and n
 compares it with the real operator. A rule for an ATen operator replaces its converter, and `run_in_torch` overrides a
 rule. An operator that changes its arguments in place cannot have one.
 
+## Values that PyTorch refuses
+
+Such a value raises `trtcore.InputError` from the call that has it, with the operator and its source line. The module's
+state and the caller's tensors stay as they were, and the next call works.
+
+| Refused | As in |
+|---|---|
+| An index out of range, or negative where PyTorch does not count from the end | `embedding`, `x[i]`, `gather`, `scatter`, `index_copy`, class targets, `one_hot` |
+| Integer division by zero | `//`, `%`, `fmod`, `div` with a rounding mode |
+| Counts that do not fit | `masked_scatter`, `x[mask] = values`, `repeat_interleave`, the offsets of `embedding_bag` |
+| Probabilities that are none | `binary_cross_entropy`, `multinomial` |
+| The model's own assertions | `torch._assert_async`, `torch._check`, and a plain `assert` under `torch.compile` |
+
+The engine gathers these conditions into one flag, which it writes to host memory. The call waits for that flag, and so for
+earlier work on its stream, but not for the results. A model without such operators has no flag, and nor do indices that
+cannot be wrong, such as constants, `arange`, the results of `argmax`, `topk` and `sort`, and clamped integers. An operator
+whose result nothing reads is not run, and so not checked.
+
+An operator that runs in PyTorch gets a harmless value in the place of the bad one, and an engine reports it. On a GPU
+PyTorch would assert instead, after which no CUDA call works. That can still happen inside the branches of `torch.cond` and
+its kin, in custom operators, and in a composite operator that `run_in_torch` keeps whole.
+
+[Your own CUDA graph](serving.md#your-own-cuda-graphs) cannot raise, and a [plain plan](deploying.md#plain-plans) has no flag.
+
 ## Where an engine differs from PyTorch
 
-An engine cannot raise an error about the values that it is given.
+Beyond the rounding of floats, only where PyTorch itself leaves the result open.
 
 | Case | In an engine |
 |---|---|
-| An index out of range, when reading | Zeros, as for a bad token id, and never memory outside the tensor. With several index tensors, zeros or another element. A negative index counts from the end, even where PyTorch refuses it |
-| An index out of range, when writing | The nearest place is written, or none; never memory outside the tensor |
-| Integer division by zero | An unspecified value |
-| `torch._assert_async` | Dropped |
 | Two plain writes to one place, as in `scatter` | Either may win, as on CUDA. Accumulating writes are deterministic |
 | Ties in `topk`, `kthvalue` and `median` | The index may be that of another equal value |
-| `as_strided` | Inputs count as contiguous, whatever their layout. Memory outside a tensor's own is refused |
 | `torch.empty` | Zeros |
 | GELU in float16 and bfloat16 | A `tanh` fitted to the exact function. On the reference executor it is off by at most 5e-6 plus 1.1 times the type's epsilon, relative |
-| Float `%` and `//` | From a quotient of 2^20 the remainder is off by up to about quotient * 2^-41 of the divisor; past 2^30 do not rely on it |
 
 Sorting more than 3,840 values a row, large accumulating scatters and integer bit operations take many layers, since
 TensorRT has none for them. Where one dominates a model's time, compare with `run_in_torch`.
