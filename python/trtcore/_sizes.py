@@ -25,14 +25,14 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def evaluate(size: Size, symbols: Mapping[str, Any]) -> Any:
+def evaluate(size: Size, symbols: Mapping[str, Any], functions: Mapping[str, Callable[..., Any]] = _FUNCTIONS) -> Any:
     """Works the size out from symbols that are ints, arrays of them, SymInts or FX proxies."""
     if isinstance(size, int):
         return size
     stack: list[Any] = []
     for step in _steps(size):
-        if callable(step):
-            stack[-2:] = [step(*stack[-2:])]
+        if isinstance(step, tuple):
+            stack[-2:] = [functions[step[0]](*stack[-2:])]
         else:
             stack.append(symbols[step] if isinstance(step, str) else step)
     return stack[0]
@@ -85,12 +85,12 @@ def _has_array(*values: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _steps(text: str) -> list[Any]:
-    """The size in postfix order. A sum over many inputs nests too deeply for recursion."""
+    """The size in postfix order, with each function's name in a tuple. A sum over many inputs nests too deeply for recursion."""
     steps: list[Any] = []
     waiting = []
     for token in re.findall(r"[-\w]+\(?|\)", text):
         if token.endswith("("):
-            waiting.append(_FUNCTIONS[token[:-1]])
+            waiting.append((token[:-1],))
         else:
             steps.append(waiting.pop() if token == ")" else token if token.isidentifier() else int(token))
     return steps

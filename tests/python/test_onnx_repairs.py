@@ -138,12 +138,13 @@ def test_cast_like_keeps_its_attributes():
 
 @pytest.mark.parametrize("reduction", ["none", "add"])
 @pytest.mark.parametrize("op, shape", [("ScatterElements", [2]), ("ScatterND", [2, 1])])
-def test_a_scatter_out_of_range_stays_inside_the_tensor(op, shape, reduction):
+def test_a_scatter_far_out_of_range_is_refused(op, shape, reduction):
     node = f'y = {op} <reduction = "{reduction}"> (x, places, updates)'
     model = model_of(f"(float[3] x, int64{shape} places, float[2] updates) => (float[3] y) {{ {node} }}")
     x, updates = torch.zeros(3), torch.tensor([7.0, 9.0])
     fast = agree(model, x, torch.tensor([0, -1]).view(shape), updates)
-    assert fast(*on_device((x, torch.tensor([-1000, 1 << 40]).view(shape), updates))).tolist() == [7, 0, 9]
+    with pytest.raises(trtcore.InputError, match="out of range"):
+        fast(*on_device((x, torch.tensor([-1000, 1 << 40]).view(shape), updates)))
 
 
 def test_a_body_may_give_one_value_twice():

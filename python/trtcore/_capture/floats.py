@@ -66,12 +66,16 @@ def tabulated(expression: Any, translate: Callable[[Any], Size], ranges: Mapping
     if len(parts) > 1:
         raise Inexpressible
     (whole,), (points,) = parts.values(), axes
-    if not expression.is_Relational:
-        real = _computed(expression.args[0], known)
-        slope = Fraction((real[-1] - real[0]) / (len(real) - 1)).limit_denominator(_LARGEST_DENOMINATOR)
-        if (line := _corrected_line(whole, points, table, slope)) is not None:
-            return line
-    if np.count_nonzero(np.diff(table)) > _MOST_STEPS:
+    return fitted(whole, points, table, table if expression.is_Relational else _computed(expression.args[0], known))
+
+
+def fitted(whole: Size, points: np.ndarray, table: np.ndarray, real: np.ndarray) -> Size:
+    """A size that is `table` where `whole` is `points`, which count upwards. `real` is the table before rounding."""
+    slope = Fraction(float(real[-1] - real[0]) / max(len(real) - 1, 1)).limit_denominator(_LARGEST_DENOMINATOR)
+    steps = np.count_nonzero(np.diff(table))
+    if steps > 1 and (line := _corrected_line(whole, points, table, slope)) is not None:
+        return line
+    if steps > _MOST_STEPS:
         raise Inexpressible
     return _staircase(whole, points, table)
 

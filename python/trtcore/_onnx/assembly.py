@@ -14,6 +14,7 @@ from trtcore._call import CallForm
 from trtcore._capture.space import ShapeSpace
 from trtcore._errors import BuildError, UnsupportedError
 from trtcore._module import CompiledModule
+from trtcore._onnx.checks import guard_operands
 from trtcore._onnx.graphs import operands, origin, torch_dtype_of, type_name
 from trtcore._onnx.inputs import input_dtype
 from trtcore._onnx.partition import Refusals, Segment, divide, evident_refusal
@@ -23,6 +24,8 @@ from trtcore._onnx.preparation import name_ports, prepared, simplify, unname_out
 from trtcore._onnx.repairs import mark_refused, repair
 from trtcore._onnx.selection import is_named
 from trtcore._onnx.session import Session
+from trtcore._onnx.spans import Spans
+from trtcore._onnx.sums import overflow, widen_convolutions
 from trtcore._onnx.survey import fill_in_ranks
 from trtcore._onnx.trials import Trials
 from trtcore._options import Options
@@ -98,13 +101,19 @@ class Assembly:
     def _kept(self, node: ir.Node) -> str | None:
         if is_named(node, self._options.keep_fp32):
             return BY_HAND
-        return BY_SEARCH if Place(*origin(node), "") in self._order.kept else None
+        if Place(*origin(node), "") in self._order.kept:
+            return BY_SEARCH
+        return overflow(node, self._options.precision, self._order.peaks)
 
     def _divide(self) -> list[tuple[Piece, Plan]]:
         """Builds the largest engines that it can. Where one fails, it finds the nodes at fault and starts again."""
         graph, found = self.model.graph, Refusals()
+        pins = widen_convolutions(self.model, self._kept)
+        self._dtypes |= {(each.op, each.module): "float32" for each in pins}
         if self._options.lowers:
             self._report.pins, self._dtypes = lower(self.model, self._options, self._order.peaks, self._kept)
+        self._report.pins = list(dict.fromkeys(pins + self._report.pins))
+        if guard_operands(graph, self._space.symbols) or pins or self._options.lowers:
             simplify(self.model)
         self._repair()
         while True:
@@ -136,7 +145,8 @@ class Assembly:
     def _repair(self) -> None:
         self._step("Repairing")
         unname_outputs(self.model.graph)
-        self._report.repairs += [each for each in repair(self.model) if each not in self._report.repairs]
+        repairs = repair(self.model, Spans(Cutter(self.model, self._space).bounds))
+        self._report.repairs += [each for each in repairs if each not in self._report.repairs]
         if fill_in_ranks(self.model, self._space):
             simplify(self.model)
         name_ports(self.model, self._inputs, self._outputs)
@@ -152,7 +162,7 @@ class Assembly:
         piece = self._cutter.for_engine(segment.inputs, segment.outputs)
         shapes = output_shapes(self._maker.tensorrt, piece.network, self._maker.placement.device)
         outputs = [
-            dataclasses.replace(each, shape=shape) for each, shape in zip(piece.signature.outputs, shapes, strict=True)
+            dataclasses.replace(each, shape=shape) for each, shape in zip(piece.signature.outputs, shapes, strict=False)
         ]
         signature = dataclasses.replace(piece.signature, outputs=outputs).running_as(self._options)
         return dataclasses.replace(piece, signature=signature), self._maker.plan(piece.network)
@@ -194,7 +204,10 @@ class Assembly:
                 dataclasses.replace(each, bound=value in piece.inputs)
                 for each, value in zip(call.inputs, graph.inputs, strict=True)
             ]
-            call = dataclasses.replace(call, inputs=inputs, outputs=piece.signature.outputs).running_as(self._options)
+            own = piece.signature
+            call = dataclasses.replace(call, inputs=inputs, outputs=own.outputs, checks=own.checks).running_as(
+                self._options
+            )
             parts = [(dataclasses.replace(piece, inputs=graph.inputs, signature=call), plan)]
             text, arguments = call.text(placement), writer.arguments
         else:
@@ -205,6 +218,7 @@ class Assembly:
                 plan.pack(self._maker.cache), piece.signature, [nodes[each] for each in piece.inputs]
             )
             nodes.update(zip(piece.outputs, results, strict=True))
-        by_name = {name: nodes[value] for name, value in zip(self._outputs, graph.outputs, strict=True)}
+        outputs = zip(self._outputs, graph.outputs, strict=True)
+        by_name = {name: writer.result(nodes[value], input_dtype(value)) for name, value in outputs}
         writer.graph.output(list(by_name.values()))
         return writer.finish(text, named_results(list(by_name)))

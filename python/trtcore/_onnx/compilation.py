@@ -1,7 +1,9 @@
 """The way of an ONNX model, from its file to a verified module."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
@@ -11,7 +13,7 @@ from trtcore._accuracy import Bounds
 from trtcore._build.maker import Maker, warn_of_reference_executor
 from trtcore._call import CallForm
 from trtcore._diagnosis.bisection import Diagnosis, explained, guilty, unplaced
-from trtcore._errors import AccuracyError
+from trtcore._errors import AccuracyError, InputError, UnsupportedError
 from trtcore._module import CompiledModule
 from trtcore._onnx.assembly import Assembly, Order
 from trtcore._onnx.cuts import Cuts
@@ -48,10 +50,14 @@ class OnnxCompilation:
         for option in ("run_in_torch", "keep_fp32"):
             require_known(self._assembly.model.graph, option, getattr(options, option))
         self._bounds = Bounds.of([*self._assembly.dtypes(), options.precision], options.quantize)
+        calls = itertools.chain((space.examples(point, _CPU) for point in self._original.trials()), self._samples)
         if options.lowers:
             step("Calibrating")
-            calls = [*(space.examples(point, _CPU) for point in self._original.trials()), *self._samples]
             self._order.peaks.update(peaks_in(self._assembly.model, calls))
+        elif torch.float16 in self._assembly.dtypes():
+            # Without them, every convolution sums in float32.
+            with contextlib.suppress(InputError, UnsupportedError):
+                self._order.peaks.update(peaks_in(self._assembly.model, calls, sums_only=True))
 
     def explanation(self) -> Report:
         """TensorRT tells what it refuses only when it builds, so this builds too."""
@@ -77,10 +83,11 @@ class OnnxCompilation:
         """The module is made again, as its report describes it."""
         tensors = self._space.examples(self._space.optimal_points()[0], _CPU)
         try:
-            self._original.verify(fast, tensors, dataclasses.replace(self._bounds, strict=True))
+            self._original.verify_call(fast, tensors, dataclasses.replace(self._bounds, strict=True))
         except AccuracyError as error:
             kept = frozenset(map(Place.of, fast.report.pins))
-            peaks = self._order.peaks if self._options.quantize == "fp8" else {}
+            # These inputs must not add pins.
+            peaks = self._order.peaks if self._options.quantize == "fp8" else dict.fromkeys(self._order.peaks, 0.0)
             order = dataclasses.replace(self._order, space=self._space.within(fast._entry), peaks=peaks, kept=kept)
             return self._guilty(order, tensors) or unplaced(error)
         return None

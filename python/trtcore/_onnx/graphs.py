@@ -28,6 +28,7 @@ TORCH_DTYPES = {
     T.FLOAT8E5M2: torch.float8_e5m2,
 }
 ONNX_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+SIZED_BY_DATA = {"Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "StringSplit", "Unique"}
 RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
@@ -88,6 +89,10 @@ def downstream(graph: ir.Graph, sources: Iterable[ir.Node]) -> set[ir.Node]:
         if any(value.producer() in reached for value in operands(node)):
             reached.add(node)
     return reached
+
+
+def is_sized_by_data(node: ir.Node) -> bool:
+    return any(each.op_type in SIZED_BY_DATA or each.op_type == "Loop" for each in within(node))
 
 
 def is_random(node: ir.Node) -> bool:

@@ -8,9 +8,18 @@ import onnx_ir as ir
 
 from trtcore import _C
 from trtcore._build.engine import FROM_DATA
-from trtcore._onnx.graphs import T, is_random, operands, results, subgraphs, torch_dtype_of, type_name, within
+from trtcore._onnx.graphs import (
+    SIZED_BY_DATA,
+    T,
+    is_random,
+    operands,
+    results,
+    subgraphs,
+    torch_dtype_of,
+    type_name,
+    within,
+)
 
-_SIZED_BY_DATA = {"Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "StringSplit", "Unique"}
 # The parser ignores an attribute that it does not know, so one from after this opset is refused.
 LAST_KNOWN_OPSET = 23
 _ONLY_INSIDE = (T.FLOAT8E4M3FN, T.INT4, T.FLOAT4E2M1)
@@ -33,7 +42,7 @@ def evident_refusal(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
     for each in within(node):
         if reason := each.meta.get("refusal"):
             return reason
-        if each.op_type in _SIZED_BY_DATA:
+        if each.op_type in SIZED_BY_DATA:
             return FROM_DATA
         if each.op_type == "RoiAlign":
             return "it needs a plugin, and TensorRT-RTX 1.6.1 aborts over that where there is a GPU"

@@ -8,14 +8,17 @@ from onnx_ir.passes.common import IdentityEliminationPass, NameFixPass, RemoveUn
 
 from trtcore._capture.space import ShapeSpace
 from trtcore._network import OnnxNetwork, Port, port_for
-from trtcore._onnx.graphs import type_name
+from trtcore._onnx.checks import add_flag
+from trtcore._onnx.graphs import downstream, is_sized_by_data, type_name
 from trtcore._onnx.names import renumber_fresh_names
 from trtcore._onnx.preparation import OPSET
 from trtcore._onnx.repairs.stacks import stack_products
 from trtcore._onnx.repairs.workarounds import read_elements_of_inputs
+from trtcore._onnx.spans import Span
 from trtcore._onnx.storage import network_of
+from trtcore._onnx.sums import widen_products
 from trtcore._onnx.survey import observe
-from trtcore._runtime.signature import OPEN, Binding, Signature, Symbol, printable
+from trtcore._runtime.signature import FLAG, OPEN, Binding, Signature, Symbol, printable
 
 _UNBOUNDED = 1 << 40
 
@@ -52,6 +55,14 @@ class Cutter:
             self._seen = observe(self._model, self._space, lacking, self._points)
         shapes = self._seen.get(value)
         return None if shapes is None or len({len(each) for each in shapes}) > 1 else list(zip(*shapes, strict=True))
+
+    def bounds(self, value: ir.Value) -> list[Span] | None:
+        """The least and the greatest size of each axis. Runs of the model tell nothing of sizes that data decides."""
+        graph = self._model.graph
+        if self._inferred(value) is None and value.producer() in downstream(graph, filter(is_sized_by_data, graph)):
+            return None
+        sizes = self.sizes(value)
+        return None if sizes is None else [(min(each), max(each)) for each in sizes]
 
     def _inferred(self, value: ir.Value) -> list[tuple[int, ...]] | None:
         if value.shape is None or not all(
@@ -100,6 +111,10 @@ class Cutter:
         if not call.host and graph.opset_imports[""] >= OPSET:
             stack_products(graph)
             RemoveUnusedNodesPass()(ir.Model(graph, ir_version=self._model.ir_version))
+        if not call.host:
+            widen_products(ir.Model(graph, ir_version=self._model.ir_version))
+        problems = add_flag(graph)
+        ports = [*results, FLAG] if problems else results
         renumber_fresh_names(graph)
         # `extract` gives the initializers in any order, which would change the cache's key.
         for name in sorted(graph.initializers):
@@ -114,7 +129,7 @@ class Cutter:
             IdentityEliminationPass()(ir.Model(graph, ir_version=self._model.ir_version))
             _separate_outputs(graph)
             read_elements_of_inputs(graph)
-        for value, binding in zip((*graph.inputs, *graph.outputs), (*call.inputs, *results), strict=True):
+        for value, binding in zip((*graph.inputs, *graph.outputs), (*call.inputs, *ports), strict=True):
             value.name = binding.name
         model = ir.Model(graph, ir_version=self._model.ir_version)
         NameFixPass()(model)
@@ -123,9 +138,9 @@ class Cutter:
             graph,
             model.ir_version,
             [port_for(index, binding, call.symbols) for index, binding in enumerate(call.inputs)],
-            [Port(index, binding.name, binding.dtype, [], [], []) for index, binding in enumerate(results)],
+            [Port(index, binding.name, binding.dtype, [], [], []) for index, binding in enumerate(ports)],
         )
-        return Piece(inputs, outputs, network, dataclasses.replace(call, outputs=results))
+        return Piece(inputs, outputs, network, dataclasses.replace(call, outputs=results, checks=problems))
 
 
 def _separate_outputs(main: ir.Graph) -> None:

@@ -1,7 +1,7 @@
 """Lower precision for ONNX graphs. The core chooses as it does for PyTorch, and this writes the casts."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,16 @@ import torch
 
 from trtcore import _C
 from trtcore._dtypes import dtype_name, raw_bytes, torch_dtype
-from trtcore._onnx.graphs import ONNX_DTYPES, T, operands, origin, results, to_torch, torch_dtype_of, type_name
+from trtcore._errors import InputError
+from trtcore._onnx.graphs import ONNX_DTYPES, T, operands, origin, results, to_torch, torch_dtype_of, type_name, within
 from trtcore._onnx.partition import evident_refusal
 from trtcore._onnx.repairs.writing import Expr, Writer
 from trtcore._onnx.retyping import Retyper, typed_with_results
 from trtcore._onnx.session import Session
 from trtcore._onnx.storage import network_of
+from trtcore._onnx.sums import sums_of_magnitudes
 from trtcore._options import Options
-from trtcore._precision.treatments import choose_treatments, peak_of, treated_dtype
+from trtcore._precision.treatments import choose_treatments, is_telling, peak_of, telling_key, treated_dtype
 from trtcore._report import Pin
 
 _FIRST_OPSET_WITH_FLOAT8, _FIRST_IR_WITH_FLOAT8 = 19, 9
@@ -41,29 +43,54 @@ _KIN = {
     "Gemm": ("addmm", "mat1", "mat2"),
     "MatMul": ("matmul", "self", "other"),
     "Mul": ("mul", "self", "other"),
-    "Pow": ("pow",),
+    "Div": ("div", "self", "other"),
+    **{name: (name.lower(),) for name in ("Cos", "Erf", "Exp", "Log", "Pow", "Sigmoid", "Sign", "Sin", "Tanh")},
+    **{f"{name}Normalization": ("native_layer_norm",) for name in ("Group", "Instance", "Layer", "RMS")},
+    **dict.fromkeys(("ArgMax", "ArgMin", "Shape", "Size"), ("argmax",)),
+    "BatchNormalization": ("_native_batch_norm_legit_no_training",),
+    "Clip": ("clamp",),
+    "Max": ("maximum",),
+    "Min": ("minimum",),
+    "Mod": ("remainder",),
+    "Softmax": ("_softmax",),
 }
 
 
-def peaks_in(model: ir.Model, calls: Sequence[Sequence[torch.Tensor]]) -> dict[str, float]:
-    """By its name, the largest finite magnitude of each float value."""
+def peaks_in(model: ir.Model, calls: Iterable[Sequence[torch.Tensor]], sums_only: bool = False) -> dict[str, float]:
+    """By its name, the largest finite magnitude of each float value, and of each convolution's sums.
+
+    Calls that the model refuses are left out, since it need not take every size in its range.
+    """
     graph, writer = model.graph.clone(), Writer()
-    values = [x for x in (*graph.inputs, *(x for node in graph for x in results(node))) if _is_float(x)]
-    peaks = []
-    for value in values:
-        size = writer.Abs(Expr(writer, value).widened())
-        peaks.append(writer.ReduceMax(writer.Where(size < np.inf, size, 0), keepdims=0).value)
-    graph.extend(writer.nodes)
-    graph.outputs[:] = peaks
-    if not peaks:
+    values = [] if sums_only else [*graph.inputs, *(x for node in graph for x in results(node))]
+    sizes = {str(x.name): writer.Abs(Expr(writer, x).widened()) for x in values if _is_float(x)}
+    sizes |= sums_of_magnitudes(graph, writer)
+    if not sizes:
         return {}
-    session = Session(network_of(graph, model.ir_version))
-    largest = np.max([session.arrays(tensors) for tensors in calls], axis=0, initial=0)
-    return {str(value.name): float(peak) for value, peak in zip(values, largest, strict=True)}
+    graph.outputs[:] = [writer.ReduceMax(writer.Where(x < np.inf, x, 0), keepdims=0).value for x in sizes.values()]
+    graph.extend(writer.nodes)
+    session, seen, refusals = Session(network_of(graph, model.ir_version)), [], []
+    for tensors in calls:
+        try:
+            seen.append([*session.arrays(tensors), *map(is_telling, tensors)])
+        except InputError as refusal:
+            refusals.append(refusal)
+    if not seen:
+        raise InputError(f"{refusals[0]}. Pass real example inputs.")
+    names = [*sizes, *(telling_key(str(each.name)) for each in graph.inputs)]
+    return dict(zip(names, np.max(seen, axis=0, initial=0).tolist(), strict=True))
 
 
 def _is_float(value: ir.Value) -> bool:
     return torch_dtype_of(value) in (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _hidden_peak(node: ir.Node) -> float:
+    """The largest single number in the node's attributes, branches and bodies, such as the fill of a mask."""
+    attributes = [x.as_tensor() for each in within(node) for x in each.attributes.values() if x.type == x.type.TENSOR]
+    inner = [x.const_value for each in list(within(node))[1:] for x in each.inputs if x and x.const_value is not None]
+    numbers = [x for x in (*attributes, *inner) if x.dtype == T.FLOAT and x.size == 1]
+    return max((peak_of(to_torch(each.numpy())) for each in numbers), default=0)
 
 
 def _kin(node: ir.Node) -> tuple[str, list[str]]:
@@ -104,10 +131,13 @@ def lower(
             if x is not None and (not typed or at in typed)
         }
         inputs |= {f"outer{at}": x for at, x in enumerate(operands(node)) if x not in node.inputs}
-        arguments = {name: ("value", id_of(value)) for name, value in inputs.items()}
+        arguments: dict[str, Any] = {name: ("value", id_of(value)) for name, value in inputs.items()}
+        if (hidden := _hidden_peak(node)) > 1:
+            arguments["value"] = hidden
         core.add_node(op, arguments, [id_of(value) for value in node.outputs], "", "", False)
     reasons = {index: reason for index, node in enumerate(nodes) if (reason := kept(node))}
-    reasons = choose_treatments(core, options, seen, {}, dict.fromkeys(fixed, "") | reasons)
+    telling = {ids[x]: bool(peaks.get(telling_key(str(x.name)), 1)) for x in model.graph.inputs if x in ids}
+    reasons = choose_treatments(core, options, seen, {}, dict.fromkeys(fixed, "") | reasons, telling)
 
     if options.quantize == "fp8":
         model.opset_imports[""] = max(model.opset_imports[""], _FIRST_OPSET_WITH_FLOAT8)

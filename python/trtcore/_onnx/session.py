@@ -1,7 +1,6 @@
 """Runs an ONNX network on the CPU."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,8 +54,7 @@ class Session:
 
     def arrays(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         try:
-            with warnings.catch_warnings(), np.errstate(all="ignore"):
-                warnings.simplefilter("ignore")
+            with np.errstate(all="ignore"):
                 return self._runner.run(None, dict(zip(self._names, map(to_numpy, tensors), strict=True)))
         except Exception as error:
             shapes = [tuple(tensor.shape) for tensor in tensors]

@@ -1,6 +1,6 @@
 """Rewrites what TensorRT's parser refuses or misreads into forms that it takes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -9,7 +9,6 @@ from trtcore._onnx.preparation import OPSET, simplify
 from trtcore._onnx.repairs import (
     arithmetic,
     bits,
-    doubles,
     functions,
     indexing,
     layers,
@@ -20,7 +19,9 @@ from trtcore._onnx.repairs import (
     resize,
     workarounds,
 )
+from trtcore._onnx.repairs.doubles import without_doubles
 from trtcore._onnx.repairs.rules import Rule, Site, UnrepairableError
+from trtcore._onnx.spans import Spans
 from trtcore._report import Repair
 
 # A node gets the first rule that changes it, and what that writes is repaired in turn.
@@ -28,21 +29,30 @@ _FAMILIES = (resize, pooling, indexing, reductions, arithmetic, bits, quantized,
 _RULES = [each for family in (*_FAMILIES, workarounds) for each in vars(family).values() if isinstance(each, Rule)]
 
 
-def repair(model: ir.Model) -> list[Repair]:
+def repair(model: ir.Model, spans: Spans) -> list[Repair]:
     """Changes the model, and lists what it did to the user's own nodes."""
     if model.opset_imports[""] < OPSET:
         return []
     made: dict[tuple[str, str], str] = {}
-    while True:
-        changes = doubles.narrow(model.graph)
-        for node in list(model.graph.all_nodes()):
-            if change := _repaired(node, model.opset_imports):
-                changes.append((origin(node), change))
-        if not changes:
-            return [Repair(*place, change) for place, change in made.items()]
+
+    def apply(rules: Sequence[Rule], to_doubles: bool) -> bool:
+        nodes = [node for node in model.graph.all_nodes() if _takes_double(node) == to_doubles]
+        changes = [(origin(node), change) for node in nodes if (change := _repaired(node, rules, model.opset_imports))]
         for place, change in changes:
             made.setdefault(place, change)
-        simplify(model)
+        if changes:
+            simplify(model)
+        return bool(changes)
+
+    # What stays float64 after this is left to ONNX Runtime as it is.
+    apply([without_doubles(spans)], True)
+    while apply(_RULES, False):
+        pass
+    return [Repair(*place, change) for place, change in made.items()]
+
+
+def _takes_double(node: ir.Node) -> bool:
+    return any(value is not None and value.dtype == T.DOUBLE for value in node.inputs[:1])
 
 
 def mark_refused(nodes: Iterable[ir.Node]) -> bool:
@@ -53,13 +63,10 @@ def mark_refused(nodes: Iterable[ir.Node]) -> bool:
     return bool(fresh)
 
 
-def _repaired(node: ir.Node, opsets: dict[str, int]) -> str | None:
+def _repaired(node: ir.Node, rules: Iterable[Rule], opsets: dict[str, int]) -> str | None:
     if node.meta.get("refusal") or not results(node):
         return None
-    # What stays float64 is left to ONNX Runtime as it is.
-    if any(value is not None and value.dtype == T.DOUBLE for value in node.inputs[:1]):
-        return None
-    for rule in _RULES:
+    for rule in rules:
         if not rule.takes(node) or (rule.once and rule in node.meta.get("rules", ())):
             continue
         site = Site(node, rule, opsets)

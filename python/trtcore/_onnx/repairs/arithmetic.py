@@ -1,12 +1,19 @@
 """Pointwise operators and products that TensorRT lacks, for all types or for some."""
 
+import math
+from typing import Any
+
+import numpy as np
+
 from trtcore._onnx.graphs import T, is_random
-from trtcore._onnx.repairs.rules import Replacement, Site, rule
+from trtcore._onnx.repairs.rules import Replacement, Site, UnrepairableError, rule
 from trtcore._onnx.repairs.writing import Expr
 
 _IN_INTEGERS = "computed in exact integer arithmetic"
 # Any larger exponent overflows, unless the base is -1, 0 or 1.
 _EXPONENT_BITS = 6
+# Two powers of two this far from 1 reach every float32.
+_REACH = 75
 
 
 def log1p_of(x: Expr) -> Expr:
@@ -31,16 +38,14 @@ def power_of_integers(site: Site) -> Replacement:
     base, exponent = site[0], site[1]
     if base.is_float:
         return None
+    if exponent.is_float and (exponent.array is None or (exponent.array % 1).any()):
+        raise UnrepairableError("a power of an integer to a fraction is computed in float64, which TensorRT lacks")
     count, square, result = exponent.cast(T.INT64), base, site.scalar(1, base.dtype)
     rest = site.Abs(count)
     for _ in range(_EXPONENT_BITS):
         result = site.Where((rest - rest / 2 * 2).equals(1), result * square, result)
         square, rest = square * square, rest / 2
-    result = site.Where(site.Abs(base).equals(1) | ((count > -1) & rest.equals(0)), result, 0)
-    if not exponent.is_float:
-        return result
-    real = site.Pow(base.cast(T.FLOAT), exponent.cast(T.FLOAT)).cast(base.dtype)
-    return site.Where(site.Floor(exponent).equals(exponent), result, real)
+    return site.Where(site.Abs(base).equals(1) | ((count > -1) & rest.equals(0)), result, 0)
 
 
 @rule("Clip", change=_IN_INTEGERS)
@@ -70,15 +75,35 @@ def product_with_vector(site: Site) -> Replacement:
     return site.Squeeze(site.MatMul(site.Unsqueeze(site[0], [0]), site[1]), [-2])
 
 
+def _remainder(site: Site, a: Expr, b: Expr) -> Expr:
+    """Exact for any a >= b >= 0. With both as integers times powers of two, it is that of m * 2^gap by n."""
+    powers = site.constant(2.0 ** np.arange(-_REACH, _REACH + 1), T.FLOAT)
+
+    def scaled(x: Any, exponent: Expr) -> Expr:  # in two steps, since the power may not be a float32
+        return x * site.Gather(powers, exponent / 2 + _REACH) * site.Gather(powers, exponent - exponent / 2 + _REACH)
+
+    def unit(x: Expr) -> Expr:  # the logarithm may be off by one, so the integers lie below 2^26
+        leading = site.Floor(site.Log(x) / math.log(2)).cast(T.INT32)
+        return site.Max(site.Min(leading, 128), -125) - 24
+
+    def reduced(x: Expr) -> Expr:
+        return x - x / n * n
+
+    small = unit(b)
+    large = site.Max(unit(a), small)
+    m, n, gap = scaled(a, -large).cast(T.INT64), site.Max(scaled(b, -small).cast(T.INT64), 1), large - small
+    power = reduced(scaled(1, gap / 8).cast(T.INT64))
+    for _ in range(3):
+        power = reduced(power * power)
+    units = reduced(m * scaled(1, gap - gap / 8 * 8).cast(T.INT64) * power)
+    return site.Where((a < math.inf) & (b > 0), scaled(units.cast(T.FLOAT), small), math.nan)
+
+
 @rule("Mod", change="computed by a division, with the signs that ONNX gives")
 def modulo(site: Site) -> Replacement:
     a, b = (each.widened() if each.is_float else each for each in (site[0], site[1]))
     if a.is_float:
-        whole = site.Floor(site.Abs(a / b))
-        rest = site.Abs(a) - whole * site.Abs(b)
-        # The quotient may have been rounded to the next whole number.
-        rest = site.Where(rest < 0, rest + site.Abs(b), site.Where(rest < site.Abs(b), rest, rest - site.Abs(b)))
-        rest = site.Where(site.IsInf(b) & ~site.IsInf(a), a, rest * site.Sign(a))
+        rest = site.Where(site.Abs(a) < site.Abs(b), a, _remainder(site, site.Abs(a), site.Abs(b)) * site.Sign(a))
     else:
         rest = a - a / b * b
     if not site.attribute("fmod"):

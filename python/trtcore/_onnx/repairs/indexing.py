@@ -144,4 +144,4 @@ def _by_rounds(site: Site, reduction: str, rows: Expr, places: Expr, updates: Ex
     start = [site.constant(T.INT32.max), site.constant(True, T.BOOL), site.Pad(rows, [0, 0, 1, 0]), places]
     result, _ = site.several("Loop", start, 2, body=graph)
     result.value.dtype = rows.dtype
-    return site.Slice(result, [0], [spare])
+    return site.Slice(result, [0], [spare], [0])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from trtcore._onnx.graphs import T
 from trtcore._onnx.repairs.writing import Expr, Writer
 
 # What TensorRT may fuse into a product, unless a reshape lies between them.
@@ -66,8 +67,11 @@ def _gemm(writer: Writer, node: ir.Node, a: Expr, b: Expr, addend: Expr | None =
         writer.Transpose(x, perm=[1, 0]) if given.get_int(flag) else x for x, flag in ((a, "transA"), (b, "transB"))
     )
     alpha, beta = given.get_float("alpha", 1), given.get_float("beta", 1)
-    product = writer.MatMul(writer.Unsqueeze(a, [0]), b)
-    product = product if alpha == 1 else product * alpha
+    if alpha == 1:
+        product = writer.MatMul(writer.Unsqueeze(a, [0]), b)
+    else:  # in float16 it might overflow before it is scaled
+        wide = T.FLOAT if a.dtype == T.FLOAT16 else a.dtype
+        product = (writer.MatMul(writer.Unsqueeze(a, [0]).cast(wide), b.cast(wide)) * alpha).cast(a.dtype)
     if addend is not None and beta != 0:
         product = product + (addend if beta == 1 else addend * beta)
     return _unstacked(writer, product)
