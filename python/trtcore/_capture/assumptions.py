@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtcore import _C
 from trtcore._capture.counts import Counts, Span, kind_of
 from trtcore._capture.expressions import Translator
 from trtcore._capture.nodes import named_arguments
@@ -80,9 +79,3 @@ def _within(span: Span, length: Size, wraps: bool, translator: Translator, trace
             return is_equal(str(count), length)
     fits = f"min({is_at_most(f'mul(-1,{length})' if wraps else 0, span.low)},{is_less(span.high, length)})"
     return f"max({fits},{is_less(span.count, 1)})"
-
-
-def unrecorded_guards(graph: torch.fx.Graph, translator: Translator) -> Iterator[Size]:
-    """The guards alone."""
-    for guard, _ in missed_guards(graph, translator, {}):
-        yield _C.canonical_size(guard)

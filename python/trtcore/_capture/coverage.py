@@ -69,7 +69,7 @@ def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture])
             failures.append(f"{space.shapes(point)} ({error})")
             # If the trace does not tell, sizes that break the same conditions are taken to fail alike.
             broken = [opposite(each) for each in served[0].regions[0][0] if not holds(each, point)]
-            rest.remove(solver.relevant(getattr(error, "region", None) or broken))
+            rest.remove(solver.relevant(error.region or broken))
         else:
             points.append(point)
             rest.remove(another.regions[0][0])
