@@ -225,7 +225,7 @@ def test_torchscript_keeps_an_engine_that_only_checks():
 
 def test_each_thread_gets_the_verdict_on_its_own_values():
     table = randn(8, 2)
-    fast, faults = compile_unchecked(lambda i: F.embedding(i, table), (tensor([0]),)), []
+    fast, faults = compile_unchecked(lambda i: F.embedding(i, table.to(i.device)), (tensor([0]),)), []
 
     def work(index):
         for _ in range(30):
@@ -277,3 +277,37 @@ def test_a_saved_module_keeps_its_checks(tmp_path):
     assert b"%flag" not in (tmp_path / "model.engine").read_bytes()
     with pytest.raises(trtcore.InputError, match=r"0\.\.4"):
         trtcore.load(tmp_path / "model.trtcore")(on_device(tensor([5, 1])))
+
+
+def test_an_index_that_comes_from_a_size_alone():
+    table = randn(6, 2)
+
+    def model(x):
+        return x + F.embedding(torch.arange(x.shape[0], device=x.device) ** 2 // 4, table.to(x.device))
+
+    fast = compile_unchecked(model, (ranged((2, 2), (3, 2), (8, 2)),))
+    for length in (3, 8, 5, 6, 2) * 10:
+        if length < 6:
+            assert_close(fast(on_device(x := randn(length, 2))), model(x))
+            continue
+        with pytest.raises(trtcore.InputError):
+            fast(on_device(randn(length, 2)))
+
+
+def test_warming_up_on_zeros_is_not_refused():
+    for in_torch in ([], ["aten.mul"]):
+        fast = compile_unchecked(lambda a, b: (a // b) * 2, (tensor([6]), tensor([3])), run_in_torch=in_torch).warmup()
+        for _ in range(3):
+            assert_close(fast(*on_device((tensor([9]), tensor([2])))), tensor([8]))
+
+
+def test_torch_compile_and_export_raise_too():
+    model = nn.Sequential(nn.Embedding(4, 2), nn.Tanh()).to(DEVICE)
+    good, bad = on_device((tensor([1, 3]), tensor([1, 4])))
+    split = compile_unchecked(model, (good,), run_in_torch=["aten.tanh"])
+    with torch.no_grad():
+        for fast in (torch.compile(model, backend="trtcore"), torch.export.export(split, (good,)).module()):
+            assert_close(fast(good), model(good))
+            with pytest.raises(RuntimeError, match=r"aten\.embedding.* out of range"):
+                fast(bad)
+            assert_close(fast(good), model(good))

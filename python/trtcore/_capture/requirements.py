@@ -256,6 +256,7 @@ _RULES: dict[Any, Callable[[_Fallback], None]] = {
     **dict.fromkeys((aten.take, aten.put), _indexed("index", "self", None, from_end=True)),
     **dict.fromkeys((aten.index, aten.index_put), _subscripted),
     aten.embedding: _indexed("indices", "weight", 0),
+    aten.embedding_renorm: _indexed("indices", "self", 0, from_end=True),
     **dict.fromkeys((aten._embedding_bag, aten._embedding_bag_forward_only), _bags),
     aten.searchsorted: _indexed("sorter", "sorted_sequence", -1),
     **dict.fromkeys((aten.nll_loss_forward, aten.nll_loss2d_forward), _classes),
