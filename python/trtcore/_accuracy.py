@@ -12,7 +12,12 @@ from trtcore._errors import AccuracyError
 
 # For each float type, the coarsest first: the relative L2 error that always passes, and one rounding. That of float32
 # allows for fast forms of functions, and its tolerance for TF32.
-_PRECISIONS = {torch.bfloat16: (8e-2, 2**-8), torch.float16: (2e-2, 2**-11), torch.float32: (5e-3, 2**-17)}
+_PRECISIONS = {
+    torch.bfloat16: (8e-2, 2**-8),
+    torch.float16: (2e-2, 2**-11),
+    torch.float32: (5e-3, 2**-17),
+    torch.float64: (1e-6, 2**-40),
+}
 _QUANTIZED = {"int8_weights": (5e-2, 2**-8), "fp8": (1.5e-1, 2**-5)}
 # One rounding of the operands of a float32 product.
 TF32_ROUNDING = 2**-11
@@ -38,8 +43,8 @@ class Bounds:
     @classmethod
     def of(cls, dtypes: Iterable[torch.dtype | None], quantize: str | None = None) -> "Bounds":
         """For what is computed in these dtypes."""
-        present = {*dtypes, torch.float32}
-        floats = next(each for dtype, each in _PRECISIONS.items() if dtype in present)
+        present = {each.to_real() for each in dtypes if each is not None}
+        floats = next((each for dtype, each in _PRECISIONS.items() if dtype in present), _PRECISIONS[torch.float32])
         tolerance, rounding = map(max, floats, _QUANTIZED.get(quantize or "", floats))
         return cls(tolerance, rounding)
 
@@ -80,6 +85,13 @@ def error_of(got: torch.Tensor, want: torch.Tensor) -> float:
     return _ratio((got - want).where(ordinary, 0), want.where(ordinary, 0))
 
 
+def local_error_of(got: torch.Tensor, want: torch.Tensor) -> float:
+    """An error that few elements, or small ones, suffice for. It is to be held against the same tolerance."""
+    if (error := error_of(got, want)) in (0, math.inf):
+        return error
+    return Comparison(got, want, Bounds.of([want.dtype])).local_error if _is_float(want) else 1
+
+
 def is_telling(result: torch.Tensor) -> bool:
     """Whether a fault could show in the result. It could not if that is mostly NaN, or all one value."""
     numbers = _sample(_numbers(result))
@@ -99,6 +111,8 @@ class Comparison:
         self._got, self._want, self._bounds = got, want, bounds
         self._objections: dict[str, str] = {}
         self._summary: Comparison | None = None
+        # The error of single elements, as a tolerance that it would just meet.
+        self.local_error = 0.0
         if got.shape != want.shape:
             self._objections["shape"] = f"its shape is {tuple(got.shape)} instead of {tuple(want.shape)}"
         elif not torch.equal(self._as_numbers(got), self._as_numbers(want)):
@@ -130,13 +144,14 @@ class Comparison:
             self._objections["norm"] = f"{int((gap != 0).sum())} of {len(gap)} elements differ"
         self._errors = self._errors_of(gap)
         if self._scale is not None:
+            self.local_error = max(self._errors["even"] / _EVEN, float((gap / self._scale).abs_().max()) / _ELEMENT)
             if self._errors["norm"] > tolerance:
                 self._objections["final" if self._bounds.strict else "norm"] = (
                     f"the relative L2 error is {self._errors['norm']:.3g}, where {tolerance:g} is allowed"
                 )
             if self._errors["even"] > _EVEN * tolerance:
                 self._objections["even"] = (
-                    f"its elements are typically off by {self._errors['even']:.3g} of their own size, "
+                    f"{self._differing} of {len(gap)} elements are off by about {self._errors['even']:.3g} of their size, "
                     f"where {_EVEN * tolerance:g} is allowed"
                 )
         excess = self._excess(gap)
@@ -170,7 +185,10 @@ class Comparison:
         gap, magnitudes = F.hardshrink(gap, torch.finfo(gap.dtype).tiny), self._ordinary.abs()
         # The tails of sigmoid, GELU and their kin are only as exact as the 1 that is added or taken away.
         tails = 4 * self._bounds.rounding * min(float(magnitudes.max()), 1) / (_ELEMENT * self._bounds.tolerance)
-        self._scale = magnitudes.clamp_(min=max(_typical(magnitudes), tails, torch.finfo(self._want.dtype).tiny))
+        typical = _typical(magnitudes)
+        if 8 * gap.count_nonzero() < len(gap):  # the rest may be a mask, too wide for a sample to see behind
+            typical = min(typical, _typical(magnitudes[gap != 0]) or typical)
+        self._scale = magnitudes.clamp_(min=max(typical, tails, torch.finfo(self._want.dtype).tiny))
         return gap
 
     def _errors_of(self, gap: torch.Tensor) -> dict[str, float]:

@@ -12,6 +12,8 @@ Compare = Callable[[Sequence[torch.Tensor], bool], Sequence[torch.Tensor]]
 _Vary = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
 # Not one that an example is likely to come from, whose own numbers would then be squared.
 _SEED = 0x7E57_5EED
+# How far integers go from the example's values. Each refusal by the model takes a step back.
+_SAME, _NEAR, _ANY = range(3)
 
 
 def check_varied(
@@ -27,10 +29,13 @@ def check_varied(
     floats = [each for each in example if each.is_floating_point() and each.numel() > 1]
     wants_more = thorough or any(map(_is_constant, floats)) or all(map(_is_constant, example))
     ways = [_alike, _fractions] if calibrated else [_signed, _alike, _fractions, _large]
-    generator, varies_integers, tried = torch.Generator().manual_seed(_SEED), True, [example]
+    generator, tried = torch.Generator().manual_seed(_SEED), [example]
+    # Ones beside other inputs are taken for a mask.
+    counts = {at for at, each in enumerate(example) if _could_count(each) and (len(example) == 1 or not each.any())}
+    reach = _ANY if counts - fixed else _NEAR
     while ways and (wants_more or hidden):
         tensors = [
-            tensor if at in fixed else _varied(tensor, ways[0], varies_integers, generator)
+            tensor if at in fixed else _varied(tensor, ways[0], reach if at in counts else min(reach, _NEAR), generator)
             for at, tensor in enumerate(example)
         ]
         # With nothing to vary, the second call repeats the first.
@@ -40,8 +45,8 @@ def check_varied(
             results = _compared(compare, tensors, True)
         except InputError:
             # The model's refusal is more often of an index or a divisor than of a float.
-            if varies_integers and not all(each.is_floating_point() for each in example):
-                varies_integers = False
+            if reach > _SAME and not all(each.is_floating_point() for each in example):
+                reach -= 1
             else:
                 del ways[0]
             continue
@@ -66,17 +71,25 @@ def _is_constant(tensor: torch.Tensor) -> bool:
     return tensor.numel() < 2 or not is_telling(tensor)
 
 
-def _varied(tensor: torch.Tensor, way: _Vary, varies_integers: bool, generator: torch.Generator) -> torch.Tensor:
+def _could_count(tensor: torch.Tensor) -> bool:
+    """Whether it holds one small integer throughout, which says little of the values that the model takes."""
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        return False
+    return any(bool((tensor == value).all()) for value in (0, 1))
+
+
+def _varied(tensor: torch.Tensor, way: _Vary, reach: int, generator: torch.Generator) -> torch.Tensor:
     if tensor.numel() == 0:
         return tensor
     if tensor.is_complex():
-        return torch.view_as_complex(_varied(torch.view_as_real(tensor.resolve_conj()), way, False, generator))
+        return torch.view_as_complex(_varied(torch.view_as_real(tensor.resolve_conj()), way, _SAME, generator))
     if not tensor.is_floating_point():
-        return _integers(tensor.cpu(), generator) if varies_integers else tensor
+        return _integers(tensor, reach, generator)
     wide, limit = tensor.cpu().to(torch.float64 if tensor.element_size() == 8 else torch.float32), _half_range(tensor)
     # Infinities and the largest numbers are those of a mask.
-    masked = wide.abs() >= limit
-    varied = way(wide.masked_fill(masked | wide.isnan(), 0), generator).clamp_(-limit, limit)
+    extreme = wide.abs() >= limit
+    masked = extreme & ~extreme.all()
+    varied = way(wide.masked_fill(extreme | wide.isnan(), 0), generator).clamp_(-limit, limit)
     return torch.where(masked, wide, varied).to(tensor.dtype)
 
 
@@ -112,12 +125,17 @@ def _large(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return _uniform(values, 1, 30, generator)
 
 
-def _integers(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Values that the example has, or the next one towards zero, so that ids stay ids and masks stay masks."""
-    values = tensor.long()
+def _integers(tensor: torch.Tensor, reach: int, generator: torch.Generator) -> torch.Tensor:
+    """Near values are those that the example has, or the next one, so that ids stay ids and masks stay masks."""
+    if reach == _SAME:
+        return tensor
+    values = tensor.cpu().long()
     low, high = (int(each) for each in values.aminmax())
+    if reach == _ANY:
+        others = torch.empty_like(values).random_(2, 256 if tensor.dtype == torch.uint8 else 8, generator=generator)
+        return (others if tensor.numel() == 1 else _padded(values, others, generator)).to(tensor.dtype)
     if low == high and tensor.numel() > 1:
-        return _padded(values, low - 1 if low > 0 else low + 1, generator).to(tensor.dtype)
+        return _padded(values, values - 1 if low > 0 else values + 1, generator).to(tensor.dtype)
     # A mask with a pattern of its own is a telling one, and another pattern may leave a row with nothing.
     if high - low < 2:
         return tensor
@@ -125,8 +143,8 @@ def _integers(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return values.reshape(-1)[picks].to(tensor.dtype)
 
 
-def _padded(values: torch.Tensor, padding: int, generator: torch.Generator) -> torch.Tensor:
+def _padded(values: torch.Tensor, padding: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """Each row keeps a start of its own length, as in a padded batch."""
     rows = values.reshape(-1, [size for size in values.shape if size > 1][-1])
     lengths = torch.randint(1, rows.shape[1], (len(rows), 1), generator=generator, device="cpu")
-    return rows.masked_fill(torch.arange(rows.shape[1], device="cpu") >= lengths, padding).view(values.shape)
+    return values.where((torch.arange(rows.shape[1], device="cpu") < lengths).view(values.shape), padding)

@@ -15,7 +15,7 @@ from trtcore._accuracy import TF32_ROUNDING, Bounds, Comparison, Results, distur
 from trtcore._capture import dependence
 from trtcore._capture.dependence import dtypes_in as dtypes_in
 from trtcore._capture.modes import Drawing, Rehearsing
-from trtcore._capture.nodes import is_random
+from trtcore._capture.nodes import is_random, named_arguments
 from trtcore._capture.running import Graph
 from trtcore._dtypes import torch_dtype
 from trtcore._errors import AccuracyError, Error, InputError
@@ -66,13 +66,13 @@ class _Pair:
         capture = self._capture = graph.capture
         self._state = _state_of(fast, graph, tensors)
         self._random = dependence.downstream(capture, is_random)
-        self._tied = dependence.downstream(capture, dependence.is_tie_order)
         self.is_lowered = bool(fast.report.precision or fast.report.quantize)
         # No mode sees into the branches of torch.cond and its kin.
         self.is_opaque = any(isinstance(x.target, torch._ops.HigherOrderOperator) for x in capture.module.graph.nodes)
         self._reached_by = {
             dtype: dependence.downstream(capture, lambda node, dtype=dtype: dtype in dependence.dtypes_of([node]))
-            for dtype in dtypes_in(capture) & {torch.float16, torch.bfloat16}
+            for dtype in dtypes_in(capture)
+            if dtype.is_floating_point or dtype.is_complex
         }
         self._lowered = dependence.lowerable(capture) if self.is_lowered else set()
 
@@ -116,7 +116,7 @@ class _Pair:
             raise AccuracyError(
                 f"for shapes {shapes} the model returns {list(expected)}, but its capture {list(actual)}"
             )
-        unspecified = self._tied if our_draws.repeats(their_draws) else self._tied | self._random
+        unspecified = set() if our_draws.repeats(their_draws) else self._random
         # Inputs that nobody chose show faults, and do not decide how much precision is enough.
         strict = self._bounds.strict and not varied
         positions, comparisons = dict(zip(expected, self._outcome_positions(), strict=False)), {}
@@ -172,13 +172,20 @@ class _Pair:
         """What rounding alone can do to the results: near-ties flip, and cancellation amplifies."""
         generator, factors = torch.Generator(self._graph.device).manual_seed(_SEED), dependence.factors(self._capture)
 
+        ranked: dict[Node, torch.Tensor] = {}
+
         def quietly(node: Node, result: Any) -> Any:
             return state.get(node, result)
 
         def noisily(node: Node, result: Any) -> Any:
+            if any(map(dependence.ranks_integers, node.users)):
+                ranked[node] = quietly(node, result)
+            if dependence.ranks_integers(node):
+                return _with_other_ties(node, ranked[node.all_input_nodes[0]], result, generator)
             if dependence.is_view(node):
                 return result
-            rounding = max(self._bounds_of(node, node in factors).rounding, TF32_ROUNDING * (node in factors))
+            is_tf32 = node in factors and torch.float32 in dependence.dtypes_of([node])
+            rounding = max(self._bounds_of(node, node in factors).rounding, TF32_ROUNDING * is_tf32)
             return tree_map_only(torch.Tensor, lambda x: disturbed(x, rounding, generator), quietly(node, result))
 
         def run(watch: Callable[[Node, Any], Any]) -> Results:
@@ -197,6 +204,17 @@ class _Pair:
             except (RuntimeError, IndexError, ValueError):  # it has moved a value past what the model takes
                 continue
             yield noisy, quiet
+
+
+def _with_other_ties(node: Node, operand: torch.Tensor, result: Any, generator: torch.Generator) -> Any:
+    """The result of a sort or a top-k, with equal values in a random order."""
+    if operand.dim() == 0:
+        return result
+    arguments = named_arguments(node)
+    axis, descending = arguments["dim"], bool(arguments.get("descending") or arguments.get("largest"))
+    shuffle = torch.rand(operand.shape, device=generator.device, generator=generator).argsort(axis).to(operand.device)
+    values, order = operand.gather(axis, shuffle).sort(dim=axis, descending=descending, stable=True)
+    return tuple(each.narrow(axis, 0, result[0].shape[axis]) for each in (values, shuffle.gather(axis, order)))
 
 
 def _state_of(

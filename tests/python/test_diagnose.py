@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import trtcore
@@ -134,6 +135,20 @@ def test_a_wrong_decomposition(monkeypatch):
         "converter",
     )
     trtcore.compile(model, X, **found.options)
+
+
+def test_a_fault_in_one_element_of_many(monkeypatch):
+    monkeypatch.setattr("trtcore._capture.decompositions._from_users", {})
+
+    @torch.library.custom_op("diagnosed::copy", mutates_args=())
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    copy.register_fake(torch.empty_like)
+    trtcore.decomposition(copy)(lambda x: F.pad(x[1:], (1, 0)))
+    with pytest.raises(trtcore.AccuracyError, match="1 of 100000 elements") as raised:
+        trtcore.compile(lambda x: copy(x) * 2, torch.rand(100_000) + 1)
+    assert raised.value.diagnosis.op == "diagnosed.copy"
 
 
 def test_a_model_whose_weights_have_changed():

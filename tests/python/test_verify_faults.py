@@ -45,6 +45,7 @@ HIDDEN = {
     "after_cancellation": (torch.neg, lambda f, x: f(x - x[0]), lambda: 3000 + randn(32)),
     "in_large_integers": (lambda y: y + 2, lambda f, x: f(x.long()), lambda: rand(99) * 9000),
     "behind_a_mask": (lambda y: y * 1.03, lambda f, x: f(x) - 1e4 * (column(x) > 3), lambda: randn(8, 64)),
+    "behind_a_wide_mask": (torch.neg, lambda f, x: f(x).masked_fill(column(x) > 0, -1e4), lambda: randn(2, 9000)),
     "beside_large_values": (lambda y: y * 1.02, lambda f, x: torch.cat([f(x), x * 1e6]), lambda: randn(64)),
     "in_one_element": (lambda y: y * (column(y) != 77), lambda f, x: f(x), lambda: rand(200_000) + 1),
     "beside_a_half_result": (lambda y: y * 1.015, lambda f, x: (x.half(), f(x)), lambda: randn(8)),
@@ -55,6 +56,10 @@ HIDDEN = {
     "on_positive_numbers": (torch.abs, lambda f, x: f(x), lambda: rand(16)),
     "on_nan": (lambda y: y * 2, lambda f, x: f((x - 1).sqrt().sum()), lambda: randn(8)),
     "on_token_zero": (lambda y: y * 0, lambda f, x: F.embedding(f(x), torch.eye(5)), lambda: zeros(2, 6).long()),
+    "on_black_pixels": (lambda y: y.clamp(max=127), lambda f, x: f(x), lambda: zeros(8, 8, 3).byte()),
+    "on_a_count_of_one": (lambda y: y * y, lambda f, x: f(x), lambda: ones(()).long()),
+    "in_float64": (lambda y: y * 1.001, lambda f, x: f(x), lambda: randn(8).double()),
+    "after_sorting_integers": (torch.neg, lambda f, x: f(x)[x.long().argsort()], lambda: rand(8) * 999),
     "on_a_full_mask": (torch.ones_like, lambda f, x: f(x).cumsum(1), lambda: ones(2, 6).bool()),
     "on_a_range_of_ones": (lambda y: y.flip(0), lambda f, x: f(x), lambda: ranged((1,), (1,), (9,), example=ones(1))),
 }
@@ -130,6 +135,14 @@ SOUND = {
 def test_a_sound_module_passes(kind):
     model, example = SOUND[kind]
     trtcore.compile(model, [each.to(DEVICE) for each in example()], cache=False)
+
+
+def test_equal_integers_may_be_ranked_in_any_order(monkeypatch):
+    def last_first(fast, x):
+        return len(x) - 1 - x.flip(0).argsort(stable=True)
+
+    monkeypatch.setattr(trtcore.CompiledModule, "forward", last_first)
+    trtcore.compile(lambda x: x.argsort(), torch.randint(20, (50,)))
 
 
 def test_a_model_that_refuses_its_own_example():

@@ -74,16 +74,20 @@ def factors(capture: Capture) -> set[Node]:
     return found
 
 
-def is_tie_order(node: Any) -> bool:
-    """Whether it tells how a top-k or an unstable sort of integers broke ties, which no noise can move."""
-    source = node.args[0] if node.args else None
-    ranks = getattr(source, "target", None) in (aten.topk.default, aten.sort.default)
-    return ranks and node.args[1:] == (1,) and not source.meta["val"][0].is_floating_point()  # type: ignore[union-attr]
+def ranks_integers(node: Node) -> bool:
+    """Whether it is a top-k or an unstable sort of integers. PyTorch leaves the order of their ties open."""
+    is_unstable = node.target is aten.sort.stable and not node.kwargs.get("stable")
+    ranks = is_unstable or node.target in (aten.topk.default, aten.sort.default)
+    return ranks and not node.meta["val"][0].is_floating_point()
+
+
+def _is_tie_order(node: Node) -> bool:
+    return node.args[1:] == (1,) and isinstance(node.args[0], Node) and ranks_integers(node.args[0])
 
 
 def unspecified_nodes(capture: Capture) -> set[Node]:
     """Those whose values depend on random numbers, or on the order of ties."""
-    return downstream(capture, lambda node: is_random(node) or is_tie_order(node))
+    return downstream(capture, lambda node: is_random(node) or _is_tie_order(node))
 
 
 def delicate_inputs(capture: Capture) -> set[int]:

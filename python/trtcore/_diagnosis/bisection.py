@@ -9,6 +9,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
+import torch
+
+from trtcore._accuracy import error_of, local_error_of
 from trtcore._build.maker import Maker
 from trtcore._errors import AccuracyError, Error
 from trtcore._progress import Step, log
@@ -67,6 +70,11 @@ class Way(enum.Enum):
         return asked.uncached() if self is Way.AS_ASKED else asked.on_reference_executor()
 
 
+Measure = Callable[[torch.Tensor, torch.Tensor], float]
+# The second is for what the first does not find: rounding alone often moves single elements further than it allows.
+MEASURES: tuple[Measure, ...] = (error_of, local_error_of)
+
+
 class Cuts(Protocol):
     """The model up to each of `places`, returning all values that the rest of it reads."""
 
@@ -76,11 +84,21 @@ class Cuts(Protocol):
     # Whether the options lower the precision, and whether the model itself has half types.
     is_lowered: bool
     is_narrow: bool
+    # How `error` compares two results.
+    measure: Measure
 
     def error(self, index: int, way: Way) -> float: ...
 
 
 def guilty(cuts: Cuts, step: Step) -> Diagnosis | None:
+    for measure in MEASURES:
+        cuts.measure = measure
+        if found := _bisected(cuts, step):
+            return found
+    return None
+
+
+def _bisected(cuts: Cuts, step: Step) -> Diagnosis | None:
     error = functools.cache(cuts.error)
 
     def parts(index: int, way: Way = Way.AS_ASKED) -> bool:

@@ -15,7 +15,7 @@ from trtcore._capture.dependence import dtypes_in, unspecified_nodes
 from trtcore._capture.model import calling_line
 from trtcore._capture.nodes import op_name, place_of, source_of
 from trtcore._capture.running import Graph
-from trtcore._diagnosis.bisection import Diagnosis, Way, guilty, unplaced
+from trtcore._diagnosis.bisection import MEASURES, Diagnosis, Measure, Way, guilty, unplaced
 from trtcore._errors import AccuracyError, InputError
 from trtcore._module import CompiledModule
 from trtcore._progress import Step, log
@@ -66,6 +66,7 @@ class _Cuts:
         self._ends = [at for at, node in enumerate(self._nodes) if self._is_compared(node) and node.op != "output"]
         self.places = [place_of(_operator(self._nodes[at])) for at in self._ends]
         self.tolerance = recipe.bounds.tolerance
+        self.measure: Measure = error_of
         self.on_tensorrt = recipe.maker.placement.executor == "tensorrt"
         self.is_lowered = recipe.options.lowers
         self.is_narrow = not dtypes_in(graph.capture).isdisjoint({torch.float16, torch.bfloat16})
@@ -81,7 +82,9 @@ class _Cuts:
         recipe = dataclasses.replace(recipe, maker=maker, in_torch=in_torch)
         program = recipe.program(cut.variant, maker.new_report(), log.debug)
         results = program.run([each.to(maker.placement.device) for each in self._tensors])
-        return max(error_of(got.cpu(), want.cpu()) for got, want in zip(results, cut.run(self._tensors), strict=True))
+        return max(
+            self.measure(got.cpu(), want.cpu()) for got, want in zip(results, cut.run(self._tensors), strict=True)
+        )
 
     def _cut(self, end: int) -> tuple[Graph, Node]:
         capture, copy, copies = self._graph.capture, torch.fx.Graph(), dict[Node, Node]()
@@ -126,14 +129,14 @@ def _in_capture(graph: Graph, original: Original, tensors: Sequence[torch.Tensor
     outputs = zip(capture.outputs, graph.run(tensors, keep), strict=True)
     found = [(node, got) for node, got in list(outputs)[len(capture.mutated) :] if isinstance(got, torch.Tensor)]
     pairs = zip(found, wanted, strict=False)
-    if all(
-        node in unspecified or error_of(got.cpu(), want.cpu()) <= bounds.tolerance for (node, got), (_, want) in pairs
-    ):
+    compared = [(got.cpu(), want.cpu()) for (node, got), (_, want) in pairs if node not in unspecified]
+    measure = next((each for each in MEASURES if any(each(*pair) > bounds.tolerance for pair in compared)), None)
+    if measure is None:
         return None
     for line, function, want in lines.results:
         alike = [(node, got) for node, got in by_line[line] if (got.shape, got.dtype) == (want.shape, want.dtype)]
         if alike and not any(node in unspecified for node, _ in alike):
-            error, node = min(((error_of(got, want), node) for node, got in alike), key=lambda pair: pair[0])
+            error, node = min(((measure(got, want), node) for node, got in alike), key=lambda pair: pair[0])
             if error > bounds.tolerance:
                 is_operator = isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
                 name = ".".join(

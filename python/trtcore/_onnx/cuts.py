@@ -8,7 +8,7 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtcore._accuracy import Bounds, error_of
-from trtcore._diagnosis.bisection import Way
+from trtcore._diagnosis.bisection import Measure, Way
 from trtcore._onnx.assembly import Assembly, Order
 from trtcore._onnx.graphs import downstream, is_random, operands, origin, torch_dtype_of
 from trtcore._onnx.verify import Original
@@ -34,6 +34,7 @@ class Cuts:
         }
         self.places = [Place(*origin(model.graph[index]), "") for index in self._ends]
         self.tolerance = Bounds.of([*prepared.dtypes(), order.options.precision], order.options.quantize).tolerance
+        self.measure: Measure = error_of
         self.on_tensorrt = order.maker.placement.executor == "tensorrt"
         self.is_lowered = order.options.lowers
         self.is_narrow = not prepared.dtypes().isdisjoint({torch.float16, torch.bfloat16})
@@ -49,7 +50,7 @@ class Cuts:
         returned = fast(*(each.to(fast.device) for each in self._tensors))
         results = returned.values() if isinstance(returned, dict) else [returned]
         expected = Original(cut, order.space).session.run(self._tensors)
-        return max(error_of(got.cpu(), want) for got, want in zip(results, expected, strict=True))
+        return max(self.measure(got.cpu(), want) for got, want in zip(results, expected, strict=True))
 
     def _cut(self, end: int) -> ir.Model:
         cut = self._model.clone()
