@@ -151,8 +151,8 @@ class Comparison:
                 )
             if self._errors["even"] > _EVEN * tolerance:
                 self._objections["even"] = (
-                    f"{self._differing} of {len(gap)} elements are off by about {self._errors['even']:.3g} of their size, "
-                    f"where {_EVEN * tolerance:g} is allowed"
+                    f"{self._differing} of {len(gap)} elements are off by about {self._errors['even']:.3g} of their "
+                    f"size, where {_EVEN * tolerance:g} is allowed"
                 )
         excess = self._excess(gap)
         self._suspects = (excess > 0).nonzero()[:, 0]

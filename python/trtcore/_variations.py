@@ -1,5 +1,6 @@
 """Chooses the calls that `verify` makes: the example, and inputs that show the faults that it could hide."""
 
+import contextlib
 from collections.abc import Callable, Sequence, Set
 
 import torch
@@ -29,7 +30,7 @@ def check_varied(
     floats = [each for each in example if each.is_floating_point() and each.numel() > 1]
     wants_more = thorough or any(map(_is_constant, floats)) or all(map(_is_constant, example))
     ways = [_alike, _fractions] if calibrated else [_signed, _alike, _fractions, _large]
-    generator, tried = torch.Generator().manual_seed(_SEED), [example]
+    generator, calls = torch.Generator().manual_seed(_SEED), 1
     # Ones beside other inputs are taken for a mask.
     counts = {at for at, each in enumerate(example) if _could_count(each) and (len(example) == 1 or not each.any())}
     reach = _ANY if counts - fixed else _NEAR
@@ -38,9 +39,8 @@ def check_varied(
             tensor if at in fixed else _varied(tensor, ways[0], reach if at in counts else min(reach, _NEAR), generator)
             for at, tensor in enumerate(example)
         ]
-        # With nothing to vary, the second call repeats the first.
-        if len(tried) > 1 and all(new is old for new, old in zip(tensors, example, strict=True)):
-            return
+        if all(new is old for new, old in zip(tensors, example, strict=True)):
+            break
         try:
             results = _compared(compare, tensors, True)
         except InputError:
@@ -52,9 +52,12 @@ def check_varied(
             continue
         blind = {at for at, each in enumerate(results) if not is_telling(each)}
         # A first way that leaves the model's domain has shown little.
-        wants_more, hidden = len(tried) == 1 and not blind <= hidden, hidden & blind
-        tried.append(tensors)
+        wants_more, hidden = calls == 1 and not blind <= hidden, hidden & blind
+        calls += 1
         del ways[0]
+    if thorough and calls == 1:
+        with contextlib.suppress(InputError):
+            _compared(compare, example, True)
 
 
 def _compared(compare: Compare, tensors: Sequence[torch.Tensor], varied: bool) -> Sequence[torch.Tensor]:
