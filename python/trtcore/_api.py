@@ -9,14 +9,14 @@ from trtcore._capture.export import CaptureError
 from trtcore._capture.model import Subject
 from trtcore._compilation import Compilation
 from trtcore._diagnosis.bisection import Diagnosis
-from trtcore._errors import InputError, UnsupportedError, restoring
+from trtcore._errors import InputError, UnsupportedError, naming_errors
 from trtcore._module import CompiledModule
 from trtcore._onnx import is_onnx, require_onnx
 from trtcore._options import Options
 from trtcore._partial.module import PartialModule, compile_in_parts
 from trtcore._progress import Step, progress
 from trtcore._report import Report
-from trtcore._state.snapshot import Snapshot
+from trtcore._state.study import StateError
 
 
 def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> CompiledModule:
@@ -28,15 +28,13 @@ def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
     export, the parts that do are compiled; see docs/partial-models.md.
     """
     settings = Options.parse(options)
-    with restoring(), progress(settings.progress) as step, torch.inference_mode(False):
+    with naming_errors("compiling"), progress(settings.progress) as step, torch.inference_mode(False):
         if is_onnx(model):
             return _onnx_compilation(model, inputs, kwargs, settings, step).module()
         subject = _subject(model, inputs, kwargs, settings)
-        before = Snapshot(subject.flat.model)
         try:
             return Compilation(subject, settings, step).module()
-        except CaptureError as refusal:
-            before.restore_objects()
+        except (CaptureError, StateError) as refusal:
             return compile_in_parts(subject, settings, step, refusal)
 
 
@@ -53,15 +51,13 @@ def compile_generator(model: Any, max_length: int, max_batch: int = 1, **options
 def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Report:
     """The report that `compile` would give for these arguments, without building anything."""
     settings = Options.parse(options)
-    with restoring(), progress(settings.progress) as step, torch.inference_mode(False):
+    with naming_errors("compiling"), progress(settings.progress) as step, torch.inference_mode(False):
         if is_onnx(model):
             return _onnx_compilation(model, inputs, kwargs, settings, step).explanation()
         subject = _subject(model, inputs, kwargs, settings)
-        before = Snapshot(subject.flat.model)
         try:
             return Compilation(subject, settings, step).explanation()
-        except CaptureError as refusal:
-            before.restore_objects()
+        except (CaptureError, StateError) as refusal:
             return compile_in_parts(subject, settings, step, refusal, explaining=True).report
 
 
@@ -75,7 +71,7 @@ def diagnose(
         )
     if isinstance(fast, PartialModule):
         raise UnsupportedError("this module was compiled in parts; compile and diagnose the submodules in its report")
-    with restoring(), progress(True) as step, torch.inference_mode(False):
+    with naming_errors("diagnosing"), progress(True) as step, torch.inference_mode(False):
         options = Options.behind(fast.report, fast.device)
         if is_onnx(model):
             return _onnx_compilation(model, inputs, kwargs, options, step).diagnosis(fast)

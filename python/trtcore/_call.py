@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from trtcore._assignments import Assignments, observe
 from trtcore._errors import InputError
-from trtcore._structure import Constant, Leaf, Structure, describe, match, rebuild
+from trtcore._structure import Constant, Leaf, Structure, describe, leaf_paths, match, rebuild, require_order
 
 _Kind = inspect.Parameter
 _VARIADIC = (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)
@@ -31,6 +32,10 @@ class CallForm:
     # Those given when compiling: first the positional ones, then the keywords.
     given: list[str]
     positional_count: int
+    # If the model's result depends on the order of the items in mappings, the keywords that go into its **kwargs.
+    order: list[str] | None = None
+    # The flat tensors that must be contiguous, since the model would write to or read other memory if they were not.
+    contiguous: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         # A layout of arguments, all tensors, is checked once. The commonest is to give them in order, by position.
@@ -143,20 +148,50 @@ class CallForm:
             return [values[index] for index in order]
 
         named = self._named(args, kwargs)
-        for name, value in named.items():
-            if name not in self.arguments and value is not None:
+        for name in named:
+            if name not in self.arguments:
                 raise InputError(f"argument '{name}' was not given when compiling. {self._remedy()}")
         tensors: list[Tensor] = []
         for name, structure in self.arguments.items():
             if name in named:
-                match(structure, named[name], name, tensors)
+                match(structure, named[name], name, tensors, self.order is not None)
             elif name not in self.optional:
                 raise InputError(f"argument '{name}' is missing. {self._remedy()}")
-        if all(isinstance(self.arguments.get(name), Leaf) for name in named):
+        if self.order:
+            require_order("its keywords", self.order, [name for name in named if name in self.order])
+        for index in self.contiguous:
+            self._require_contiguous(index, tensors[index])
+        if not self.contiguous and all(isinstance(self.arguments[name], Leaf) for name in named):
             self._orders[layout] = [list(named).index(name) for name in self.arguments if name in named]
             if not kwargs and self._orders[layout] == list(range(len(args))):
                 self._plain_count = len(args)
         return tensors
+
+    def _require_contiguous(self, index: int, tensor: Tensor) -> None:
+        if not tensor.is_contiguous():
+            path = [path for name, each in self.arguments.items() for path in leaf_paths(each, name)][index]
+            raise InputError(
+                f"what the model does depends on the memory layout of '{path}', which was contiguous when compiling "
+                f"and now has the strides {tensor.stride()}. Pass it with .contiguous()."
+            )
+
+    def also_contiguous(self, indices: Iterable[int]) -> None:
+        if (more := tuple(sorted({*self.contiguous, *indices}))) != self.contiguous:
+            self.contiguous = more
+            self.__post_init__()
+
+    def observe(self, function: Callable[..., Any], tensors: Iterable[Any]) -> Any:
+        """Makes the compiled call with these tensors. A result comes as `Assignments` if the call makes any."""
+        args, kwargs = self.unflatten(tensors)
+        return observe(lambda: function(*args, **kwargs), self._given_structures(), self._named(args, kwargs))
+
+    def assign(self, assignments: Assignments, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Makes the model's assignments in the arguments of a call, and gives its result."""
+        defaults = {name: self._default(name, None) for name in self.optional}
+        return assignments.make(self._given_structures(), defaults | self._named(args, kwargs))
+
+    def _given_structures(self) -> dict[str, Structure]:
+        return {name: self.arguments[name] for name in self.given}
 
     def unflatten(self, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The compiled call, around other tensors."""
@@ -164,6 +199,12 @@ class CallForm:
         values = {name: rebuild(structure, leaves) for name, structure in self.arguments.items()}
         count = self.positional_count
         return [values[name] for name in self.given[:count]], {name: values[name] for name in self.given[count:]}
+
+
+def extra_keywords(function: Callable[..., Any], names: Iterable[str]) -> list[str]:
+    """Those of the keywords that go into the function's **kwargs."""
+    declared = _signature(function).parameters
+    return [name for name in names if name not in declared or declared[name].kind in _VARIADIC]
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

@@ -1,18 +1,19 @@
 """The way of a model, from capture to a verified module."""
 
-import copy
 import dataclasses
 import functools
 
 from trtcore._build.maker import Maker, warn_of_reference_executor
 from trtcore._capture.coverage import cover
-from trtcore._capture.export import Capture, capture
+from trtcore._capture.export import Capture
 from trtcore._capture.model import Subject
 from trtcore._capture.selection import Selection, Tally
 from trtcore._capture.space import Point, ShapeSpace
+from trtcore._capture.stateful import capture_with_state, require_no_history, settle_call_form
 from trtcore._diagnosis.bisection import Diagnosis, explained
 from trtcore._diagnosis.captured import diagnose
 from trtcore._errors import AccuracyError, InputError
+from trtcore._isolation import private_copy
 from trtcore._module import CompiledModule
 from trtcore._options import Options
 from trtcore._precision.calibration import samples
@@ -50,7 +51,7 @@ class Compilation:
             fast, recipe = self._tuned(fast, recipe)
         if recipe.subject is not None:
             # Later captures must see the model as it is now.
-            recipe = dataclasses.replace(recipe, subject=copy.deepcopy(recipe.subject))
+            recipe = dataclasses.replace(recipe, subject=private_copy(recipe.subject, parameters=True))
         if updatable or recipe.subject is not None:
             fast._take_over(fast, recipe.detached(self._subject.flat.model, fast))
         warn_of_reference_executor(self._options, self._maker.placement)
@@ -89,7 +90,7 @@ class Compilation:
 
     def _capture(self, space: ShapeSpace, point: Point) -> Capture:
         self._step(f"Capturing the model for shapes {space.shapes(point)}")
-        return capture(dataclasses.replace(self._subject, space=space), point, self._in_torch)
+        return capture_with_state(dataclasses.replace(self._subject, space=space), point, self._in_torch)
 
     def _recipe(self) -> Recipe:
         coverage = cover(self._subject.space, self._capture)
@@ -98,6 +99,8 @@ class Compilation:
         if self._tally is None:
             tally.warn()
         subject = dataclasses.replace(self._subject, space=coverage.space)
+        require_no_history(subject, coverage.trials)
+        settle_call_form(subject, coverage.trials[0])
         return Recipe(
             options=dataclasses.replace(self._options, calibration=None),
             maker=self._maker,

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -82,6 +83,26 @@ def restoring() -> Iterator[None]:
         raise original from None
 
 
+@contextlib.contextmanager
+def naming_errors(work: str) -> Iterator[None]:
+    """Like `restoring`, and turns a failure that trtcore did not foresee into a BuildError that says what to try."""
+    try:
+        with restoring():
+            yield
+    except (Error, Warning, OSError, MemoryError, ImportError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise BuildError(
+            f"trtcore failed while {work}: {first_line(error)}. Please report this with its traceback. Until it is "
+            "mended, name the module at fault in run_in_torch, or compile the model's submodules."
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """The class of an error and the start of its message."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+
+
 def is_library_file(path: str) -> bool:
     """Whether code belongs to trtcore or PyTorch, or was generated, and so is not the user's."""
     return path.startswith((*_LIBRARY_FOLDERS, "<eval_with_key>", contextlib.__file__))
@@ -93,3 +114,30 @@ def warn(message: str) -> None:
     while frame.f_back is not None and is_library_file(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"trtcore: {message}", stacklevel=level)
+
+
+class _InThisThread:
+    """The pattern of a warning filter, which matches nothing for other threads or once its time is over."""
+
+    def __init__(self, message: str) -> None:
+        self.pattern = message
+        self.thread: int | None = threading.get_ident()
+
+    def match(self, text: str) -> Any:
+        return threading.get_ident() == self.thread and re.match(self.pattern, text, re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def ignoring_warnings(message: str) -> Iterator[None]:
+    """Hides this thread's warnings that match. `catch_warnings` would hide those of all, and undo their filters."""
+    pattern = _InThisThread(message)
+    entry = ("ignore", pattern, Warning, None, 0)
+    filters: Any = warnings.filters
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        pattern.thread = None
+        for each in (filters, warnings.filters):
+            with contextlib.suppress(ValueError):
+                each.remove(entry)

@@ -12,10 +12,13 @@ from typing import Any, NoReturn
 import torch
 
 from trtcore import _tracing
+from trtcore._assignments import Assignments, require_none
 from trtcore._call import CallForm
-from trtcore._errors import InputError, UnsupportedError, restored, restoring, warn
+from trtcore._errors import InputError, UnsupportedError, naming_errors, restored, restoring, warn
 from trtcore._files.graphs import Tensors, decode_graph, encode_graph
 from trtcore._files.pretrained import NotPretrained
+from trtcore._gradients import refusing_gradients
+from trtcore._module_state import StatefulModule
 from trtcore._options import Placement
 from trtcore._report import LayerTime, Report
 from trtcore._runtime import shutdown
@@ -29,6 +32,7 @@ from trtcore._torchscript.module import scriptable, traced_call
 _changing = threading.Lock()
 _is_tracing, _is_compiling = torch._C._is_tracing, torch.compiler.is_compiling
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
 
 
 def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
@@ -40,9 +44,15 @@ def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
             return module._exported_call(list(tensors))
         if _is_tracing():
             return traced_call(module._entry, module._shipped_programs("traced"), module._home, list(tensors))
-        program = module._only or module._program_for(tensors)
-        results = program.run(tensors)
-        return results[0] if type(program.result) is Leaf else rebuild(program.result, iter(results))
+        if _is_grad_enabled() and _any_requires_grad(*tensors):
+            returned = refusing_gradients(functools.partial(module._call_flat, tensors), tensors)
+        else:
+            program = module._only or module._program_for(tensors)
+            results = program.run(tensors)
+            if type(program.result) is Leaf:
+                return results[0]
+            returned = rebuild(program.result, iter(results))
+        return module._form.assign(returned, args, kwargs) if type(returned) is Assignments else returned
     except RuntimeError as error:
         original = restored(error)
         if original is error:
@@ -72,7 +82,7 @@ class _Forward:
         return types.MethodType(module._signed_forward, module)
 
 
-class CompiledModule(NotPretrained, torch.nn.Module):
+class CompiledModule(NotPretrained, StatefulModule):
     """Runs a compiled model. It is called like the original, and `report` says what was compiled.
 
     Its device and dtypes are fixed, so `.to()`, `.cuda()` and `.half()` leave it as it is.
@@ -85,8 +95,6 @@ class CompiledModule(NotPretrained, torch.nn.Module):
     device: torch.device
     _home: torch.Tensor
     _only: Program | None
-    # What compiles more programs without the model. Files do not keep it.
-    _recipe: Any = None
 
     def __init__(
         self,
@@ -109,7 +117,7 @@ class CompiledModule(NotPretrained, torch.nn.Module):
         self.eval()
 
     def _install(self, programs: Sequence[Program]) -> None:
-        self._programs: Any = torch.nn.ModuleList(programs).eval()
+        self._programs = torch.nn.ModuleList(programs).eval()
         # Kept out of nn.Module's tables, whose lookup is slow.
         self.__dict__["_only"] = programs[0] if len(programs) == 1 and not self._captures_late else None
 
@@ -130,10 +138,16 @@ class CompiledModule(NotPretrained, torch.nn.Module):
 
     forward = _Forward()
 
+    def _call_flat(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """A call with the flat tensors. Assignments to arguments come back in the result, and are not made."""
+        with restoring():
+            program = self._only or self._program_for(tensors)
+            return rebuild(program.result, iter(program.run(tensors)))
+
     def _exported_call(self, tensors: list[torch.Tensor]) -> Any:
         """An exported graph has no branches, so it holds the program for its example's sizes."""
         program = self._only or self._program_for(tensors)
-        return rebuild(program.result, iter(program.graph(*tensors)))
+        return rebuild(require_none(program.result), iter(program.graph(*tensors)))
 
     def _program_for(self, tensors: Sequence[torch.Tensor]) -> Program:
         described = describe_tensors(tensors)
@@ -150,6 +164,13 @@ class CompiledModule(NotPretrained, torch.nn.Module):
                 program = self._recipe.recapture(tensors, self.report)
                 self._programs.append(program)
             return program
+
+    def _takes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether some program is for a call like this, whatever the values in its tensors."""
+        try:
+            return self._covering(describe_tensors(self._form.flatten(args, kwargs))) is not None
+        except InputError:
+            return False
 
     def _covering(self, described: list[tuple[str, list[int]]]) -> Any:
         return next((each for each in self._programs if parsed(each.signature).accepts(described)), None)
@@ -178,13 +199,11 @@ class CompiledModule(NotPretrained, torch.nn.Module):
         `refit` makes this update slower and later ones faster. After an error the module is as it was.
         docs/weights.md has the rules.
         """
-        if self._recipe is None:
-            raise UnsupportedError(
-                "update_weights needs the captured graph of a whole PyTorch model, which a module lacks if it was "
-                "loaded, unpickled, compiled in parts or made from ONNX. Compile the model with its new weights."
-            )
-        with _changing, restoring(), torch.inference_mode(False), torch.no_grad():
-            self._take_over(*self._recipe.updated(state_dict, self._programs, refit))
+        given = self._recipe_for("update_weights").weights.checked(state_dict)
+        with _changing, naming_errors("updating weights"), torch.inference_mode(False), torch.no_grad():
+            if refit or not given or not given.keys() <= self._recipe.state_by_key.keys():
+                self._take_over(*self._recipe.updated(given, self._programs, refit))
+            self._set_state(given)
         return self
 
     def generate(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -18,14 +18,17 @@ from trtcore._build.plan import Plan
 from trtcore._build.refit import Update
 from trtcore._call import CallForm
 from trtcore._capture.coverage import Variant, variant_at
-from trtcore._capture.export import CaptureError, capture
+from trtcore._capture.dependence import dtypes_in
+from trtcore._capture.export import CaptureError
 from trtcore._capture.lowering import Lowered
 from trtcore._capture.model import Subject
 from trtcore._capture.nodes import place_of
 from trtcore._capture.running import Graph
 from trtcore._capture.selection import Selection
 from trtcore._capture.space import Point, ShapeSpace
-from trtcore._errors import AccuracyError, InputError, UnsupportedError
+from trtcore._capture.stateful import capture_with_state, require_no_history
+from trtcore._errors import InputError, UnsupportedError, naming_errors
+from trtcore._isolation import private_copy
 from trtcore._module import CompiledModule
 from trtcore._options import Options
 from trtcore._precision.peaks import calibrate, needs_calibration
@@ -35,7 +38,7 @@ from trtcore._progress import Step, log
 from trtcore._report import Place, Report, listing, operations
 from trtcore._runtime.program import Program, describe_tensors
 from trtcore._runtime.signature import Signature
-from trtcore._verify import Original, dtypes_in, verify
+from trtcore._verify import Original, verify
 from trtcore._weights import Copier, Weights
 
 _CPU = torch.device("cpu")
@@ -79,6 +82,11 @@ class Recipe:
             calibrate(self._calls(self.samples), self.options)
         state = {name: value.to(self.maker.placement.device, copy=True) for name, value in changed.items()}
         return dataclasses.replace(self, state=state)
+
+    @property
+    def state_by_key(self) -> dict[str, torch.Tensor]:
+        """The state, by the names that the model has for it."""
+        return {_key(name): tensor for name, tensor in self.state.items()}
 
     def exact(self) -> "Recipe":
         """In the model's own precision."""
@@ -138,8 +146,11 @@ class Recipe:
         return Assembly(lowered, self.options, self.maker.placement, self.state).program(plan)
 
     def module(self, step: Step) -> CompiledModule:
-        report, placement = self.maker.new_report(), self.maker.placement
-        programs = [self.program(variant, report, step) for variant in self.variants]
+        report = self.maker.new_report()
+        return self._module_of([self.program(variant, report, step) for variant in self.variants], report)
+
+    def _module_of(self, programs: Sequence[Program], report: Report) -> CompiledModule:
+        placement = self.maker.placement
         entry = Signature(self.space.bindings, symbols=self.space.symbols, cast_inputs=self.options.cast_inputs)
         attributes = {**self.attributes, "device": placement.device}
         return CompiledModule(self.form, entry.text(placement), programs, report, attributes)
@@ -150,11 +161,7 @@ class Recipe:
         def check(fast: CompiledModule, bounds: Bounds) -> None:
             for graph, tensors in self._calls(self.samples[:1]):
                 step(f"Verifying for shapes {[list(each.shape) for each in tensors]}")
-                try:
-                    verify(fast, graph, original or graph.call, tensors, bounds)
-                except AccuracyError as error:
-                    error.inputs = tensors
-                    raise
+                verify(fast, graph, original or graph.call, tensors, bounds)
 
         def attempt(kept: Set[Place]) -> CompiledModule:
             return dataclasses.replace(self, kept=frozenset(kept), maker=self.maker.uncached()).module(log.debug)
@@ -167,23 +174,42 @@ class Recipe:
         return fast, self
 
     def recapture(self, tensors: Sequence[torch.Tensor], report: Report) -> Program:
+        """A verified program for sizes that no capture covers yet. `report` gains its engines."""
         assert self.subject is not None
-        with torch.inference_mode(False), torch.no_grad():
+        with naming_errors("compiling for new sizes"), torch.inference_mode(False), torch.no_grad():
             try:
-                late = capture(self.subject, self.space.point_of(tensors), self.in_torch)
+                late = capture_with_state(self.subject, point := self.space.point_of(tensors), self.in_torch)
             except CaptureError as error:
                 shapes = [shape for _, shape in describe_tensors(tensors)]
                 raise InputError(f"the model does not work for the shapes {shapes}: {error}") from error
             for name in late.changed_buffers.keys() - self.state.keys():
                 raise UnsupportedError(f"at these sizes the model changes '{name}', which other sizes have baked in")
-            variant = variant_at(self.space, late)
-            calibrate([(Graph(variant, self.device), tensors)], self.options)
-            program = self.program(variant, report, log.info)
+            require_no_history(self.subject, [*self.points, point])
+            variant, grown = variant_at(self.space, late), copy.deepcopy(report)
+            graph = Graph(variant, self.device)
+            tensors = [each.detach().to(spec.dtype) for each, spec in zip(tensors, self.space.specs, strict=True)]
+            calibrate([(graph, tensors)], self.options)
+            # Other threads may be advancing the module's own state.
+            state = {name: value.clone() for name, value in self.state.items()}
+            trial = dataclasses.replace(self, variants=[variant], state=state)
+            program = trial.program(variant, grown, log.info)
+            if self.options.verify:
+                fast = trial._module_of([program], grown)
+                verify(fast, graph, self.subject.flat.call_eagerly, tensors, trial.bounds)
+        vars(report).update(vars(grown))
         # So that new weights reach it too.
         own = self.weights.tensors
-        late.held = {node: (name, own.get(name.partition(".")[2], x)) for node, (name, x) in late.held.items()}
+        late.held = {node: (name, own.get(_key(name), x)) for node, (name, x) in late.held.items()}
         self.variants.append(variant)
-        return program
+        return trial._with_state(program, self.state)
+
+    def _with_state(self, program: Program, state: Mapping[str, torch.Tensor]) -> Program:
+        """One of this recipe's programs, changed to keep its state in other tensors."""
+        if not state:
+            return program
+        swaps, buffers = {id(self.state[name]): tensor for name, tensor in state.items()}, program.graph._buffers
+        buffers.update({name: swaps.get(id(tensor), tensor) for name, tensor in buffers.items()})
+        return Program(program.graph, program.signature, program.result)
 
     def moved(self, device: torch.device, into: CompiledModule | None = None) -> "Recipe":
         """With copies of the weights: on the CPU, or each where it was captured.
@@ -211,22 +237,31 @@ class Recipe:
         for spec in specs:
             spec.example = None if spec.example is None else spec.example.detach().to(_CPU, copy=True)
         space = dataclasses.replace(self.space, specs=specs)
-        return dataclasses.replace(self, space=space, weights=Weights.of(model)).moved(_CPU, fast)
+        weights = Weights.of(model)
+        # State need not be a buffer of the model's.
+        weights = dataclasses.replace(weights, tensors={**self.state_by_key, **weights.tensors})
+        return dataclasses.replace(self, space=space, weights=weights).moved(_CPU, fast)
 
     def updated(
         self, state_dict: Mapping[str, torch.Tensor], earlier: Sequence[Program], refit: bool
     ) -> tuple[CompiledModule, "Recipe"]:
+        """A module with other weights. It shares this one's state, which calls may go on advancing meanwhile."""
         update = Update([Plan.unpack(plan) for program in earlier for plan, _ in program.engines()], refit)
         recipe = dataclasses.replace(self.moved(self.device), kept=frozenset(), maker=self.maker.updating(update))
         read = [value for each in recipe.variants for node, (_, value) in each.capture.held.items() if node.users]
+        read += [recipe.weights.tensors[key] for key in self.state_by_key]
         recipe.weights.assign(state_dict, None if self.subject else read)
         if self.subject is not None:
-            subject = copy.deepcopy(self.subject)
-            Weights.of(subject.flat.model).assign(state_dict, None)
+            subject = private_copy(self.subject, parameters=True)
+            weights = Weights.of(subject.flat.model)
+            weights.assign({key: value for key, value in state_dict.items() if key in weights.tensors}, None)
             recipe = dataclasses.replace(recipe, subject=subject)
         fast, recipe = recipe.prepared(log.info).verified(None, log.info)
-        recipe = dataclasses.replace(recipe, maker=self.maker.uncached())
-        for name, value in self.state.items():
-            if name.partition(".")[2] not in state_dict:
-                recipe.state[name].copy_(value)
+        fast._install([recipe._with_state(each, self.state) for each in fast._programs])
+        recipe = dataclasses.replace(recipe, maker=self.maker.uncached(), state=self.state)
         return fast.warmup(), recipe.moved(_CPU, fast)
+
+
+def _key(name: str) -> str:
+    """The model's own name for a tensor that a capture holds."""
+    return name.partition(".")[2]

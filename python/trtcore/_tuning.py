@@ -1,5 +1,6 @@
 """`tune=True`: makes a module with other options too, and keeps the fastest."""
 
+import contextlib
 import dataclasses
 import json
 import statistics
@@ -12,14 +13,15 @@ import torch
 import trtcore
 from trtcore._build.maker import Maker
 from trtcore._build.plan import Plan
+from trtcore._capture.nodes import is_random
 from trtcore._capture.space import ShapeSpace
 from trtcore._errors import AccuracyError, BuildError, warn
 from trtcore._files.cache import digest_of
 from trtcore._module import CompiledModule
 from trtcore._options import Options
 from trtcore._progress import Step, log
+from trtcore._randomness import private_random_numbers
 from trtcore._report import Alternative
-from trtcore._runtime.program import preserving_random_state
 
 _ATTENTION = "aten.scaled_dot_product_attention"
 _AS_GIVEN = "as given"
@@ -60,7 +62,8 @@ class Tuner(Generic[Made]):
                 except (AccuracyError, BuildError) as error:
                     log.info("%s is left out: %s", name, error)
             calls = [self.space.examples(point, fast.device) for point in self.space.optimal_points()]
-            with preserving_random_state(fast.device):
+            draws = any(is_random(node) for program in fast._programs for node in program.graph.graph.nodes)
+            with private_random_numbers() if draws else contextlib.nullcontext():
                 return json.dumps(_milliseconds({name: each for name, (each, _) in modules.items()}, calls)).encode()
 
         plans = [Plan.unpack(plan).digest for program in fast._programs for plan, _ in program.engines()]

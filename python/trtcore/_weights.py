@@ -1,6 +1,7 @@
 """A model's weights, as `update_weights` keeps and changes them."""
 
 import collections
+import copy
 import dataclasses
 import difflib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -9,41 +10,68 @@ from typing import Any
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 from trtcore._dtypes import host_copy
 from trtcore._errors import InputError
+from trtcore._structure import same_value
 
 _COMPARED_BYTES = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """`saved` has the keys that a checkpoint has, which leaves out buffers that are not persistent."""
+    """Copies of a model's tensors, by the keys that `state_dict` and `named_buffers` give them."""
 
     tensors: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)
-    saved: frozenset[str] = frozenset()
+    # The keys that a checkpoint has, which leaves out buffers that are not persistent.
+    saved: Sequence[str] = ()
+    # The entries of a checkpoint that are no parameter or buffer, such as extra state. They cannot change.
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # The names of the model's own attributes.
+    attributes: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, model: torch.nn.Module | None) -> "Weights":
         if model is None:
             return cls()
-        saved = {key: value for key, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
-        entries = dict(model.named_buffers(remove_duplicate=False)) | saved
-        return cls({key: value.detach() for key, value in entries.items()}, frozenset(saved))
+        held = dict(model.named_buffers(remove_duplicate=False)) | dict(model.named_parameters(remove_duplicate=False))
+        saved, memories = model.state_dict(keep_vars=True), {_memory(each.detach()) for each in held.values()}
+        tensors = {key: value.detach() for key, value in (held | saved).items() if isinstance(value, torch.Tensor)}
+        tensors = {key: value for key, value in tensors.items() if key in held or _memory(value) in memories}
+        extra = {key: value for key, value in saved.items() if key not in tensors}
+        extra = copy.deepcopy(tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), extra))
+        names = {*vars(model), *(key.partition(".")[0] for key in held), *vars(type(model))}
+        return cls(tensors, tuple(saved), extra, frozenset(names - {*dir(torch.nn.Module), "config"}))
 
-    def copied(self, copy: "Copier") -> "Weights":
-        return Weights({key: copy(value) for key, value in self.tensors.items()}, self.saved)
+    def copied(self, copier: "Copier") -> "Weights":
+        return dataclasses.replace(self, tensors={key: copier(value) for key, value in self.tensors.items()})
 
-    def assign(self, given: Any, read: Sequence[torch.Tensor] | None) -> None:
-        """Writes in place. `read` has the tensors that the compiled call depends on, if those are known."""
+    def checkpoint(self) -> dict[str, Any]:
+        """A `state_dict` of the caller's own."""
+        entries = {**self.copied(Copier(torch.device("cpu"))).tensors, **copy.deepcopy(self.extra)}
+        return {key: entries[key] for key in self.saved}
+
+    def checked(self, given: Any) -> dict[str, torch.Tensor]:
+        """The entries that can be assigned. Raises InputError unless all of them fit."""
         if not isinstance(given, Mapping):
             raise InputError(f"update_weights takes a state_dict, not {type(given).__name__}")
-        own = self.tensors
         for key, value in given.items():
-            _require_fit(own, key, value)
+            if key not in self.extra:
+                _require_fit(self.tensors, key, value)
+            elif not _same_entry(self.extra[key], value):
+                raise InputError(
+                    f"'{key}' cannot take effect, since it is no parameter or buffer. Load it into the model, and "
+                    "compile that again."
+                )
+        return {key: value for key, value in given.items() if key not in self.extra}
+
+    def assign(self, given: Mapping[str, torch.Tensor], read: Sequence[torch.Tensor] | None) -> None:
+        """Writes in place. `read` has the tensors that the compiled call depends on, if those are known."""
+        own = self.tensors
         changed = [key for key, value in given.items() if not _same(own[key], value)]
         # A whole checkpoint rightly has entries that this call does not use, such as a head for training.
-        is_whole = {_memory(own[key]) for key in self.saved} <= {_memory(own[key]) for key in given}
+        is_whole = {_memory(own[key]) for key in self.saved if key in own} <= {_memory(own[key]) for key in given}
         used = None if read is None or is_whole else set(map(_memory, read))
         for key in changed:
             if not _is_plain(own[key]):
@@ -109,6 +137,14 @@ def _likeness(raw: torch.Tensor) -> Hashable:
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     a, b = (each.detach().to_dense().to(a.device) for each in (a, b))
     return a.shape == b.shape and bool(((a == b.to(a.dtype)) | (a.isnan() & b.isnan())).all())
+
+
+def _same_entry(own: Any, given: Any) -> bool:
+    (ours, our_tree), (theirs, their_tree) = tree_flatten(own), tree_flatten(given)
+    return our_tree == their_tree and all(
+        _same(a, b) if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) else same_value(a, b)
+        for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def _require_fit(weights: Mapping[str, torch.Tensor], key: Any, value: Any) -> None:

@@ -111,7 +111,7 @@ def test_inputs_of_any_layout(cuda_graphs):
 def test_results_belong_to_the_caller(pair):
     _, fast = pair
     x, extra = arguments()
-    first = fast(x.requires_grad_(), extra)["y"]
+    first = fast(x, extra)["y"]
     kept = first.clone()
     with torch.inference_mode():
         fast(*arguments())["y"].zero_()

@@ -7,7 +7,7 @@ from torch import randint, randn, tensor
 
 import trtcore
 from op_support import agree_on_each
-from support import agree, compile_unchecked, ranged
+from support import agree, assert_close, compile_unchecked, on_device, ranged
 
 VIEWS = [
     lambda x: (x[1:], x[:, -2:], x[..., 1::2], x[:, :-1, -100:100], x[-1], x[:, 9:], x[None, :, 0]),
@@ -104,9 +104,10 @@ def test_as_strided_beyond_a_weight_is_refused():
         compile_unchecked(lambda x: x + part.as_strided((3,), (3,)), (randn(3),))
 
 
-def test_as_strided_of_a_permuted_input_warns():
-    with pytest.warns(UserWarning, match="not contiguous"):
-        trtcore.explain(lambda x: x.as_strided((3,), (2,)), (randn(3, 4).t(),))
+@pytest.mark.filterwarnings("ignore:trtcore. (no part|a graph stays)")
+def test_as_strided_of_a_permuted_input_reads_its_own_memory():
+    x = on_device(randn(3, 4)).t()
+    assert_close(compile_unchecked(lambda x: x.as_strided((3,), (2,)) * 1, (x,))(x), x.as_strided((3,), (2,)))
 
 
 def test_slices_of_an_axis_that_may_be_shorter_than_their_bounds():

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import gc
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -13,22 +12,25 @@ import torch.fx.experimental._config as fx_config
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx import Node
 
-from trtcore import _tracing
+from trtcore import _assignments, _tracing
 from trtcore._capture.decompositions import decomposition_table
 from trtcore._capture.expressions import Translator
 from trtcore._capture.guards import TracedSizes
+from trtcore._capture.layouts import inputs_read_by_layout
 from trtcore._capture.model import FlatModel, Subject
 from trtcore._capture.nodes import module_of, named_arguments, op_name
 from trtcore._capture.python_numbers import with_symbolic_numbers
-from trtcore._capture.recurrent import restore_operators, standing_in
+from trtcore._capture.recurrent import restore_operators
 from trtcore._capture.selection import Selection
 from trtcore._capture.slices import sized_slices
 from trtcore._capture.space import Point
+from trtcore._capture.stand_ins import standing_in
 from trtcore._capture.storage import pin_layouts
-from trtcore._errors import Error, InputError, UnsupportedError
+from trtcore._errors import Error, InputError, UnsupportedError, ignoring_warnings
 from trtcore._progress import silenced
 from trtcore._runtime.signature import Binding
 from trtcore._sizes import Size
+from trtcore._state.study import StateError
 from trtcore._structure import Structure
 
 
@@ -72,7 +74,8 @@ class CaptureError(UnsupportedError):
 
 @with_symbolic_numbers
 def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
-    space = subject.space
+    space, flat = subject.space, subject.flat
+    flat.trace.reset()
     examples = space.examples(point, subject.device)
     # Sizes 0 and 1 broadcast and squeeze differently, so a capture made at one of them is for it alone.
     dynamic = tuple(
@@ -88,11 +91,13 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
         oblivious = fx_config.patch(backed_size_oblivious=any(dynamic))  # type: ignore[attr-defined]
         with _tracing.lock, _without_gc(), torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
             shapes = (dynamic,) if any(dynamic) else None
-            with standing_in(), sizes.watching(subject.flat):
-                traced = torch.export.export(subject.flat, tuple(examples), dynamic_shapes=shapes, strict=False)
-            _refuse_training(subject.flat, traced.graph)
-            pin_layouts(traced.graph_module, [spec.example for spec in space.specs])
-            program = traced.run_decompositions(decomposition_table(in_torch.operators))
+            with flat.snapshot().undoing(), standing_in(), sizes.watching(flat):
+                traced = torch.export.export(flat, tuple(examples), dynamic_shapes=shapes, strict=False)
+            _refuse_training(flat, traced.graph)
+            _require_layouts(subject, traced)
+            pin_layouts(traced.graph_module)
+            with _without_rewinding():
+                program = traced.run_decompositions(decomposition_table(in_torch.operators))
             if any(spec.kind.name == "TOKEN" for spec in program.graph_signature.input_specs):
                 program = _remove_effect_tokens(program)  # Operators run in the graph's order without them.
     except Error:
@@ -103,12 +108,13 @@ def capture(subject: Subject, point: Point, in_torch: Selection) -> Capture:
         raise CaptureError(message, sizes.region()) from error
 
     restore_operators(program.graph_module)
-    inputs, held = _placeholders(program)
+    inputs, held = _placeholders(program, flat)
     mutated = _mutated(program, inputs, held)
     constants = {node: value for node, (_, value) in held.items() if node not in mutated}
     if (fault := sizes.read(inputs, [traced.graph, program.graph], constants)) is not None:
         raise CaptureError(f"at these sizes the model {fault}", sizes.region())
-    module, result = program.graph_module, subject.flat.result
+    module, result = program.graph_module, flat.trace.result
+    assert result is not None
     return Capture(module, result, point, inputs, sizes.bindings, held, mutated, sizes.guards, sizes.translator)
 
 
@@ -117,9 +123,13 @@ def _quiet() -> Iterator[None]:
     """Export warns and logs about its own internals, which a user of trtcore cannot act on."""
     logs = silenced("torch._export", "torch.export", "torch.fx", "torch._subclasses")
     # When it fails on data, it also prints the graph so far.
-    with logs, warnings.catch_warnings(), mock.patch("torch.export._trace.print", create=True):
-        warnings.filterwarnings("ignore", message=r"(?!trtcore: )")
+    with logs, ignoring_warnings(r"(?!trtcore: )"), mock.patch("torch.export._trace.print", create=True):
         yield
+
+
+def _without_rewinding() -> contextlib.AbstractContextManager[Any]:
+    """Decomposing draws no random numbers, yet PyTorch would rewind the generators that other threads draw from."""
+    return mock.patch("torch._functorch.aot_autograd.preserve_rng_state", contextlib.nullcontext)
 
 
 @contextlib.contextmanager
@@ -147,7 +157,7 @@ def _without_cudnn() -> Iterator[None]:
 
 
 def _refuse_training(flat: FlatModel, graph: torch.fx.Graph) -> None:
-    if flat.model is None or not any(module.training for module in flat.model.modules()):
+    if not any(module.training for module in flat.snapshot().each(torch.nn.Module)):
         return
     for node in graph.nodes:
         if node.op != "call_function":
@@ -158,13 +168,31 @@ def _refuse_training(flat: FlatModel, graph: torch.fx.Graph) -> None:
         )
         if drops or (arguments.get("training") and arguments.get("running_mean") is not None):
             raise InputError(
-                f"'{module_of(node) or type(flat.model).__name__}' is in training mode and runs "
+                f"'{module_of(node) or _label(flat.target)}' is in training mode and runs "
                 f"{op_name(node.target)}; call `.eval()` on the model before compiling"
             )
 
 
+def _label(target: Any) -> str:
+    return str(getattr(target, "__qualname__", type(target).__name__))
+
+
+def _require_layouts(subject: Subject, traced: torch.export.ExportedProgram) -> None:
+    """Examples are traced as contiguous, so inputs whose layout matters must be."""
+    sensitive = {node.name for node in inputs_read_by_layout(traced.graph)}
+    indices = [at for at, name in enumerate(traced.graph_signature.user_inputs) if name in sensitive]
+    carried = [at for at, name in traced.graph_signature.inputs_to_buffers.items() if name.startswith("carried.")]
+    if sensitive.intersection(carried) or (indices and _assignments.are_in(subject.flat.trace.result)):
+        raise StateError("what it does depends on the memory layout of a tensor that it keeps between calls")
+    for index in indices:
+        if (example := subject.space.specs[index].example) is not None and not example.is_contiguous():
+            name = subject.space.bindings[index].name
+            raise StateError(f"what it does depends on the memory layout of '{name}', which is not contiguous")
+    subject.flat.form.also_contiguous(indices)
+
+
 def _placeholders(
-    program: torch.export.ExportedProgram,
+    program: torch.export.ExportedProgram, flat: FlatModel
 ) -> tuple[list[Node], dict[Node, tuple[str, torch.Tensor]]]:
     inputs, held = [], {}
     values: dict[Any, Any] = program.state_dict | program.constants
@@ -172,7 +200,7 @@ def _placeholders(
         if spec.kind.name == "USER_INPUT":
             inputs.append(node)
         elif isinstance(values.get(spec.target), torch.Tensor):
-            held[node] = str(spec.target), values[spec.target].detach()
+            held[node] = flat.name_in_model(str(spec.target)), values[spec.target].detach()
         else:
             raise UnsupportedError(f"the model holds '{spec.target}', which is not a tensor and cannot be compiled")
     return inputs, held
@@ -180,7 +208,8 @@ def _placeholders(
 
 def _mutated(program: torch.export.ExportedProgram, inputs: list[Node], held: dict[Node, Any]) -> list[Node]:
     given = {node.name: node for node in inputs}
-    owned = {name: node for node, (name, _) in held.items()}
+    targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    owned = {str(targets[node.name]): node for node in held}
     return [
         (given if spec.kind.name == "USER_INPUT_MUTATION" else owned)[str(spec.target)]
         for spec in program.graph_signature.output_specs

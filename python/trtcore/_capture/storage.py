@@ -4,7 +4,6 @@ It addresses the storage behind its input, but engines and callers give tensors 
 that crosses an engine's edge loses the rest of its storage.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from trtcore._capture.nodes import module_of, named_arguments, op_name, source_of
-from trtcore._errors import UnsupportedError, warn
+from trtcore._errors import UnsupportedError
 from trtcore._report import describe_place
 
 aten = torch.ops.aten
@@ -23,9 +22,13 @@ aten = torch.ops.aten
 _BY_STORAGE = (aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter)
 
 
-def pin_layouts(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor | None]) -> None:
+def addresses_storage(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _BY_STORAGE
+
+
+def pin_layouts(module: torch.fx.GraphModule) -> None:
     """Before decomposing, which may change strides: gives each storage that is addressed its layout in eager."""
-    readers = [node for node in module.graph.nodes if getattr(node.target, "overloadpacket", None) in _BY_STORAGE]
+    readers = [node for node in module.graph.nodes if addresses_storage(node)]
     for owner in dict.fromkeys(_owner(node.all_input_nodes[0]) for node in readers):
         order = _memory_order(owner.meta["val"])
         if owner.op != "call_function" or order is None:
@@ -35,14 +38,7 @@ def pin_layouts(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor | 
             pinned = _restored(_row_major(owner, order, owner), order, owner)
         for user in users:
             user.replace_input_with(owner, pinned)
-    if not readers:
-        return
     module.recompile()
-    if any(each is not None and not each.is_contiguous() for each in examples):
-        warn(
-            "the model uses as_strided, and an input is not contiguous. The compiled module gives what the model "
-            "gives for contiguous inputs, which differs if its strides are written as numbers."
-        )
 
 
 def address_row_major(graph: Graph) -> None:

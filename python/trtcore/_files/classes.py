@@ -12,7 +12,11 @@ from trtcore._structure import STAND_IN
 
 # Importing runs code, so it is done for these libraries alone.
 _IMPORTED = ("collections", "torch", "torchvision", "transformers", "diffusers")
-_BASES: dict[str, Any] = {"sequence": (tuple, list), "mapping": (dict, collections.UserDict), "object": object}
+_BASES: dict[str, Any] = {
+    "sequence": (tuple, list, collections.deque),
+    "mapping": (dict, collections.UserDict),
+    "object": object,
+}
 
 
 def name_of(thing: Any) -> str:

@@ -166,10 +166,12 @@ def encode_form(form: CallForm) -> dict[str, Any]:
         "optional": sorted(form.optional),
         "given": form.given,
         "positional_count": form.positional_count,
+        "order": form.order,
+        "contiguous": list(form.contiguous),
     }
 
 
 def decode_form(data: dict[str, Any]) -> CallForm:
     arguments = {name: decode_structure(structure) for name, structure in data["arguments"]}
-    optional = set(data["optional"])
-    return CallForm(data["positional"], data["star"], arguments, optional, data["given"], data["positional_count"])
+    given, rules = (data["given"], data["positional_count"]), (data.get("order"), tuple(data.get("contiguous", ())))
+    return CallForm(data["positional"], data["star"], arguments, set(data["optional"]), *given, *rules)

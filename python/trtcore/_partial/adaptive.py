@@ -1,10 +1,8 @@
 """Compiles a function for the calls that it really gets, and widens the range of sizes as they vary."""
 
-import contextlib
 import dataclasses
 import traceback
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -12,13 +10,22 @@ import torch
 from trtcore._capture.model import Subject
 from trtcore._capture.selection import Tally
 from trtcore._compilation import Compilation
-from trtcore._errors import AccuracyError, BuildError, InputError, UnsupportedError, is_library_file, restoring, warn
+from trtcore._errors import (
+    AccuracyError,
+    BuildError,
+    InputError,
+    UnsupportedError,
+    ignoring_warnings,
+    is_library_file,
+    naming_errors,
+    warn,
+)
 from trtcore._input import Input
 from trtcore._options import Options, Placement
 from trtcore._progress import Step, log
 from trtcore._report import Fallback, LayerTime, Report
-from trtcore._runtime.program import preserving_random_state
 from trtcore._state.snapshot import storage_of
+from trtcore._state.watch import trial_run
 from trtcore._structure import Structure, describe, match, rebuild
 
 # After this many compiles of one function, calls that none of them covers run in PyTorch.
@@ -30,13 +37,6 @@ MISSED = object()
 
 # An axis, as the index of a call's tensor and of its axis.
 Axis = tuple[int, int]
-
-
-@contextlib.contextmanager
-def trial_run(device: torch.device) -> Iterator[None]:
-    """For calls that the user did not make: random numbers stay where they were, and tensors count their writes."""
-    with torch.inference_mode(False), torch.no_grad(), preserving_random_state(device):
-        yield
 
 
 def _within(path: str, module: str) -> str:
@@ -154,9 +154,11 @@ class _Behaviour:
     layouts: dict[int, list[int]]
     # For each result that is one of the call's own tensors, which.
     echoes: dict[int, int]
+    # For each result that is the same tensor as an earlier one, which.
+    repeats: dict[int, int]
 
     def call(self, fast: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not (self.written or self.layouts or self.echoes):
+        if not (self.written or self.layouts or self.echoes or self.repeats):
             return fast(*args, **kwargs)
         tensors = Sample.of(args, kwargs).tensors
         if _overlap(tensors, self.written):
@@ -168,6 +170,8 @@ class _Behaviour:
             source = results[index]
             laid_out = torch.empty_permuted(source.shape, order, dtype=source.dtype, device=source.device)
             results[index] = laid_out.copy_(source)
+        for index, first in self.repeats.items():
+            results[index] = results[first]
         for index, position in self.echoes.items():
             results[index] = tensors[position]
         return rebuild(structure, iter(results))
@@ -190,8 +194,12 @@ class Adaptive:
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for fast, behaviour in self._compiled:
-            with contextlib.suppress(InputError):
+            try:
                 return behaviour.call(fast, args, kwargs)
+            except InputError:
+                # An error about the values is the answer, since PyTorch would refuse them too.
+                if fast._takes(args, kwargs):
+                    raise
         return MISSED
 
     def warm_up(self) -> None:
@@ -211,7 +219,7 @@ class Adaptive:
                 grouped.setdefault(id(family), (family, []))[1].append(sample)
         if not grouped:
             self.compiles += 1  # The same call missed again, so watching for more is soon pointless.
-        with torch.inference_mode(False), torch.no_grad(), restoring():
+        with torch.inference_mode(False), torch.no_grad(), naming_errors("compiling"):
             for family, members in grouped.values():
                 behaviour = self._probe(members[0])
                 specs = family.ranges(members[0], smallest, roomy)
@@ -235,14 +243,13 @@ class Adaptive:
             return
         self.compiles += 1
         job = self._job
-        subject = Subject.of(self._function, *sample.call(specs))
+        subject = Subject.of(self._function, *sample.call(specs), private=True)
         compilation = Compilation(
             subject, self._options, lambda text: job.step(f"{self._path or 'model'}: {text}"), job.tally
         )
         try:
-            with warnings.catch_warnings():
-                # These ranges are guesses, and a size that does not work runs in PyTorch.
-                warnings.filterwarnings("ignore", "trtcore: the model does not work for every size")
+            # These ranges are guesses, and a size that does not work runs in PyTorch.
+            with ignoring_warnings("trtcore: the model does not work for every size"):
                 fast = None if job.explaining else compilation.module(updatable=False)
                 report = compilation.explanation() if fast is None else fast.report
         except AccuracyError as error:
@@ -250,6 +257,8 @@ class Adaptive:
             raise UnsupportedError(str(error)) from error
         except InputError as error:
             raise UnsupportedError(str(error)) from error
+        if subject.flat.state:
+            raise UnsupportedError("a call changes its attributes, buffers or globals")
         if not report.engines:
             raise UnsupportedError(f"nothing in it converts{''.join(f': {each}' for each in report.fallbacks[:1])}")
         if fast is not None:
@@ -263,7 +272,7 @@ class Adaptive:
         tensors = [each.detach().clone() for each in sample.tensors]
         args, kwargs = sample.call(tensors)
         leaves: list[tuple[str, Any]] = []
-        with trial_run(device):
+        with trial_run():
             describe(self._function(*args, **kwargs), "output", leaves)
         results = {index: leaf for index, (_, leaf) in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
         if any(each.device != device or each.layout != torch.strided for each in results.values()):
@@ -275,10 +284,15 @@ class Adaptive:
             raise UnsupportedError(
                 "it returns a weight, or a view of one or of an argument, which an engine would copy"
             )
+        distinct = {id(each): each for each in results.values() if each.numel()}
+        if len({*map(storage_of, distinct.values())}) < len(distinct):
+            raise UnsupportedError("it returns views of one tensor, of which an engine would give separate copies")
+        first = {id(each): index for index, each in reversed(results.items())}
         return _Behaviour(
             [index for index, each in enumerate(tensors) if each._version],
             {index: list(each.dim_order()) for index, each in results.items() if not each.is_contiguous()},
             echoes,
+            {index: first[id(each)] for index, each in results.items() if first[id(each)] != index},
         )
 
 

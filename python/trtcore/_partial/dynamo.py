@@ -12,10 +12,12 @@ from trtcore import _tensorrt
 from trtcore._build.maker import warn_of_reference_executor
 from trtcore._capture.selection import Tally
 from trtcore._errors import UnsupportedError, warn
+from trtcore._gradients import marked
 from trtcore._options import Options, place
-from trtcore._partial.adaptive import MISSED, MOST_COMPILES, Adaptive, Axis, Job, Sample, trial_run
+from trtcore._partial.adaptive import MISSED, MOST_COMPILES, Adaptive, Axis, Job, Sample
 from trtcore._report import Report
 from trtcore._state.snapshot import storage_of
+from trtcore._state.watch import trial_run
 
 # Dynamo traces sizes 0 and 1 apart.
 _SMALLEST_SIZE = 2
@@ -54,18 +56,6 @@ class _Weights:
 
     def match(self, inputs: Sequence[Any]) -> bool:
         return all(map(torch.equal, self._bytes_of(inputs), self._bytes))
-
-
-class _NoGradient(torch.autograd.Function):
-    """Training across a graph break would otherwise skip the weights of this graph without a word."""
-
-    @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, results: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise UnsupportedError("trtcore compiles for inference only, so its results have no gradients")
 
 
 class Graph:
@@ -123,7 +113,10 @@ class Graph:
         if results is MISSED:
             return self._module(*inputs)
         if self._differentiable:
-            results = _without_gradients(results, self._differentiable)
+            # Training across a graph break would otherwise skip the weights of this graph without a word.
+            sources = [torch.empty(0, requires_grad=True), *(x for x in inputs if isinstance(x, torch.Tensor))]
+            marks = marked([results[index] for index in self._differentiable], sources)
+            results = tuple(marks.get(id(each), each) for each in results)
         if self._final_grad_mode is not None:
             torch.set_grad_enabled(self._final_grad_mode)
         return results
@@ -171,7 +164,7 @@ class Graph:
 
     def _written(self, inputs: Sequence[Any]) -> set[int]:
         """The inputs that the graph changes, found by running it on copies."""
-        with trial_run(self._job.placement.device):
+        with trial_run():
             copies = [each.detach().clone() if isinstance(each, torch.Tensor) else each for each in inputs]
             self._plain(*copies)
         # Batch norm updates its statistics without counting a version.
@@ -213,11 +206,3 @@ def _plain_graph(module: torch.fx.GraphModule, floats: Set[int]) -> tuple[torch.
         grad_mode = bool(node.args[0])
         graph.erase_node(node)
     return torch.fx.GraphModule(module, graph), grad_mode
-
-
-def _without_gradients(results: Sequence[Any], indices: Sequence[int]) -> tuple[Any, ...]:
-    chosen = {id(results[index]): results[index] for index in indices}
-    with torch.enable_grad():
-        marked = _NoGradient.apply(torch.empty(0, requires_grad=True), list(chosen.values()))
-    replacements = dict(zip(chosen, marked, strict=True))
-    return tuple(replacements.get(id(each), each) for each in results)

@@ -1,15 +1,19 @@
 """`compile` for a model that torch.export cannot capture whole."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from trtcore import _tensorrt, _tracing
+from trtcore._assignments import Assignments, observe
 from trtcore._build.maker import warn_of_reference_executor
 from trtcore._capture.model import Subject
-from trtcore._errors import InputError, UnsupportedError, warn
+from trtcore._dtypes import torch_dtype
+from trtcore._errors import InputError, UnsupportedError, first_line, warn
+from trtcore._gradients import refusing_gradients
 from trtcore._isolation import private_copy
 from trtcore._module import CompiledModule
 from trtcore._options import Options, place
@@ -18,7 +22,10 @@ from trtcore._partial.dynamo import Graph
 from trtcore._partial.submodules import ModuleTree
 from trtcore._progress import Step, log
 from trtcore._report import LayerTime, Report
+from trtcore._runtime.casting import cast_input
 from trtcore._runtime.signature import Signature
+from trtcore._state.watch import leaving_no_trace, trial_run
+from trtcore._structure import mapped
 
 
 class PartialModule(CompiledModule):
@@ -27,37 +34,84 @@ class PartialModule(CompiledModule):
     def __init__(self, subject: Subject, job: Job, run: Callable[..., Any]) -> None:
         torch.nn.Module.__init__(self)
         self.report = job.report
-        self._run = run
         self._job = job
         self._form = subject.flat.form
         self._entry = Signature(subject.space.bindings, symbols=subject.space.symbols).text(job.placement)
-        self._dtypes = [spec.dtype for spec in subject.space.specs]
+        self._dtypes = [(torch_dtype(each.dtype), each.name) for each in subject.space.bindings]
         self._cast_inputs = job.options.cast_inputs
         self._device = job.placement.device
         self._warned_of_move = False
         for name, value in (subject.attributes() | {"device": self._device}).items():
             setattr(self, name, value)
         self.eval()
+        self._run = run
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch._C._is_tracing() or _tracing.is_exporting_here():
             self._shipped_programs("traced or exported")
-        args, kwargs = self._fitted(args, kwargs)
-        with torch.no_grad():
-            return self._run(*args, **kwargs)
-
-    def _fitted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The call on the engines' device. The model gets the caller's own containers unless a tensor has to change."""
         sample = Sample.of(args, kwargs)
-        dtypes = {}
-        if self._cast_inputs:
-            dtypes = dict(zip(map(id, self._form.flatten(args, kwargs)), self._dtypes, strict=True))
+        call = functools.partial(self._call_fitted, sample, args, kwargs)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in sample.tensors):
+            return refusing_gradients(call, sample.tensors)
+        with torch.no_grad():
+            return call()
+
+    def _call_fitted(self, sample: Sample, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Makes the call on the engines' device, and with the caller's own containers unless a tensor has to change."""
+        given = self._form.flatten(args, kwargs) if self._cast_inputs else ()
+        cast = {id(x): cast_input(x, *wanted) for x, wanted in zip(given, self._dtypes, strict=False)}
         if not self._warned_of_move and any(each.device != self._device for each in sample.tensors):
             self._warned_of_move = True
             warn(f"an input is not on {self._device}, and is copied there in every call")
-        fitted = [each.to(self._device, dtypes.get(id(each), each.dtype)) for each in sample.tensors]
-        same = all(new is old for new, old in zip(fitted, sample.tensors, strict=True))
-        return (args, kwargs) if same else sample.call(fitted)
+        fitted = [cast.get(id(each), each).to(self._device) for each in sample.tensors]
+        moved = [(old, new, _version(new)) for old, new in zip(sample.tensors, fitted, strict=True) if new is not old]
+        if not moved:
+            return self._run(*args, **kwargs)
+        own_args, own_kwargs = sample.call(fitted)
+        structures = {"": sample.structure}
+        returned = observe(lambda: self._run(*own_args, **own_kwargs), structures, {"": (own_args, own_kwargs)})
+        for old, new, version in moved:
+            if _version(new) != version:
+                old.copy_(new)
+        return returned.make(structures, {"": (args, kwargs)}) if type(returned) is Assignments else returned
+
+    @contextlib.contextmanager
+    def _model(self, work: str) -> Iterator[torch.nn.Module]:
+        """The copy of the model that calls run."""
+        if not isinstance(self._run, ModuleTree):
+            raise UnsupportedError(f"{work} needs a module, and this was compiled from a function")
+        with self._run.changing() as model:
+            yield model
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not keep_vars:
+            with self._model("state_dict") as model:
+                model.state_dict(destination=destination, prefix=prefix)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: Any, prefix: str, _: Any, __: bool, missing: list[str], unexpected: list[str], ___: Any
+    ) -> None:
+        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        with self._model("load_state_dict") as model:
+            outcome = model.load_state_dict(given, strict=False)
+        missing += [prefix + key for key in outcome.missing_keys]
+        unexpected += [prefix + key for key in outcome.unexpected_keys]
+
+    def _is_the_models(self, name: str) -> bool:
+        run = vars(self).get("_run")
+        return isinstance(run, ModuleTree) and not name.startswith("_") and run.has_attribute(name)
+
+    def __getattr__(self, name: str) -> Any:
+        if not self._is_the_models(name):
+            return super().__getattr__(name)
+        with self._model(name) as model:
+            return getattr(model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or not self._is_the_models(name):
+            return super().__setattr__(name, value)
+        with self._model(name) as model:
+            setattr(model, name, value.to(self._device) if isinstance(value, torch.Tensor) else value)
 
     def warmup(self) -> "PartialModule":
         if isinstance(self._run, ModuleTree):
@@ -83,6 +137,11 @@ class PartialModule(CompiledModule):
         self._shipped_programs("copied")
 
 
+def _version(tensor: torch.Tensor) -> object:
+    """It differs once the tensor may have been written to."""
+    return object() if tensor.is_inference() else tensor._version
+
+
 def compile_in_parts(
     subject: Subject, options: Options, step: Step, refusal: Exception, explaining: bool = False
 ) -> PartialModule:
@@ -97,13 +156,16 @@ def compile_in_parts(
 
     space = subject.space
     ends = [{each.name: getattr(each, end) for each in space.symbols} for end in ("low", "high") if space.symbols]
-    calls = [subject.flat.form.unflatten(space.examples(at, placement.device)) for at in space.optimal_points() + ends]
+    calls = [
+        subject.flat.form.unflatten(subject.examples(at, placement.device)) for at in space.optimal_points() + ends
+    ]
     run: Callable[..., Any]
     if model is None:
-        run = _through_dynamo(job, function, calls)
+        run = _through_dynamo(job, subject, calls)
     else:
-        model = private_copy(model, parameters=True).to(placement.device)
-        run = ModuleTree(job, model, model if function is None else getattr(model, function.__name__))
+        target = private_copy(subject.flat.target, parameters=True)
+        model = (target if function is None else target.__self__).to(placement.device)
+        run = ModuleTree(job, model, target)
         run.prepare(calls)
     job.step = log.info
     job.tally.warn(but=[] if model is None else [path for path, _ in model.named_modules(remove_duplicate=False)])
@@ -115,16 +177,21 @@ def compile_in_parts(
     return PartialModule(subject, job, run)
 
 
-def _through_dynamo(job: Job, function: Any, calls: Sequence[tuple[Any, Any]]) -> Callable[..., Any]:
+def _through_dynamo(job: Job, subject: Subject, calls: Sequence[tuple[Any, Any]]) -> Callable[..., Any]:
     """A function has no submodules to divide it by, so torch.compile divides it at its graph breaks."""
+    function = subject.flat.target
     run = torch.compile(function, backend=functools.partial(Graph, job))
-    with torch.no_grad():
-        for args, kwargs in calls:
+    for call in calls:
+        state = subject.flat.snapshot()
+        with torch.no_grad(), leaving_no_trace(state) as watch:
+            args, kwargs = mapped(call, lambda each: each.clone() if isinstance(each, torch.Tensor) else each)
             try:
-                function(*args, **kwargs)
+                with trial_run(), watch:
+                    function(*args, **kwargs)
             except Exception as error:
-                raise InputError(
-                    f"the model itself fails on the example inputs: {type(error).__name__}: {error}"
-                ) from error
-            run(*args, **kwargs)
+                raise InputError(f"the model itself fails on the example inputs: {first_line(error)}") from error
+            # Dynamo compiles nothing under the watch, which by now knows what a call writes to.
+            watch.undo()
+            state.restore_objects()
+            run(*call[0], **call[1])
     return run

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import glob
+import inspect
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,9 @@ import torch
 
 from trtcore._errors import InputError, UnsupportedError
 from trtcore._options import Options
-from trtcore._partial.adaptive import MISSED, MOST_COMPILES, Adaptive, Job, Sample, trial_run
+from trtcore._partial.adaptive import MISSED, MOST_COMPILES, Adaptive, Job, Sample
 from trtcore._state.snapshot import Opaque, Snapshot
-from trtcore._state.watch import Watch
+from trtcore._state.watch import Watch, trial_run
 
 # The options that hold globs of module paths.
 _SELECTIONS = ("run_in_torch", "keep_fp32")
@@ -78,7 +79,7 @@ class _Part(Opaque):
             self.give_up("a module inside it has a hook")
         elif any(each.device != self._tree.device for each in arguments.owned(torch.Tensor)):
             self.give_up(f"it takes a tensor that is not on {self._tree.device}")
-        if self.in_python or any(each.numel() == 0 for each in arguments.owned(torch.Tensor)):
+        if self.in_python or any(each.is_nested or each.numel() == 0 for each in arguments.owned(torch.Tensor)):
             with contextlib.nullcontext() if self.in_python else self._tree.bypassing():
                 return self.__wrapped__(*args, **kwargs)
 
@@ -135,11 +136,26 @@ class ModuleTree:
 
     def prepare(self, calls: Sequence[tuple[list[Any], dict[str, Any]]]) -> None:
         """Compiles the parts that these calls reach, and leaves no trace of them in the model."""
-        with trial_run(self.device), Snapshot(self._model).undoing(), self.watch.undoing():
+        with trial_run(), Snapshot(self._model).undoing(), self.watch.undoing():
             for args, kwargs in calls:
                 self._try_example(args, kwargs)
             recorded, self._recorded = self._recorded, []
             self._compile(recorded)
+
+    def has_attribute(self, name: str) -> bool:
+        """Whether the model holds a value of this name. Its methods would run outside the tree's care."""
+        return hasattr(self._model, name) and not inspect.ismethod(getattr(self._model, name))
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[torch.nn.Module]:
+        """Gives the model between two calls. A part whose weights or attributes change meanwhile is compiled again."""
+        with self._lock:
+            try:
+                yield self._model
+            finally:
+                for part in self._parts:
+                    if part.state is not None and not part.state.unchanged():
+                        part.engines = part.state = None
 
     def warm_up(self) -> None:
         for part in self._parts:
@@ -198,9 +214,6 @@ class ModuleTree:
                 part.engines.extend([call.sample for call in calls])
         except UnsupportedError as error:
             part.give_up(error)
-        finally:
-            # Export puts attributes back as copies, which no snapshot would watch.
-            state.restore_objects()
 
     def _options_for(self, part: _Part) -> Options:
         """The options, with module paths as the part knows them."""

@@ -1,4 +1,4 @@
-"""What only the operators of an example call can show."""
+"""Calls that the user did not make: what their operators show, and how to leave no trace of them."""
 
 import contextlib
 from collections.abc import Iterator, Set
@@ -8,11 +8,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trtcore._state.snapshot import storage_of
+from trtcore._capture.modes import Rehearsing
+from trtcore._randomness import private_random_numbers
+from trtcore._state.snapshot import Snapshot, storage_of
 
 
 class Watch(TorchDispatchMode):
     """Notices sizes that depend on data, and writes to the storages `held`, even those through `.data`."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, held: Set[int]) -> None:
         super().__init__()
@@ -29,28 +33,58 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.sizes_follow_data |= _has_size_from_data(func, args)
-        for position, argument in enumerate(func._schema.arguments):
-            if argument.is_write:
-                for tensor in tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name)):
-                    self._keep(tensor)
+        for tensor in written_by(func, args, kwargs):
+            self._keep(tensor)
         return func(*args, **kwargs)
 
-    def _keep(self, tensor: Any) -> None:
-        if getattr(tensor, "layout", None) == torch.strided and storage_of(tensor) in self._held - self.written:
-            self.written.add(storage_of(tensor))
+    def _keep(self, tensor: torch.Tensor) -> None:
+        if tensor.layout == torch.strided and (key := storage_of(tensor)) in self._held and key not in self.written:
+            self.written.add(key)
             self._originals.append((tensor.untyped_storage(), tensor.untyped_storage().clone()))
+
+    def undo(self) -> None:
+        """Gives each storage that was written to the values that it had before."""
+        for storage, original in self._originals:
+            storage[: len(original)].copy_(original)
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
         try:
             yield
         finally:
-            while self._originals:
-                storage, original = self._originals.pop()
-                storage[: len(original)].copy_(original)
+            self.undo()
+            self._originals.clear()
+
+
+@contextlib.contextmanager
+def trial_run() -> Iterator[None]:
+    """A scope in which calls draw none of the user's random numbers, and no bad index reaches a kernel of the GPU."""
+    guard = Rehearsing() if torch.cuda.is_initialized() else contextlib.nullcontext()
+    # Outside inference mode, tensors count their writes.
+    with torch.inference_mode(False), torch.no_grad(), guard, private_random_numbers():
+        yield
+
+
+@contextlib.contextmanager
+def leaving_no_trace(state: Snapshot) -> Iterator[Watch]:
+    """Puts the objects back afterwards, and the values that calls wrote while the watch was on."""
+    watch = Watch(state.storages())
+    with state.undoing(), watch.undoing():
+        yield watch
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The tensors that an operator writes to."""
+    declared = getattr(getattr(operator, "_schema", None), "arguments", ())
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    names = [each.name for each in declared if each.is_write]
+    # Batch norm does not declare that it updates its statistics.
+    names += ["running_mean", "running_var"] if given.get("training") else []
+    return [each for each in tree_leaves([given.get(name) for name in names]) if isinstance(each, torch.Tensor)]
 
 
 def _has_size_from_data(operator: Any, args: Any) -> bool:
     if operator is torch.ops.aten.index.Tensor:
         return any(getattr(each, "dtype", None) is torch.bool for each in args[1])
-    return torch.Tag.dynamic_output_shape in operator.tags or operator.namespace not in ("aten", "prims", "profiler")
+    is_foreign = operator.namespace not in ("aten", "prims", "profiler", "higher_order")
+    return is_foreign or torch.Tag.dynamic_output_shape in getattr(operator, "tags", ())

@@ -24,6 +24,7 @@ class Interface:
     def __init__(self, form: CallForm, result: Structure, held: int) -> None:
         self.classes: dict[str, type] = {}
         self._checks: list[str] = []
+        self._ordered = form.order is not None
         self._tensors: list[str] = []
         names = self._parameter_names(form)
         # The body is in a method of its own, where no argument of the model's can hide a builtin.
@@ -32,6 +33,9 @@ class Interface:
         for name, structure in form.arguments.items():
             if name in local:
                 types[name], defaults[name] = self._parameter(name, structure, local[name], name in form.optional)
+        for index in form.contiguous:
+            loose = f"not {self._tensors[index]}.is_contiguous()"
+            self._checks.append(_refusal(loose, "the model depends on an input's memory layout; pass it contiguous"))
         for name in itertools.dropwhile(lambda name: not defaults[name], names):
             if not defaults[name]:  # Python allows no required parameter after one with a default
                 types[name], defaults[name] = f"Optional[{types[name]}]", " = None"
@@ -83,11 +87,14 @@ class Interface:
             differs = f"{expression} is not None" if value is None else f"{expression} != {literal(value)}"
             self._checks.append(_refusal(differs, f"argument '{path}' was {value!r} when compiling and is baked in"))
             return "Optional[Tensor]" if value is None else type(value).__name__
-        if structure.kind == "object":
+        if structure.kind == "object" or issubclass(structure.type, collections.deque):
             raise UnsupportedError(f"argument '{path}' is a {structure.type.__name__}, which TorchScript cannot take")
         count = len(structure.children)
         if not issubclass(structure.type, tuple):
             self._checks.append(_refusal(f"len({expression}) != {count}", f"argument '{path}' must have {count} items"))
+        if structure.kind == "mapping" and self._ordered and count > 1:
+            reordered = f"list({expression}.keys()) != [{', '.join(map(literal, structure.children))}]"
+            self._checks.append(_refusal(reordered, f"the keys of '{path}' must come in the order that was compiled"))
         types = [
             self._argument(child, f"{expression}[{literal(key)}]", child_path(path, structure.kind, key))
             for key, child in structure.children.items()
@@ -118,7 +125,8 @@ class Interface:
         if issubclass(cls, list):
             entries = f"[{', '.join(items)}]"
             return f"annotate(List[Any], {entries})" if common is Any else entries, GenericAlias(list, common)
-        if structure.kind == "object" and not (dataclasses.is_dataclass(cls) or hasattr(cls, STAND_IN)):
+        is_record = dataclasses.is_dataclass(cls) or hasattr(cls, STAND_IN)
+        if (structure.kind == "object" and not is_record) or issubclass(cls, collections.deque):
             raise UnsupportedError(f"'{path}' is a {cls.__name__}, which TorchScript cannot return")
         fields = list(children) if structure.kind == "object" else getattr(cls, "__match_args__", None)
         if not fields:

@@ -48,6 +48,13 @@ def _extreme(choose: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return extreme
 
 
+def _formatted(text: str, values: Sequence[Any]) -> str:
+    """Tensors and sizes that vary are written only in messages, where their values do not matter."""
+    first, *parts = text.split("{}")
+    words = (str(each) if type(each) in (str, int, bool, float) else "..." for each in values)
+    return first + "".join(word + part for word, part in zip(words, parts, strict=False))
+
+
 def _method(name: str) -> Callable[..., Any]:
     return lambda owner, *arguments: getattr(owner, name)(*arguments)
 
@@ -72,7 +79,7 @@ _GENERAL: dict[str, Callable[..., Any]] = {
     "aten::_set_item": _in_place("__setitem__"),
     "aten::append": _in_place("append"),
     "aten::list": list,
-    "aten::format": lambda text, *_: text,
+    "aten::format": lambda text, *values: _formatted(text, values),
     "aten::warn": lambda *_: None,
     "aten::Bool": bool,
     # A trace's form of it ends with flags for cuDNN.

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from trtcore._torchscript.interpreter import interpret
 
 
 class _Mirror(torch.nn.Module):
-    """Has the submodules and the very tensors of a ScriptModule, and reads its other attributes."""
+    """Has the submodules and the very tensors of a ScriptModule, and copies of its other attributes in `names`."""
 
-    def __init__(self, script: Any) -> None:
+    def __init__(self, script: Any, names: Set[str]) -> None:
         super().__init__()
         # In a tuple, where export does not look for submodules.
         self._script = (script,)
@@ -22,11 +22,14 @@ class _Mirror(torch.nn.Module):
             return
         self.training = getattr(script, "training", False)
         for name, child in script._modules.items():
-            self._modules[name] = _Mirror(child)
+            self._modules[name] = _Mirror(child, names)
         for name, parameter in script._parameters.items():
             # A loaded module has plain tensors here.
-            self._buffers[name] = None if parameter is None else parameter.detach()
+            self._parameters[name] = None if parameter is None else torch.nn.Parameter(parameter.detach(), False)
         self._buffers.update(script._buffers.items())
+        for name in names - {*self._modules, *self._parameters, *self._buffers}:
+            if script._c.hasattr(name):
+                vars(self)[name] = script._c.getattr(name)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -61,14 +64,17 @@ def mirrored(model: Any) -> Any:
 
 
 def _mirror(script: Any) -> torch.nn.Module:
-    """Under export it interprets the model's graph. Otherwise, as when verifying, it calls the model itself."""
+    """Under export it interprets the model's graph. Otherwise it calls the model, unless that could change it."""
+    graph = script.inlined_graph
+    names = {node.s("name") for node in _nodes(graph) if node.kind() in ("prim::GetAttr", "prim::SetAttr")}
+    has_state = _may_change_attributes(graph)
     is_module = isinstance(script, torch.jit.ScriptModule)
     schema = (script.forward if is_module else script).schema
     signature = inspect.Signature([_parameter(each) for each in schema.arguments[is_module:]])
 
     def forward(self: _Mirror, /, *args: Any, **kwargs: Any) -> Any:
         (model,) = self._script
-        if not _tracing.is_exporting_here():
+        if not has_state and not _tracing.is_exporting_here():
             with torch.jit.optimized_execution(False):
                 return model(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
@@ -77,7 +83,29 @@ def _mirror(script: Any) -> torch.nn.Module:
 
     own = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
     forward.__signature__ = signature.replace(parameters=[own, *signature.parameters.values()])  # type: ignore[attr-defined]
-    return type(getattr(script, "original_name", "ScriptFunction"), (_Mirror,), {"forward": forward})(script)
+    return type(getattr(script, "original_name", "ScriptFunction"), (_Mirror,), {"forward": forward})(script, names)
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _may_change_attributes(graph: Any) -> bool:
+    """Whether the graph assigns to an attribute, or writes to something that may be a part of one."""
+    held: set[int] = set()
+    for node in _nodes(graph):
+        schema = None if node.schema() == "(no schema)" else torch._C.parse_schema(node.schema())
+        reads = [each.unique() in held for each in node.inputs()]
+        arguments = zip(reads, schema.arguments if schema else (), strict=False)
+        if node.kind() == "prim::SetAttr" or any(is_held and each.is_write for is_held, each in arguments):
+            return True
+        passes_on = schema is None or any(each.alias_info is not None for each in schema.returns)
+        if node.kind() in ("prim::GetAttr", "prim::If", "prim::Loop") or (passes_on and any(reads)):
+            held.update(each.unique() for each in node.outputs())
+    return False
 
 
 def _parameter(argument: Any) -> inspect.Parameter:

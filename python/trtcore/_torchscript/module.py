@@ -6,14 +6,14 @@ import hashlib
 import linecache
 import math
 import typing
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from trtcore._assignments import require_none
 from trtcore._call import CallForm
-from trtcore._errors import UnsupportedError, restored
+from trtcore._errors import UnsupportedError, ignoring_warnings, restored
 from trtcore._runtime.program import Program
 from trtcore._structure import Structure, rebuild
 from trtcore._torchscript.interface import Interface
@@ -62,7 +62,7 @@ def entry_of(script: Any) -> str:
 def _common_result(programs: Sequence[Program]) -> Structure:
     if any(program.result != programs[0].result for program in programs):
         raise UnsupportedError("the structure of its result depends on the sizes of its inputs")
-    return programs[0].result
+    return require_none(programs[0].result)
 
 
 @functools.lru_cache(maxsize=64)
@@ -84,8 +84,7 @@ def _define(text: str, classes: dict[str, type]) -> dict[str, Any]:
 @contextlib.contextmanager
 def _refusing(participle: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*torch.jit.script")
+        with ignoring_warnings(".*torch.jit.script"):
             yield
     except (RuntimeError, torch.jit.frontend.FrontendError) as error:
         cause = str(restored(error) if isinstance(error, RuntimeError) else error).strip().partition("\n")[0]

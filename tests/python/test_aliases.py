@@ -1,0 +1,141 @@
+"""Arguments and results whose order, class, layout or shared memory matters to the model."""
+
+import collections
+
+import pytest
+import torch
+from torch import nn, ones, randn, zeros
+
+import trtcore
+from support import assert_close, on_device
+
+pytestmark = pytest.mark.filterwarnings("ignore:trtcore. (no part|a graph stays)", "ignore:.*torch.jit")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def through_dynamo(model, example):
+    return torch.compile(model, backend="trtcore")
+
+
+def bump_flat(x):
+    x.reshape(-1).add_(1)
+    return x * 1
+
+
+def bump_a_result(x):
+    y = x * 2
+    y.contiguous().add_(1)
+    return y
+
+
+BY_LAYOUT = [lambda x: x.contiguous().mul_(2) + 1, bump_flat, bump_a_result, lambda x: x.as_strided((2,), (1,)) * 1]
+
+
+@pytest.mark.parametrize("model", BY_LAYOUT)
+def test_a_layout_that_changes_the_answer_is_refused(model):
+    fast = trtcore.compile(model, randn(3, 3))
+    x = randn(3, 3)
+    assert_close(fast(on_device(x)), model(x))
+    for module in (fast, torch.jit.script(fast)):
+        with pytest.raises((trtcore.InputError, torch.jit.Error), match="memory layout"):
+            module(on_device(x).t())
+
+
+@pytest.mark.parametrize("compile_", [trtcore.compile, through_dynamo])
+@pytest.mark.parametrize("model", BY_LAYOUT[:2])
+def test_an_example_of_such_a_layout_gets_pytorchs_answer(model, compile_):
+    fast = compile_(model, on_device(randn(3, 3)).t())
+    for theirs in (randn(3, 3).t(), randn(3, 3)):
+        ours = on_device(theirs)
+        assert_close((fast(ours), ours), (model(theirs), theirs))
+
+
+def test_a_write_that_no_other_name_shows_takes_any_layout():
+    def model(x):
+        return (x * 2).reshape(-1).relu_()
+
+    x = randn(3, 3).t()
+    assert_close(trtcore.compile(model, randn(3, 3))(on_device(x)), model(x))
+
+
+@pytest.mark.parametrize("compile_", [trtcore.compile, through_dynamo])
+def test_views_stay_views_across_a_graph_break(compile_):
+    def model(x):
+        whole = x + 1
+        left, right = whole.chunk(2)
+        if x.sum() > -1e9:
+            left.mul_(right)
+        return whole
+
+    x = randn(4)
+    assert_close(compile_(model, on_device(x))(on_device(x)), model(x))
+
+
+def test_the_order_of_keys_counts_only_where_the_model_depends_on_it():
+    a, b = on_device((zeros(2), ones(2)))
+    by_name = trtcore.compile(lambda named: named["a"] - named["b"], ({"a": a, "b": b},))
+    assert by_name({"b": b, "a": a}).tolist() == [-1, -1]
+    in_order = trtcore.compile(lambda named: torch.stack([*named.values()]), ({"a": a, "b": a},))
+    keywords = trtcore.compile(lambda x, **more: torch.stack([*more.values()]) + x, a, {"a": a, "b": a})
+    assert in_order({"a": a, "b": b}).tolist() == keywords(a, a=a, b=b).tolist() == [[0, 0], [1, 1]]
+    script = torch.jit.script(in_order)
+    for call in (lambda: in_order({"b": b, "a": a}), lambda: keywords(a, b=b, a=a), lambda: script({"b": b, "a": a})):
+        with pytest.raises((trtcore.InputError, torch.jit.Error), match="order"):
+            call()
+
+
+def test_values_that_look_alike_are_other_calls():
+    chosen = {1}
+    fast = trtcore.compile(lambda x, k, chosen, **more: x / k + len(chosen), (ones(1), 0.0, chosen))
+    x = on_device(ones(1))
+    chosen.add(2)
+    for args, kwargs in [((x, -0.0, {1}), {}), ((x, 0.0, chosen), {}), ((x, 0.0, {1}), {"flag": None})]:
+        with pytest.raises(trtcore.InputError):
+            fast(*args, **kwargs)
+
+
+class Boxed:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+def test_results_hold_real_tensors_wherever_they_are():
+    x = on_device(ones(2))
+    boxed, queue = trtcore.compile(lambda x: (Boxed(x + 1), collections.deque([x * 3], 4)), x)(x)
+    assert (boxed.value.tolist(), queue[0].tolist(), queue.maxlen) == ([2, 2], [3, 3], 4)
+    later = trtcore.compile(lambda x: (lambda y: lambda: y)(x + 1), x)(x * 2)
+    assert later().tolist() == [3, 3]
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def test_a_subclass_of_tensor_counts_only_where_the_model_looks_at_it():
+    x, layer = on_device(ones(2)).as_subclass(Marked), nn.Linear(2, 2)
+    assert not trtcore.compile(layer, x).report.fallbacks
+    fast = trtcore.compile(lambda x: x * (2 if isinstance(x, Marked) else 3), x)
+    assert fast(x).tolist() == [2, 2]
+
+
+def test_parts_call_the_very_method_that_was_given():
+    class Model(nn.Sequential):
+        @lambda method: lambda *args: method(*args)
+        def predict(self, x):
+            return -self(x) if x.sum() > -1e9 else x
+
+    model, x = Model(nn.Linear(2, 2)), randn(2)
+    fast = trtcore.compile(model.predict, x)
+    assert fast.report.engines
+    assert_close(fast(on_device(x)), model.predict(x))
+
+
+def test_torchscript_formats_the_keys_of_a_result():
+    unit = torch.jit.CompilationUnit('def f(x):\n    return {"level{}".format(n): x * n for n in range(2)}\n')
+    assert list(trtcore.compile(unit.f, ones(1))(on_device(ones(1)))) == ["level0", "level1"]

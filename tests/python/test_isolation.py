@@ -1,0 +1,113 @@
+"""Compiling leaves the model, other threads and the process as they were."""
+
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import nn, randn
+
+import trtcore
+from support import DEVICE, assert_close, on_device
+
+
+class Spoiling(nn.Module):
+    """Changes all that it can, and may then fail."""
+
+    def __init__(self, fails):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(2, 2), nn.BatchNorm1d(2).eval()
+        self.log, self.fails = [], fails
+
+    def forward(self, x):
+        self.log.append(x)
+        self.last = x * 2
+        self.layer.weight.data.mul_(2)
+        self.norm.running_mean += 1
+        self.register_forward_hook(lambda *_: None)
+        if self.fails:
+            raise KeyError("as it should")
+        return self.norm(self.layer(x))
+
+
+def everything(model):
+    tables = [(dict(vars(each)), dict(each._forward_hooks), dict(each._buffers)) for each in model.modules()]
+    identities = [[[(key, id(value)) for key, value in table.items()] for table in each] for each in tables]
+    return identities, [each.tolist() for each in model.state_dict().values()], len(model.log)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x)], ids=["module", "closure"])
+def test_the_model_is_as_it_was_whether_compiling_succeeds_or_fails(wrap, fails):
+    model = Spoiling(fails).to(DEVICE)
+    before = everything(model)
+    if fails:
+        with pytest.raises(trtcore.InputError, match=r"model itself fails.*as it should"):
+            trtcore.compile(wrap(model), on_device(randn(3, 2)))
+    else:
+        trtcore.explain(wrap(model), on_device(randn(3, 2)))
+    assert everything(model) == before
+
+
+def test_a_function_that_calls_a_training_module_is_refused():
+    norm = nn.BatchNorm1d(2)
+    with pytest.raises(trtcore.InputError, match=r"\.eval\(\)"):
+        trtcore.compile(lambda x: norm(x), randn(3, 2))
+    assert norm.num_batches_tracked == 0
+
+
+class Pausing(nn.Linear):
+    """Lets another thread act in the middle of each call that trtcore makes."""
+
+    def forward(self, x):
+        (thread := threading.Thread(target=Pausing.other)).start()
+        thread.join()
+        return super().forward(x) + torch.rand_like(x)
+
+
+def test_other_threads_keep_their_model_their_random_numbers_and_their_warnings(monkeypatch):
+    model, seen = Pausing(2, 2), []
+
+    def other():
+        warnings.filterwarnings("ignore", message=f"filter {len(seen)}")
+        with pytest.raises(UserWarning):
+            warnings.warn("loud", stacklevel=1)
+        seen.append((type(model.weight), int(torch.randint(1 << 60, ()))))
+
+    monkeypatch.setattr(
+        Pausing, "other", type("Hidden", (trtcore._state.snapshot.Opaque,), {"__call__": staticmethod(other)})(), False
+    )
+    warnings.filterwarnings("error", message="loud")
+    state = torch.get_rng_state()
+    trtcore.compile(model, torch.ones(2))
+    kinds, numbers = zip(*seen, strict=True)
+    torch.set_rng_state(state)
+    assert set(kinds) == {nn.Parameter} and list(numbers) == [int(torch.randint(1 << 60, ())) for _ in seen]
+    patterns = {getattr(each[1], "pattern", None) for each in warnings.filters}
+    assert {f"filter {index}" for index in range(len(seen))} <= patterns
+
+
+def test_a_model_that_cannot_be_copied_compiles():
+    model, x = nn.Linear(2, 2), randn(2)
+    model.lock = threading.Lock()
+    assert_close(trtcore.compile(model, x)(on_device(x)), model(x))
+
+
+def test_an_unforeseen_failure_has_a_name(monkeypatch):
+    monkeypatch.setattr("trtcore._compilation.cover", lambda *_: {}["missing"])
+    with pytest.raises(trtcore.BuildError, match="failed while compiling: KeyError: 'missing'"):
+        trtcore.compile(nn.Linear(2, 2), randn(2))
+
+
+@pytest.mark.parametrize(
+    ("model", "example", "message"),
+    [
+        (nn.LazyLinear(2), randn(2), "call it once"),
+        (nn.Linear(2, 2), randn(2).double(), "model itself fails"),
+        (nn.Embedding(3, 2), torch.tensor([3]), "model itself fails"),
+    ],
+)
+def test_an_example_that_the_model_refuses_is_explained(model, example, message):
+    with pytest.raises(trtcore.InputError, match=message):
+        trtcore.compile(model.to(DEVICE), example.to(DEVICE))
+    assert torch.ones(1, device=DEVICE).item() == 1
