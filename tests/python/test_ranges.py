@@ -123,7 +123,7 @@ LOOKUPS = {
     "later start": (lambda x, table: table.gather(0, count(x, 3)[:, None].expand(-1, 3)), 5),
     "from the end": (lambda x, table: table[-1 - 2 * count(x)], 4),
     "relative": (lambda x, table: F.embedding(count(x)[:, None] - count(x) + 3, table), 4),
-    "sum of ones": (lambda x, table: F.embedding(torch.ones_like(x, dtype=torch.long).cumsum(0), table), 7),
+    "sum of ones": (lambda x, table: F.embedding((torch.ones_like(x).cumsum(0) * 1.0).long(), table), 7),
     "buffer of places": (lambda x, table: F.embedding(PLACES[:, 1 : 1 + x.shape[0]].to(x.device), table), 7),
     "write": (lambda x, table: table.index_copy(0, count(x), x[:, None].expand(-1, 3)), 8),
     "slice": (lambda x, table: table[: x.shape[0]] + x[:, None], 8),
@@ -157,6 +157,16 @@ def test_two_lengths_share_one_table():
         fast = agree_over(model, [spec, spec, TABLE], calls, verify=True)
     with pytest.raises(trtcore.InputError):
         fast(randn(4, device=DEVICE), randn(5, device=DEVICE), TABLE.to(DEVICE))
+
+
+def test_many_lengths_share_one_table():
+    def model(table, *xs):
+        return table[count(torch.cat(xs))]
+
+    table = randn(200, 2)
+    with pytest.warns(UserWarning, match="indexes past the end"):
+        fast = agree_over(model, [table, *[ranged((2,), (3,), (99,))] * 16], [(table, *randn(16, 12))], verify=True)
+    assert not fast._captures_late
 
 
 @pytest.mark.parametrize("skipped", [0, 2])

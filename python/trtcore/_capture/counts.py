@@ -1,5 +1,6 @@
-"""The least and the greatest element of each integer tensor that a graph makes from sizes and constants alone."""
+"""The least and the greatest element of each tensor of whole numbers that a graph makes from sizes and constants alone."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +11,13 @@ from torch.fx import Node
 from trtcore import _C
 from trtcore._capture.expressions import Translator
 from trtcore._capture.nodes import named_arguments, op_name
+from trtcore._errors import Error
 from trtcore._sizes import Size
 
 _KEEP_ORDER = {"view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "clone", "alias", "_to_copy", "to", "expand"}
 _KEEP_ORDER |= {"detach", "detach_", "lift_fresh_copy", "permute", "transpose", "t"}
+_LARGEST = 1 << 24
+_HOLD_COUNTS = (torch.int32, torch.int64, torch.float32, torch.float64)
 _KEEP_ELEMENTS = {"flip", "repeat", "roll"}
 _FILLS = {
     "full": None,
@@ -54,18 +58,21 @@ class Counts:
         self._spans: dict[Node, Span] = {}
         for node in graph.nodes:
             example = node.meta.get("val")
-            if not torch.is_tensor(example) or example.dtype not in (torch.int32, torch.int64):
+            if not torch.is_tensor(example) or example.dtype not in _HOLD_COUNTS:
                 continue
-            span = _of_constant(constants[node]) if node in constants else self._of_result(node)
-            if span is not None and (count := translator.size(example.numel())) is not None:
-                low, high = map(_C.canonical_size, (span.low, span.high))
-                self._spans[node] = dataclasses.replace(span, low=low, high=high, count=count)
+            # The core refuses a size that overflows, as those of a hash might.
+            with contextlib.suppress(Error):
+                span = _of_constant(constants[node]) if node in constants else self._of_result(node)
+                if span is not None and (count := translator.size(example.numel())) is not None:
+                    low, high = map(_C.canonical_size, (span.low, span.high))
+                    self._spans[node] = dataclasses.replace(span, low=low, high=high, count=count)
 
     def get(self, value: Any) -> Span | None:
         """The span of a tensor, or of an integer."""
         if isinstance(value, Node) and value in self._spans:
             return self._spans[value]
         number = value.meta.get("val") if isinstance(value, Node) else value
+        number = int(number) if type(number) is float and number.is_integer() and abs(number) < _LARGEST else number
         size = self._translator.size(number) if type(number) in (int, torch.SymInt) else None
         return None if size is None else Span(size, size)
 
@@ -156,10 +163,10 @@ def _scaled(span: Span, factor: Size) -> Span:
 
 
 def _of_constant(tensor: torch.Tensor) -> Span | None:
-    if tensor.layout != torch.strided or not tensor.numel():
+    if tensor.layout != torch.strided or not tensor.numel() or tensor.is_floating_point():
         return None
     low, high = int(tensor.min()), int(tensor.max())
-    if max(-low, high) >= 1 << 40:
+    if max(-low, high) >= _LARGEST:
         return None
     counts = tensor.numel() in tensor.shape and bool((tensor.flatten().diff() == 1).all())
     return Span(low, high, step=1, length=tensor.numel()) if counts else Span(low, high)

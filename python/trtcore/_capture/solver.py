@@ -21,6 +21,7 @@ from trtcore._sizes import Size, evaluate, negation, substituted
 
 _MOST_TRIED_AT_ONCE = 1 << 16
 _LONGEST_FILTERED_AXIS = 1 << 18
+_DIAGONAL_STEPS = 64
 # For one search, in boxes times symbols.
 _PATIENCE = 4096
 
@@ -130,7 +131,7 @@ class Solver:
                 waiting.append(each)
             else:
                 box[name] = (sizes := _array(box[name]))[holds(each, {name: sizes})]
-        stack = [(box, waiting)] if all(map(len, box.values())) else []
+        whole, stack = box, [(box, waiting)] if all(map(len, box.values())) else []
         for _ in range(max(self._patience // len(names), 2)):
             if not stack:
                 return None
@@ -149,6 +150,8 @@ class Solver:
                 return point
         if not stack:
             return None
+        if (point := _on_diagonals(whole, conditions, target)) is not None:
+            return point
         # So that many hard searches together take little longer than one.
         self._patience //= 2
         raise Undecided
@@ -190,6 +193,17 @@ def _tried(box: _Box, conditions: Sequence[Size], target: Point) -> Point | None
     best = np.unravel_index(np.argmin(np.where(met, distance(axes, target), np.inf)), met.shape)
     places = dict(zip(varying, best, strict=False))
     return {name: int(sizes[places.get(name, 0)]) for name, sizes in box.items()}
+
+
+def _on_diagonals(box: _Box, conditions: Sequence[Size], target: Point) -> Point | None:
+    """A point on the way from the target to the smallest or the largest sizes, where many symbols change at once."""
+    values = {}
+    for name, sizes in box.items():
+        at = min(bisect.bisect_left(sizes, target[name]), len(sizes) - 1)
+        places = np.stack([np.geomspace(at + 1, end, _DIAGONAL_STEPS) for end in (1, len(sizes))], 1)
+        values[name] = np.array([sizes[each - 1] for each in places.round().astype(int).ravel()])
+    met = np.flatnonzero(np.all([holds(each, values) for each in conditions], 0))
+    return {name: int(sizes[met[0]]) for name, sizes in values.items()} if met.size else None
 
 
 def _bounds(condition: Size, box: _Box) -> tuple[int, int]:
