@@ -145,7 +145,7 @@ class Finder {
   ValueRange of_result(const Node& node, std::size_t output) const {
     const std::string_view qualified = std::string_view(node.op).substr(std::string_view("aten.").size());
     const std::string_view name = qualified.substr(0, qualified.find('.'));
-    const ValueRange self = of(node, "self");
+    ValueRange self = of(node, "self");
     const ValueRange zero{Size(0), Size(0)};
     const bool ranks = is_one_of(name, {"topk", "sort", "max", "min", "cummax", "cummin"}) && !is_given(node, "other");
     if ((ranks && output == 1) || is_one_of(name, {"argmax", "argmin"})) {

@@ -36,8 +36,8 @@ bool can_cover(const Steps& steps, Steps::const_iterator next, std::int64_t tota
   const auto [step, most] = *next;
   const std::int64_t rest = total - (step * most);
   for (std::int64_t count = std::min(most, distance / step); count >= 0 && distance - (count * step) <= rest; --count) {
-    if (++trials > kMostTrials || can_cover(steps, std::next(next), rest, distance - (count * step), trials))
-      return true;
+    ++trials;
+    if (trials > kMostTrials || can_cover(steps, std::next(next), rest, distance - (count * step), trials)) return true;
   }
   return false;
 }

@@ -124,5 +124,15 @@ TEST(Engine, AsksTheDriverForASizeThatTheSignatureLeavesOpen) {
   EXPECT_EQ(output, std::vector(5, 1.F));
 }
 
+TEST(Signature, ListsChecksAndWrittenInputs) {
+  const std::string source = "trtcore 3\ninput int64 1 0 x\ncheck the first one\ncheck another\n";
+  const Signature plain = Signature::parse(source + "written 0");
+  EXPECT_EQ(plain.checks, (std::vector<std::string>{"the first one", "another"}));
+  EXPECT_FALSE(plain.gives_flag);
+  EXPECT_TRUE(Signature::parse(source + "output int32 1 0 %flag").gives_flag);
+  EXPECT_THROW(Signature::parse(source + "output int8 1 0 %flag"), LoadError);
+  EXPECT_THROW(Signature::parse(source + "written 1"), LoadError);
+}
+
 }  // namespace
 }  // namespace trtcore::runtime
