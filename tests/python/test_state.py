@@ -210,7 +210,7 @@ def test_state_outside_the_model_is_advanced_by_real_calls_only(make):
 
 def cache_by_shape(self, x):
     if self.shape != x.shape:
-        self.shape, self.grid = x.shape, torch.arange(len(x), device=x.device)[:, None]
+        self.shape, self.grid = x.shape, x.new_ones(x.shape[0], 1).cumsum(0)
     return x + self.grid
 
 

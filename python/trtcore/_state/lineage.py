@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import re
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from trtcore._state.watch import written_by
 _LEFT_OVER = -1
 # A constant that is computed for another length may differ in its last bits.
 _CONSTANT_TOLERANCE = 1e-6
+_READS_ONLY_SHAPE = re.compile(r"aten\.(new_\w+|\w+_like)\.default")
 
 
 class Lineage(TorchDispatchMode):
@@ -52,7 +54,7 @@ class Lineage(TorchDispatchMode):
         leaves = tree_leaves((args, kwargs))
         memories = {_memory(each) for each in leaves if isinstance(each, torch.Tensor)}
         draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        if not draws and memories.isdisjoint(self._varying):
+        if not draws and (memories.isdisjoint(self._varying) or _READS_ONLY_SHAPE.match(str(func))):
             return func(*args, **kwargs)
         self._draws += draws
         operands = (self._of(each) if isinstance(each, torch.Tensor) else repr(each) for each in leaves)
