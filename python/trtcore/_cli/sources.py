@@ -16,6 +16,7 @@ from trtcore._cli.flags import Shapes
 from trtcore._errors import InputError
 from trtcore._input import Input
 from trtcore._onnx import is_onnx, require_onnx
+from trtcore._runtime.casting import cast_input
 from trtcore._torchscript.mirror import mirrored
 
 Arguments = tuple[Any, Any, Mapping[str, Any] | None]
@@ -70,7 +71,7 @@ def _specs(given: argparse.Namespace, known: Mapping[str, torch.Tensor | torch.d
 def fitted(name: str, tensor: torch.Tensor, dtype: torch.dtype, cast: bool) -> torch.Tensor:
     if tensor.dtype != dtype and not cast and not (arrays.lacks(dtype) and tensor.is_floating_point()):
         raise InputError(f"input '{name}' must be {dtype}, but its array is {tensor.dtype}; --cast-inputs converts it")
-    return tensor.to(dtype)
+    return cast_input(tensor, dtype, name)
 
 
 def _of_onnx(path: str, given: argparse.Namespace) -> Arguments:
