@@ -1,5 +1,6 @@
 import copy
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -141,6 +142,12 @@ def test_models_with_another_kind_of_cache_are_refused(kind, dtype):
         trtcore.compile_generator(causal(kind).to(dtype), max_length=12)
 
 
+def test_a_step_that_branches_on_data_is_refused():
+    model = causal("mixtral", **GROUPED, num_hidden_layers=1, num_local_experts=3, experts_implementation="eager")
+    with pytest.raises(trtcore.UnsupportedError, match=r"cannot generate through engines, since torch\.export"):
+        trtcore.compile_generator(model, max_length=8)
+
+
 def test_a_model_that_parts_from_its_steps_only_in_a_long_text_is_refused():
     model = causal("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=1100)
     with pytest.raises(trtcore.UnsupportedError, match=r"text of 1024 tokens .* smaller max_length"):
@@ -206,3 +213,37 @@ def test_a_call_keeps_the_weights_that_it_started_with():
     same_tokens(fast, old, prompt, max_new_tokens=12, logits_processor=[update_midway])
     same_tokens(fast, new, prompt, max_new_tokens=12)
     same_tokens(twin, old, prompt, max_new_tokens=12)
+
+
+def test_a_generator_saves_its_current_weights_over_their_checkpoint(tmp_path):
+    model, other = (causal("llama", **GROUPED, tie_word_embeddings=True, num_hidden_layers=1) for _ in range(2))
+    model.generation_config.cache_implementation = "static"
+    model.save_pretrained(tmp_path, max_shard_size="8KB")
+    fast = trtcore.compile_generator(model, max_length=8, verify=False)
+    torch.testing.assert_close(fast.state_dict(), model.state_dict())
+    fast.load_state_dict(other.state_dict())
+    same_tokens(fast, other, {"input_ids": torch.tensor([[5, 9]])}, max_new_tokens=5)
+    fast.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), other.cpu().state_dict())
+    assert loaded.generation_config.cache_implementation == "static"
+    assert fast.num_parameters() == model.num_parameters()
+
+
+def test_updates_beside_threads_that_generate():
+    models, prompt = [causal("gpt2", num_hidden_layers=1) for _ in range(2)], torch.tensor([[5, 9]], device=DEVICE)
+    fast = trtcore.compile_generator(models[0], max_length=16, verify=False)
+    expected = {str(each.to(DEVICE).generate(prompt, max_new_tokens=12).tolist()) for each in models}
+
+    def texts():
+        seen = set()
+        while not updates.done():
+            seen.add(str(fast.generate(prompt, max_new_tokens=12).tolist()))
+            time.sleep(0.05)
+        return seen
+
+    with ThreadPoolExecutor(3) as pool:
+        updates = pool.submit(lambda: [fast.update_weights(models[at].state_dict()) for at in (1, 0)])
+        seen = [each.result() for each in [pool.submit(texts), pool.submit(texts)]]
+    assert updates.result() == [None, None]
+    assert all(each and each <= expected for each in seen)

@@ -23,3 +23,18 @@ def test_a_compiled_model_of_transformers_keeps_off_its_checkpoint(tmp_path):
     with pytest.raises(trtcore.UnsupportedError, match=r"trtcore\.save"):
         fast.save_pretrained(tmp_path / "checkpoint")
     assert not (tmp_path / "checkpoint").exists()
+
+
+def test_a_model_is_saved_with_the_weights_of_its_compiled_submodule(tmp_path):
+    config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=9)
+    model, folder = transformers.BertModel(config).eval(), tmp_path / "checkpoint"
+    expected = model.state_dict()
+    model.pooler = trtcore.compile(model.pooler, torch.ones(1, 2, 8))
+    model.save_pretrained(folder, max_shard_size="50KB")
+
+    # A loaded module has no weights to give.
+    trtcore.save(model.pooler, tmp_path / "pooler.trtcore")
+    model.pooler = trtcore.load(tmp_path / "pooler.trtcore")
+    with pytest.raises(trtcore.UnsupportedError):
+        model.save_pretrained(folder)
+    torch.testing.assert_close(transformers.BertModel.from_pretrained(folder).state_dict(), expected)

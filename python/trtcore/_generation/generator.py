@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
-import trtcore
-from trtcore._errors import InputError, UnsupportedError
+from trtcore._capture.model import Subject
+from trtcore._compilation import Compilation
+from trtcore._errors import InputError, UnsupportedError, naming_errors
 from trtcore._generation.cache import Shelf
 from trtcore._generation.decoding import Decoder, most_positions, settings_of
 from trtcore._generation.rotary import settle_rotary_embeddings
@@ -22,7 +23,8 @@ from trtcore._generation.step import cache_like, step, step_inputs
 from trtcore._generation.trial import require_same_text
 from trtcore._isolation import private_copy
 from trtcore._module import CompiledModule
-from trtcore._partial.module import PartialModule
+from trtcore._options import Options
+from trtcore._progress import Step, progress
 
 # Held while a generator takes new weights, so that no update is lost to another.
 _updating = threading.RLock()
@@ -140,14 +142,15 @@ def _generator_class(kind: type) -> type:
 
 def compile_generator(model: Any, max_length: int, max_batch: int, options: Mapping[str, Any]) -> Any:
     _require_fit(model, max_length, max_batch)
+    if (settings := Options.parse(options)).dims:
+        raise InputError("dims names the sizes of an ONNX model; a generator takes max_length and max_batch")
     try:
-        with torch.inference_mode(False), torch.no_grad():
-            fast, like = _compile_step(model, max_length, max_batch, options)
+        with naming_errors("compiling"), progress(settings.progress) as tell, torch.inference_mode(False):
+            shelf, outline = _compile_step(model, max_length, max_batch, settings, tell), _without_weights(model)
     except UnsupportedError as error:
         raise UnsupportedError(f"{type(model).__name__} cannot generate through engines, since {error}") from error
 
-    shelf, outline = Shelf(fast, like), _without_weights(model)
-    engines = _Engines(shelf, Decoder.of(model, shelf.lend, fast.device, like.dtype, max_batch))
+    engines = _Engines(shelf, Decoder.of(model, shelf.lend, shelf.fast.device, shelf.like.dtype, max_batch))
     generator: Any = object.__new__(_generator_class(type(model)))
     vars(generator).update(settings_of(outline), _engines=engines, _outline=outline)
     generator.config, generator.generation_config = copy.deepcopy((model.config, model.generation_config))
@@ -169,17 +172,16 @@ def _require_fit(model: Any, max_length: int, max_batch: int) -> None:
         raise InputError(f"max_length is {max_length}, but the model has {most} positions")
 
 
-def _compile_step(model: Any, length: int, batch: int, options: Mapping[str, Any]) -> tuple[CompiledModule, Tensor]:
-    """The compiled step, and a meta tensor like the cache of one sequence."""
+@torch.no_grad()
+def _compile_step(model: Any, length: int, batch: int, options: Options, tell: Step) -> Shelf:
+    """The step is compiled whole or not at all, since parts around its cache would be slower than the model."""
     if model.config.is_encoder_decoder:
         raise UnsupportedError("it has an encoder")
+    tell("Comparing steps with the model's generate")
     require_same_text(model, length)
     settle_rotary_embeddings(stepped := private_copy(model))
-    like = cache_like(stepped, length)
-    fast = trtcore.compile(types.MethodType(step, stepped), step_inputs(stepped, length, batch), **options)
-    if isinstance(fast, PartialModule):
-        raise UnsupportedError(f"its step is not one graph: {fast.report.fallbacks[0]}")
-    return fast, like
+    subject = Subject.of(types.MethodType(step, stepped), step_inputs(stepped, length, batch), None)
+    return Shelf(Compilation(subject, options, tell).module(), cache_like(stepped, length))
 
 
 def _without_weights(model: torch.nn.Module) -> Any:
