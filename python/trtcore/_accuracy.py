@@ -63,8 +63,9 @@ def disturbed(tensor: torch.Tensor, rounding: float, generator: torch.Generator)
     noise = torch.empty(min(count, _NOISE_PERIOD), dtype=wide.dtype, device=generator.device)
     noise = noise.normal_(0, 2 * rounding, generator=generator).to(wide.device).repeat(count // _NOISE_PERIOD + 1)
     # Zeros move too, so that ties among them break either way.
-    moved = noise[:count].view(wide.shape).mul_(wide.abs().add_(limits.tiny)).add_(wide).to(tensor.dtype)
-    return torch.where(moved.isfinite(), moved, tensor)
+    moved = wide.abs().add_(limits.tiny).mul_(noise[:count].view(wide.shape)).add_(wide).to(tensor.dtype)
+    # Views that follow rely on the layout.
+    return torch.where(moved.isfinite(), moved, tensor, out=torch.empty_like(tensor))
 
 
 def require_dtype(name: str, got: torch.Tensor, want: torch.Tensor) -> None:

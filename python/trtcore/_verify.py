@@ -20,6 +20,7 @@ from trtcore._capture.running import Graph
 from trtcore._dtypes import torch_dtype
 from trtcore._errors import AccuracyError, Error, InputError
 from trtcore._module import CompiledModule
+from trtcore._progress import log
 from trtcore._randomness import private_random_numbers
 from trtcore._runtime.program import preserving
 from trtcore._structure import describe
@@ -201,7 +202,8 @@ class _Pair:
                 noisy = run(noisily)
             except torch.OutOfMemoryError:
                 raise
-            except (RuntimeError, IndexError, ValueError):  # it has moved a value past what the model takes
+            except (RuntimeError, IndexError, ValueError) as error:  # it has moved a value past what the model takes
+                log.debug("A run with rounding noise failed: %s", error)
                 continue
             yield noisy, quiet
 

@@ -126,6 +126,7 @@ SOUND = {
     "steps": (lambda x: (x * 3.3 + 0.7).floor(), lambda: (randn(9000).half() * 9,)),
     "tails": (lambda x: (F.gelu(x), x.sigmoid(), x.softmax(0)), lambda: (randn(4000).half() * 3 - 9,)),
     "selection": (lambda x: x[x * 1.1 + 0.3 > 0.9], lambda: (randn(9000).bfloat16(),)),
+    "views": (lambda x: (x.t() * 3.3 + 0.7).t().view(-1).floor(), lambda: (randn(90, 100).half() * 9,)),
     "logarithms": (lambda x, w: (x @ w).log(), lambda: (rand(300, 32).half(), rand(32, 32).half())),
     "draws": (lambda x: (x.softmax(0).multinomial(3), torch.normal(x), torch.rand_like(x) < x), lambda: (rand(50),)),
 }
