@@ -38,7 +38,7 @@ class Selection:
                 self._overloads[str(entry)] = set(map(str, overloads))
             else:
                 known = [*paths, *(f"aten.{name}" for name in torch.ops.aten)]
-                nearest = difflib.get_closematches(str(entry), known, n=1)
+                nearest = difflib.get_close_matches(str(entry), known, n=1)
                 raise InputError(
                     f"{option}: {entry!r} is neither a module of the model nor an operator such as 'aten.relu'."
                     + (f" Did you mean '{nearest[0]}'?" if nearest else "")
