@@ -151,7 +151,7 @@ def compile_generator(model: Any, max_length: int, max_batch: int, options: Mapp
         raise UnsupportedError(f"{type(model).__name__} cannot generate through engines, since {error}") from error
 
     engines = _Engines(shelf, Decoder.of(model, shelf.lend, shelf.fast.device, shelf.like.dtype, max_batch))
-    generator: Any = object.__new__(_generator_class(type(model)))
+    generator: Any = object.__new__(_generator_class(engines.decoder.kind))
     vars(generator).update(settings_of(outline), _engines=engines, _outline=outline)
     generator.config, generator.generation_config = copy.deepcopy((model.config, model.generation_config))
     vars(generator.generation_config).update(_CACHE_SETTINGS)

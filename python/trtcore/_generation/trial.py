@@ -41,10 +41,10 @@ def require_same_text(model: Any, most: int) -> None:
             raise
         except Exception as error:
             raise UnsupportedError(f"it does not take a plain cache of keys and values in {what}: {error}") from error
-        if not (error := error_of(got, want)) <= _tolerance(model.device, dtype):
+        if not (gap := error_of(got, want)) <= _tolerance(model.device, dtype):
             advice = "Pass a smaller max_length" if length > _SHORT_TEXT else "Use the original model"
             raise UnsupportedError(
-                f"its logits for {what} change with a cache of fixed length (by {error:.2g} of their norm). {advice}"
+                f"its logits for {what} change with a cache of fixed length (by {gap:.2g} of their norm). {advice}"
             )
 
 
