@@ -70,11 +70,7 @@ class _Pair:
         self.is_lowered = bool(fast.report.precision or fast.report.quantize)
         # No mode sees into the branches of torch.cond and its kin.
         self.is_opaque = any(isinstance(x.target, torch._ops.HigherOrderOperator) for x in capture.module.graph.nodes)
-        self._reached_by = {
-            dtype: dependence.downstream(capture, lambda node, dtype=dtype: dtype in dependence.dtypes_of([node]))
-            for dtype in dtypes_in(capture)
-            if dtype.is_floating_point or dtype.is_complex
-        }
+        self._reached_by = dependence.reached_by_floats(capture)
         self._lowered = dependence.lowerable(capture) if self.is_lowered else set()
 
     @contextlib.contextmanager

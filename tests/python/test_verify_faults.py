@@ -52,6 +52,7 @@ HIDDEN = {
     "before_dropout": (torch.neg, lambda f, x: F.dropout(f(x), 0.5), lambda: randn(64)),
     "beside_random_numbers": (torch.neg, lambda f, x: f(x) + torch.rand(8, device=x.device), lambda: randn(8)),
     "on_zeros": (lambda y: y * 2, lambda f, x: f(x), lambda: zeros(8)),
+    "past_an_assert": (torch.neg, lambda f, x: torch._assert_async((x < 99).all()) or f(x), lambda: zeros(8)),
     "on_equal_rows": (lambda y: y.roll(1, 0), lambda f, x: f(x), lambda: randn(1, 8).repeat(3, 1)),
     "on_positive_numbers": (torch.abs, lambda f, x: f(x), lambda: rand(16)),
     "on_nan": (lambda y: y * 2, lambda f, x: f((x - 1).sqrt().sum()), lambda: randn(8)),

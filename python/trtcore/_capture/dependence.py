@@ -1,5 +1,6 @@
 """What the values of a captured graph depend on, which decides how they can be compared."""
 
+import collections
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -42,6 +43,16 @@ def downstream(capture: Capture, is_source: Callable[[Node], Any]) -> set[Node]:
             reached.add(node)
             waiting += [*node.users, *([carried[node]] if node in carried else [])]
     return reached
+
+
+def reached_by_floats(capture: Capture) -> dict[torch.dtype, set[Node]]:
+    """For each float type, the nodes that have it or depend on one that has."""
+    holders = collections.defaultdict[torch.dtype, set[Node]](set)
+    for node in capture.module.graph.nodes:
+        for dtype in dtypes_of([node]):
+            holders[dtype].add(node)
+    floats = (dtype for dtype in holders if dtype.is_floating_point or dtype.is_complex)
+    return {dtype: downstream(capture, holders[dtype].__contains__) for dtype in floats}
 
 
 def is_product(node: Node) -> bool:
@@ -105,7 +116,7 @@ def _delicate_operands(node: Node) -> Any:
     if not isinstance(node.target, torch._ops.OpOverload):
         return []
     arguments = named_arguments(node)
-    if node.target.namespace not in ("aten", "prims"):
+    if node.target.namespace not in ("aten", "prims", "trtcore"):
         # Such a kernel may read through its other operands unchecked, as torchvision's do through boxes.
         is_data = any(each.is_floating_point for each in dtypes_of(node.all_input_nodes[:1]))
         return node.all_input_nodes[is_data:]

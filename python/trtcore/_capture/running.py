@@ -15,6 +15,9 @@ from trtcore._runtime.signature import ANYWHERE, parsed, solve
 from trtcore._sizes import evaluate
 from trtcore._structure import rebuild
 
+aten = torch.ops.aten
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+
 # Sees each node's result, and gives the one to go on with.
 Watcher = Callable[[Node, Any], Any]
 
@@ -49,6 +52,10 @@ class Graph:
                     return evaluate(capture.translator.size(node.meta["val"]) or 0, symbols)
                 result = super().run_node(node)
                 return result if node.op == "output" else watch(node, result)
+
+            def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+                # A kernel may lay out its result otherwise than tracing took it to.
+                return super().call_function(aten.reshape.default if target in _VIEWS else target, args, kwargs)
 
         arguments = [given[node] for node in capture.module.graph.find_nodes(op="placeholder")]
         with torch.no_grad():

@@ -58,8 +58,8 @@ class Call:
         bounds: Bounds,
     ) -> "Call":
         count, outputs = max(_SAMPLED // len(names), _FEWEST_SAMPLED), []
-        for name, plain, other in zip(names, results, noisy or [None] * len(names), strict=True):
-            samples = [_encoded(self._sample(each, count)) for each in (plain, other) if each is not None]
+        for name, plain, *other in zip(names, results, *([noisy] if noisy else []), strict=True):
+            samples = [_encoded(self._sample(each, count)) for each in (plain, *other)]
             outputs.append(Slot(name, dtype_name(plain.dtype), list(plain.shape), *samples))
         return dataclasses.replace(self, outputs=outputs, tolerance=bounds.tolerance, rounding=bounds.rounding)
 

@@ -87,7 +87,7 @@ def _reference(network: Network, most_work: int) -> tuple[_Reference, Bounds]:
             varying.update(layer.outputs)
 
     def run(tensors: Sequence[torch.Tensor], is_noisy: bool) -> Sequence[torch.Tensor]:
-        work, generator = 0, torch.Generator().manual_seed(0)
+        work, generator = 0.0, torch.Generator().manual_seed(0)
 
         def watch(layer: Layer, inputs: list[Any], compute: Callable[[list[Any]], list[torch.Tensor]]) -> Any:
             nonlocal work
