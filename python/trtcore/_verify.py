@@ -12,8 +12,8 @@ from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
 from trtcore._accuracy import TF32_ROUNDING, Bounds, Comparison, Results, disturbed, first_objection, require_dtype
+from trtcore._assignments import are_in
 from trtcore._capture import dependence
-from trtcore._capture.dependence import dtypes_in as dtypes_in
 from trtcore._capture.modes import Drawing, Rehearsing
 from trtcore._capture.nodes import is_random, named_arguments
 from trtcore._capture.running import Graph
@@ -145,7 +145,8 @@ class _Pair:
         given = [each.to(self._fast.device, copy=True) for each in tensors]
         args, kwargs = self._fast._form.unflatten(given)
         with self._guarded() if self._random else contextlib.nullcontext(Drawing()) as drawing:
-            returned = self._fast(*args, **kwargs)
+            # The user's own way in, unless that would make the assignments, which the model's side only lists.
+            returned = self._fast._call_flat(given) if are_in(self._capture.result) else self._fast(*args, **kwargs)
         return self._outcomes(given, returned, 1), drawing
 
     def _outcomes(self, tensors: Sequence[torch.Tensor], returned: Any, side: int) -> dict[str, torch.Tensor]:

@@ -102,6 +102,19 @@ def test_the_second_call_reads_what_the_first_left():
         trtcore.compile(Running(read=miscompiled(torch.neg)), randn(4))
 
 
+def test_what_the_model_assigns_to_an_argument_is_compared():
+    def stepping(change):
+        def step(x, carried):
+            carried[0] = change(carried[0] + x)
+            return x * 2
+
+        return step
+
+    assert trtcore.compile(stepping(torch.clone), (randn(4), [randn(4)])).report.engines
+    with pytest.raises(trtcore.AccuracyError):
+        trtcore.compile(stepping(miscompiled(torch.neg)), (randn(4), [randn(4)]))
+
+
 def test_verifying_leaves_no_trace():
     model, x = Running(), randn(4)
     random_state = torch.get_rng_state()
