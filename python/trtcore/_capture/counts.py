@@ -1,4 +1,4 @@
-"""The least and the greatest element of each tensor of whole numbers that a graph makes from sizes and constants alone."""
+"""The least and greatest elements of the tensors of whole numbers that a graph makes from sizes and constants."""
 
 import contextlib
 import dataclasses
