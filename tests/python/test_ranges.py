@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import randn
 
 import trtcore
-from support import DEVICE, agree_over, assert_close, compile_unchecked, ranged
+from support import DEVICE, agree_over, assert_close, compile_unchecked, on_device, ranged, relative_error
 from trtcore import _C
 from trtcore._capture.solver import Solver, opposite
 from trtcore._runtime.signature import Symbol
@@ -101,6 +101,14 @@ def test_sizes_through_floats_are_pythons_in_one_engine():
         assert_close(fast(x := randn(size, device=DEVICE)), model(x))
 
 
+def test_code_that_notices_the_stand_in_for_int_is_captured_without_it():
+    def model(x):
+        kept = x[: int(x.shape[0] * 0.5)]
+        return kept.cos() if type(1) is int else kept.sin()  # noqa: UP003
+
+    agree_over(model, [ranged((4,), (6,), (7,))], [(randn(4),), (randn(7),)])
+
+
 def test_a_size_that_falls_as_an_axis_grows_may_enter_an_engine():
     def model(x):
         return torch.special.i0(x.new_ones(40 // x.shape[0]) * x.mean()).cos()
@@ -126,6 +134,7 @@ LOOKUPS = {
     "sum of ones": (lambda x, table: F.embedding((torch.ones_like(x).cumsum(0) * 1.0).long(), table), 7),
     "buffer of places": (lambda x, table: F.embedding(PLACES[:, 1 : 1 + x.shape[0]].to(x.device), table), 7),
     "write": (lambda x, table: table.index_copy(0, count(x), x[:, None].expand(-1, 3)), 8),
+    "one row": (lambda x, table: table[x.shape[0]] * x[0], 7),
     "slice": (lambda x, table: table[: x.shape[0]] + x[:, None], 8),
 }
 
@@ -140,9 +149,35 @@ def test_a_range_ends_where_its_table_does(name):
         fast(randn(longest + 1, device=DEVICE), TABLE.to(DEVICE))
 
 
+UNBOUNDED = {
+    "places that skip padding": (lambda x, table: F.embedding((x > -99).long().cumsum(0), table) @ table.t(), 7),
+    "squares": (lambda x, table: table[count(x) * count(x) // 5] @ table.t(), 7),
+    "classes": (lambda x, table: F.one_hot(count(x), 8).float() @ table, 8),
+}
+
+
+@pytest.mark.parametrize("name", UNBOUNDED)
+def test_a_count_that_no_guard_bounds_is_checked_in_the_call(name):
+    model, longest = UNBOUNDED[name]
+    with pytest.warns(UserWarning, match="does not work for every size"):
+        fast = trtcore.compile(model, on_device([ranged((2,), (3,), (20,)), TABLE]), precision=torch.half, cache=False)
+    x, table = on_device([randn(longest), TABLE])
+    assert relative_error(fast(x, table), model(x, table)) < 1e-2
+    with pytest.raises(trtcore.InputError):
+        fast(randn(longest + 1, device=DEVICE), table)
+
+
+def test_the_examples_indices_need_not_fit_the_smallest_size():
+    with pytest.warns(UserWarning, match="does not work for every size"):
+        specs = [ranged((2,), (6,), (9,)), torch.tensor([5, 1])]
+        agree_over(lambda x, at: x[at], specs, [(randn(2), torch.tensor([1, 0]))], verify=True)
+
+
 def test_places_that_are_held_within_the_table_limit_nothing():
     def model(x, table):
-        return table[count(x).clamp(max=7)] + table[count(x) % 8] + table[count(x) - count(x)] + table[count(x) // 3]
+        written = count(x)
+        written[1:] = 0
+        return [table[at] for at in (written, count(x).clamp(max=7), count(x) % 8, count(x) - count(x), count(x) // 3)]
 
     agree_over(model, [ranged((2,), (3,), (20,)), TABLE], [(randn(20), TABLE)], verify=True)
 

@@ -18,21 +18,18 @@ _CHOOSING = {"amax", "amin", "aminmax", "argmax", "argmin", "max", "min", "mode"
 
 
 def missed_guards(
-    graph: torch.fx.Graph, translator: Translator, constants: Mapping[Node, torch.Tensor]
+    traced: torch.fx.Graph, functional: torch.fx.Graph, translator: Translator, constants: Mapping[Node, torch.Tensor]
 ) -> Iterator[tuple[Size, str]]:
     """Each guard, which must not be 0, with what the model does where it is."""
-    counts = Counts(graph, translator, constants)
-    for node in graph.nodes:
-        kind = kind_of(node)
-        if kind in ("squeeze", "squeeze_"):
-            yield from (
-                (negation(is_equal(size, 1)), "squeezes an open axis")
-                for size in _sizes(node, translator)
-                if isinstance(size, str)
-            )
+    for node in (*traced.nodes, *functional.nodes):
+        if (kind := kind_of(node)) in ("squeeze", "squeeze_"):
+            open_sizes = (size for size in _sizes(node, translator) if isinstance(size, str))
+            yield from ((negation(is_equal(size, 1)), "squeezes an open axis") for size in open_sizes)
         elif kind in _CHOOSING and "other" not in named_arguments(node):
             yield from ((is_less(0, size), f"takes the {kind} of no elements") for size in _sizes(node, translator))
-        for index, length, wraps in _lookups(node, kind):
+    counts = Counts(functional, translator, constants)
+    for node in functional.nodes:
+        for index, length, wraps in lookups(node):
             if (span := counts.get(index)) is not None and (size := translator.size(length)) is not None:
                 yield _within(span, size, wraps, translator, length), "indexes past the end of a tensor"
 
@@ -48,11 +45,13 @@ def _sizes(node: Node, translator: Translator) -> Iterator[Size]:
             yield size
 
 
-def _lookups(node: Node, kind: str) -> Iterator[tuple[Any, Any, bool]]:
+def lookups(node: Node) -> Iterator[tuple[Any, Any, bool]]:
     """Each index of the operator, the length of what it indexes, and whether it may count from the end."""
-    arguments = named_arguments(node) if kind else {}
+    arguments = named_arguments(node) if (kind := kind_of(node)) else {}
     if kind in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
         yield arguments["indices"], arguments["weight"].meta["val"].shape[0], False
+    elif kind == "select":
+        yield arguments["index"], arguments["self"].meta["val"].shape[arguments["dim"]], True
     elif kind == "take":
         yield arguments["index"], arguments["self"].meta["val"].numel(), True
     elif kind in _ALONG_AN_AXIS and (shape := arguments["self"].meta["val"].shape):

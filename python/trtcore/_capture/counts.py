@@ -14,8 +14,9 @@ from trtcore._capture.nodes import named_arguments, op_name
 from trtcore._errors import Error
 from trtcore._sizes import Size
 
-_KEEP_ORDER = {"view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "clone", "alias", "_to_copy", "to", "expand"}
-_KEEP_ORDER |= {"detach", "detach_", "lift_fresh_copy", "permute", "transpose", "t"}
+_RESHAPES = {"view", "_unsafe_view"}
+_KEEP_ORDER = _RESHAPES | {"_to_copy", "alias", "clone", "detach", "expand", "lift_fresh_copy"}
+_KEEP_ORDER |= {"permute", "squeeze", "t", "transpose", "unsqueeze"}
 _LARGEST = 1 << 24
 _HOLD_COUNTS = (torch.int32, torch.int64, torch.float32, torch.float64)
 _KEEP_ELEMENTS = {"flip", "repeat", "roll"}
@@ -51,7 +52,7 @@ def kind_of(node: Any) -> str:
 
 
 class Counts:
-    """Spans are exact, since a wider one would refuse sizes that work. What has none is checked in each call."""
+    """The spans in a functional graph. They are exact, since a wider one would refuse sizes that work."""
 
     def __init__(self, graph: torch.fx.Graph, translator: Translator, constants: Mapping[Node, torch.Tensor]) -> None:
         self._translator = translator
@@ -65,7 +66,9 @@ class Counts:
                 span = _of_constant(constants[node]) if node in constants else self._of_result(node)
                 if span is not None and (count := translator.size(example.numel())) is not None:
                     low, high = map(_C.canonical_size, (span.low, span.high))
-                    self._spans[node] = dataclasses.replace(span, low=low, high=high, count=count)
+                    # Only the one axis of that length can be the one that counts.
+                    is_plain = span.step and self._shape(node).count(translator.size(span.length)) == 1
+                    self._spans[node] = Span(low, high, count, *((span.step, span.length) if is_plain else ()))
 
     def get(self, value: Any) -> Span | None:
         """The span of a tensor, or of an integer."""
@@ -88,7 +91,8 @@ class Counts:
         if (source := self.get(arguments.get("self"))) is None or op_name(node.target) == "aten.view.dtype":
             return None
         if kind in _KEEP_ORDER:
-            return source if self._has_axis(node, source.length) else Span(source.low, source.high)
+            before, after = ([x for x in self._shape(each) if x != 1] for each in (arguments["self"], node))
+            return source if kind not in _RESHAPES or before == after else Span(source.low, source.high)
         if kind in _KEEP_ELEMENTS:
             return Span(source.low, source.high)
         if kind == "slice":
@@ -114,10 +118,8 @@ class Counts:
         last = f"add({first.low},mul({step},add({count},-1)))"
         return Span(first.low, last, step=step, length=length) if step > 0 else Span(last, first.low)
 
-    def _has_axis(self, node: Node, length: Any) -> bool:
-        """Whether just one axis has that length, so that it must be the one which counts."""
-        sizes = [self._translator.size(each) for each in node.meta["val"].shape]
-        return length is not None and sizes.count(self._translator.size(length)) == 1
+    def _shape(self, node: Node) -> list[Size | None]:
+        return [self._translator.size(each) for each in node.meta["val"].shape]
 
     def _slice(self, node: Node, source: Span, arguments: Mapping[str, Any]) -> Span | None:
         axis, size = arguments["dim"], self._translator.size
@@ -150,7 +152,7 @@ class Counts:
         keeps_step = shifted is not None and kind in ("add", "sub" if shifted is a else "rsub")
         a, b = _scaled(a, -1) if kind == "rsub" else a, _scaled(b, -1) if kind == "sub" else b
         low, high = f"add({a.low},{b.low})", f"add({a.high},{b.high})"
-        if shifted is not None and keeps_step and self._has_axis(node, shifted.length):
+        if shifted is not None and keeps_step:
             return dataclasses.replace(shifted, low=low, high=high)
         return Span(low, high)
 

@@ -13,6 +13,7 @@ from trtcore import _C
 from trtcore._capture.export import Capture, CaptureError
 from trtcore._capture.guards import conditions, own_symbols
 from trtcore._capture.merging import merged
+from trtcore._capture.probing import Probe
 from trtcore._capture.solver import Solver, Undecided, distance, groups, holds, opposite, symbols_in
 from trtcore._capture.space import Point, ShapeSpace
 from trtcore._errors import warn
@@ -22,6 +23,7 @@ from trtcore._sizes import Size, evaluate
 # Each may cost an engine, so further ones wait for a call that needs them.
 _MOST_RECAPTURES = 8
 _MOST_SPLITS = 256
+_MOST_RETREATS = 6
 
 # The points that meet all of these conditions on the symbols of a space.
 _Region = list[Size]
@@ -74,10 +76,11 @@ def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture])
             points.append(point)
             rest.remove(another.regions[0][0])
             _add_or_merge(served, another)
+    trials = _passable(space, solver, served, _trials(space, solver, served, points), failures)
     if failures:
         warn(f"the model does not work for every size in range, and will refuse shapes such as {failures[0]}")
     variants = [_variant(space, solver, each) for each in served]
-    return Coverage(space, variants, _trials(space, solver, served, points), point is not None or rest.is_unsure)
+    return Coverage(space, variants, trials, point is not None or rest.is_unsure)
 
 
 def variant_at(space: ShapeSpace, capture: Capture) -> Variant:
@@ -201,6 +204,30 @@ def _trials(space: ShapeSpace, solver: Solver, served: Sequence[_Served], recapt
     small = {each.name: (3 * each.low + each.high) // 4 + 2 for each in symbols}
     odd = _nearest(solver, served, small, [_C.canonical_size(f"mod({each.name},2)") for each in symbols])
     return _distinct([*(_nearest(solver, served, each) for each in (*space.optimal_points(), *ends)), *recaptured, odd])
+
+
+def _passable(
+    space: ShapeSpace, solver: Solver, served: Sequence[_Served], trials: Sequence[Point], failures: list[str]
+) -> list[Point]:
+    """The trials, of which each whose examples fail has moved towards the first, and is added to `failures`.
+
+    Engines check such lookups in every call, so the sizes stay in range.
+    """
+    probes = [(region, Probe(space, each.capture)) for each in served for region, _ in each.regions]
+
+    def failure(point: Point) -> str | None:
+        return next(probe for region, probe in probes if all(holds(each, point) for each in region)).failure(point)
+
+    found = [trials[0]]
+    for point in trials[1:]:
+        if (reason := failure(point)) is not None and failure(trials[0]) is None:
+            failures.append(f"{space.shapes(point)} ({reason})")
+            bad, point = point, trials[0]
+            for _ in range(_MOST_RETREATS):
+                middle = _nearest(solver, served, {name: (size + point[name]) // 2 for name, size in bad.items()})
+                bad, point = (middle, point) if failure(middle) else (bad, middle)
+        found.append(point)
+    return _distinct(found)
 
 
 def _distinct(points: Sequence[Point]) -> list[Point]:

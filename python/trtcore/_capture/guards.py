@@ -12,6 +12,7 @@ from torch.fx import Node
 from trtcore import _C
 from trtcore._capture.assumptions import missed_guards
 from trtcore._capture.expressions import Translator
+from trtcore._capture.solver import holds
 from trtcore._capture.space import Point, ShapeSpace
 from trtcore._errors import UnsupportedError
 from trtcore._runtime.signature import ANYWHERE, Binding, Signature, Symbol, parsed
@@ -40,16 +41,19 @@ class TracedSizes:
     def read(
         self, inputs: Sequence[Node], graphs: Sequence[torch.fx.Graph], constants: Mapping[Node, torch.Tensor]
     ) -> str | None:
-        """Gives what the model does wrong at the traced sizes, if tracing has missed something."""
+        """Gives what the model does wrong at the traced sizes, if tracing has missed something.
+
+        `graphs` are the one that was traced and its functional form.
+        """
         self._read_recorded([node.meta["val"] for node in inputs])
         here = {name: evaluate(size, self._point) for name, size in own_symbols(self._space, self.bindings).items()}
-        for graph in graphs:
-            for guard, fault in missed_guards(graph, self.translator, constants):
-                if not evaluate(guard := _C.canonical_size(guard), here):
-                    self._faulty = conditions(self._space, self.bindings, [*self.guards, negation(guard)])
-                    return fault
-                if guard != 1 and guard not in self.guards:
-                    self.guards.append(guard)
+        traced, functional = graphs
+        for guard, fault in missed_guards(traced, functional, self.translator, constants):
+            if not holds(guard := _C.canonical_size(guard), here):
+                self._faulty = conditions(self._space, self.bindings, [*self.guards, negation(guard)])
+                return fault
+            if guard != 1 and guard not in self.guards:
+                self.guards.append(guard)
         return None
 
     def region(self) -> list[Size] | None:

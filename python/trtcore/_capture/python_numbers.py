@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from unittest import mock
@@ -55,17 +56,27 @@ def with_symbolic_numbers(capture: _Capturing) -> _Capturing:
     that called it. That capture is taken only if it has the first one's operators, and sizes that engines can hold.
     """
 
+    # The models for which a second trace has gained nothing.
+    futile: weakref.WeakSet[Any] = weakref.WeakSet()
+
     @functools.wraps(capture)
-    def retrying(*args: Any, **kwargs: Any) -> Any:
+    def retrying(subject: Any, *args: Any) -> Any:
         callers: _Namespaces = {}
         with _tracing.lock, _unfolded_floats(), _noting_callers_of_int(callers):
-            first, shadowed = capture(*args, **kwargs), 0
-            best = first
-            while len(callers) > shadowed:
-                shadowed = len(callers)
-                with contextlib.suppress(Error), _shadowing_int(callers):
-                    best = another if _generalizes(another := capture(*args, **kwargs), first) else best
-            return best
+            first = capture(subject, *args)
+            if not callers or subject.flat in futile:
+                return first
+            shadowed = 0
+            with contextlib.suppress(Error):
+                while len(callers) > shadowed:  # a number that stays symbolic may reach further files
+                    shadowed = len(callers)
+                    with _shadowing_int(callers):
+                        another = capture(subject, *args)
+                if _generalizes(another, first):
+                    return another
+            futile.add(subject.flat)
+            # The model keeps notes of its latest trace.
+            return capture(subject, *args)
 
     return retrying  # type: ignore[return-value]
 
@@ -83,7 +94,8 @@ def _generalizes(another: Any, first: Any) -> bool:
             capture.translator.size(size) is None for node in tensors(capture) for size in node.meta["val"].shape
         )
 
-    return work(another) == work(first) and open_sizes(another) <= open_sizes(first)
+    differs = (another.guards, another.bindings) != (first.guards, first.bindings)
+    return differs and work(another) == work(first) and open_sizes(another) <= open_sizes(first)
 
 
 @contextlib.contextmanager
