@@ -95,8 +95,8 @@ def local_error_of(got: torch.Tensor, want: torch.Tensor) -> float:
 
 def is_telling(result: torch.Tensor) -> bool:
     """Whether a fault could show in the result. It could not if that is mostly NaN, or all one value."""
-    numbers = _sample(_numbers(result))
-    finite = numbers[numbers.isfinite()]
+    numbers = _numbers(result)
+    finite = numbers if numbers.sum().isfinite() else numbers[numbers.isfinite()]
     if len(numbers) < 2:
         return bool((finite != 0).sum() == len(numbers))
     return 2 * len(finite) > len(numbers) and bool(finite.min() < finite.max())

@@ -25,8 +25,7 @@ def check_varied(
     The inputs at the `fixed` positions stay as they are. A `thorough` check makes a second call whatever the first
     showed. An engine that is `calibrated` is for inputs of the example's magnitudes, so those come first.
     """
-    results = _compared(compare, example, False)
-    hidden = {at for at, each in enumerate(results) if not is_telling(each)}
+    hidden = _blind(_compared(compare, example, False))
     floats = [each for each in example if each.is_floating_point() and each.numel() > 1]
     wants_more = thorough or any(map(_is_constant, floats)) or all(map(_is_constant, example))
     ways = [_alike, _fractions] if calibrated else [_signed, _alike, _fractions, _large]
@@ -50,7 +49,7 @@ def check_varied(
             else:
                 del ways[0]
             continue
-        blind = {at for at, each in enumerate(results) if not is_telling(each)}
+        blind = _blind(results)
         # A first way that leaves the model's domain has shown little.
         wants_more, hidden = calls == 1 and not blind <= hidden, hidden & blind
         calls += 1
@@ -68,6 +67,12 @@ def _compared(compare: Compare, tensors: Sequence[torch.Tensor], varied: bool) -
         if varied:
             error.args = (f"in a later call, on values varied from the example's, and {error}",)
         raise
+
+
+def _blind(results: Sequence[torch.Tensor]) -> set[int]:
+    """The positions of the results in which no fault could show. Labels beside their scores may well be all alike."""
+    floats = [at for at, each in enumerate(results) if each.is_floating_point()]
+    return {at for at in floats or range(len(results)) if not is_telling(results[at])}
 
 
 def _is_constant(tensor: torch.Tensor) -> bool:
