@@ -73,6 +73,20 @@ def test_sizes_in_float64_stay_in_the_engine_and_round_alike():
         identical(fast, model, randn(size))
 
 
+def test_quotients_of_sizes_in_float64_stay_in_the_engine():
+    model = model_of(
+        """(float[h, w] x) => (float[?, ?] y, int64[1] tiles) {
+            shape = Shape (x)  sizes = Cast <to = 11> (shape)  scaled = Mul (shares, sizes)
+            ends = Cast <to = 7> (scaled)  y = Slice (x, starts, ends)
+            h = Gather (sizes, zero)  w = Gather (sizes, one)  q = Div (h, w)  up = Ceil (q)  tiles = Cast <to = 7> (up)
+        }""",
+        **{"shares": [0.5, 0.75], "starts": [0, 0], "zero": [0], "one": [1]},
+    )
+    fast = trtcore.compile(model, dims={"h": (2, 8, 50), "w": (2, 8, 50)}, fallback=False, cache=False)
+    for shape in ((49, 7), (50, 7), (3, 43)):
+        identical(fast, model, randn(shape))
+
+
 def test_large_integers_pass_through_no_float():
     results = [
         f"{name} (x)" for name in ("Abs", "Neg", "Sign", "ReduceSum", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin")
@@ -177,15 +191,17 @@ def test_a_mask_beyond_float16_that_the_example_does_not_use(mask):
     assert [each.dtype for each in fast.report.operations if each.module == "last"] == ["float16"]
 
 
-def test_calibration_skips_sizes_that_the_model_refuses():
+@pytest.mark.parametrize("split", [(), "Reshape"])
+def test_a_model_need_not_take_every_size_nor_the_ends_of_its_range(split):
     model = model_of(
         "(float[n] x) => (float[?, 4] y) { rows = Reshape (x, shape)  y = MatMul (rows, w) }",
         shape=[-1, 4],
         w=randn(4, 4).numpy(),
     )
     with pytest.warns(UserWarning, match="refuses"):
-        fast = trtcore.compile(model, dims={"n": (4, 16, 32)}, precision=torch.half, cache=False)
-    assert relative_error(fast((x := randn(12)).to(DEVICE)), in_runtime(model, x)) < 1e-2
+        fast = trtcore.compile(model, dims={"n": (3, 16, 34)}, precision=torch.half, run_in_torch=split, cache=False)
+    for x in (randn(4), randn(32)):
+        assert relative_error(fast(x.to(DEVICE)), in_runtime(model, x)) < 1e-2
     with pytest.raises(trtcore.InputError):
         fast(randn(13, device=DEVICE))
 

@@ -178,7 +178,7 @@ class _Remainder:
 
 def _nearest(solver: Solver, served: Sequence[_Served], target: Point, also: Sequence[Size] = ()) -> Point:
     """A served point near the target, which meets `also` too if such a one is found."""
-    regions, found = [pair for each in served for pair in each.regions], []
+    regions, found = [pair for each in served for pair in each.regions], list[Point]()
     for region, _ in regions:
         with contextlib.suppress(Undecided):
             found += filter(None, [solver.nearest([*region, *also], target)])

@@ -111,7 +111,7 @@ def _corrected_line(whole: Size, points: np.ndarray, table: np.ndarray, slope: F
     period, steps = 2 * bottom, 0
     terms: list[Size] = [f"div(add(mul({top},{whole}),{shift}),{bottom})"]
     for start in np.unique(np.flatnonzero(errors) % period):
-        steps += 1 + np.count_nonzero(np.diff(errors[start::period]))
+        steps += 1 + int(np.count_nonzero(np.diff(errors[start::period])))
         if steps > _MOST_STEPS:
             return None
         is_tie = is_less(f"mod(add({whole},{-points[start]}),{period})", 1)

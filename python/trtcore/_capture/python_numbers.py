@@ -140,4 +140,5 @@ def _unfolded_floats() -> contextlib.AbstractContextManager[Any]:
         return lambda a, b: original(sealed(a), sealed(b))
 
     names = [f"__{side}{name}__" for name in ("add", "sub", "mul") for side in ("", "r")]
-    return mock.patch.multiple(torch.SymFloat, **{name: sealing(getattr(torch.SymFloat, name)) for name in names})
+    methods: dict[str, Any] = {name: sealing(getattr(torch.SymFloat, name)) for name in names}
+    return mock.patch.multiple(torch.SymFloat, **methods)

@@ -31,7 +31,7 @@ def guard_operands(graph: ir.Graph, symbols: Sequence[Symbol]) -> bool:
 
     spans = Spans(sizes)
     for node in list(graph.all_nodes()):
-        if node.domain or node.meta.get("refusal") or node.op_type not in (*_INDEXING, "Div", "Mod"):
+        if node.domain or node.op_type not in (*_INDEXING, "Div", "Mod"):
             continue
         data, operand = node.inputs[:2]
         if not (data and operand and operand.dtype and operand.dtype.is_integer()):
@@ -58,13 +58,13 @@ def guard_operands(graph: ir.Graph, symbols: Sequence[Symbol]) -> bool:
         else:
             wrong, problem = Expr(writer, operand).cast(T.INT64).equals(0), "an integer is divided by zero."
         if operand.const_value is not None and (node.op_type not in _INDEXING or is_fixed):
-            node.meta["refusal"] = problem  # The test would be folded away, and ONNX Runtime makes it anyway.
+            node.meta.setdefault("refusal", problem)  # The test would be folded away, and ONNX Runtime makes it anyway.
             continue
         writer.nodes[-1].meta[_PROBLEM] = "{} in '{}': {}".format(*origin(node), problem)
         safe = writer.Where(wrong, int(node.op_type not in _INDEXING), Expr(writer, operand))
         safe.value.shape = operand.shape
         for each in writer.nodes:
-            each.meta["origin"] = origin(node)
+            each.meta.update(origin=origin(node), refusal=node.meta.get("refusal"))
         node.prepend(writer.nodes)
         node.replace_input_with(1, safe.value)
     return _has_tests(graph)
@@ -119,7 +119,7 @@ def _passed_out(node: ir.Node, problems: list[str]) -> ir.Value:
         _add_flag(body, problems, earlier)
         body.outputs.insert(returned, body.outputs.pop())
     flag, *others = writer.several(
-        node.op_type, [x and Expr(writer, x) for x in inputs], 1 + len(node.outputs), **node.attributes
+        node.op_type, [None if x is None else Expr(writer, x) for x in inputs], 1 + len(node.outputs), **node.attributes
     )
     flag.value.dtype = T.INT32
     writer.nodes[-1].name = node.name

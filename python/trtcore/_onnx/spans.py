@@ -16,7 +16,13 @@ Span = tuple[int, int]
 MOVING = {"Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "ReduceMax", "ReduceMin", "Reshape"}
 MOVING |= {"Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 ANY_SIZE = (0, 1 << 31)
-_CORNERS = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Max": max, "Min": min}
+_CORNERS: dict[str, Callable[..., int]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Max": max,
+    "Min": min,
+}
 _WIDEST = (-(1 << 64), 1 << 64)
 
 

@@ -1,13 +1,15 @@
 """Finds the types and shapes that inference leaves open, by running the model."""
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
 from trtcore._capture.space import Point, ShapeSpace
-from trtcore._errors import UnsupportedError
+from trtcore._errors import InputError, UnsupportedError
 from trtcore._onnx.graphs import downstream, results
 from trtcore._onnx.session import Session
 from trtcore._onnx.storage import network_of
@@ -42,7 +44,7 @@ def _observe(
             graph.append(node := ir.node("Shape", [value]))
             graph.outputs[index] = node.outputs[0]
     session = Session(network_of(graph, model.ir_version))
-    runs = [session.arrays(space.examples(point, torch.device("cpu"))) for point in points]
+    runs = [_run_near(session, space, point) for point in points]
     shapes = {}
     for value, arrays in zip(values, zip(*runs, strict=True), strict=True):
         if value.type is not None:
@@ -51,6 +53,24 @@ def _observe(
             value.dtype = ir.DataType.from_numpy(arrays[0].dtype)
             shapes[value] = [list(array.shape) for array in arrays]
     return shapes
+
+
+def _run_near(session: Session, space: ShapeSpace, point: Point) -> list[Any]:
+    """The results at the point, or at the sizes nearest to it that the model takes, on the way to the optimal ones."""
+
+    def run(sizes: Point) -> list[Any]:
+        return session.arrays(space.examples(sizes, torch.device("cpu")))
+
+    with contextlib.suppress(InputError):
+        return run(point)
+    reached = space.optimal_points()[0]
+    results = run(reached)
+    for name, size in point.items():
+        for each in range(size, reached[name], 1 if size < reached[name] else -1):
+            with contextlib.suppress(InputError):
+                results, reached[name] = run(reached | {name: each}), each
+                break
+    return results
 
 
 def fill_in_ranks(model: ir.Model, space: ShapeSpace) -> bool:

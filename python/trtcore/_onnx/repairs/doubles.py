@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from trtcore._capture.floats import Inexpressible, fitted
 from trtcore._onnx.graphs import T, results
 from trtcore._onnx.repairs.rules import Replacement, Rule, Site
 from trtcore._onnx.repairs.writing import Expr
-from trtcore._onnx.spans import MOVING, Spans
+from trtcore._onnx.spans import MOVING, Span, Spans
 from trtcore._sizes import evaluate
 
 _ROUNDING = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint}
@@ -30,6 +30,7 @@ _ARITHMETIC: dict[str, Any] = {"Add": np.add, "Sub": np.subtract, "Mul": np.mult
 _POINTWISE = _ARITHMETIC | _ROUNDING | {"Abs": np.abs, "Neg": np.negative, "Reciprocal": np.reciprocal}
 _POINTWISE |= {"Identity": np.positive, "Max": np.maximum, "Min": np.minimum, "Pow": np.power}
 _LONGEST_TABLE, _LONGEST_LOOKUP = 1 << 22, 1 << 16
+_BINARY_PLACES = 1 << 10
 _SIZE_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "mul": operator.mul,
@@ -54,6 +55,8 @@ def without_doubles(spans: Spans) -> Rule:
         found = twins.exact(value, T.INT64) or twins.exact(value, T.FLOAT)
         if found is None and to == T.FLOAT and (source := _maker(value)) and source.op_type in _ARITHMETIC:
             found = twins.again(source, T.FLOAT)
+        if found is None and to.is_integer() and (ratio := twins.ratio(value)):
+            found = ratio[0] / ratio[1]
         if found is None and (to == T.FLOAT or to.is_integer()):
             found = twins.tabulated(value, to)
         return found and found.cast(to)
@@ -102,11 +105,15 @@ class _Twins:
             if found is None and (whole := self.exact(value, T.INT64)) and self._fits(value, largest):
                 return whole.cast(dtype)
             return found
+        if node.op_type in ("Floor", "Ceil") and (ratio := self.ratio(first)):
+            top, bottom, reach = ratio
+            self._spans.known[value] = reach
+            return top.floor_div(bottom) if node.op_type == "Floor" else -(-top).floor_div(bottom)
         if node.op_type in _ROUNDING:
             return self.tabulated(value, dtype)
         # Old exporters clamp int64 so. A number that float64 would round lies beyond the limits either way.
-        cast = _maker(first) if node.op_type == "Clip" and self._fits(value, largest) else None
-        if cast and cast.op_type == "Cast" and (raw := cast.inputs[0]) is not None and raw.dtype == T.INT64:
+        source = _maker(first) if node.op_type == "Clip" and self._fits(value, largest) else None
+        if source and source.op_type == "Cast" and (raw := source.inputs[0]) is not None and raw.dtype == T.INT64:
             return self.again(node, dtype, Expr(site, raw))
         found = self.again(node, dtype) if node.op_type in kinds else None
         return found if found and self._fits(value, largest) else None
@@ -118,6 +125,25 @@ class _Twins:
         with np.errstate(all="ignore"):
             is_same = np.array_equal(array.astype(dtype.numpy()).astype(float), array)
         return self._site.constant(array, dtype) if is_same else None
+
+    def ratio(self, value: ir.Value) -> tuple[Expr, Expr, Span] | None:
+        """Integers whose quotient lies between the same whole numbers as the value, and bounds on it."""
+        if (node := _maker(value)) is None or node.op_type not in ("Div", "Mul"):
+            return None
+        a, b = cast(
+            list[ir.Value], sorted(node.inputs, key=lambda x: node.op_type == "Mul" and bool(x and x.const_value))
+        )
+        if (top := self.exact(a, T.INT64)) is None or not self._fits(a, 1 << 32):
+            return None
+        (low, high), (least, most) = self._spans.of(a), self._spans.of(b)
+        if node.op_type == "Div":
+            bottom = self.exact(b, T.INT64)
+            return (top, bottom, (min(low, 0), max(high, 0))) if bottom and self._spans.of(b)[0] > 0 else None
+        # A product with a fraction of few binary digits is not rounded.
+        factor = b.const_value and self._constant(b.const_value.numpy() * _BINARY_PLACES, T.INT64)
+        if not factor or least < 0 or most > _BINARY_PLACES:
+            return None
+        return top * factor, self._site.constant(_BINARY_PLACES), (min(low, 0) * most, max(high, 0) * most)
 
     def tabulated(self, value: ir.Value, dtype: T) -> Expr | None:
         """A pointwise function of one tensor of few possible integers, such as sizes, worked out for each of them."""
