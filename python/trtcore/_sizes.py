@@ -85,7 +85,7 @@ def _has_array(*values: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _steps(text: str) -> list[Any]:
-    """The size in postfix order, with each function's name in a tuple. A sum over many inputs nests too deeply for recursion."""
+    """The size in postfix order, with functions as tuples. A sum over many inputs nests too deeply to recurse."""
     steps: list[Any] = []
     waiting = []
     for token in re.findall(r"[-\w]+\(?|\)", text):

@@ -201,9 +201,9 @@ def test_a_model_need_not_take_every_size_nor_the_ends_of_its_range(split):
     with pytest.warns(UserWarning, match="refuses"):
         fast = trtcore.compile(model, dims={"n": (3, 16, 34)}, precision=torch.half, run_in_torch=split, cache=False)
     for x in (randn(4), randn(32)):
+        with pytest.raises(trtcore.InputError):
+            fast(randn(13, device=DEVICE))
         assert relative_error(fast(x.to(DEVICE)), in_runtime(model, x)) < 1e-2
-    with pytest.raises(trtcore.InputError):
-        fast(randn(13, device=DEVICE))
 
 
 IN_BRANCH = """If (go) <then_branch = a () => (float[2] p) { [bad] p = Gather (x, i) },
