@@ -97,6 +97,16 @@ def test_the_new_state_is_compared():
         trtcore.compile(Running(write=miscompiled(torch.neg)), randn(4))
 
 
+def test_state_that_is_assigned_is_compared():
+    class Assigning(Running):
+        def forward(self, x):
+            self.total = self.total + self.write(x)
+            return x * 2
+
+    with pytest.raises(trtcore.AccuracyError, match=r"the new state 'total'"):
+        trtcore.compile(Assigning(write=miscompiled(torch.neg)), randn(4))
+
+
 def test_the_second_call_reads_what_the_first_left():
     with pytest.raises(trtcore.AccuracyError, match=r"in a later call.* output differs"):
         trtcore.compile(Running(read=miscompiled(torch.neg)), randn(4))
@@ -221,6 +231,11 @@ def test_noise_that_gives_nan_excuses_nothing():
 
 # The graph, the fault in its first result, and the example.
 HIDDEN_IN_ONNX = {
+    "beside_random_numbers": (
+        "(float[64] x) => (float[64] y) { r = RandomNormalLike <scale = 1e-4> (x) y = Add (x, r) }",
+        torch.neg,
+        None,
+    ),
     "on_zeros": ("(float[4, 8] x) => (float[4, 8] y) { y = Tanh (x) }", lambda y: y * 2, zeros(4, 8)),
     "on_ones": ("(int64[4, 8] x) => (int64[4, 8] y) { y = Abs (x) }", lambda y: y.flip(1), None),
     "on_nan": ("(float[32] x) => (float y) { l = Log (x) y = ReduceSum <keepdims = 0> (l) }", torch.neg, None),
@@ -256,8 +271,9 @@ def test_a_hidden_fault_in_an_onnx_model_raises(kind, monkeypatch):
         "(float16[4000, 32] x, float16[32, 20] w) => (int64[4000, 1] y) "
         "{ s = MatMul (x, w) t = Softplus (s) y = ArgMax <axis = 1> (t) }",
         "(float16[9000] x) => (float16[9000] y) { a = Exp (x) b = Mul (a, a) y = Floor (b) }",
+        "(float[9] x) => (float[9] y) { r = RandomNormalLike (x) y = Div (x, r) }",
     ],
-    ids=["divisors", "near_ties", "steps"],
+    ids=["divisors", "near_ties", "steps", "draws"],
 )
 def test_a_sound_onnx_model_passes(text):
     from onnx_support import model_of

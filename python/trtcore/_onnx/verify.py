@@ -23,6 +23,8 @@ from trtcore._report import Report
 from trtcore._variations import check_varied
 
 _NOISY_RUNS = 12
+# ONNX's random numbers cannot be repeated, so a result may be this many times as far off as runs of the model are.
+_CHANCE = 32
 
 
 class Original:
@@ -96,11 +98,16 @@ class Original:
     ) -> Sequence[torch.Tensor]:
         returned, comparisons = fast(*(tensor.to(fast.device) for tensor in tensors)), {}
         bounds, known = dataclasses.replace(bounds, strict=bounds.strict and not varied), self._dependence
-        for name, value, want in zip(self._names, known.graph.outputs, expected, strict=True):
+        again = expected if known.random.isdisjoint(known.graph.outputs) else self.session.run(tensors)
+        for name, value, want, other in zip(self._names, known.graph.outputs, expected, again, strict=True):
             got = (returned[name] if isinstance(returned, dict) else returned).cpu()
             require_dtype(f"output '{name}'", got, want)
-            if value not in known.random and not (value in known.rounded and _within_one(got, want)):
-                comparisons[name] = Comparison(got, want, _bounds_of(value, known, bounds, fast.report), varied)
+            if value in known.random and not _spreads(want, other):
+                continue
+            if not (value in known.rounded and _within_one(got, want)):
+                own = _bounds_of(value, known, bounds, fast.report)
+                own = dataclasses.replace(own, strict=own.strict and value not in known.random)
+                comparisons[name] = Comparison(got, want, own, varied)
         noise = functools.partial(self._noise, tensors, expected, bounds, fast.report)
         if found := first_objection(comparisons, noise):
             shapes = [tuple(each.shape) for each in tensors]
@@ -129,6 +136,9 @@ class Original:
                 noisy = session.run(tensors)
             except InputError:  # it has moved a value past what the model takes
                 continue
+            for at, value in enumerate(model.graph.outputs):
+                if value in known.random and _spreads(quiet[at], noisy[at]):
+                    noisy[at] = quiet[at].float().lerp(noisy[at].float(), _CHANCE)
             yield dict(zip(self._names, noisy, strict=True)), dict(zip(self._names, quiet, strict=True))
 
 
@@ -139,6 +149,11 @@ def _bounds_of(value: ir.Value, known: Dependence, bounds: Bounds, report: Repor
     if value not in known.lowerable and value not in known.factors:
         return bounds.narrowed(dtypes, None)
     return bounds.narrowed([*dtypes, torch_dtype(report.precision or "float32")], report.quantize)
+
+
+def _spreads(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two runs differ in most elements. A few runs say nothing of rare events."""
+    return one.is_floating_point() and one.shape == other.shape and bool(2 * (one != other).sum() > one.numel())
 
 
 def _within_one(got: torch.Tensor, want: torch.Tensor) -> bool:
