@@ -100,7 +100,7 @@ Shortcut nearest_shortcut(Op& op, bool exact) {
 }
 
 Shortcut filter_shortcut(Op& op, int radius, bool antialias) {
-  if (!op.flag("on_cpu")) return Shortcut::SameShape;
+  if (!op.flag("on_cpu")) return antialias ? Shortcut::Never : Shortcut::SameShape;
   return radius == 2 && !antialias && is_float(op.dtype()) ? Shortcut::Never : Shortcut::SameAxis;
 }
 

@@ -11,6 +11,7 @@ namespace trtcore::net {
 namespace {
 
 constexpr std::int64_t kLargestTopK = 3840;
+constexpr std::int64_t kLargestFloat16 = 65504;
 // Up to this many elements, work on a constant is done here instead of in a layer.
 constexpr std::int64_t kSmallConstant = 4096;
 
@@ -130,6 +131,10 @@ Tensor softmax(const Tensor& x, int axis) {
   require_dtype("softmax", x, is_float(x.dtype));
   if (x.rank() < 2) return reshape(softmax(with_rank(x, 2), 1), x.shape);
   require_axis(x, axis);
+  // TensorRT rounds the sum of the exponentials to float16, and each of them can be 1.
+  if (x.dtype == DType::Float16 && x.builder->bounds(x.size(axis)).high > kLargestFloat16) {
+    return cast(softmax(cast(x, DType::Float32), axis), x.dtype);
+  }
   return x.builder->add("softmax", {x}, {{"axis", std::int64_t{axis}}}, {x.dtype, x.shape});
 }
 

@@ -63,6 +63,24 @@ def test_a_transformer_encoder_gives_zeros_for_padding(options):
     agree_over(model, specs, calls)
 
 
+@pytest.mark.filterwarnings("ignore:.*nested")
+@torch.no_grad()
+def test_an_encoder_in_a_model_that_is_compiled_in_parts():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+
+        def forward(self, x, padding):
+            y = self.encoder(x, src_key_padding_mask=padding)
+            return y if y.sum().item() > -1e9 else x
+
+    model, x, padding = Branching().eval().to(DEVICE), *on_device((randn(2, 4, 8), torch.tensor(PADDINGS[1]).bool()))
+    fast = compile_unchecked(model, (x, padding & False))
+    assert fast.report.engines
+    assert_close(fast(x, padding), model(x, padding))
+
+
 class Quantizing(nn.Module):
     def __init__(self):
         super().__init__()

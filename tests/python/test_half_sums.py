@@ -110,6 +110,14 @@ def test_attention_over_many_large_values(head):
     assert relative_error(got, F.scaled_dot_product_attention(q.float(), k.float(), v.float())) < 1e-3
 
 
+@pytest.mark.parametrize(("length", "dtype"), [(60_000, "float16"), (100_000, "float32")])
+def test_a_softmax_over_more_elements_than_float16_can_count(length, dtype):
+    x = (randn(2, length) / 50).half()
+    fast = compile_unchecked(lambda x: x.softmax(1), x)
+    assert [each.dtype for each in layers(fast) if each.kind == "softmax"] == [dtype]
+    assert relative_error(fast(x.to(DEVICE)), x.float().softmax(1)) < 4e-3
+
+
 def cancelling(kind, gain=1, **options):
     """Half of each filter adds and half subtracts, so the result is far smaller than the partial sums."""
     layer = kind(64, 64, 3, bias=False, **options)
