@@ -114,3 +114,8 @@ def test_one_blank_input_costs_only_the_layers_that_see_nothing_else():
 
     with pytest.warns(match="not quantised"):
         assert in_float8(trtcore.explain(Cell(), (randn(4, 64), torch.zeros(4, 64)), quantize="fp8")) == ["both"]
+
+
+def test_calibration_names_a_call_that_the_model_refuses():
+    with pytest.raises(trtcore.InputError, match="the model itself fails"):
+        trtcore.explain(nn.Embedding(4, 2), torch.tensor([1]), precision=torch.float16, calibration=[torch.tensor([9])])

@@ -12,10 +12,11 @@ from torch.utils._pytree import tree_map_only
 
 from trtcore._capture.export import Capture
 from trtcore._capture.running import Graph
+from trtcore._errors import Error, InputError
 from trtcore._options import Options
 from trtcore._precision.sums import folded_norm, is_convolution, largest_sum, sum_key
 from trtcore._precision.treatments import is_telling, peak_of, telling_key
-from trtcore._runtime.program import preserving_random_state
+from trtcore._state.watch import trial_run
 
 aten = torch.ops.aten
 
@@ -29,9 +30,19 @@ def needs_calibration(captures: Iterable[Capture], options: Options) -> bool:
 def calibrate(calls: Iterable[tuple[Graph, Sequence[torch.Tensor]]], options: Options) -> None:
     """Raises the `peaks` of each graph's capture to what these calls reach."""
     for graph, tensors in calls:
-        if needs_calibration([graph.capture], options):
-            with preserving_random_state(graph.device), _QuickHalves(), contextlib.suppress(_SeenEnough):
+        if not needs_calibration([graph.capture], options):
+            continue
+        try:
+            with trial_run(), _QuickHalves(), contextlib.suppress(_SeenEnough):
                 graph.run(tensors, _Watcher(graph.capture, options))
+        except (Error, torch.OutOfMemoryError):
+            raise
+        except (IndexError, RuntimeError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"the model itself fails on the example inputs, at the shapes {[tuple(x.shape) for x in tensors]}: "
+                f"{type(error).__name__}: {cause}"
+            ) from error
 
 
 def _half_convolutions(capture: Capture, options: Options) -> list[Node]:
