@@ -41,7 +41,7 @@ class Dependence:
         )
         self.reached_by = {
             dtype: self._downstream(value for value in values if torch_dtype_of(value) == dtype)
-            for dtype in (torch.float16, torch.bfloat16, torch.float32)
+            for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
         }
         self._varying = self._downstream(graph.inputs)
         self.lowerable = self._following(lambda node: _is_product(node) or self._looks_up(node))
@@ -51,7 +51,7 @@ class Dependence:
                 self.factors.update(operands(node))
 
     def dtypes_of(self, value: ir.Value) -> list[torch.dtype]:
-        """The float types, short of float64, that it depends on."""
+        """The float types that it depends on."""
         return [dtype for dtype, values in self.reached_by.items() if value in values]
 
     def _downstream(self, sources: Iterable[ir.Value]) -> set[ir.Value]:
