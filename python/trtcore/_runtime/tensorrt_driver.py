@@ -183,8 +183,11 @@ class _Context:
             if address:
                 require(context.set_tensor_address(name, address), "take the address of a tensor")
         self._shapes = tuple(tuple(shape) for _, shape, _ in inputs)
-        shapes = [context.get_tensor_shape(name) for name, _, _ in outputs]
-        if any(shape.__len__() < 0 for shape in shapes):
+        try:
+            shapes = [context.get_tensor_shape(name) for name, _, _ in outputs]
+        except RuntimeError:  # other releases give a shape of negative length instead
+            shapes = None
+        if shapes is None or any(shape.__len__() < 0 for shape in shapes):
             given = ", ".join(f"'{name}' {shape}" for name, shape, _ in inputs)
             raise InputError(f"the model does not take the shapes {given}: {self._driver.take_errors()}")
         return [list(shape) for shape in shapes]
