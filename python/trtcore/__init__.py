@@ -11,7 +11,7 @@ from trtcore._input import Input
 from trtcore._module import CompiledModule
 from trtcore._report import Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccuracyError",

@@ -111,3 +111,12 @@ def test_backward_through_the_module_raises(model):
     head = nn.Linear(1, 1, device=DEVICE)
     head(fast(x.detach(), y.detach())[None]).backward()
     assert head.weight.grad.item() == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_backward_through_a_scripted_module_raises():
+    script = torch.jit.script(trtcore.compile(lambda x: (x * 2, x.argmax()), ones(2)))
+    x = ones(2, device=DEVICE, requires_grad=True)
+    assert script(x)[0].tolist() == [2, 2] and not script(x.detach())[0].requires_grad
+    with pytest.raises(RuntimeError, match="derivative"):
+        (x + script(x)[0]).sum().backward()

@@ -4,13 +4,12 @@ import dataclasses
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.traceback import annotate, preserve_node_meta
-from torch.overrides import TorchFunctionMode
 
 from trtcore._call import CallForm
 from trtcore._capture.encoders import rebound
@@ -94,7 +93,7 @@ class FlatModel(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         def traced(start: Snapshot) -> Any:
-            with Supervising(self.trace, start.storages()), _Annotating(self.marks_casts):
+            with _Annotating(self.trace, start.storages(), self.marks_casts):
                 returned = self.observe(tensors)
             self.trace.changed |= bool(start.changed())
             if self.trace.changed and any(each.node.hint is None for each in self.snapshot().each(_SYMBOLIC)):
@@ -140,11 +139,11 @@ def _require_plain(result: Structure) -> Structure:
     return result
 
 
-class _Annotating(TorchFunctionMode):
-    """Marks each traced operator with the innermost line of the user's that led to it."""
+class _Annotating(Supervising):
+    """Also marks each traced operator with the user's line that led to it. `torch.cond` fails under two modes."""
 
-    def __init__(self, marks_casts: bool) -> None:
-        super().__init__()
+    def __init__(self, trace: Trace, held: Set[int], marks_casts: bool) -> None:
+        super().__init__(trace, held)
         self._marks_casts = marks_casts
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -152,7 +151,7 @@ class _Annotating(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # as in the branches of torch.cond, where there are no frames
             return func(*args, **kwargs)
         with preserve_node_meta(), annotate({SOURCE_KEY: calling_line()}):
-            result = func(*args, **kwargs)
+            result = super().__torch_function__(func, classes, args, kwargs)
             # A call that changes nothing would leave no trace.
             if func is torch.Tensor.contiguous and result is args[0]:
                 mark = {MAY_COPY_KEY: True}
@@ -165,15 +164,16 @@ class _Annotating(TorchFunctionMode):
 
 
 def calling_line() -> str:
-    """In a `__torch_function__`, the innermost line of the user's that led to it."""
-    chosen = sys._getframe(2)
-    frame: Any = chosen
+    """In a `__torch_function__`, the innermost line of the user's that led to it, or else that of a layer."""
+    frame: Any = sys._getframe(2)
+    layer = ""
     while frame is not None and frame.f_code is not FlatModel.observe.__code__:
+        line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         if not is_library_file(frame.f_code.co_filename):
-            chosen = frame
-            break
+            return line
+        layer = layer or (line if frame.f_code.co_name == "forward" else "")
         frame = frame.f_back
-    return f"{chosen.f_code.co_filename}:{chosen.f_lineno}"
+    return layer
 
 
 def _cast_to_float32(function: Any, arguments: list[Any]) -> str | None:

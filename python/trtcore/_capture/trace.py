@@ -67,8 +67,6 @@ class Supervising(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
-            return func(*args, **kwargs)
         if func == _GET_DATA:  # which export would not follow
             return args[0].detach()
         self._trace.changed |= func == _SET_DATA

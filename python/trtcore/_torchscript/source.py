@@ -52,6 +52,14 @@ _FORMS: dict[Any, str] = {
 # They speak to the compiler only.
 _SKIPPED = (check, aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 _NUMBERS = {"int": "int", "float": "float", "truth": "bool"}
+# `backward` raises at `heaviside`, which has no derivative. It would otherwise pass the engines by without a word.
+_NO_GRADIENT = """def no_gradient(result: Tensor, inputs: List[Tensor]):
+    tied = result
+    for x in inputs:
+        if x.requires_grad and torch.is_grad_enabled() and result.is_floating_point():
+            zero = x.flatten()[:0].sum().to(result)
+            tied = tied - torch.heaviside(zero, zero)
+    return tied"""
 
 
 class Source:
@@ -62,14 +70,16 @@ class Source:
 
     def __init__(self, entry: str, programs: Sequence[Program]) -> None:
         self._tensors = Tensors()
-        self._lines: list[str] = []
+        self._lines = [_NO_GRADIENT]
         self._names: dict[Node, str] = {}
         for index, program in enumerate(programs):
             self._lines.append(f"def program_{index}(inputs: List[Tensor], held: List[Tensor], home: Tensor):")
-            # Results never require grad.
             count = len(program.graph.graph.find_nodes(op="placeholder"))
             detach = "" if program.whole else ".detach()"
             results = self._graph(program.graph, [f"inputs[{each}]{detach}" for each in range(count)], 1)
+            outputs: Any = program.graph.graph.output_node().args[0]
+            is_tensor = [isinstance(each, Node) and result_type(each) not in _NUMBERS for each in outputs]
+            results = [f"no_gradient({x}, inputs)" if tied else x for x, tied in zip(results, is_tensor, strict=True)]
             self._emit(1, f"return {tuple_of(results)}")
         self._dispatch(entry, programs)
 
