@@ -36,6 +36,10 @@ void Checks::refuse_if(const Tensor& wrong, const std::string& problem) {
   messages_.push_back(preface_ + problem);
 }
 
+void Checks::require_all(const Tensor& holds, const std::string& problem) {
+  if (!is_known_within(holds, 1, 1) && !is_constant_without(holds, 0)) refuse_if(!holds, problem);
+}
+
 void Checks::require_index(const Tensor& index, const Size& length, Negative negative) {
   const Size first = negative == Negative::FromEnd ? -length : 0;
   if (is_known_within(index, first, length - 1) || !made_.insert(text(index.id, " ", first, " ", length)).second)

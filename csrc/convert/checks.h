@@ -26,6 +26,8 @@ class Checks {
 
   // Refuses the call if any element of `wrong` is true. `problem` says what is wrong then.
   void refuse_if(const net::Tensor& wrong, const std::string& problem);
+  // Refuses the call unless every element of `holds` is true.
+  void require_all(const net::Tensor& holds, const std::string& problem);
   // Refuses an index outside an axis of this length.
   void require_index(const net::Tensor& index, const Size& length, Negative negative);
   // Refuses an integer divisor of 0.

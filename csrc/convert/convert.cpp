@@ -17,10 +17,7 @@ namespace {
 constexpr std::int64_t kLargestFolded = 1 << 20;
 
 Results requirement(Op& op) {
-  const Tensor condition = op.operand("condition", DType::Bool);
-  const auto constant = op.builder().weights(condition);
-  const std::string message = op.string("message");
-  if (!constant || constant->count() != 1 || constant->at(0).integer() == 0) op.checks().refuse_if(!condition, message);
+  op.checks().require_all(op.tensor("condition"), op.string("message"));
   return {};
 }
 

@@ -165,7 +165,21 @@ class Finder {
     if (name == "masked_fill") return either(self, of(node, "value"));
     if (name == "full" || name == "full_like") return of(node, "fill_value");
     if (name == "scalar_tensor") return of(node, "s");
-    return of_arithmetic(node, name, self);
+    if (graph_.values[node.outputs[output]].dtype != DType::Bool) return of_arithmetic(node, name, self);
+    return is_true(node, name, self) ? ValueRange{Size(1), Size(1)} : ValueRange{};
+  }
+
+  // Whether every element of a bool result is certain to be true, as the condition of an assertion may be.
+  bool is_true(const Node& node, std::string_view name, const ValueRange& self) const {
+    const ValueRange other = of(node, "other");
+    if (name == "all") return starts_at(self, 1);
+    if (name == "logical_and" || name == "bitwise_and") return starts_at(self, 1) && starts_at(other, 1);
+    // Beside a narrower type, a number may wrap before it is compared.
+    if (!is_one_of(name, {"lt", "le", "gt", "ge"}) || graph_.values[node.operand("self")].dtype != DType::Int64)
+      return false;
+    const End& below = name.starts_with('l') ? self.high : other.high;
+    const End& above = name.starts_with('l') ? other.low : self.low;
+    return below && above && is_at_most(*below + (name.ends_with('t') ? 1 : 0), *above);
   }
 
   ValueRange of_arithmetic(const Node& node, std::string_view name, const ValueRange& self) const {

@@ -11,6 +11,7 @@ from torch import nn, ones, randn, tensor, zeros
 
 import trtcore
 from support import DEVICE, assert_close, compile_unchecked, on_device, ranged
+from trtcore._files.plain import load_engine
 from trtcore._runtime.signature import parsed
 
 
@@ -132,6 +133,7 @@ def test_indices_that_cannot_be_wrong_are_not_checked():
             x[steps.flip(0)],
             x[tensor([0, -1], device=x.device)],
             x[x.argmax(0)],
+            F.one_hot(x.argmax(1), 3),
             x.gather(0, x.sort(0).indices),
             x.gather(1, x.topk(2).indices),
             x[i.clamp(0, count - 1)],
@@ -265,7 +267,7 @@ def test_the_callers_graph_gives_nan_and_the_next_call_raises(kind):
 def test_a_plain_plan_has_no_flag(tmp_path):
     model, ids = nn.Embedding(5, 3), tensor([4, 1])
     trtcore.save_engine(compile_unchecked(model, (ids,)), tmp_path / "model.engine")
-    plain = trtcore.load(tmp_path / "model.engine")
+    plain = load_engine(str(tmp_path / "model.engine"), None)
     assert [each.name for each in parsed(plain._entry).outputs] == ["output"]
     assert_close(torch.utils._pytree.tree_leaves(plain(on_device(ids))), [model(ids).detach()])
 
