@@ -31,6 +31,8 @@ def stand_in(model: Any) -> Any:
             return copies[id(value)]
         if type(value) is torch.Tensor:
             return copies.setdefault(id(value), copy_tensor(value))
+        if type(value) is torch.nn.Parameter and value.is_inference():  # which export cannot take
+            return copies.setdefault(id(value), torch.nn.Parameter(copy_tensor(value), requires_grad=False))
         if type(value) is types.MethodType:
             return types.MethodType(value.__func__, copied(value.__self__))
         if type(value) is tuple:

@@ -111,3 +111,10 @@ def test_an_example_that_the_model_refuses_is_explained(model, example, message)
     with pytest.raises(trtcore.InputError, match=message):
         trtcore.compile(model.to(DEVICE), example.to(DEVICE))
     assert torch.ones(1, device=DEVICE).item() == 1
+
+
+def test_a_model_that_was_made_under_inference_mode_is_compiled_whole():
+    with torch.inference_mode():
+        model, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval(), randn(3, 2)
+        fast = trtcore.compile(model, x, fallback=False)
+        assert_close(fast(on_device(x)), model(x))

@@ -140,7 +140,7 @@ def _require_plain(result: Structure) -> Structure:
 
 
 class _Annotating(Supervising):
-    """Also marks each traced operator with the user's line that led to it. `torch.cond` fails under two modes."""
+    """Also marks each traced operator with the user's line that led to it."""
 
     def __init__(self, trace: Trace, held: Set[int], marks_casts: bool) -> None:
         super().__init__(trace, held)
