@@ -200,7 +200,7 @@ def _divided(op: _Fallback) -> None:
     if not isinstance(divisor, Node) or op.arguments.get("rounding_mode", "floor") is None:
         return
     examples = map_arg((op.arguments["self"], divisor), lambda each: each.meta["val"])
-    dtype = torch.result_type(*examples) if isinstance(examples[1], torch.Tensor) else torch.float32  # type: ignore[index,misc]
+    dtype = torch.result_type(*examples) if isinstance(examples[1], torch.Tensor) else torch.float32
     if not dtype.is_floating_point and not dtype.is_complex:
         op.require(op.add(aten.ne.Scalar, divisor, 0), "an integer is divided by zero.")
         op.replace("other", op.add(aten.masked_fill.Scalar, divisor, op.add(aten.eq.Scalar, divisor, 0), 1))

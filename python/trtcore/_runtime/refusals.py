@@ -16,7 +16,7 @@ class _IndexInputError(InputError, IndexError):
     """An InputError that handlers of PyTorch's error catch too."""
 
 
-class _LinAlgInputError(InputError, torch.linalg.LinAlgError):  # type: ignore[misc,name-defined]
+class _LinAlgInputError(InputError, torch.linalg.LinAlgError):
     """The same for a matrix that cannot be factored."""
 
 
