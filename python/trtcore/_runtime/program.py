@@ -144,8 +144,3 @@ def preserving(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         with torch.no_grad():
             for tensor, value in zip(tensors, saved, strict=True):
                 tensor.copy_(value)
-
-
-def preserving_random_state(*devices: torch.device) -> contextlib.AbstractContextManager[None]:
-    """Of the CPU and of these devices."""
-    return torch.random.fork_rng(list({each.index for each in devices if each.type == "cuda"}))
