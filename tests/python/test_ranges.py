@@ -86,6 +86,8 @@ THROUGH_FLOATS = [
     lambda n: int(n**0.5),
     lambda n: int(n / 1.1),
     lambda n: int(n) // 2,
+    lambda n: math.floor(float(n) * 0.7),
+    lambda n: math.ceil(math.sqrt(n)),
 ]
 
 
@@ -96,9 +98,18 @@ def test_sizes_through_floats_are_pythons_in_one_engine():
 
     fast = compile_unchecked(model, [ranged((30,), (64,), (400,))])
     assert len(fast.report.engines) == 1 and not fast._captures_late and not fast.report.fallbacks
-    assert "int" not in globals()
+    assert not {"int", "float"} & globals().keys()
     for size in (*range(30, 400, 5), 399):
         assert_close(fast(x := randn(size, device=DEVICE)), model(x))
+
+
+def test_an_image_resized_by_a_float():
+    def model(x):
+        return F.interpolate(x, (int(x.shape[2] * 0.7), math.floor(x.shape[3] * 0.29)), mode="bilinear")
+
+    calls = [(randn(1, 1, height, width),) for height, width in ((10, 300), (90, 100), (170, 200), (300, 11))]
+    fast = agree_over(model, [ranged((1, 1, 10, 10), (1, 1, 20, 24), (1, 1, 300, 300))], calls)
+    assert len(fast.report.engines) == 1
 
 
 def test_code_that_notices_the_stand_in_for_int_is_captured_without_it():

@@ -1,7 +1,7 @@
 """Integer forms of the sizes and conditions that a model computes through floats.
 
 100 * 0.29 is just under 29 in floating point, so no fraction gives `int(n * 0.29)`. The expression is worked out for
-every size, as Python would, and the table is written as a line with a few steps that correct it.
+every size, as Python would, and the table is written as a quotient with a few steps in its numerator.
 """
 
 import functools
@@ -102,21 +102,31 @@ def _computed(expression: Any, known: Mapping[Any, np.ndarray]) -> Any:
 
 
 def _corrected_line(whole: Size, points: np.ndarray, table: np.ndarray, slope: Fraction) -> Size | None:
-    """Rounding errors show only at ties, which recur with the denominator, or with twice that if they go to even."""
-    top, bottom = slope.numerator, slope.denominator
+    """A rounded quotient. Errors of rounding show only at ties, which a small change in its numerator decides."""
+    # Doubled, so that a change by 1 decides nothing else.
+    top, bottom = 2 * slope.numerator, 2 * slope.denominator
     if max(abs(top) * np.abs(points).max().item(), bottom * np.abs(table).max().item()) >= 1 << 61:
         return None
-    shift = int((bottom * table - top * points).max())
-    errors = table - (top * points + shift) // bottom
-    period, steps = 2 * bottom, 0
-    terms: list[Size] = [f"div(add(mul({top},{whole}),{shift}),{bottom})"]
-    for start in np.unique(np.flatnonzero(errors) % period):
-        steps += 1 + int(np.count_nonzero(np.diff(errors[start::period])))
-        if steps > _MOST_STEPS:
-            return None
-        is_tie = is_less(f"mod(add({whole},{-points[start]}),{period})", 1)
-        terms.append(f"mul({is_tie},{_staircase(whole, points[start::period], errors[start::period])})")
-    return _sum(terms)
+    least = bottom * table - top * points
+    line = f"mul({top},{whole})"
+    if (offsets := _offsets(whole, points, least, bottom)) is None:
+        # Ties may go to the even number.
+        shift = int(least.max())
+        line = f"add({line},mul(-1,mod(div(add({line},{shift}),{bottom}),2)))"
+        offsets = _offsets(whole, points, least + (top * points + shift) // bottom % 2, bottom)
+    return None if offsets is None else f"div(add({line},{offsets}),{bottom})"
+
+
+def _offsets(whole: Size, points: np.ndarray, least: np.ndarray, room: int) -> Size | None:
+    """A staircase that lies from `least` to less than `room` above it, if there is one of few steps."""
+    chosen, start = np.empty_like(least), 0
+    for _ in range(_MOST_STEPS):
+        floor = np.maximum.accumulate(least[start:])
+        count = int(np.count_nonzero(floor < np.minimum.accumulate(least[start:]) + room))
+        chosen[start : start + count] = floor[count - 1]
+        if (start := start + count) == len(least):
+            return _staircase(whole, points, chosen)
+    return None
 
 
 def _staircase(whole: Size, points: np.ndarray, table: np.ndarray) -> Size:
