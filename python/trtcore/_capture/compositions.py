@@ -132,6 +132,14 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) 
     return decompositions.binary_cross_entropy(x, target, *args, **kwargs)
 
 
+@_rule(aten.one_hot.default)
+def _one_hot(x: Tensor, num_classes: int = -1) -> Any:
+    if isinstance(num_classes, int) and num_classes < 0:
+        return NotImplemented
+    assert_for(aten.one_hot.default, (x >= 0) & (x < num_classes), "a class is out of range.")
+    return (x.unsqueeze(-1) == torch.arange(num_classes, device=x.device)).long()
+
+
 def _unpooling(unpool: Any) -> Callable[..., Any]:
     def rule(x: Tensor, indices: Tensor, output_size: Any, *args: Any) -> Any:
         assert_for(unpool, (indices >= 0) & (indices < math.prod(output_size)), OUT_OF_RANGE)
