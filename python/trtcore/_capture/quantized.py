@@ -96,6 +96,8 @@ class FakeQuantizeOfAnySize(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # as in the branches of torch.cond, where this mode is traced too
+            return func(*args, **kwargs)
         if rule := self._RULES.get(getattr(func, "overloadpacket", func)):
             named = {"input" if name == "self" else name: value for name, value in kwargs.items()}
             changes = not all(isinstance(size, int) for size in (args[0] if args else named["input"]).shape)
