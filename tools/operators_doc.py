@@ -109,6 +109,8 @@ Beyond the rounding of floats, only where PyTorch itself leaves the result open.
 | Two plain writes to one place, as in `scatter` | Either may win, as on CUDA. Accumulating writes are deterministic |
 | Ties in `topk`, `kthvalue` and `median` | The index may be that of another equal value |
 | `torch.empty` | Zeros |
+| `interpolate` by a factor that keeps or just doubles a size | PyTorch's kernels disagree. An engine follows the one for contiguous tensors on the model's device |
+| A transformer encoder's sequence that is all padding, where PyTorch's fast path gives NaN | The finite result of its other path |
 | GELU in float16 and bfloat16 | A `tanh` fitted to the exact function. On the reference executor it is off by at most 5e-6 plus 1.1 times the type's epsilon, relative |
 
 Sorting more than 3,840 values a row, large accumulating scatters and integer bit operations take many layers, since
