@@ -147,6 +147,17 @@ def test_half_products_sum_in_float32_and_keep_half_weights(halved):
     assert max(map(relative_error, got.values(), (want, want / 2 + 1, -want))) < 1e-3
 
 
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_half_recurrences_stay_in_the_engine(op, gates):
+    model = model_of(
+        f"""(float16[t, 2, 16] x, int32[2] lengths) => (float16[t, 2, 2, 16] y) {{
+            y = {op} <hidden_size = 16, direction = "bidirectional"> (x, w, r, , lengths)
+        }}""",
+        **{name: (randn(2, 16 * gates, 16) / 4).half().numpy() for name in "wr"},
+    )
+    agree(model, randn(5, 2, 16).half(), tensor([5, 3]).int(), dims={"t": (5, 5, 9)})
+
+
 def test_a_half_product_that_overflows_until_it_is_scaled():
     model = model_of("(float16[8, 64] x) => (float16[8, 8] y) { y = Gemm <transB = 1, alpha = 0.015625> (x, x) }")
     agree(model, torch.full((8, 64), 60).half())

@@ -11,15 +11,22 @@ from trtcore._onnx.retyping import Retyper
 from trtcore._precision.treatments import LARGEST_HALF_SUM, overflowing_sum
 from trtcore._report import Pin
 
-_PRODUCTS = {"Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
+_RECURRENT = {"GRU", "LSTM", "RNN"}
+_PRODUCTS = {"Einsum", "Gemm", "MatMul"} | _RECURRENT
 _SUMS = "%sums"
 
 
 def widen_products(model: ir.Model) -> None:
     """For a graph that nothing folds any more. If casts touch a product, TensorRT drops them and sums in float32."""
     for node in list(model.graph.all_nodes()):
-        if node.op_type in _PRODUCTS:
-            Retyper(model, literal=True).retype(node, T.FLOAT16, T.FLOAT)
+        if node.op_type not in _PRODUCTS or (given := node.inputs[0]) is None:
+            continue
+        Retyper(model, literal=True).retype(node, T.FLOAT16, T.FLOAT)
+        if node.op_type in _RECURRENT and (wide := node.inputs[0]) is not None and wide is not given:
+            # TensorRT-RTX 1.6.1 fails to build a recurrence whose sequence comes straight from a cast.
+            steps = Expr(writer := Writer(), wide)
+            node.replace_input_with(0, writer.Max(steps, steps).value)
+            node.prepend(writer.nodes)
 
 
 def _convolved_type(node: ir.Node) -> T | None:
