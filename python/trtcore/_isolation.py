@@ -14,6 +14,7 @@ from trtcore._state.snapshot import Reach, Snapshot
 from trtcore._weights import Copier
 
 _CONTAINERS = (dict, collections.OrderedDict, list, set, collections.deque)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 # A deep copy of these is cheap, and makes them refer to the model's copy.
 _WRAPPERS = (tuple, types.MethodType, functools.partial)
 
@@ -66,16 +67,20 @@ def _tensor_copier() -> Any:
     return lambda tensor: copiers(tensor.device)(tensor.detach())
 
 
-def private_copy(model: Any, parameters: bool = False) -> Any:
+def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device, torch.device] | None = None) -> Any:
     """A deep copy of a model or of a method of one. Unless `parameters` is set, it shares those with the model.
 
     Hooks and lambdas refer to the copy where they referred to the model, and still reach the user's other objects.
+    With `move`, all its tensors on the first device go to the second, and not only those that `.to()` knows.
     """
     reached = Snapshot(model)
     own = {id(value) for path, value in reached.places.items() if _is_inside(reached, path)}
     memo = {id(each): each for each in reached.places.values() if id(each) not in own and type(each) not in _WRAPPERS}
     memo |= {id(each): each.detach().clone() for each in reached.tensors if id(each) in own and not each.is_leaf}
     memo |= {} if parameters else {id(each): each for each in reached.each(torch.nn.Parameter)}
+    if move is not None and move[0] != move[1]:
+        copier, moving = Copier(move[1]), (x for x in reached.tensors if id(x) in own and type(x) in _PLAIN)
+        memo |= {id(each): _like(each, copier(each.detach())) for each in moving if each.device == move[0]}
     twins = [(each, _twin(each, own)) for each in reached.each(types.FunctionType)]
     memo |= {id(function): twin for function, twin in twins}
     try:
@@ -86,6 +91,12 @@ def private_copy(model: Any, parameters: bool = False) -> Any:
         if twin is not function:
             _redirect(function, twin, memo)
     return duplicate
+
+
+def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    twin = torch.nn.Parameter(new, old.requires_grad) if isinstance(old, torch.nn.Parameter) else new
+    vars(twin).update(vars(old))
+    return twin
 
 
 def _is_inside(reached: Snapshot, path: Any) -> bool:

@@ -9,6 +9,7 @@ from torch import nn, randn
 
 import trtcore
 from support import DEVICE, assert_close, on_device
+from trtcore._isolation import private_copy
 
 
 class Spoiling(nn.Module):
@@ -118,3 +119,11 @@ def test_a_model_that_was_made_under_inference_mode_is_compiled_whole():
         model, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval(), randn(3, 2)
         fast = trtcore.compile(model, x, fallback=False)
         assert_close(fast(on_device(x)), model(x))
+
+
+def test_a_moved_copy_takes_plain_tensors_along_and_keeps_views():
+    model = nn.Linear(2, 2)
+    model.rows = [model.weight.data[1]]
+    moved = private_copy(model, parameters=True, move=(torch.device("cpu"), torch.device("meta")))
+    assert isinstance(moved.weight, nn.Parameter) and moved.rows[0].is_meta and not model.weight.is_meta
+    assert moved.rows[0].untyped_storage() is moved.weight.untyped_storage()

@@ -163,7 +163,7 @@ def compile_in_parts(
     if model is None:
         run = _through_dynamo(job, subject, calls)
     else:
-        target = private_copy(subject.flat.target, parameters=True)
+        target = private_copy(subject.flat.target, parameters=True, move=(subject.device, placement.device))
         model = (target if function is None else target.__self__).to(placement.device)
         run = ModuleTree(job, model, target)
         run.prepare(calls)
