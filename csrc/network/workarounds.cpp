@@ -85,7 +85,7 @@ std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kerne
 }
 
 std::optional<Tensor> narrowed_deconvolution(const Tensor& x, DType dtype) {
-  if (x.dtype != DType::Float32 || !is_half(dtype) || x.rank() != 5) return std::nullopt;
+  if (x.dtype != DType::Float32 || !is_half(dtype) || x.rank() >= kMaxRank) return std::nullopt;
   const Layer* source = convolution_behind(x);
   if (source == nullptr || source->kind != "deconvolution") return std::nullopt;
   const Tensor half = unsqueeze(x * 0.5, 0);

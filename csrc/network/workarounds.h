@@ -14,7 +14,7 @@ std::optional<Tensor> sum_of_convolutions(const Tensor& a, const Tensor& b);
 // When shapes change, grouped convolutions that differ only in the size of their windows get one another's kernels.
 std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias,
                                             const Window& window, std::int64_t groups);
-// A deconvolution in 3-D finds no kernel, when the engine loads, if a cast to a narrower float is fused into it.
+// A deconvolution may find no kernel, when the engine loads, if a cast to a narrower float is fused into it.
 std::optional<Tensor> narrowed_deconvolution(const Tensor& x, DType dtype);
 // A square matrix times itself, or a multiple of itself, comes out as if one side were transposed.
 std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool transpose_b);

@@ -127,7 +127,7 @@ def cancelling(kind, gain=1, **options):
     return layer
 
 
-KINDS = {nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3, nn.ConvTranspose2d: 2, nn.ConvTranspose3d: 3}
+KINDS = {nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3, nn.ConvTranspose1d: 1, nn.ConvTranspose2d: 2, nn.ConvTranspose3d: 3}
 
 
 @pytest.mark.parametrize(("kind", "axes"), KINDS.items())
@@ -138,6 +138,8 @@ def test_only_a_convolution_near_overflow_is_wide(kind, axes):
     want = model.half().float()(x.float())
     fast = compile_unchecked(model.half(), x)
     assert convolution_dtypes(fast) == ["float32", "float16"]
+    # A transposed convolution does not load with the cast fused into it, so a sum lies between them.
+    assert any(each.kind == "reduce" for each in layers(fast)) == model[0].transposed
     assert [(each.module, "magnitudes" in each.reason) for each in fast.report.pins] == [("0", True)]
     assert relative_error(fast(x.to(DEVICE)), want) < 4e-3
 
