@@ -180,6 +180,20 @@ def test_only_the_convolution_near_overflow_is_widened(halved):
     assert relative_error(fast(x.to(DEVICE))["a"], torch.conv2d(x.double(), signs.double())) < 1e-3
 
 
+@pytest.mark.parametrize("halved", [True, False], ids=["half model", "precision"])
+def test_a_widened_deconvolution_is_parted_from_its_cast(halved):
+    kind, dtype = ("float16", torch.half) if halved else ("float", torch.float)
+    signs = torch.cat([torch.ones(32, 8, 3, 3), -torch.ones(32, 8, 3, 3)]).to(dtype)
+    text = f"({kind}[1, 64, 4, 4] x) => ({kind}[1, 8, 6, 6] y) {{ a = ConvTranspose (x, u)  y = Abs (a) }}"
+    x = (torch.rand(1, 64, 4, 4) * 20 + 150).half().to(dtype)
+    options = {"precision": None if halved else torch.half, "cache": False, "verify": False}
+    fast = trtcore.compile(model_of(text, u=signs.numpy()), x, **options)
+    (plan,) = plans(fast)
+    nodes = onnx.load_from_string(deserialize_structure(bytes(plan.network)).model).graph.node
+    assert "ReduceSum" in [node.op_type for node in nodes]
+    assert relative_error(fast(x.to(DEVICE)), torch.conv_transpose2d(x.double(), signs.double()).abs()) < 1e-3
+
+
 @pytest.mark.parametrize(
     "mask",
     [

@@ -16,7 +16,7 @@ from trtcore._onnx.repairs.stacks import stack_products
 from trtcore._onnx.repairs.workarounds import read_elements_of_inputs
 from trtcore._onnx.spans import Span
 from trtcore._onnx.storage import network_of
-from trtcore._onnx.sums import widen_products
+from trtcore._onnx.sums import part_deconvolutions_from_casts, widen_products
 from trtcore._onnx.survey import observe
 from trtcore._runtime.signature import FLAG, OPEN, Binding, Signature, Symbol, printable
 
@@ -113,6 +113,7 @@ class Cutter:
             RemoveUnusedNodesPass()(ir.Model(graph, ir_version=self._model.ir_version))
         if not call.host:
             widen_products(ir.Model(graph, ir_version=self._model.ir_version))
+            part_deconvolutions_from_casts(graph)
         problems = add_flag(graph)
         ports = [*results, FLAG] if problems else results
         renumber_fresh_names(graph)

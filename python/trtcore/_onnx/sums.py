@@ -29,6 +29,20 @@ def widen_products(model: ir.Model) -> None:
             node.prepend(writer.nodes)
 
 
+def part_deconvolutions_from_casts(graph: ir.Graph) -> None:
+    """TensorRT-RTX 1.6.1 may fail to load a float32 deconvolution that a narrowing cast is fused into."""
+    for node in list(graph.all_nodes()):
+        if node.op_type != "Cast" or node.attributes.get_int("to") not in (T.FLOAT16, T.BFLOAT16):
+            continue
+        if (wide := node.inputs[0]) is None or (source := wide.producer()) is None:
+            continue
+        if source.op_type == "ConvTranspose" and wide.dtype == T.FLOAT:
+            writer = Writer()
+            half = writer.Unsqueeze(Expr(writer, wide) * 0.5, [0])
+            node.replace_input_with(0, writer.ReduceSum(writer.Concat(half, half, axis=0), [0], keepdims=0).value)
+            node.prepend(writer.nodes)
+
+
 def _convolved_type(node: ir.Node) -> T | None:
     return node.inputs[0].dtype if node.op_type in ("Conv", "ConvTranspose") and node.inputs[0] else None
 
