@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import threading
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -16,7 +15,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from trtcore._capture.model import Subject
 from trtcore._compilation import Compilation
 from trtcore._errors import InputError, UnsupportedError, naming_errors
-from trtcore._generation.cache import Shelf
+from trtcore._generation.cache import Shelf, cold_work
 from trtcore._generation.decoding import Decoder, most_positions, settings_of
 from trtcore._generation.rotary import settle_rotary_embeddings
 from trtcore._generation.step import cache_like, step, step_inputs
@@ -26,8 +25,6 @@ from trtcore._module import CompiledModule
 from trtcore._options import Options
 from trtcore._progress import Step, progress
 
-# Held while a generator takes new weights, so that no update is lost to another.
-_updating = threading.RLock()
 # Engines have a cache of their own, whatever the model's settings ask for.
 _CACHE_SETTINGS = {"cache_implementation": None, "use_cache": True}
 
@@ -69,7 +66,13 @@ class _Generator:
         return self._engines.shelf.fast.report
 
     def generate(self, *args: Any, **keywords: Any) -> Any:
-        return self._engines.decoder.generate(vars(self), args, keywords)
+        engines = self._engines
+        try:
+            return engines.decoder.generate(vars(self) | {"_engines": None}, args, keywords)
+        finally:
+            if engines is not self._engines:
+                with cold_work:
+                    del engines  # This call may be their last user.
 
     def forward(self, *args: Any, **keywords: Any) -> NoReturn:
         raise UnsupportedError("this model gives one token at a time, so call its generate(input_ids, ...)")
@@ -82,7 +85,7 @@ class _Generator:
 
     def _change(self, change: Callable[[CompiledModule], Any]) -> Any:
         """Changes a copy of the module, since recorded steps go on using the engines of this one."""
-        with _updating:
+        with cold_work:
             result = change(fast := copy.deepcopy(self._engines.shelf.fast))
             self._engines = self._engines.running(fast)
         return result
