@@ -1,7 +1,9 @@
 #pragma once
 
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <pybind11/typing.h>
 
 #include "common/dtype.h"
 #include "common/size_reader.h"
@@ -10,13 +12,16 @@
 namespace trtcore::bindings {
 
 namespace py = pybind11;
+using namespace py::literals;
+using ByteArray = py::array_t<std::uint8_t, py::array::c_style>;
 
 // A NumPy array that shares the elements.
-py::object bytes_of(const Weights& weights);
+ByteArray bytes_of(const Weights& weights);
 
 void bind_compiler(py::module_& module);
 void bind_precision(py::module_& module);
-void bind_runtime(py::module_& module);
+void bind_signatures(py::module_& module);
+void bind_plans(py::module_& module);
 void bind_drivers(py::module_& module);
 void bind_recordings(py::module_& module);
 

@@ -1,6 +1,4 @@
 // Graphs in, segments and networks out.
-#include <pybind11/numpy.h>
-
 #include <ranges>
 
 #include "bindings/bindings.h"
@@ -13,7 +11,6 @@ namespace {
 
 using graph::Argument;
 using graph::Graph;
-using ByteArray = py::array_t<std::uint8_t, py::array::c_style>;
 
 // Values, sizes that vary and dtypes come as pairs of a tag and a payload; the rest as Python's own types.
 Argument to_argument(py::handle source) {
@@ -40,66 +37,91 @@ int add_constant(Graph& graph, DType dtype, const Shape& shape, const ByteArray&
   return graph.add({dtype, shape, weights, {}});
 }
 
-void add_node(Graph& graph, const std::string& op, const py::dict& arguments, const std::vector<int>& outputs,
-              const std::string& origin, const std::string& pinned, bool ordered) {
-  graph::Node node{op, {}, outputs, origin, pinned, ordered};
+void add_node(Graph& graph, const std::string& op, const py::typing::Dict<py::str, py::object>& arguments,
+              const std::vector<int>& outputs, const std::string& origin, const std::string& kept_in_torch,
+              bool ordered) {
+  graph::Node node{op, {}, outputs, origin, kept_in_torch, ordered};
   for (const auto& [name, value] : arguments) node.arguments.emplace_back(name.cast<std::string>(), to_argument(value));
   graph.nodes.push_back(std::move(node));
 }
 
 void bind_graph(py::module_& module) {
-  py::class_<graph::Segment>(module, "Segment")
+  py::class_<graph::Segment>(module, "Segment", "A run of nodes that goes into one engine, or stays in PyTorch.")
       .def_readonly("engine", &graph::Segment::engine)
       .def_readonly("nodes", &graph::Segment::nodes)
       .def_readonly("inputs", &graph::Segment::inputs)
       .def_readonly("outputs", &graph::Segment::outputs);
-  py::class_<Graph>(module, "Graph")
+  py::class_<Graph>(module, "Graph", "A model's operators and values, each known by its number.")
       .def(py::init<>())
       .def_readwrite("inputs", &Graph::inputs)
       .def_readwrite("outputs", &Graph::outputs)
-      .def("add_symbol", [](Graph& graph, const std::string& name, std::int64_t low,
-                            std::int64_t high) { graph.ranges[name] = {low, high}; })
-      .def("add_tensor",
-           [](Graph& graph, DType dtype, const Shape& shape) { return graph.add({dtype, shape, {}, {}}); })
-      .def("add_opaque", [](Graph& graph, const std::string& why) { return graph.add({DType::Other, {}, {}, why}); })
-      .def("add_constant", add_constant)
-      .def("add_node", add_node)
-      .def("dtype", [](const Graph& graph, int id) { return graph.values.at(id).dtype; })
-      .def("shape", [](const Graph& graph, int id) { return graph.values.at(id).shape; })
-      .def("is_bound", [](const Graph& graph, int id) { return convert::is_bound(graph.values.at(id)); })
-      .def("lies_within",
-           [](const Graph& graph, int id, const Size& low, const Size& high) {
-             return graph::lies_within(graph.values.at(id).range, low, high, graph.ranges);
-           })
-      .def("refusals",
-           [](Graph& graph, const net::Limits& limits) {
-             // The graph is complete by now.
-             graph::find_value_ranges(graph);
-             return convert::refusals(graph, limits);
-           })
-      .def("partition",
-           [](const Graph& graph, const std::vector<bool>& converts, std::optional<std::size_t> most_nodes) {
-             return graph::partition(graph, converts, most_nodes.value_or(graph.nodes.size()));
-           })
-      .def("to_network", [](const Graph& graph, const graph::Segment& segment, const net::Limits& limits) {
-        return convert::to_network(graph::extract(graph, segment), limits);
-      });
+      .def(
+          "add_symbol",
+          [](Graph& graph, const std::string& name, std::int64_t low, std::int64_t high) {
+            graph.ranges[name] = {low, high};
+          },
+          "name"_a, "low"_a, "high"_a)
+      .def(
+          "add_tensor", [](Graph& graph, DType dtype, const Shape& shape) { return graph.add({dtype, shape, {}, {}}); },
+          "dtype"_a, "shape"_a)
+      .def(
+          "add_opaque", [](Graph& graph, const std::string& why) { return graph.add({DType::Other, {}, {}, why}); },
+          "Adds a value that no engine can hold.", "why"_a)
+      .def("add_constant", add_constant, "dtype"_a, "shape"_a, "data"_a)
+      .def("add_node", add_node, "Adds an operator. `kept_in_torch` is why it must stay in PyTorch, or empty.", "op"_a,
+           "arguments"_a, "outputs"_a, "origin"_a, "kept_in_torch"_a, "ordered"_a)
+      .def(
+          "dtype", [](const Graph& graph, int id) { return graph.values.at(id).dtype; }, "value"_a)
+      .def(
+          "shape", [](const Graph& graph, int id) { return graph.values.at(id).shape; }, "value"_a)
+      .def(
+          "is_bound", [](const Graph& graph, int id) { return convert::is_bound(graph.values.at(id)); },
+          "Whether an engine takes or returns the value. It omits one that is always empty.", "value"_a)
+      .def(
+          "lies_within",
+          [](const Graph& graph, int id, const Size& low, const Size& high) {
+            return graph::lies_within(graph.values.at(id).range, low, high, graph.ranges);
+          },
+          "Whether the value's elements are known to lie in a range.", "value"_a, "low"_a, "high"_a)
+      .def(
+          "refusals",
+          [](Graph& graph, const net::Limits& limits) {
+            // The graph is complete by now.
+            graph::find_value_ranges(graph);
+            return convert::refusals(graph, limits);
+          },
+          "The reason why each node cannot go into an engine, which is empty if it can.", "limits"_a)
+      .def(
+          "partition",
+          [](const Graph& graph, const std::vector<bool>& converts, std::optional<std::size_t> most_nodes) {
+            return graph::partition(graph, converts, most_nodes.value_or(graph.nodes.size()));
+          },
+          "The graph's segments, in the order in which they run.", "converts"_a, "most_nodes"_a)
+      .def(
+          "to_network",
+          [](const Graph& graph, const graph::Segment& segment, const net::Limits& limits) {
+            return convert::to_network(graph::extract(graph, segment), limits);
+          },
+          "The TensorRT layers for a segment.", "segment"_a, "limits"_a);
 }
 
 void bind_network(py::module_& module) {
-  py::class_<net::Limits>(module, "Limits").def(py::init<std::string, std::set<std::string>, std::set<DType>>());
-  py::class_<net::TensorType>(module, "TensorType")
+  py::class_<net::Limits>(module, "Limits", "The layers and dtypes that a release of TensorRT lacks.")
+      .def(py::init<std::string, std::set<std::string>, std::set<DType>>(), "tensorrt"_a, "missing_layers"_a,
+           "missing_dtypes"_a);
+  py::class_<net::TensorType>(module, "TensorType", "The dtype and shape of a network's tensor.")
       .def_readonly("dtype", &net::TensorType::dtype)
       .def_readonly("shape", &net::TensorType::shape);
-  py::class_<net::Layer>(module, "Layer")
+  py::class_<net::Layer>(module, "Layer", "One TensorRT layer.")
       .def_readonly("kind", &net::Layer::kind)
       .def_readonly("inputs", &net::Layer::inputs)
       .def_readonly("outputs", &net::Layer::outputs)
       .def_readonly("attributes", &net::Layer::attributes)
       .def_readonly("origin", &net::Layer::origin)
-      .def_property_readonly(
-          "weights", [](const net::Layer& layer) { return layer.weights ? bytes_of(*layer.weights) : py::none(); });
-  py::class_<convert::Converted>(module, "Network")
+      .def_property_readonly("weights", [](const net::Layer& layer) {
+        return layer.weights ? std::optional(bytes_of(*layer.weights)) : std::nullopt;
+      });
+  py::class_<convert::Converted>(module, "Network", "The layers of one engine, with the messages of its checks.")
       .def_readonly("checks", &convert::Converted::checks)
       .def_readonly("tensors", &net::Network::tensors)
       .def_readonly("layers", &net::Network::layers)
@@ -110,7 +132,7 @@ void bind_network(py::module_& module) {
 
 }  // namespace
 
-py::object bytes_of(const Weights& weights) {
+ByteArray bytes_of(const Weights& weights) {
   const py::capsule owner(new Weights(weights), [](void* held) { delete static_cast<Weights*>(held); });
   return ByteArray(static_cast<py::ssize_t>(weights.bytes()), static_cast<const std::uint8_t*>(weights.data()), owner);
 }
@@ -118,19 +140,27 @@ py::object bytes_of(const Weights& weights) {
 void bind_compiler(py::module_& module) {
   bind_network(module);
   bind_graph(module);
-  module.def("converted_ops", [] {
-    const auto names = std::views::keys(convert::registry().all());
-    return std::set<std::string>(names.begin(), names.end());
-  });
-  module.def("fits_engine", fits_engine);
-  module.def("canonical_size", [](const Size& size) { return size; });
-  module.def("size_symbols", [](const Size& size) { return size.symbols(); });
-  module.def("size_bounds", [](const Size& size, const std::map<std::string, std::array<std::int64_t, 2>>& ranges) {
-    SymbolRanges intervals;
-    for (const auto& [name, range] : ranges) intervals[name] = {range[0], range[1]};
-    const auto [low, high] = size.bounds(intervals);
-    return std::pair{low, high};
-  });
+  module.def(
+      "converted_ops",
+      [] {
+        const auto names = std::views::keys(convert::registry().all());
+        return std::set<std::string>(names.begin(), names.end());
+      },
+      "The names of the operators that have a converter.");
+  module.def("fits_engine", fits_engine, "Whether an engine can take and return tensors of a dtype.", "dtype"_a);
+  module.def(
+      "canonical_size", [](const Size& size) { return size; }, "The form in which equal sizes look alike.", "size"_a);
+  module.def(
+      "size_symbols", [](const Size& size) { return size.symbols(); }, "The symbols that a size depends on.", "size"_a);
+  module.def(
+      "size_bounds",
+      [](const Size& size, const std::map<std::string, std::pair<std::int64_t, std::int64_t>>& ranges) {
+        SymbolRanges intervals;
+        for (const auto& [name, range] : ranges) intervals[name] = {range.first, range.second};
+        const auto [low, high] = size.bounds(intervals);
+        return std::pair{low, high};
+      },
+      "A range that holds a size in every call. It may be wider than necessary.", "size"_a, "ranges"_a);
 }
 
 }  // namespace trtcore::bindings

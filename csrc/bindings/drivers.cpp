@@ -2,7 +2,7 @@
 #include "bindings/bindings.h"
 #include "common/errors.h"
 #include "ops/hooks.h"
-#include "runtime/driver.h"
+#include "runtime/driver_policy.h"
 
 namespace trtcore::bindings {
 namespace {
@@ -108,11 +108,23 @@ void shut_down() {
 }  // namespace
 
 void bind_drivers(py::module_& module) {
-  py::enum_<runtime::Use>(module, "Use")
+  py::enum_<runtime::Use>(module, "Use", "The way in which an execution context is going to be used.")
       .value("DIRECT", runtime::Use::Direct)
       .value("STAGED", runtime::Use::Staged)
       .value("CAPTURED", runtime::Use::Captured);
-  module.def("register_driver", register_driver);
+  py::class_<runtime::ContextSettings>(module, "ContextSettings", "The settings of a TensorRT execution context.")
+      .def_readonly("profile", &runtime::ContextSettings::profile)
+      .def_readonly("kernels_per_shape", &runtime::ContextSettings::kernels_per_shape);
+  module.def("use_for", runtime::use_for, "The way in which the runtime uses its context for a profile.", "signature"_a,
+             "profile"_a);
+  module.def("context_settings", runtime::context_settings,
+             "The settings of a context, for an engine with so many profiles.", "signature"_a, "profile"_a, "use"_a,
+             "engine_profiles"_a);
+  module.def("describe_refused_shapes", runtime::describe_refused_shapes,
+             "The message for input shapes that TensorRT refuses.", "inputs"_a, "reason"_a);
+  module.def("register_driver", register_driver,
+             "Adds or replaces a driver. `factory` takes a plan's digest, its sections and a signature.", "name"_a,
+             "factory"_a);
   ops::set_warning_handler(warn_in_python);
   ops::set_release_scheduler(release_soon);
   py::module_::import("atexit").attr("register")(py::cpp_function(shut_down));

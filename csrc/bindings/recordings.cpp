@@ -14,6 +14,7 @@ namespace {
 using runtime::Lane;
 using runtime::Recording;
 using Addresses = std::vector<std::uintptr_t>;
+using Tensors = py::typing::List<py::object>;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void* pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }  // NOLINT(performance-no-int-to-ptr)
@@ -57,7 +58,7 @@ void rehearse(Recording& recording, const Recording::Work& work) {
 }
 
 // `work` gives a list of the tensors that are its results.
-void capture(Recording& recording, const py::list& inputs, const py::function& work) {
+void capture(Recording& recording, const Tensors& inputs, const py::typing::Callable<Tensors()>& work) {
   const std::vector<runtime::Region> given = regions(inputs);
   const py::gil_scoped_release released;
   recording.capture(given, [&] {
@@ -82,16 +83,17 @@ void bind_recordings(py::module_& module) {
   module.attr("CALLS_BEFORE_GRAPH") = runtime::kCallsBeforeGraph;
   module.attr("MOST_GRAPHS") = runtime::kMostGraphs;
   module.attr("MOST_COUNTED") = runtime::kMostCounted;
-  module.def("is_being_recorded", is_being_recorded);
-  py::class_<Lane, std::shared_ptr<Lane>>(module, "Lane")
-      .def(py::init(&create_lane))
+  module.def("is_being_recorded", is_being_recorded, "Whether this thread's work goes into a CUDA graph.", "device"_a);
+  py::class_<Lane, std::shared_ptr<Lane>>(module, "Lane", "A stream and scratch memory that engines take turns to use.")
+      .def(py::init(&create_lane), "device"_a)
       .def_property_readonly("stream",
                              [](const Lane& lane) { return reinterpret_cast<std::uintptr_t>(lane.own_stream()); });
-  py::class_<Recording, std::shared_ptr<Recording>>(module, "Recording")
-      .def(py::init(&create_recording))
-      .def("rehearse", rehearse, WithoutGil())
-      .def("capture", capture)
-      .def("replay", replay, WithoutGil());
+  py::class_<Recording, std::shared_ptr<Recording>>(module, "Recording",
+                                                    "A CUDA graph of Python work that calls engines.")
+      .def(py::init(&create_recording), "lane"_a)
+      .def("rehearse", rehearse, WithoutGil(), "work"_a)
+      .def("capture", capture, "inputs"_a, "work"_a)
+      .def("replay", replay, WithoutGil(), "inputs"_a, "outputs"_a);
 }
 
 }  // namespace trtcore::bindings

@@ -14,6 +14,8 @@ namespace trtcore {
 struct Interval {
   std::int64_t low;
   std::int64_t high;
+
+  bool operator==(const Interval&) const = default;
 };
 
 using SymbolValues = std::map<std::string, std::int64_t>;

@@ -162,7 +162,7 @@ std::vector<std::string> refusals(const graph::Graph& graph, const net::Limits& 
   std::vector<std::string> reasons;
   for (const graph::Node& node : graph.nodes) {
     try {
-      require(node.pinned.empty() || node.op == graph::kRequire, node.pinned);
+      require(node.kept_in_torch.empty() || node.op == graph::kRequire, node.kept_in_torch);
       Conversion trial(graph, use_counts, limits);
       for (const int id : node.outputs) {
         if (use_counts[id] > 0) trial.held(id);

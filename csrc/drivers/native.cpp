@@ -8,12 +8,13 @@
 #include <utility>
 
 #include "common/errors.h"
-#include "runtime/driver.h"
+#include "runtime/driver_policy.h"
 
 namespace trtcore::drivers {
 namespace {
 
 using runtime::Buffer;
+using runtime::ContextSettings;
 using runtime::Stream;
 using runtime::Use;
 
@@ -70,6 +71,12 @@ void require_success(bool succeeded, const char* action) {
   if (!succeeded) throw ExecutionError("TensorRT failed to ", action, ": ", logger().take_errors());
 }
 
+[[noreturn]] void refuse_shapes(const std::vector<Buffer>& inputs) {
+  runtime::NamedShapes shapes;
+  for (const Buffer& input : inputs) shapes.emplace_back(input.binding->name, input.shape);
+  throw InputError(runtime::describe_refused_shapes(shapes, logger().take_errors()));
+}
+
 template <class T>
 std::unique_ptr<T> loaded(T* object, const std::string& about) {
   if (object != nullptr) return std::unique_ptr<T>(object);
@@ -80,15 +87,15 @@ std::unique_ptr<T> loaded(T* object, const std::string& about) {
 
 class NativeContext final : public runtime::DriverContext {
  public:
-  NativeContext(nvinfer1::ICudaEngine& engine, const std::string& about, std::int32_t profile, Use use, Stream stream)
-      : scratch_bytes_(engine.getDeviceMemorySizeForProfileV2(profile)) {
-    create(engine, about, use);
+  NativeContext(nvinfer1::ICudaEngine& engine, const std::string& about, ContextSettings settings, Stream stream)
+      : scratch_bytes_(engine.getDeviceMemorySizeForProfileV2(settings.profile)) {
+    create(engine, about, settings);
     // Engines describe their layers in full, which would slow each enqueue.
     if (context_->getNvtxVerbosity() == nvinfer1::ProfilingVerbosity::kDETAILED) {
       context_->setNvtxVerbosity(nvinfer1::ProfilingVerbosity::kLAYER_NAMES_ONLY);
     }
-    if (profile == 0) return;
-    require_success(context_->setOptimizationProfileAsync(profile, static_cast<cudaStream_t>(stream)),
+    if (settings.profile == 0) return;
+    require_success(context_->setOptimizationProfileAsync(settings.profile, static_cast<cudaStream_t>(stream)),
                     "select a profile");
   }
 
@@ -108,7 +115,7 @@ class NativeContext final : public runtime::DriverContext {
     for (const Buffer& output : outputs) {
       set_address(output);
       const nvinfer1::Dims shape = context_->getTensorShape(output.binding->name.c_str());
-      require_success(shape.nbDims >= 0, "work out the shapes of the outputs");
+      if (shape.nbDims < 0) refuse_shapes(inputs);
       shapes.emplace_back(shape.d, shape.d + shape.nbDims);
     }
     return shapes;
@@ -134,18 +141,18 @@ class NativeContext final : public runtime::DriverContext {
   }
 
 #ifdef TRT_MAJOR_RTX
-  void create(nvinfer1::ICudaEngine& engine, const std::string& about, Use use) {
+  void create(nvinfer1::ICudaEngine& engine, const std::string& about, ContextSettings settings) {
     config_ = loaded(engine.createRuntimeConfig(), about);
     config_->setExecutionContextAllocationStrategy(kUserManaged);
-    // By default RTX compiles for each shape in the background. 1.6.1 may then use one shape's kernel for all.
     using Strategy = nvinfer1::DynamicShapesKernelSpecializationStrategy;
-    config_->setDynamicShapesKernelSpecializationStrategy(use == Use::Captured ? Strategy::kEAGER : Strategy::kNONE);
+    config_->setDynamicShapesKernelSpecializationStrategy(settings.kernels_per_shape ? Strategy::kEAGER
+                                                                                     : Strategy::kNONE);
     context_ = loaded(engine.createExecutionContext(config_.get()), about);
   }
 
   std::unique_ptr<nvinfer1::IRuntimeConfig> config_;
 #else
-  void create(nvinfer1::ICudaEngine& engine, const std::string& about, Use /*use*/) {
+  void create(nvinfer1::ICudaEngine& engine, const std::string& about, ContextSettings /*settings*/) {
     context_ = loaded(engine.createExecutionContext(kUserManaged), about);
   }
 #endif
@@ -156,27 +163,29 @@ class NativeContext final : public runtime::DriverContext {
 
 class NativeDriver final : public runtime::Driver {
  public:
-  explicit NativeDriver(const runtime::Plan& plan)
-      : about_(reinterpret_cast<const char*>(plan.about.data()), plan.about.size()),
+  NativeDriver(const runtime::Plan& plan, runtime::Signature signature)
+      : signature_(std::move(signature)),
+        about_(reinterpret_cast<const char*>(plan.about.data()), plan.about.size()),
         runtime_(loaded(create_runtime(), about_)),
         engine_(loaded(runtime_->deserializeCudaEngine(plan.engine.data(), plan.engine.size()), about_)) {}
 
   std::unique_ptr<runtime::DriverContext> create_context(std::size_t profile, Use use, Stream stream) override {
-    // An engine that reads no tensor of changing shape has just one.
-    const std::int32_t own = engine_->getNbOptimizationProfiles() > 1 ? static_cast<std::int32_t>(profile) : 0;
-    return std::make_unique<NativeContext>(*engine_, about_, own, use, stream);
+    const auto settings = runtime::context_settings(signature_, profile, use, engine_->getNbOptimizationProfiles());
+    return std::make_unique<NativeContext>(*engine_, about_, settings, stream);
   }
 
  private:
+  runtime::Signature signature_;
   std::string about_;
   std::unique_ptr<nvinfer1::IRuntime> runtime_;
   std::unique_ptr<nvinfer1::ICudaEngine> engine_;
 };
 
 __attribute__((constructor)) void register_native_driver() {
-  runtime::register_driver("tensorrt", [](const runtime::Plan& plan, const runtime::Signature& /*signature*/) {
-    return std::make_unique<NativeDriver>(plan);
-  });
+  runtime::register_driver(std::string(runtime::kTensorRTDriver),
+                           [](const runtime::Plan& plan, const runtime::Signature& signature) {
+                             return std::make_unique<NativeDriver>(plan, signature);
+                           });
 }
 
 }  // namespace

@@ -65,7 +65,7 @@ struct Node {
   // The operator, module and source line, for messages.
   std::string origin;
   // Why the node stays in PyTorch whether it converts or not; usually empty.
-  std::string pinned;
+  std::string kept_in_torch;
   // Whether its place among other such nodes matters, as for random numbers.
   bool ordered = false;
   Treatment treatment{};

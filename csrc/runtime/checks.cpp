@@ -1,6 +1,5 @@
 // Checks a call against its signature. No message is formatted unless a check fails.
 #include <algorithm>
-#include <cmath>
 
 #include "common/errors.h"
 #include "runtime/signature.h"
@@ -12,21 +11,9 @@ constexpr const char* kRangeRemedy = "trtcore.Input(min_shape=..., opt_shape=...
 
 Shape shape_of(const Argument& argument) { return {argument.sizes.begin(), argument.sizes.end()}; }
 
-// Such as "[1..8, 3, 224, 224]".
-std::string accepted_shape(const Signature& signature, const Binding& input) {
-  SymbolRanges ranges;
-  for (const Symbol& symbol : signature.symbols) ranges[symbol.name] = symbol.range;
-  std::string sizes;
-  for (const Size& size : input.shape) {
-    const auto [low, high] = size.bounds(ranges);
-    sizes += text(sizes.empty() ? "" : ", ", low, low == high ? "" : text("..", high));
-  }
-  return "[" + sizes + "]";
-}
-
 [[noreturn]] void refuse_shape(const Signature& signature, const Binding& input, const Argument& argument,
                                const std::string& remedy) {
-  throw InputError("input '", input.name, "' must have shape ", accepted_shape(signature, input), ", but has shape ",
+  throw InputError("input '", input.name, "' must have shape ", signature.describe_shape(input), ", but has shape ",
                    shape_of(argument), ". ", remedy);
 }
 
@@ -128,26 +115,17 @@ bool Signature::admits(const SymbolValues& values) const {
   return std::ranges::all_of(guards, [&](const Size& guard) { return guard.evaluate(values) != 0; });
 }
 
-std::size_t Signature::profile_for(const SymbolValues& values) const {
-  if (profile_count() == 1) return 0;
-  if (specialized) {
-    for (std::size_t optimum = 0; optimum < optimum_count(); ++optimum) {
-      const auto is_optimal = [&](const Symbol& symbol) { return values.at(symbol.name) == symbol.optimal[optimum]; };
-      if (std::ranges::all_of(symbols, is_optimal)) return optimum + 1;
-    }
-    return 0;
-  }
-  std::vector<double> distances(optimum_count());
-  for (const Symbol& symbol : symbols) {
-    const double size = std::log1p(values.at(symbol.name));
-    for (std::size_t profile = 0; profile < distances.size(); ++profile) {
-      distances[profile] += std::abs(size - std::log1p(symbol.optimal[profile]));
+std::optional<std::size_t> first_accepting(std::span<const Signature* const> signatures,
+                                           std::span<const Argument> arguments) {
+  for (std::size_t index = 0; index < signatures.size(); ++index) {
+    try {
+      signatures[index]->check(arguments, {});
+      return index;
+    } catch (const InputError&) {
+      continue;
     }
   }
-  for (const auto& [profile, symbol] : singles) {
-    if (values.at(symbol) != 1) distances[profile] = HUGE_VAL;
-  }
-  return std::ranges::min_element(distances) - distances.begin();
+  return std::nullopt;
 }
 
 }  // namespace trtcore::runtime

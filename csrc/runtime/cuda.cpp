@@ -150,13 +150,13 @@ std::array<void*, 3> arguments_of(Copy& copy) {
   return {static_cast<void*>(&copy.destination), static_cast<void*>(&copy.source), &copy.bytes};
 }
 
-struct Graph {
+struct InstantiatedGraph {
   // Its nodes name those of the executable.
   Handle recorded;
   Handle executable;
 };
 
-void* executable_of(const Handle& graph) { return static_cast<Graph*>(graph.get())->executable.get(); }
+void* executable_of(const Handle& graph) { return static_cast<InstantiatedGraph*>(graph.get())->executable.get(); }
 
 }  // namespace
 
@@ -226,7 +226,7 @@ void keep_with_capture(Stream stream, std::shared_ptr<void> token) {
   api().graph_retain(graph, object, 1, kMoveReference);
 }
 
-void* allocate_pinned(std::size_t bytes) {
+void* allocate_page_locked(std::size_t bytes) {
   void* memory = nullptr;
   api().host_allocate(&memory, bytes, kPortableAndMapped);
   return memory;
@@ -259,8 +259,9 @@ Handle capture(Stream stream, const std::function<void()>& work) {
   Handle recorded(graph, api().graph_destroy.unchecked);
   void* executable = nullptr;
   api().graph_instantiate(&executable, graph, 0);
-  return {new Graph{std::move(recorded), {executable, api().executable_destroy.unchecked}}, [](void* owned) {
-            delete static_cast<Graph*>(owned);
+  return {new InstantiatedGraph{std::move(recorded), {executable, api().executable_destroy.unchecked}},
+          [](void* owned) {
+            delete static_cast<InstantiatedGraph*>(owned);
             return 0;
           }};
 }

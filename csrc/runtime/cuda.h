@@ -69,7 +69,7 @@ std::uint64_t capture_id(Stream stream);
 // must not call CUDA.
 void keep_with_capture(Stream stream, std::shared_ptr<void> token);
 // Host memory that every device can address. It is never freed.
-void* allocate_pinned(std::size_t bytes);
+void* allocate_page_locked(std::size_t bytes);
 // If the int32 at `flag` is positive, copies it to `note` and sets all bits of the bytes, which makes any float NaN.
 void spoil_if_refused(const void* flag, void* note, void* destination, std::size_t bytes, Stream stream);
 void copy(void* destination, const void* source, std::size_t bytes, Stream stream);

@@ -35,10 +35,11 @@ std::unique_ptr<Driver> load_driver(const Plan& plan, const Signature& signature
   DriverFactory factory;
   {
     const std::scoped_lock lock(factories().mutex);
-    factory = factories().by_name[signature.driver];
+    factory = factories().by_name[signature.actual_driver()];
   }
   if (!factory) {
-    throw LoadError("this process has no '", signature.driver, "' driver. In Python, import trtcore first. In C++, ",
+    throw LoadError("this process has no '", signature.actual_driver(),
+                    "' driver. In Python, import trtcore first. In C++, ",
                     "load the module onto a GPU, and link a libtrtcore that was built with TensorRT_ROOT.");
   }
   return factory(plan, signature);

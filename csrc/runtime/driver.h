@@ -58,9 +58,6 @@ class Driver {
 
 using DriverFactory = std::function<std::unique_ptr<Driver>(const Plan&, const Signature&)>;
 
-// The driver that signatures name for the reference executor. It alone takes host memory.
-inline constexpr std::string_view kReferenceDriver = "reference";
-
 // Adds or replaces a driver; an empty factory removes it.
 void register_driver(const std::string& name, DriverFactory factory);
 // Loads the plan with the driver that the signature names.

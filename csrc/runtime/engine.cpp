@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/errors.h"
+#include "runtime/driver_policy.h"
 #include "runtime/fork.h"
 #include "runtime/recording.h"
 
@@ -37,7 +38,7 @@ const Binding& flag_binding() {
 Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, Allocator allocate)
     : signature_(std::move(signature)),
       allocate_(std::move(allocate)),
-      on_host_(signature_->driver == kReferenceDriver),
+      on_host_(signature_->actual_driver() == kReferenceDriver),
       contexts_(signature_->profile_count()) {
   if (std::ranges::none_of(signature_->outputs, &Binding::bound) && signature_->checks.empty()) return;
   if (on_host_) {
@@ -97,8 +98,8 @@ void Engine::run(std::span<void* const> inputs, std::span<void* const> outputs, 
   Call call{buffers(signature_->inputs, inputs, symbols), buffers(signature_->outputs, outputs, symbols)};
   add_flag(call);
   if (is_empty(call)) return;
-  for (const Binding& ruler : signature_->rulers) {
-    call.inputs.push_back({&ruler, evaluate(ruler.shape, symbols), nullptr});
+  for (const Binding& input : signature_->size_inputs) {
+    call.inputs.push_back({&input, evaluate(input.shape, symbols), nullptr});
   }
   if (!on_host_) return run_on_device(call, symbols, stream);
   run_on_host(*driver_->create_context(0, Use::Direct, nullptr), call);
@@ -154,9 +155,7 @@ std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols)
 Context& Engine::context_for(std::size_t profile) {
   auto& context = contexts_[profile];
   if (context) return *context;
-  const bool has_one_shape = signature_->symbols.empty() || (signature_->specialized && profile > 0);
-  const Use use = !signature_->cuda_graphs ? Use::Direct : has_one_shape ? Use::Captured : Use::Staged;
-  context = std::make_unique<Context>(*driver_, profile, use, lane_, allocate_);
+  context = std::make_unique<Context>(*driver_, profile, use_for(*signature_, profile), lane_, allocate_);
   return *context;
 }
 

@@ -15,7 +15,7 @@ constexpr std::size_t kWordsAtOnce = 256;
 // A wait this long looks whether the GPU has failed, and lets other threads run.
 constexpr std::chrono::microseconds kPatience{200};
 
-// Pinned memory is never freed, since that waits for the whole device.
+// Page-locked memory is never freed, since that waits for the whole device.
 struct SpareWords {
   std::mutex mutex;
   std::vector<std::int32_t*> words;
@@ -31,7 +31,7 @@ std::int32_t* borrow_word() {
   std::vector<std::int32_t*>& words = spare().words;
   if (words.empty()) {
     const cuda::RelaxedCapture relaxed;
-    auto* const memory = static_cast<std::int32_t*>(cuda::allocate_pinned(kWordsAtOnce * kAlignment));
+    auto* const memory = static_cast<std::int32_t*>(cuda::allocate_page_locked(kWordsAtOnce * kAlignment));
     for (std::size_t at = 0; at < kWordsAtOnce; ++at) words.push_back(memory + (at * kAlignment / sizeof *memory));
   }
   std::int32_t* const word = words.back();

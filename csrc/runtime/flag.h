@@ -11,7 +11,7 @@ namespace trtcore::runtime {
 // Throws InputError in the first case.
 void require_passed(const Signature& signature, std::int32_t flag, std::string_view preface = "");
 
-// A word of pinned host memory that the GPU writes. No write may be under way when it goes.
+// A word of page-locked host memory that the GPU writes. No write may be under way when it goes.
 class Flag {
  public:
   Flag();

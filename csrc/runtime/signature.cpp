@@ -1,91 +1,33 @@
-// Reads the text form of a signature.
+// Keeps a signature's fields consistent, whether they were read from text or set one by one.
 #include "runtime/signature.h"
 
 #include <algorithm>
-#include <ostream>
-#include <sstream>
 
 #include "common/errors.h"
-#include "common/size_reader.h"
-#include "runtime/driver.h"
 
 namespace trtcore::runtime {
 namespace {
 
-constexpr int kVersion = 3;
-constexpr std::size_t kMostBytes = std::size_t{1} << 22;
-constexpr int kMostAxes = 64;
-
-template <class T>
-T next(std::istringstream& line) {
-  T value{};
-  if (!(line >> value)) throw LoadError("the signature has a malformed line: ", line.str());
-  return value;
+// The text form has no quoting.
+void require_fits_text(const Signature& signature) {
+  const auto require_none_of = [](const char* separators, const std::string& field) {
+    if (field.find_first_of(separators) != std::string::npos) throw LoadError("a signature cannot hold '", field, "'");
+  };
+  constexpr const char* kSpaces = " \t\n\v\f\r";
+  require_none_of(kSpaces, signature.driver);
+  require_none_of(kSpaces, signature.lane);
+  for (const Symbol& symbol : signature.symbols) require_none_of(kSpaces, symbol.name);
+  for (const std::string& message : signature.checks) require_none_of("\n", message);
+  for (const auto* bindings : {&signature.inputs, &signature.size_inputs, &signature.outputs}) {
+    for (const Binding& binding : *bindings) require_none_of("\n", binding.name);
+  }
 }
 
-Device read_device(const std::string& type, std::istringstream& line) {
-  if (type == "cpu") return {};
-  if (type == "cuda") return {Device::Type::Cuda, next<int>(line)};
-  throw LoadError("the signature names the unknown device '", type, "'");
-}
-
-Symbol read_symbol(std::istringstream& line) {
-  Symbol symbol{next<std::string>(line), {next<std::int64_t>(line), next<std::int64_t>(line)}, {}};
-  if (symbol.range.low > symbol.range.high) throw LoadError("the size '", symbol.name, "' has an empty range");
-  while (!line.eof()) symbol.optimal.push_back(next<std::int64_t>(line));
-  return symbol;
-}
-
-Binding read_binding(std::istringstream& line, SizeReader& sizes) {
-  Binding binding;
-  binding.dtype = parse_dtype(next<std::string>(line));
-  binding.bound = next<bool>(line);
-  const int rank = next<int>(line);
-  if (rank < 0 || rank > kMostAxes) throw LoadError("a tensor has ", rank, " axes, and may have up to ", kMostAxes);
-  for (int axis = 0; axis < rank; ++axis) binding.shape.push_back(sizes.read(next<std::string>(line)));
-  std::getline(line >> std::ws, binding.name);
-  return binding;
-}
-
-void read_entry(Signature& signature, std::istringstream& line, SizeReader& sizes) {
-  const auto key = next<std::string>(line);
-  if (key == "device") {
-    const auto type = next<std::string>(line);
-    signature.follows = type == "follow";
-    if (!signature.follows) signature.device = read_device(type, line);
-  } else if (key == "driver") {
-    signature.driver = next<std::string>(line);
-  } else if (key == "host") {
-    signature.host = next<bool>(line);
-  } else if (key == "cuda_graphs") {
-    signature.cuda_graphs = next<bool>(line);
-  } else if (key == "cast_inputs") {
-    signature.cast_inputs = next<bool>(line);
-  } else if (key == "specialized") {
-    signature.specialized = next<bool>(line);
-  } else if (key == "symbol") {
-    signature.symbols.push_back(read_symbol(line));
-  } else if (key == "lane") {
-    signature.lane = next<std::string>(line);
-  } else if (key == "single") {
-    const auto profile = next<std::size_t>(line);
-    signature.singles.emplace_back(profile, next<std::string>(line));
-  } else if (key == "passed") {
-    signature.passed.push_back(next<std::string>(line));
-  } else if (key == "guard") {
-    signature.guards.push_back(sizes.read(next<std::string>(line)));
-  } else if (key == "check") {
-    std::getline(line >> std::ws, signature.checks.emplace_back());
-  } else if (key == "written") {
-    signature.written.push_back(next<std::size_t>(line));
-  } else if (key == "input") {
-    signature.inputs.push_back(read_binding(line, sizes));
-  } else if (key == "ruler") {
-    signature.rulers.push_back(read_binding(line, sizes));
-  } else if (key == "output") {
-    signature.outputs.push_back(read_binding(line, sizes));
-  } else {
-    throw LoadError("the signature has the unknown entry '", key, "'");
+void require_ranges(const Signature& signature) {
+  for (const Symbol& symbol : signature.symbols) {
+    if (symbol.range.low > symbol.range.high) throw LoadError("the size '", symbol.name, "' has an empty range");
+    const std::size_t profiles = symbol.optimal.size();
+    if (profiles == 0 || profiles != signature.optimum_count()) throw LoadError("the signature's profiles differ");
   }
 }
 
@@ -96,7 +38,7 @@ void require_declared(const Signature& signature) {
     used.insert(symbol);
   }
   for (const Size& guard : signature.guards) used.merge(guard.symbols());
-  for (const auto* bindings : {&signature.inputs, &signature.rulers, &signature.outputs}) {
+  for (const auto* bindings : {&signature.inputs, &signature.size_inputs, &signature.outputs}) {
     for (const Binding& binding : *bindings) {
       for (const Size& size : binding.shape) used.merge(size.symbols());
     }
@@ -106,6 +48,7 @@ void require_declared(const Signature& signature) {
 }
 
 void find_sources(Signature& signature) {
+  signature.sources.clear();
   std::map<std::string, SymbolSource> first;
   for (std::size_t input = 0; input < signature.inputs.size(); ++input) {
     const Shape& shape = signature.inputs[input].shape;
@@ -126,50 +69,69 @@ void find_sources(Signature& signature) {
 }
 
 void find_flag(Signature& signature) {
+  signature.gives_flag = false;
   if (signature.checks.empty() || signature.outputs.empty() || signature.outputs.back().name != kFlagName) return;
   const Binding& flag = signature.outputs.back();
   if (flag.dtype != DType::Int32 || !flag.shape.empty() || !flag.bound) throw LoadError("the flag has the wrong type");
   signature.gives_flag = true;
 }
 
-}  // namespace
-
-std::ostream& operator<<(std::ostream& out, const Device& device) {
-  return device.type == Device::Type::Cpu ? out << "cpu" : out << "cuda:" << device.index;
-}
-
-Signature Signature::parse(const std::string& source) {
-  if (source.size() > kMostBytes) throw LoadError("the signature is longer than ", kMostBytes, " bytes");
-  std::istringstream lines(source);
-  std::string magic;
-  int version = 0;
-  if (!(lines >> magic >> version) || magic != "trtcore") throw LoadError("this is not a trtcore signature");
-  if (version > kVersion) throw LoadError("the signature has version ", version, "; upgrade trtcore to run it");
-
-  Signature signature;
-  SizeReader sizes;
-  for (std::string entry; std::getline(lines >> std::ws, entry);) {
-    std::istringstream line(entry);
-    read_entry(signature, line, sizes);
-  }
-  for (const Symbol& symbol : signature.symbols) {
-    const std::size_t profiles = symbol.optimal.size();
-    if (profiles == 0 || profiles != signature.optimum_count()) throw LoadError("the signature's profiles differ");
-  }
-  require_declared(signature);
-  find_sources(signature);
-  find_flag(signature);
-  for (const std::size_t index : signature.written) {
-    if (index >= signature.inputs.size()) throw LoadError("the signature has no input ", index);
-  }
-  if (signature.host) signature.driver = kReferenceDriver;
+void find_open(Signature& signature) {
   signature.open = std::ranges::any_of(signature.outputs, [](const Binding& output) {
     return std::ranges::find(output.shape, Size(kOpenSize)) != output.shape.end();
   });
   if (signature.open && !std::ranges::all_of(signature.outputs, &Binding::bound)) {
     throw LoadError("the signature has open sizes beside an output that the engine lacks");
   }
-  return signature;
+}
+
+}  // namespace
+
+SymbolRanges ranges_of(std::span<const Symbol> symbols) {
+  SymbolRanges ranges;
+  for (const Symbol& symbol : symbols) ranges[symbol.name] = symbol.range;
+  return ranges;
+}
+
+void Signature::complete() {
+  require_fits_text(*this);
+  require_ranges(*this);
+  require_declared(*this);
+  for (const std::size_t index : written) {
+    if (index >= inputs.size()) throw LoadError("the signature has no input ", index);
+  }
+  // With fixed shapes there is one profile, and nothing to specialise.
+  specialized = specialized && !symbols.empty();
+  find_sources(*this);
+  find_flag(*this);
+  find_open(*this);
+}
+
+Signature Signature::placed(Device new_device, std::string new_driver) const {
+  Signature copy = *this;
+  copy.device = new_device;
+  copy.driver = std::move(new_driver);
+  copy.follows = false;
+  require_fits_text(copy);
+  return copy;
+}
+
+Signature Signature::following() const {
+  // On the CPU the reference executor runs every call, so there it was not necessarily chosen.
+  Signature copy = placed({}, device.type == Device::Type::Cpu ? std::string(kTensorRTDriver) : actual_driver());
+  copy.follows = true;
+  return copy;
+}
+
+std::string Signature::describe_shape(const Binding& binding) const {
+  const SymbolRanges ranges = ranges_of(symbols);
+  std::string sizes;
+  for (const Size& size : binding.shape) {
+    const auto [low, high] = size.bounds(ranges);
+    if (!sizes.empty()) sizes += ", ";
+    sizes += size == kOpenSize ? "?" : low == high ? text(low) : text(low, "..", high);
+  }
+  return "[" + sizes + "]";
 }
 
 }  // namespace trtcore::runtime

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <iosfwd>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,9 +17,15 @@ struct Device {
   Type type = Type::Cpu;
   int index = 0;
 
+  // Reads PyTorch's form, such as "cuda:0". Throws LoadError for any other kind of device.
+  static Device parse(const std::string& source);
   bool operator==(const Device&) const = default;
 };
 std::ostream& operator<<(std::ostream& out, const Device& device);
+
+// The drivers that a signature may name. The reference executor alone takes host memory.
+inline constexpr std::string_view kTensorRTDriver = "tensorrt";
+inline constexpr std::string_view kReferenceDriver = "reference";
 
 // In an output's shape, a size that only the driver can tell.
 inline constexpr std::int64_t kOpenSize = -1;
@@ -30,6 +37,8 @@ struct Binding {
   Shape shape;
   // False for one that the engine does not have, because it is never read or always empty.
   bool bound = true;
+
+  bool operator==(const Binding&) const = default;
 };
 
 // The name of an engine's last output, if it has checks. It is an int32 without axes.
@@ -41,7 +50,13 @@ struct Symbol {
   Interval range{};
   // The size that each profile was tuned for.
   Ints optimal;
+
+  bool operator==(const Symbol&) const = default;
 };
+SymbolRanges ranges_of(std::span<const Symbol> symbols);
+
+// A profile, and a symbol that it takes only as 1.
+using Single = std::pair<std::size_t, std::string>;
 
 // An axis of an input whose size is `scale * symbol + offset`, from which the symbol is found.
 struct SymbolSource {
@@ -50,6 +65,8 @@ struct SymbolSource {
   std::size_t axis;
   std::int64_t scale;
   std::int64_t offset;
+
+  bool operator==(const SymbolSource&) const = default;
 };
 
 // What the checks see of an argument.
@@ -63,13 +80,32 @@ struct Argument {
 struct Signature {
   // Throws LoadError for text that is malformed or of a later version.
   static Signature parse(const std::string& source);
+  // The text that `parse` reads, in the latest version.
+  std::string str() const;
+  // Works out the derived fields. Call it after setting the others. Throws LoadError if they contradict each other.
+  void complete();
+  bool operator==(const Signature&) const = default;
+
+  // A copy for another device and driver.
+  Signature placed(Device new_device, std::string new_driver) const;
+  // A copy for calls that end with one more tensor, and run on that tensor's device.
+  Signature following() const;
+  // The driver that runs the plan. One that has no engine goes to the reference executor on every device.
+  std::string actual_driver() const { return host ? std::string(kReferenceDriver) : driver; }
+  // The sizes that a binding may have, such as "[1..8, 3, 224, 224]". An open size is "?".
+  std::string describe_shape(const Binding& binding) const;
 
   // Throws InputError unless the call fits, and gives the symbols' values. Dtypes are checked first.
   SymbolValues check(std::span<const Argument> arguments, std::span<const std::int64_t> sizes) const;
   // Whether the guards hold.
   bool admits(const SymbolValues& values) const;
+
   // The profile that was tuned for sizes nearest to these, of those that take them.
   std::size_t profile_for(const SymbolValues& values) const;
+  // The profile for one of the optimal shapes, counted as in `Symbol::optimal`.
+  std::size_t profile_of_optimum(std::size_t optimum) const { return optimum + (specialized ? 1 : 0); }
+  // Whether the profile takes just one shape for each input.
+  bool has_one_shape(std::size_t profile) const { return symbols.empty() || (specialized && profile > 0); }
   std::size_t optimum_count() const { return symbols.empty() ? 1 : symbols.front().optimal.size(); }
   std::size_t profile_count() const { return optimum_count() + (specialized ? 1 : 0); }
 
@@ -77,10 +113,8 @@ struct Signature {
   // Whether calls end with one more tensor, whose device takes the place of `device`.
   bool follows = false;
   std::string driver;
-  // Whether the plan has no engine, so that the reference driver runs it on every device.
+  // Whether the plan has no engine, but a network for ONNX Runtime.
   bool host = false;
-  // Whether an output has a kOpenSize.
-  bool open = false;
   // Engines that name one lane take turns, and share their scratch memory.
   std::string lane;
   bool cuda_graphs = true;
@@ -88,23 +122,31 @@ struct Signature {
   // Whether the first profile takes every size, and each optimum has a further one that takes nothing else.
   bool specialized = false;
   std::vector<Symbol> symbols;
-  // Pairs of a profile and a symbol that it takes only as 1.
-  std::vector<std::pair<std::size_t, std::string>> singles;
+  // As the engine was built. An engine of version 1 has none, whatever its symbols.
+  std::vector<Single> singles;
   std::vector<Binding> inputs;
   std::vector<Binding> outputs;
   // Symbols whose values the operator gets in `sizes`, in order.
   std::vector<std::string> passed;
   // Engine inputs that carry a symbol as their length, and whose elements are never read.
-  std::vector<Binding> rulers;
+  std::vector<Binding> size_inputs;
   // Each must not be 0.
   std::vector<Size> guards;
-  std::vector<SymbolSource> sources;
   // What each of the engine's checks of values says when it fails.
   std::vector<std::string> checks;
-  // Whether the flag of those checks is also the last of `outputs`.
-  bool gives_flag = false;
   // The inputs that the program changes in place.
   std::vector<std::size_t> written;
+
+  // The derived fields.
+  std::vector<SymbolSource> sources;
+  // Whether an output has a kOpenSize.
+  bool open = false;
+  // Whether the flag of the checks is also the last of `outputs`.
+  bool gives_flag = false;
 };
+
+// Chooses among a module's programs: the index of the first signature whose shapes and guards take the call.
+std::optional<std::size_t> first_accepting(std::span<const Signature* const> signatures,
+                                           std::span<const Argument> arguments);
 
 }  // namespace trtcore::runtime

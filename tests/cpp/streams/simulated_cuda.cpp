@@ -156,7 +156,7 @@ void keep_with_capture(Stream stream, std::shared_ptr<void> token) {
   gpu().recording(stream)->tokens.push_back(std::move(token));
 }
 
-void* allocate_pinned(std::size_t bytes) { return std::aligned_alloc(kAlignment, bytes); }
+void* allocate_page_locked(std::size_t bytes) { return std::aligned_alloc(kAlignment, bytes); }
 
 void spoil_if_refused(const void* flag, void* note, void* destination, std::size_t bytes, Stream stream) {
   submit(stream, [=] {
