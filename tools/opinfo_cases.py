@@ -100,11 +100,13 @@ def _samples(name: str, dtype: torch.dtype, seed: int) -> Iterator[Sample]:
 def _sample(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sample:
     leaves, tree = tree_flatten((args, kwargs))
     places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    # Looked up here, since compiling watches all that a function can reach for changes, and ENTRIES is large.
+    operator = ENTRIES[name].op
 
     def function(*tensors: torch.Tensor) -> Any:
         given = dict(zip(places, tensors, strict=True))
         args, kwargs = tree_unflatten([given.get(index, leaf) for index, leaf in enumerate(leaves)], tree)
-        result = ENTRIES[name].op(*args, **kwargs)
+        result = operator(*args, **kwargs)
         return _by_value(name, result, args, kwargs) if name in _BY_VALUE else result
 
     shapes = tree_map_only(torch.Tensor, lambda x: f"{str(x.dtype)[6:]}{list(x.shape)}", (args, kwargs))

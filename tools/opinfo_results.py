@@ -1,11 +1,16 @@
-"""The recorded outcomes of the OpInfo sweep. Reading them needs no PyTorch."""
+"""The recorded outcomes of the OpInfo sweep, and the slice of it that the tests run. Neither needs PyTorch."""
 
+import os
+import random
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
 PATH = Path(__file__).with_name("opinfo_results.tsv")
 DTYPES = ("float32", "float16", "int64", "bool")
 FAILURES = ("wrong", "crash")
+SEED_VARIABLE = "TRTCORE_SWEEP_SEED"
+_SLICE = 0.1
 
 
 class Outcome(NamedTuple):
@@ -40,3 +45,19 @@ def write_results(results: Results) -> None:
         for (name, outcome), dtypes in sorted(groups.items())
     ]
     PATH.write_text("\n".join([results.method, *lines]) + "\n", encoding="utf-8")
+
+
+def slice_seed() -> str:
+    """The seed of the slice: the environment variable's value, else the commit, else "0" outside a git checkout."""
+    if seed := os.environ.get(SEED_VARIABLE):
+        return seed
+    try:
+        git = subprocess.run(["git", "rev-parse", "HEAD"], cwd=PATH.parent, capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return "0"
+    return git.stdout[:12]
+
+
+def is_in_slice(case: tuple[str, str], seed: str) -> bool:
+    """Whether an entry and dtype are in the tenth that the seed chooses. Other cases have no effect on that."""
+    return random.Random(" ".join([seed, *case])).random() < _SLICE

@@ -2,8 +2,10 @@
 
     python tools/opinfo_sweep.py --jobs 8 --write           # everything, and record it in tools/opinfo_results.tsv
     python tools/opinfo_sweep.py --dtypes float32 'linalg.*'
+    python tools/opinfo_sweep.py --slice SEED               # the tenth that pytest ran, by the seed that it printed
 
-It runs on TensorRT where there is a GPU, and exits with 1 if a result is wrong or something crashes.
+It runs on TensorRT where there is a GPU, and exits with 1 if a result is wrong or something crashes. With the versions
+and settings of the recorded sweep, it also does so if a case that was wholly in an engine no longer is.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import collections
 import concurrent.futures as futures
 import contextlib
 import fnmatch
+import gc
 import multiprocessing
 import queue
 import random
@@ -19,7 +22,7 @@ import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
-from opinfo_results import DTYPES, FAILURES, Outcome, Results, read_results, write_results
+from opinfo_results import DTYPES, FAILURES, Outcome, Results, is_in_slice, read_results, write_results
 
 _START_SECONDS = 600
 
@@ -32,6 +35,8 @@ def _serve(connection: Connection, samples: int, seed: int) -> None:
     # Importing OpInfo freezes PyTorch's flags, so it comes last.
     import opinfo_cases
 
+    # Otherwise every full collection walks all of OpInfo.
+    gc.freeze()
     connection.send((opinfo_cases.cases(), opinfo_cases.environment()))
     with contextlib.suppress(EOFError):
         while True:
@@ -102,6 +107,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--recorded", nargs="+", metavar="STATUS", help="only cases recorded so, such as whole or wrong"
     )
+    parser.add_argument("--slice", metavar="SEED", help="only about a tenth of the cases, chosen by this text")
     parser.add_argument("--samples", type=int, default=6, help="most samples of an entry, all in one compile")
     parser.add_argument("--seed", type=int, default=0, help="chooses the samples and their values")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
@@ -117,7 +123,7 @@ def _options() -> argparse.Namespace:
 
 def main() -> bool:
     options, started = _options(), time.monotonic()
-    recorded = read_results().outcomes
+    recorded_method, recorded = read_results()
     workers = [Worker(options) for _ in range(options.jobs)]
     known, environment = workers[0].greeting()
     cases = [
@@ -127,26 +133,33 @@ def main() -> bool:
         if dtype == wanted
         and any(fnmatch.fnmatchcase(name, pattern) for pattern in options.entries)
         and (not options.recorded or recorded.get((name, dtype), Outcome("new")).status in options.recorded)
+        and (options.slice is None or is_in_slice((name, dtype), options.slice))
     ]
     # In a random order, a budget cuts the sweep short without leaving out whole families.
     random.Random(options.seed).shuffle(cases)
     if not cases:
         sys.exit("no OpInfo entry matches")
 
+    method = f"{environment}, up to {options.samples} samples of each entry"
+    is_comparable = method == recorded_method and options.seed == 0 and not options.write
+    passed = True
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for case, outcome in _sweep(workers, cases, lambda: time.monotonic() - started > options.budget):
         counts[case[1]][outcome.status if outcome else "not run"] += 1
         if outcome is None:
             continue
-        if outcome.status in FAILURES or (options.verbose and outcome.status != "whole"):
-            print(outcome.status.upper(), *case, outcome.detail, flush=True)
+        is_lost = is_comparable and recorded.get(case) == Outcome("whole") != outcome
+        fails = is_lost or outcome.status in FAILURES
+        passed &= not fails
+        if fails or (options.verbose and outcome.status != "whole"):
+            print(outcome.status.upper() + " (was whole)" * is_lost, *case, outcome.detail, flush=True)
         if options.write:
             recorded[case] = outcome
-            write_results(Results(f"{environment}, up to {options.samples} samples of each entry", recorded))
+            write_results(Results(method, recorded))
     print(f"{environment}, {time.monotonic() - started:.0f} s")
     for dtype, counted in counts.items():
         print(f"{dtype}:", ", ".join(f"{count} {status}" for status, count in counted.most_common()))
-    return not any(counted[status] for counted in counts.values() for status in FAILURES)
+    return passed
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from opinfo_results import SEED_VARIABLE, slice_seed
 
 
 def pytest_addoption(parser):
@@ -22,6 +23,10 @@ def pytest_configure(config):
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+
+
+def pytest_report_header():
+    return f"slice of the OpInfo sweep: {SEED_VARIABLE}={slice_seed()}"
 
 
 def pytest_collection_modifyitems(config, items):
