@@ -52,7 +52,10 @@ file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_C NO_EXTRAS ${binding_sources})
 target_link_libraries(_C PRIVATE trtcore trtcore_graph trtcore_network trtcore_convert)
 
-install(TARGETS trtcore _C LIBRARY DESTINATION trtcore COMPONENT python)
+set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/..")
+
+install(TARGETS trtcore LIBRARY DESTINATION trtcore COMPONENT python)
+install(TARGETS _C LIBRARY DESTINATION trtcore/_base COMPONENT python)
 include(cmake/InstallPackage.cmake)
 
 if(TRTCORE_TESTS)

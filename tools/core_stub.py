@@ -13,7 +13,7 @@ STUB = Path(__file__).resolve().parents[1] / "python" / "trtcore" / "_C.pyi"
 def generate() -> str:
     """The stub's text, tidied as the project's other Python is."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "pybind11_stubgen", "trtcore._C", "--exit-code", "--output-dir", folder]
+        command = [sys.executable, "-m", "pybind11_stubgen", "trtcore._base._C", "--exit-code", "--output-dir", folder]
         subprocess.run(command, check=True)
         text = Path(folder, "trtcore", STUB.name).read_text()
     for step in (["check", "--fix-only"], ["format"]):

@@ -21,7 +21,7 @@ import torch
 from onnx.backend.test.case.node import collect_testcases
 
 import trtcore
-from trtcore._onnx.graphs import T, to_numpy, to_torch
+from trtcore._engines.onnx.graphs import T, to_numpy, to_torch
 
 RESULTS = Path(__file__).with_name("onnx_results.tsv")
 FAILURES = ("wrong", "crash")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from opinfo_results import DTYPES, Results, read_results
 
-from trtcore import _C
+from trtcore._base import _C
 
 PATH = Path(__file__).parent.parent / "docs" / "operators.md"
 SWEEP_PATH = PATH.parent / "internals" / "opinfo-sweep.md"

@@ -86,7 +86,7 @@ void register_driver(const std::string& name, py::object factory) {
 }
 
 void warn_in_python(const std::string& message) {
-  in_python([&] { py::module_::import("trtcore._errors").attr("warn")(message); });
+  in_python([&] { py::module_::import("trtcore._base.errors").attr("warn")(message); });
 }
 
 // Python's main thread does it between two bytecodes, when it holds none of the runtime's locks.

@@ -2,16 +2,17 @@
 
 import torch as _torch  # noqa: F401  (loads the libraries that the C++ core links)
 
-from trtcore._api import compile, compile_generator, diagnose, explain
-from trtcore._capture.decompositions import decomposition
-from trtcore._diagnosis.bisection import Diagnosis
-from trtcore._errors import AccuracyError, BuildError, Error, InputError, LoadError, UnsupportedError
+from trtcore._api import compile, compile_generator, decomposition, diagnose, explain
+from trtcore._base.errors import AccuracyError, BuildError, Error, InputError, LoadError, UnsupportedError
+from trtcore._base.version import __version__ as __version__
+from trtcore._compiler.diagnosis import Diagnosis
+from trtcore._files.old_pickles import register_old_names as _register_old_names
 from trtcore._files.saving import load, save, save_engine
-from trtcore._input import Input
-from trtcore._module import CompiledModule
-from trtcore._report import Report
+from trtcore._runtime.module import CompiledModule
+from trtcore._spec.input import Input
+from trtcore._spec.report import Report
 
-__version__ = "0.2.0"
+_register_old_names()
 
 __all__ = [
     "AccuracyError",

@@ -1,22 +1,25 @@
-"""The functions that take a model."""
+"""The public functions that take a model. They check their arguments and pick a front end.
 
-from collections.abc import Mapping
-from typing import Any
+A front end is imported when it is first needed, so that loading and running a module depends on none of them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 
-from trtcore._capture.export import CaptureError
-from trtcore._capture.model import Subject
-from trtcore._compilation import Compilation
-from trtcore._diagnosis.bisection import Diagnosis
-from trtcore._errors import InputError, UnsupportedError, naming_errors
-from trtcore._module import CompiledModule
-from trtcore._onnx import is_onnx, require_onnx
-from trtcore._options import Options
-from trtcore._partial.module import PartialModule, compile_in_parts
-from trtcore._progress import Step, progress
-from trtcore._report import Report
-from trtcore._state.study import StateError
+from trtcore._base.errors import InputError, UnsupportedError, naming_errors
+from trtcore._base.onnx_extra import is_onnx, require_onnx
+from trtcore._base.progress import Step, progress
+from trtcore._compiler.compilation import Compilation
+from trtcore._compiler.diagnosis import Diagnosis
+from trtcore._compiler.settings import Settings
+from trtcore._runtime.module import CompiledModule, contents_of
+from trtcore._spec.options import Options
+from trtcore._spec.report import Report
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
 def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> CompiledModule:
@@ -24,18 +27,16 @@ def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
 
     `model` is a module, a function, an ExportedProgram, TorchScript, an ONNX model or a path, and is never changed.
     `inputs` is one tensor, or a tuple or list of the positional arguments; `kwargs` holds the keyword arguments.
-    Any tensor in them may be a `trtcore.Input`. docs/api.md lists the options. Of a model that does not
-    export, the parts that do are compiled; see docs/partial-models.md.
+    Any tensor in them may be a `trtcore.Input`. docs/api.md lists the options. If the model cannot be captured whole,
+    its submodules are compiled; see docs/partial-models.md.
     """
-    settings = Options.parse(options)
-    with naming_errors("compiling"), progress(settings.progress) as step, torch.inference_mode(False):
+    parsed = Options.parse(options)
+    with _working("compiling", parsed.progress) as step:
         if is_onnx(model):
-            return _onnx_compilation(model, inputs, kwargs, settings, step).module()
-        subject = _subject(model, inputs, kwargs, settings)
-        try:
-            return Compilation(subject, settings, step).module()
-        except (CaptureError, StateError) as refusal:
-            return compile_in_parts(subject, settings, step, refusal)
+            return _onnx_compilation(model, inputs, kwargs, parsed, step).module()[0]
+        from trtcore._hybrid.parts.whole_or_parts import compile_model
+
+        return compile_model(_model_call(model, inputs, kwargs, parsed), parsed, step)
 
 
 def compile_generator(model: Any, max_length: int, max_batch: int = 1, **options: Any) -> Any:
@@ -43,51 +44,77 @@ def compile_generator(model: Any, max_length: int, max_batch: int = 1, **options
 
     `max_length` counts the prompt and the new tokens, and `max_batch` the sequences, beams included.
     """
-    from trtcore._generation import generator
+    from trtcore._hybrid.generation import generator
 
     return generator.compile_generator(model, max_length, max_batch, options)
 
 
 def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Report:
-    """The report that `compile` would give for these arguments, without building anything."""
-    settings = Options.parse(options)
-    with naming_errors("compiling"), progress(settings.progress) as step, torch.inference_mode(False):
+    """Returns the report that `compile` would give for these arguments, without building anything."""
+    parsed = Options.parse(options)
+    with _working("compiling", parsed.progress) as step:
         if is_onnx(model):
-            return _onnx_compilation(model, inputs, kwargs, settings, step).explanation()
-        subject = _subject(model, inputs, kwargs, settings)
-        try:
-            return Compilation(subject, settings, step).explanation()
-        except (CaptureError, StateError) as refusal:
-            return compile_in_parts(subject, settings, step, refusal, explaining=True).report
+            return _onnx_compilation(model, inputs, kwargs, parsed, step).report()
+        from trtcore._hybrid.parts.whole_or_parts import explain_model
+
+        return explain_model(_model_call(model, inputs, kwargs, parsed), parsed, step)
 
 
 def diagnose(
     fast: CompiledModule, model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None
 ) -> Diagnosis | None:
-    """Finds the first operator at which `fast` parts from the model on these tensors. None if the two agree."""
+    """Finds the first operator at which `fast` differs from the model on these tensors. None if the two agree."""
     if not isinstance(fast, CompiledModule):
         raise InputError(
             f"diagnose(fast, model, inputs) takes the result of trtcore.compile, not {type(fast).__name__}"
         )
-    if isinstance(fast, PartialModule):
+    if not contents_of(fast).programs:
         raise UnsupportedError("this module was compiled in parts; compile and diagnose the submodules in its report")
-    with naming_errors("diagnosing"), progress(True) as step, torch.inference_mode(False):
+    with _working("diagnosing", True) as step:
         options = Options.behind(fast.report, fast.device)
         if is_onnx(model):
-            return _onnx_compilation(model, inputs, kwargs, options, step).diagnosis(fast)
-        return Compilation(Subject.of(model, inputs, kwargs), options, step).diagnosis(fast)
+            source = _onnx_source(model, inputs, kwargs, options, step, fast)
+            return Compilation(source, Settings.of(options), step).like(fast).diagnosis(fast, source.example())
+        from trtcore._frontends.pytorch.entry import diagnose_whole
+
+        return diagnose_whole(fast, _model_call(model, inputs, kwargs, options), options, step)
 
 
-def _subject(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Subject:
+def decomposition(operator: Any) -> Callable[[Rule], Rule]:
+    """Makes later compilations replace an operator by the decorated function, which is written in PyTorch.
+
+    `operator` is the result of `torch.library.custom_op`, or an entry of `torch.ops` with or without its overload.
+    The function takes the operator's arguments and returns its results, or NotImplemented to leave a call as it is.
+    It is traced, so it may branch on shapes and dtypes but not on values. Eager PyTorch is not affected.
+    """
+    from trtcore._frontends.pytorch.capture.decompositions import registering
+
+    return registering(operator)
+
+
+@contextlib.contextmanager
+def _working(work: str, shows_progress: bool) -> Iterator[Step]:
+    with naming_errors(work), progress(shows_progress) as step, torch.inference_mode(False):
+        yield step
+
+
+def _model_call(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Any:
     if options.dims:
         raise InputError("dims names the sizes of an ONNX model. For a PyTorch model, pass a trtcore.Input as input.")
-    return Subject.of(model, inputs, kwargs)
+    from trtcore._frontends.pytorch.capture.model import ModelCall
+
+    return ModelCall.of(model, inputs, kwargs)
 
 
-def _onnx_compilation(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, options: Options, step: Step) -> Any:
+def _onnx_compilation(model: Any, inputs: Any, kwargs: Any, options: Options, step: Step) -> Compilation:
     if options.engine_operators:
         raise InputError("engine_operators is for PyTorch models. To cut an ONNX model, name nodes in run_in_torch.")
-    require_onnx()
-    from trtcore._onnx.compilation import OnnxCompilation
+    settings = Settings.of(options)
+    return Compilation(_onnx_source(model, inputs, kwargs, options, step), settings, step)
 
-    return OnnxCompilation(model, inputs, kwargs, options, step)
+
+def _onnx_source(*arguments: Any) -> Any:
+    require_onnx()
+    from trtcore._frontends.onnx.source import OnnxSource
+
+    return OnnxSource(*arguments)

@@ -7,15 +7,15 @@ import typing as _typing
 import torch as _torch
 
 import trtcore as _trtcore
-from trtcore._capture.model import load_model as _load_model
-from trtcore._errors import warn as _warn
-from trtcore._files.kinds import Kind as _Kind
-from trtcore._files.kinds import kind_of as _kind_of
+from trtcore._base.errors import warn as _warn
+from trtcore._base.kinds import Kind as _Kind
+from trtcore._base.kinds import kind_of as _kind_of
+from trtcore._base.progress import log as _log
+from trtcore._base.progress import verbose as _verbose
 from trtcore._files.pytorch import save_program as _save_program
 from trtcore._files.pytorch import save_script as _save_script
-from trtcore._options import Options as _Options
-from trtcore._progress import log as _log
-from trtcore._progress import verbose as _verbose
+from trtcore._frontends.pytorch.capture.model import load_model as _load_model
+from trtcore._spec.options import Options as _Options
 
 __all__ = ["Input", "compile", "dynamo", "load", "save"]
 

@@ -100,7 +100,7 @@ def test_views_are_refused_exactly_where_they_share_an_element():
 def test_an_input_that_is_the_state_is_refused():
     fast = compile_unchecked(Tally(), (randn(()), randn(())))
     with pytest.raises(trtcore.InputError, match="state"):
-        fast(on_device(ones(())), fast._programs[0].state[0])
+        fast(on_device(ones(())), fast._contents.programs[0].state[0])
 
 
 def test_threads_lose_no_update_of_the_state():

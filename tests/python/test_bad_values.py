@@ -12,7 +12,7 @@ from torch import nn, ones, randn, tensor, zeros
 import trtcore
 from support import DEVICE, assert_close, compile_unchecked, on_device, ranged
 from trtcore._files.plain import load_engine
-from trtcore._runtime.signature import parsed
+from trtcore._spec.signature import parsed
 
 
 def asserting(x, i):
@@ -89,7 +89,12 @@ def check_each(cases, x, **options):
 
 
 def checks_of(fast):
-    return [message for program in fast._programs for _, text in program.engines() for message in parsed(text).checks]
+    return [
+        message
+        for program in fast._contents.programs
+        for _, text in program.engines()
+        for message in parsed(text).checks
+    ]
 
 
 def test_an_engine_refuses_what_pytorch_does():
@@ -268,7 +273,7 @@ def test_a_plain_plan_has_no_flag(tmp_path):
     model, ids = nn.Embedding(5, 3), tensor([4, 1])
     trtcore.save_engine(compile_unchecked(model, (ids,)), tmp_path / "model.engine")
     plain = load_engine(str(tmp_path / "model.engine"), None)
-    assert [each.name for each in parsed(plain._entry).outputs] == ["output"]
+    assert [each.name for each in parsed(plain._contents.signature).outputs] == ["output"]
     assert_close(torch.utils._pytree.tree_leaves(plain(on_device(ids))), [model(ids).detach()])
 
 

@@ -8,12 +8,12 @@ import torch
 import trtcore
 from shipping import Whole, finish, start_python
 from support import DEVICE, assert_close, compile_unchecked, on_device
-from trtcore import _tensorrt
-from trtcore._build import plan
-from trtcore._build.plan import Plan
-from trtcore._files.cache import Cache
-from trtcore._runtime.kernels import Kernels
-from trtcore._runtime.tensorrt_driver import TensorRTDriver
+from trtcore._base.cache import Cache
+from trtcore._engines import plan
+from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.plan import Plan
+from trtcore._runtime.drivers.kernels import Kernels
+from trtcore._runtime.drivers.tensorrt import TensorRTDriver
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 
@@ -52,7 +52,7 @@ def test_everything_that_changes_an_engine_is_in_the_key(builds, tmp_path, monke
     assert not _tensorrt.find().is_rtx or misses(target="8.9")
     model.second.weight.data[2, 7] += 1e-3
     assert misses()
-    monkeypatch.setattr(trtcore, "__version__", "0")
+    monkeypatch.setattr("trtcore._engines.plan.__version__", "0")
     assert misses()
     monkeypatch.setattr(_tensorrt.TensorRT, "name", "TensorRT 0")
     assert misses()
@@ -95,7 +95,7 @@ def test_an_unusable_folder_is_a_warning(tmp_path):
 def test_processes_that_compile_at_once_build_once(tmp_path):
     code = """
         import os, pathlib, sys, time, torch, trtcore
-        from trtcore._build import plan
+        from trtcore._engines import plan
         folder, fetch, build = pathlib.Path(sys.argv[1]), plan.Cache.fetch, plan.build_engine
 
         def fetch_together(*arguments):
@@ -140,7 +140,7 @@ def test_kernels_are_shared_by_weights_of_one_network_and_kept_for_a_plain_engin
         return Kernels(tensorrt, plan, DEVICE, Cache.of(cache), purpose)
 
     first, second, other = (
-        Plan.unpack(compile_unchecked(torch.nn.Linear(4, width), torch.ones(4))._programs[0].engines()[0][0])
+        Plan.unpack(compile_unchecked(torch.nn.Linear(4, width), torch.ones(4))._contents.programs[0].engines()[0][0])
         for width in (4, 4, 5)
     )
     tensorrt = new_process()
@@ -171,7 +171,7 @@ def test_a_context_that_repeats_another_gives_no_occasion_to_serialise(use, occa
     driver._kernels.get.return_value.note = noted.add
     driver.tensorrt.create_context.return_value = mock.MagicMock(), None
     for _ in range(2):
-        context = TensorRTDriver.create_context(driver, 0, getattr(trtcore._C.Use, use), 0)
+        context = TensorRTDriver.create_context(driver, 0, getattr(trtcore._base._C.Use, use), 0)
         for rows in range(1, 101):
             context.bind([("x", [rows, 64], 0)], [], 0)
             context.enqueue(0)

@@ -16,8 +16,8 @@ from torch import nn, randn
 
 import trtcore
 from support import DEVICE, agree, assert_close, compile_unchecked, on_device, ranged
-from trtcore import _C
-from trtcore._reference.driver import ReferenceDriver
+from trtcore._base import _C
+from trtcore._runtime.drivers.reference import ReferenceDriver
 
 Pair = collections.namedtuple("Pair", "low high")
 

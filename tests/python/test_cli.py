@@ -12,9 +12,9 @@ import torch
 
 from onnx_support import detector, from_tensorflow, in_runtime, model_of
 from support import assert_close
-from trtcore import _tensorrt
 from trtcore._cli import flags
 from trtcore._cli.main import main
+from trtcore._engines import tensorrt as _tensorrt
 from trtcore._files.plain import signature_of
 
 RANGE = "--minShapes=input:0:1x5x7x3", "--optShapes='input:0':2x5x7x3", '--maxShapes="input:0":4x5x7x3'

@@ -14,7 +14,7 @@ from torch import nn, randn
 import trtcore
 from support import DEVICE, agree, assert_close, compile_unchecked
 from trtcore import Input
-from trtcore._build.layers import Replay
+from trtcore._engines.layers import Replay
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it is about machines without a GPU")
 
@@ -140,7 +140,7 @@ def test_a_missing_tensorrt_says_what_to_install(monkeypatch):
 @pytest.mark.gpu
 def test_an_engine_that_tensorrt_refuses_on_this_gpu_says_what_to_install(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("trtcore._build.engine._attempt", lambda *arguments: torch.zeros(999).byte().numpy())
+        patch.setattr("trtcore._engines.building._attempt", lambda *arguments: torch.zeros(999).byte().numpy())
         with pytest.raises(trtcore.LoadError, match=r"(?s)refuses.*compute capability.*pip install"):
             trtcore.compile(nn.Linear(2, 2), randn(2), cache=False)
     agree(nn.Linear(2, 2), randn(2))

@@ -9,10 +9,10 @@ from torch import nn
 
 import trtcore
 from support import compile_unchecked, on_device, ranged, relative_error
-from trtcore._build.layers import Replay
-from trtcore._diagnosis.bisection import Way, guilty
-from trtcore._reference import layers
-from trtcore._report import Place
+from trtcore._compiler.diagnosis import CutMode, guilty
+from trtcore._engines.layers import Replay
+from trtcore._runtime.drivers import reference_layers as layers
+from trtcore._spec.report import Place
 
 
 class Squash(nn.Module):
@@ -85,7 +85,7 @@ def test_the_reference_executor_clears_the_converter_in_few_builds():
 
         def error(self, index, way):
             self.builds += 1
-            return float(way is Way.AS_ASKED and index >= 613)
+            return float(way is CutMode.AS_ASKED and index >= 613)
 
     cuts = Cuts()
     found = guilty(cuts, print)
@@ -111,7 +111,7 @@ def test_overflow_on_inputs_that_calibration_did_not_see(through_file, tmp_path)
 
 
 def test_a_wrong_decomposition(monkeypatch):
-    monkeypatch.setattr("trtcore._capture.decompositions._from_users", {})
+    monkeypatch.setattr("trtcore._frontends.pytorch.capture.decompositions._from_users", {})
 
     @torch.library.custom_op("diagnosed::double", mutates_args=())
     def double(x: torch.Tensor) -> torch.Tensor:
@@ -138,7 +138,7 @@ def test_a_wrong_decomposition(monkeypatch):
 
 
 def test_a_fault_in_one_element_of_many(monkeypatch):
-    monkeypatch.setattr("trtcore._capture.decompositions._from_users", {})
+    monkeypatch.setattr("trtcore._frontends.pytorch.capture.decompositions._from_users", {})
 
     @torch.library.custom_op("diagnosed::copy", mutates_args=())
     def copy(x: torch.Tensor) -> torch.Tensor:

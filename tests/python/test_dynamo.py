@@ -10,9 +10,9 @@ from torch import nn
 
 import trtcore
 from support import DEVICE, assert_close
-from trtcore._compilation import Compilation
+from trtcore._compiler.compilation import Compilation
 
-TARGET = "trtcore._partial.dynamo:backend"
+TARGET = "trtcore._hybrid.parts.dynamo:backend"
 pytestmark = pytest.mark.filterwarnings("error:trtcore. a graph stays")
 
 
@@ -24,10 +24,10 @@ def reports(monkeypatch):
     torch.compiler.reset()
     made, module = [], Compilation.module
 
-    def recording(self, **settings):
-        fast = module(self, **settings)
+    def recording(self):
+        fast, settings = module(self)
         made.append(fast.report)
-        return fast
+        return fast, settings
 
     monkeypatch.setattr(Compilation, "module", recording)
     return made

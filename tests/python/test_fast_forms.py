@@ -7,13 +7,13 @@ import transformers
 from torch import nn, randn
 
 from support import DEVICE, INF, agree, agree_over, assert_close, compile_unchecked, ranged
-from trtcore._build.plan import Plan
-from trtcore._network import deserialize_structure
-from trtcore._tensorrt import TensorRT
+from trtcore._engines.network import deserialize_structure
+from trtcore._engines.plan import Plan
+from trtcore._engines.tensorrt import TensorRT
 
 
 def network_of(fast):
-    ((plan, _),) = fast._programs[0].engines()
+    ((plan, _),) = fast._contents.programs[0].engines()
     return deserialize_structure(bytes(Plan.unpack(plan).network))
 
 

@@ -23,8 +23,8 @@ from torch import nn
 import trtcore
 from shipping import KINDS, Counting, assert_like_model, compiled, start_python
 from support import DEVICE, assert_close, compile_unchecked, on_device, ranged
-from trtcore import _tensorrt
-from trtcore._build.plan import Plan
+from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.plan import Plan
 from trtcore._files.archive import Writer, reading
 
 

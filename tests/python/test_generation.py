@@ -9,7 +9,7 @@ import transformers
 
 import trtcore
 from support import DEVICE
-from trtcore._generation import step
+from trtcore._hybrid.generation import step
 
 SMALL = {
     "vocab_size": 50,

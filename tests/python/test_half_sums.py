@@ -10,12 +10,12 @@ from torch import nn, randn
 
 import trtcore
 from support import DEVICE, agree, agree_over, compile_unchecked, on_device, ranged, relative_error
-from trtcore._build.plan import Plan
-from trtcore._network import deserialize_structure
+from trtcore._engines.network import deserialize_structure
+from trtcore._engines.plan import Plan
 
 
 def plans(fast):
-    return [Plan.unpack(plan) for program in fast._programs for plan, _ in program.engines()]
+    return [Plan.unpack(plan) for program in fast._contents.programs for plan, _ in program.engines()]
 
 
 def layers(fast):

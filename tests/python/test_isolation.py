@@ -9,7 +9,7 @@ from torch import nn, randn
 
 import trtcore
 from support import DEVICE, assert_close, on_device
-from trtcore._isolation import private_copy
+from trtcore._frontends.pytorch.isolation import private_copy
 
 
 class Spoiling(nn.Module):
@@ -76,7 +76,10 @@ def test_other_threads_keep_their_model_their_random_numbers_and_their_warnings(
         seen.append((type(model.weight), int(torch.randint(1 << 60, ()))))
 
     monkeypatch.setattr(
-        Pausing, "other", type("Hidden", (trtcore._state.snapshot.Opaque,), {"__call__": staticmethod(other)})(), False
+        Pausing,
+        "other",
+        type("Hidden", (trtcore._frontends.pytorch.state.snapshot.Opaque,), {"__call__": staticmethod(other)})(),
+        False,
     )
     warnings.filterwarnings("error", message="loud")
     state = torch.get_rng_state()
@@ -95,7 +98,7 @@ def test_a_model_that_cannot_be_copied_compiles():
 
 
 def test_an_unforeseen_failure_has_a_name(monkeypatch):
-    monkeypatch.setattr("trtcore._compilation.cover", lambda *_: {}["missing"])
+    monkeypatch.setattr("trtcore._frontends.pytorch.recipe.cover", lambda *_: {}["missing"])
     with pytest.raises(trtcore.BuildError, match="failed while compiling: KeyError: 'missing'"):
         trtcore.compile(nn.Linear(2, 2), randn(2))
 

@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from support import DEVICE, INF, NAN, assert_close
-from trtcore import _tensorrt
-from trtcore._build.engine import BuildSettings
-from trtcore._build.layers import Replay
-from trtcore._build.plan import make_plan
-from trtcore._dtypes import dtype_name, raw_bytes
-from trtcore._files.cache import Cache
-from trtcore._network import ABSENT, Layer, Network, Port
-from trtcore._options import place
-from trtcore._reference.interpreter import run_network
+from trtcore._base.cache import Cache
+from trtcore._base.dtypes import dtype_name, raw_bytes
+from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.building import BuildSettings
+from trtcore._engines.layers import Replay
+from trtcore._engines.network import ABSENT, Layer, Network, Port
+from trtcore._engines.plan import make_plan
+from trtcore._runtime.drivers.interpreter import run_network
 from trtcore._runtime.operators import execute
-from trtcore._runtime.signature import Binding, Signature
+from trtcore._spec.options import place
+from trtcore._spec.signature import Binding, Signature
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int32, torch.int64)

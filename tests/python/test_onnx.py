@@ -13,7 +13,7 @@ import transformers
 import trtcore
 from onnx_support import agree, detector, from_tensorflow, in_runtime, model_of, same
 from support import DEVICE, assert_close, on_device, ranged, relative_error
-from trtcore._onnx.repairs.writing import Expr
+from trtcore._frontends.onnx.repairs.writing import Expr
 
 PAIR = """(float[batch, 3] a, float[batch, width] b) => (float[batch, 3] twice, float[batch, ?] joined) {
     twice = Add (a, a)

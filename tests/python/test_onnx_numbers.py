@@ -11,12 +11,12 @@ from torch import randn, tensor
 import trtcore
 from onnx_support import agree, in_runtime, model_of, same
 from support import DEVICE, relative_error
-from trtcore._build.plan import Plan
-from trtcore._network import deserialize_structure
+from trtcore._engines.network import deserialize_structure
+from trtcore._engines.plan import Plan
 
 
 def plans(fast):
-    return [Plan.unpack(plan) for program in fast._programs for plan, _ in program.engines()]
+    return [Plan.unpack(plan) for program in fast._contents.programs for plan, _ in program.engines()]
 
 
 def identical(fast, model, *inputs):
@@ -276,7 +276,7 @@ def test_indices_that_are_known_to_be_in_range_are_not_checked():
         **{"zero": 0, "one": 1, "table": randn(8, 2).numpy()},
     )
     fast = trtcore.compile(model, dims={"n": (1, 4, 8)}, cache=False)
-    assert "check" not in fast._programs[0].signature
+    assert "check" not in fast._contents.programs[0].signature
     with pytest.warns(UserWarning, match="refuses"):
         fast = trtcore.compile(model, dims={"n": (1, 4, 12)}, cache=False)
     same(fast, model, randn(8, 2))

@@ -9,7 +9,7 @@ import torch
 import trtcore
 from onnx_support import agree, model_of, same
 from support import on_device
-from trtcore._build.plan import Plan
+from trtcore._engines.plan import Plan
 from trtcore._runtime.profiling import _modules_in
 
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
@@ -262,7 +262,9 @@ def test_a_rounded_quotient_near_a_tie():
 def test_written_nodes_are_named_after_the_users_and_alike_in_each_compile(options):
     text = "(float[4, 64] x) => (float[4, 64] y) { [upper] t = Trilu (x) [product] y = MatMul (t, w) }"
     model = model_of(text, w=torch.randn(64, 64).numpy())
-    first, second = (Plan.unpack(trtcore.compile(model, **options)._programs[0].engines()[0][0]) for _ in range(2))
+    first, second = (
+        Plan.unpack(trtcore.compile(model, **options)._contents.programs[0].engines()[0][0]) for _ in range(2)
+    )
     assert first.digest == second.digest
     layers = re.findall(r"\[ONNX Layer: [^]]*]", bytes(first.engine).decode("latin-1"))
     known = {f"[ONNX Layer: {name}]": name for name in ("upper", "product")}

@@ -6,7 +6,7 @@ from torch import Tensor, randn
 
 import trtcore
 from support import agree, agree_over, ranged
-from trtcore._capture import decompositions
+from trtcore._frontends.pytorch.capture import decompositions
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from torch import randint, randn, tensor
 import trtcore
 from op_support import agree_on_each, assign
 from support import DEVICE, INF, NAN, agree, agree_over, compile_unchecked, on_device, ranged
-from trtcore._reference import layers
+from trtcore._runtime.drivers import reference_layers as layers
 
 ALL = slice(None)
 

@@ -12,9 +12,10 @@ import torch
 from torch import rand, randint, tensor
 
 from op_support import agree_on_each
-from trtcore import _C
-from trtcore._capture import lowering, simplify
-from trtcore._capture.nodes import op_name
+from trtcore._base import _C
+from trtcore._base.operators import op_name
+from trtcore._frontends.pytorch import core_graph as lowering
+from trtcore._frontends.pytorch import simplify
 
 CONVERTED = sorted(name.removeprefix("aten.") for name in _C.converted_ops())
 ENGINES = 8
@@ -161,13 +162,13 @@ def case_for(name, inputs):
 
 @pytest.mark.parametrize("share", range(ENGINES))
 def test_every_converter_runs(share, monkeypatch):
-    lowered, add_node = set(), lowering.Lowered._add_node
+    lowered, add_node = set(), lowering.CoreGraph._add_node
 
     def recording(self, node, example):
         lowered.add(op_name(node.target).removeprefix("aten."))
         add_node(self, node, example)
 
-    monkeypatch.setattr(lowering.Lowered, "_add_node", recording)
+    monkeypatch.setattr(lowering.CoreGraph, "_add_node", recording)
     monkeypatch.setattr(simplify, "_is_foldable", lambda node, constants: False)
     names, inputs = CONVERTED[share::ENGINES], []
     agree_on_each([case_for(name, inputs) for name in names], *inputs)

@@ -6,7 +6,7 @@ from torch import nn
 
 import trtcore
 from support import DEVICE, agree, agree_over, assert_close, compile_unchecked, on_device, ranged
-from trtcore._build import engine
+from trtcore._engines import building as engine
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import trtcore
 from onnx_support import model_of
 from support import ranged
 from trtcore._cli.main import main
-from trtcore._report import LayerTime
+from trtcore._spec.report import LayerTime
 
 HOSTILE = "<img src=x onerror=alert(1)>&amp;"
 

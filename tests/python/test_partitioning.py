@@ -53,7 +53,7 @@ def test_fallback_false_lists_every_refusal_before_building():
 
 def test_explain_gives_the_report_and_builds_nothing(monkeypatch):
     compiled = compile_unchecked(spectral(), randn(3, 4)).report
-    monkeypatch.setattr("trtcore._build.engine._attempt", None)
+    monkeypatch.setattr("trtcore._engines.building._attempt", None)
     report = trtcore.explain(spectral(), randn(3, 4))
     assert report.fallbacks == compiled.fallbacks
     assert [(each.layers, each.size_bytes) for each in report.engines] == [

@@ -8,9 +8,9 @@ from torch import nn
 
 import trtcore
 from support import DEVICE, agree, compile_unchecked, on_device, ranged, relative_error
-from trtcore._build.plan import Plan
-from trtcore._network import deserialize
-from trtcore._precision.search import fewest
+from trtcore._compiler.precision.search import fewest
+from trtcore._engines.network import deserialize
+from trtcore._engines.plan import Plan
 
 HALVES = pytest.mark.parametrize(("dtype", "bound"), [(torch.float16, 3e-3), (torch.bfloat16, 3e-2)])
 
@@ -58,7 +58,7 @@ def test_computes_in_the_narrow_type_with_the_models_types_outside(dtype, bound)
 
 def test_the_network_is_that_of_the_half_model_but_for_its_two_ends():
     def layers(fast):
-        plan = Plan.unpack(fast._only.whole[0])
+        plan = Plan.unpack(fast._contents.only.whole[0])
         return [(each.kind, each.dtype) for each in deserialize(bytes(plan.network), bytes(plan.weights)).layers]
 
     model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, activation="gelu").eval()

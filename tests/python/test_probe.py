@@ -11,13 +11,13 @@ from torch import nn, randn
 
 import trtcore
 from support import DEVICE, TF32_BOUND, ranged, relative_error
-from trtcore._build.layers import Replay
-from trtcore._build.plan import Plan
-from trtcore._files.cache import Cache
-from trtcore._network import Network, deserialize
-from trtcore._probe import checking
-from trtcore._probe.making import make_trial
-from trtcore._reference.interpreter import run_network
+from trtcore._base.cache import Cache
+from trtcore._engines.layers import Replay
+from trtcore._engines.network import Network, deserialize
+from trtcore._engines.plan import Plan
+from trtcore._runtime.drivers.interpreter import run_network
+from trtcore._runtime.drivers.probes import checking
+from trtcore._runtime.drivers.probes.making import make_trial
 
 SAVED = Path(__file__).parent / "saved"
 
@@ -31,7 +31,7 @@ def small():
 
 
 def plan_in(module):
-    return Plan.unpack(module._programs[0].engines()[0][0])
+    return Plan.unpack(module._contents.programs[0].engines()[0][0])
 
 
 def network_of(plan):
@@ -49,7 +49,7 @@ class Engine:
         if isinstance(self.network, Network):
             first, *others = run_network(self.network, call.tensors())
         else:
-            from trtcore._onnx.session import Session
+            from trtcore._runtime.drivers.onnx_runtime import Session
 
             first, *others = Session(self.network).run(call.tensors())
         return [self.fault(first), *others]
@@ -206,7 +206,7 @@ def test_an_engine_that_is_rebuilt_wrongly_is_refused(request):
     assert "check" not in plan.facts
     request.getfixturevalue("wrong_tanh")
     stale = plan.with_facts(builder="TensorRT 0.1").pack(Cache(None))
-    signature = fast._programs[0].signature + "\nlane stale"
+    signature = fast._contents.programs[0].signature + "\nlane stale"
     with pytest.warns(match="rebuilding"), pytest.raises(RuntimeError, match="fails its check"):
         torch.ops.trtcore.execute(stale, signature, [randn(4, 16, device=DEVICE)], [])
 

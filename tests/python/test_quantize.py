@@ -5,8 +5,8 @@ from torch import nn
 
 import trtcore
 from support import agree, compile_unchecked, on_device, ranged, relative_error
-from trtcore import _C
-from trtcore._dtypes import raw_bytes
+from trtcore._base import _C
+from trtcore._base.dtypes import raw_bytes
 
 decomposed = torch.ops.quantized_decomposed
 

@@ -12,14 +12,14 @@ from torch import randn
 
 import trtcore
 from support import DEVICE, agree_over, assert_close, compile_unchecked, on_device, ranged, relative_error
-from trtcore import _C
-from trtcore._capture.solver import Solver, opposite
-from trtcore._runtime.signature import Symbol
-from trtcore._sizes import evaluate, is_equal, is_less
+from trtcore._base import _C
+from trtcore._base.sizes import evaluate, is_equal, is_less
+from trtcore._frontends.pytorch.capture.solver import Solver, opposite
+from trtcore._spec.signature import Symbol
 
 
 def test_the_solver_agrees_with_trying_every_point(monkeypatch):
-    monkeypatch.setattr("trtcore._capture.solver._MOST_TRIED_AT_ONCE", 64)
+    monkeypatch.setattr("trtcore._frontends.pytorch.capture.solver._MOST_TRIED_AT_ONCE", 64)
     choose, names = random.Random(0), ["a", "b", "c"]
     symbols = [Symbol(name, low, 20, [5]) for low, name in enumerate(names)]
     grid = dict(zip(names, np.meshgrid(*(np.arange(each.low, 21) for each in symbols)), strict=True))
@@ -48,7 +48,7 @@ def test_one_special_shape_among_billions_is_captured_when_compiling():
 
     spec = ranged((2, 2, 2), (2, 16, 16), (64, 4096, 4096))
     fast = agree_over(model, [spec], [(randn(3, 256, 235),), (randn(3, 256, 236),)])
-    assert not fast._captures_late
+    assert not fast._contents.captures_late
 
 
 def test_a_size_that_fails_does_not_hide_those_beyond_it():
@@ -63,14 +63,14 @@ def test_many_inputs_that_the_model_ties_share_one_size():
     fast = compile_unchecked(lambda *xs: torch.stack(xs).amax(0), [ranged((2,), (3,), (9,))] * 24)
     xs = randn(24, 7, device=DEVICE)
     assert_close(fast(*xs), xs.amax(0))
-    assert len(fast.report.engines) == 1 and not fast._captures_late
+    assert len(fast.report.engines) == 1 and not fast._contents.captures_late
 
 
 def test_many_independent_axes_are_proved_to_be_covered():
     fast = compile_unchecked(lambda *xs: torch.cat(xs) * 2, [ranged((2,), (3,), (50_000,))] * 24)
     xs = [randn(size, device=DEVICE) for size in range(2, 26)]
     assert_close(fast(*xs), torch.cat(xs) * 2)
-    assert len(fast.report.engines) == 1 and not fast._captures_late
+    assert len(fast.report.engines) == 1 and not fast._contents.captures_late
 
 
 def test_a_size_may_nest_deeper_than_python_parses():
@@ -97,7 +97,7 @@ def test_sizes_through_floats_are_pythons_in_one_engine():
         return [x[: size(x.shape[0])] * 2 for size in THROUGH_FLOATS]
 
     fast = compile_unchecked(model, [ranged((30,), (64,), (400,))])
-    assert len(fast.report.engines) == 1 and not fast._captures_late and not fast.report.fallbacks
+    assert len(fast.report.engines) == 1 and not fast._contents.captures_late and not fast.report.fallbacks
     assert not {"int", "float"} & globals().keys()
     for size in (*range(30, 400, 5), 399):
         assert_close(fast(x := randn(size, device=DEVICE)), model(x))
@@ -155,7 +155,7 @@ def test_a_range_ends_where_its_table_does(name):
     model, longest = LOOKUPS[name]
     with pytest.warns(UserWarning, match="does not work for every size"):
         fast = agree_over(model, [ranged((2,), (3,), (20,)), TABLE], [(randn(longest), TABLE)], verify=True)
-    assert not fast._captures_late
+    assert not fast._contents.captures_late
     with pytest.raises(trtcore.InputError, match=rf"\[{longest + 1}\]"):
         fast(randn(longest + 1, device=DEVICE), TABLE.to(DEVICE))
 
@@ -212,7 +212,7 @@ def test_many_lengths_share_one_table():
     table = randn(200, 2)
     with pytest.warns(UserWarning, match="indexes past the end"):
         fast = agree_over(model, [table, *[ranged((2,), (3,), (99,))] * 16], [(table, *randn(16, 12))], verify=True)
-    assert not fast._captures_late
+    assert not fast._contents.captures_late
 
 
 @pytest.mark.parametrize("skipped", [0, 2])

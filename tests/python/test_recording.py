@@ -9,11 +9,11 @@ from torch import nn
 
 import trtcore
 from support import DEVICE, assert_close, compile_unchecked, ranged
-from trtcore import _C
-from trtcore._options import Placement
+from trtcore._base import _C
 from trtcore._runtime import recordable
 from trtcore._runtime.operators import execute
-from trtcore._runtime.signature import moved
+from trtcore._spec.options import Placement
+from trtcore._spec.signature import moved
 
 ENOUGH = _C.CALLS_BEFORE_GRAPH + 3
 
@@ -40,7 +40,7 @@ def stack():
 
 
 def graphs(fast):
-    return sum(len(program._recorder._graphs) for program in fast._programs if program._recorder)
+    return sum(len(program._recorder._graphs) for program in fast._contents.programs if program._recorder)
 
 
 def rows(count=4):
@@ -63,7 +63,7 @@ def rows(count=4):
     ],
 )
 def test_only_programs_that_just_launch_kernels_are_recorded(model, options, expected):
-    graph = compile_unchecked(model, rows(), **options)._programs[0].graph
+    graph = compile_unchecked(model, rows(), **options)._contents.programs[0].graph
     for node in graph.graph.find_nodes(op="call_function", target=execute):
         node.update_arg(1, moved(node.args[1], Placement(torch.device("cuda", 0), "tensorrt")))
     assert recordable.can_record(graph) == expected
@@ -71,7 +71,7 @@ def test_only_programs_that_just_launch_kernels_are_recorded(model, options, exp
 
 def test_the_engines_of_a_module_name_one_lane_of_their_own():
     def lanes(fast):
-        return {text.partition("\nlane ")[2] for _, text in fast._programs[0].engines()}
+        return {text.partition("\nlane ")[2] for _, text in fast._contents.programs[0].engines()}
 
     first, second = (lanes(compile_unchecked(stack(), rows(), run_in_torch="aten.tanh")) for _ in range(2))
     assert len(first) == len(second) == 1 and first != second
@@ -99,7 +99,7 @@ def test_recurring_shapes_replay_without_any_operator(in_torch, monkeypatch):
     assert graphs(fast) == 2
     with pytest.raises(trtcore.InputError):
         fast(rows(3).half())
-    monkeypatch.setattr(fast._programs[0].graph, "forward", None)
+    monkeypatch.setattr(fast._contents.programs[0].graph, "forward", None)
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     inputs += [rows(6)[::2], rows(4)[1:], rows(3)._neg_view()]
@@ -145,7 +145,7 @@ def test_an_operator_that_waits_for_the_gpu_leaves_the_module_working():
         return x.relu().index_put([x > 0], x.new_ones(()), accumulate=True).sin()
 
     fast = compile_unchecked(model, rows(), run_in_torch="aten.index_put")
-    assert fast._programs[0].recordable
+    assert fast._contents.programs[0].recordable
     for x in (rows() for _ in range(ENOUGH)):
         assert_close(fast(x), model(x))
     assert graphs(fast) == 0

@@ -11,7 +11,7 @@ import torch
 import trtcore
 from shipping import Frozen
 from support import DEVICE, TF32_BOUND, TOLERANCE, on_device
-from trtcore import _tensorrt
+from trtcore._engines import tensorrt as _tensorrt
 
 pytestmark = pytest.mark.tf32
 
@@ -72,7 +72,7 @@ def test_torchscript(prefix):
 
 def test_version_2_with_lanes_and_a_profile_for_one_row():
     fast = trtcore.load(SAVED / "v2-rtx1.6.1-portable.trtcore")
-    assert all("\nlane " in text and "\nsingle 0 " in text for _, text in fast._programs[0].engines())
+    assert all("\nlane " in text and "\nsingle 0 " in text for _, text in fast._contents.programs[0].engines())
     check(fast)
 
 

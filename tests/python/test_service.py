@@ -15,8 +15,8 @@ import torch
 
 import trtcore
 from support import DEVICE, assert_close, compile_unchecked
-from trtcore._build import engine
-from trtcore._partial.module import PartialModule
+from trtcore._engines import building as engine
+from trtcore._hybrid.parts.module import PartialModule
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +63,10 @@ def test_an_engine_may_be_freed_at_any_step_of_a_build():
     """Python frees engines between any two bytecodes, those of TensorRT's callbacks too."""
     script = """if True:
         import sys, torch, trtcore
-        tensorrt = trtcore._tensorrt.find()
+        tensorrt = trtcore._engines.tensorrt.find()
 
         def free_a_runtime(frame, event, argument):
-            if event == "call" and frame.f_code.co_filename == trtcore._build.engine.__file__:
+            if event == "call" and frame.f_code.co_filename == trtcore._engines.building.__file__:
                 tensorrt.api.Runtime(tensorrt.runtime_logger)
 
         sys.setprofile(free_a_runtime)

@@ -7,7 +7,7 @@ from torch import nn
 
 import trtcore
 from support import DEVICE, agree_over, assert_close, ranged
-from trtcore import _C
+from trtcore._base import _C
 
 OPTIMAL = [(1, 8, 4, 4), (2, 8, 6, 6)]
 OTHERS = [(3, 8, 5, 7), (1, 8, 6, 6), (2, 8, 4, 4), (4, 8, 10, 10)]
@@ -40,7 +40,7 @@ def test_optimal_shapes_and_others_in_turn(options, built_ranges):
     rounds = _C.CALLS_BEFORE_GRAPH + 2 if DEVICE.type == "cuda" else 1
     fast = agree_over(grouped(), SPEC, calls((OPTIMAL + OTHERS) * rounds), specialize=True, **options)
     assert built_ranges[:3] == [((1, 8, 4, 4), (4, 8, 10, 10)), *((shape, shape) for shape in OPTIMAL)]
-    assert all("\nspecialized 1\n" in text for _, text in fast._programs[0].engines())
+    assert all("\nspecialized 1\n" in text for _, text in fast._contents.programs[0].engines())
 
 
 @torch.no_grad()

@@ -242,7 +242,7 @@ def normed():
 )
 def test_caches_and_values_that_no_call_reads_leave_plain_engines(make):
     fast = follows(make, ranged((2, 3), (3, 3), (4, 3)), (3, 4, 2))
-    assert not fast.report.fallbacks and all(each.whole for each in fast._programs)
+    assert not fast.report.fallbacks and all(each.whole for each in fast._contents.programs)
 
 
 def test_a_cache_that_depends_on_earlier_sizes_stays_in_python():

@@ -6,8 +6,8 @@ from torch import nn
 import onnx_support
 import trtcore
 from support import DEVICE, assert_close, ranged
-from trtcore import _tuning
-from trtcore._build.plan import Plan
+from trtcore._compiler import tuning as _tuning
+from trtcore._engines.plan import Plan
 
 IN_TORCH = "run_in_torch='aten.scaled_dot_product_attention'"
 
@@ -33,7 +33,7 @@ def case():
 def times(monkeypatch):
     """By name; any other alternative takes a millisecond."""
     given = {}
-    monkeypatch.setattr(_tuning, "_timed_gpu", lambda maker: "a GPU")
+    monkeypatch.setattr(_tuning, "_timed_gpu", lambda builder: "a GPU")
     monkeypatch.setattr(_tuning, "_milliseconds", lambda modules, calls: {name: given.get(name, 1) for name in modules})
     return given
 
@@ -71,7 +71,7 @@ def test_a_range_is_also_tried_specialized(case, times):
     fast = trtcore.compile(model, ranged((2, 2, 2, 16), x.shape, (2, 2, 9, 16)), tune=True, fallback=False)
     assert chosen(fast) == "specialize=True" and len(fast.report.tuning) == 4
     fast.update_weights(model.state_dict())
-    ((plan, text),) = fast._programs[0].engines()
+    ((plan, text),) = fast._contents.programs[0].engines()
     assert Plan.unpack(plan).facts["settings"]["specialize"] and "specialized 1" in text
     for each in (x, x[:, :, :3]):
         assert_close(fast(each), model(each))

@@ -9,7 +9,8 @@ from torch import nn, randn
 
 import trtcore
 from support import DEVICE, agree, assert_close, compile_unchecked, on_device, relative_error
-from trtcore import _C, _tensorrt
+from trtcore._base import _C
+from trtcore._engines import tensorrt as _tensorrt
 
 WEIGHTED = {
     "conv_bn_relu": (

@@ -214,8 +214,10 @@ def test_the_copy_of_the_weights_lies_in_the_plan_and_is_never_written():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).eval(), torch.randn(2, 8)
     model[1].load_state_dict(model[0].state_dict())
     fast = compile_unchecked(model, x)
-    twin, ((plan, _),) = copy.deepcopy(fast), fast._programs[0].engines()
-    assert all(0 < each.data_ptr() - plan.data_ptr() < len(plan) for each in fast._recipe.weights.tensors.values())
+    twin, ((plan, _),) = copy.deepcopy(fast), fast._contents.programs[0].engines()
+    assert all(
+        0 < each.data_ptr() - plan.data_ptr() < len(plan) for each in fast._contents.rebuilder.weights.tensors.values()
+    )
     before, expected = plan.clone(), model(x)
 
     # Equal weights have not become tied ones.

@@ -7,7 +7,7 @@ from torch import nn, randn
 
 import trtcore
 from support import DEVICE, ranged
-from trtcore._module import CompiledModule
+from trtcore._runtime.module import CompiledModule
 
 
 @pytest.fixture

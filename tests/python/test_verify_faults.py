@@ -9,10 +9,10 @@ from torch import nn, ones, rand, randn, zeros
 
 import trtcore
 from support import DEVICE, NAN, compile_unchecked, ranged
-from trtcore._accuracy import Bounds, Comparison
-from trtcore._capture.modes import Rehearsing
-from trtcore._errors import InputError
-from trtcore._variations import check_varied
+from trtcore._base.accuracy import Bounds, Comparison
+from trtcore._base.errors import InputError
+from trtcore._base.modes import Rehearsing
+from trtcore._compiler.variations import check_varied
 
 _names = (f"operator{number}" for number in itertools.count())
 
@@ -20,9 +20,8 @@ _names = (f"operator{number}" for number in itertools.count())
 @pytest.fixture(autouse=True)
 def _undiagnosed(monkeypatch):
     """The search for the operator has tests of its own, and takes most of the time."""
-    monkeypatch.setattr("trtcore._capture.decompositions._from_users", {})
-    for module in ("trtcore._compilation", "trtcore._onnx.compilation"):
-        monkeypatch.setattr(f"{module}.explained", lambda error, find: error)
+    monkeypatch.setattr("trtcore._frontends.pytorch.capture.decompositions._from_users", {})
+    monkeypatch.setattr("trtcore._compiler.compilation.explained", lambda error, find: error)
 
 
 def miscompiled(fault):

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from trtcore._errors import InputError
-from trtcore._files.atomic import replacing
-from trtcore._files.kinds import require_readable
+from trtcore._base.atomic import replacing
+from trtcore._base.errors import InputError
+from trtcore._base.kinds import require_readable
 
 
 def read(words: Sequence[str], names: Sequence[str]) -> dict[str, torch.Tensor]:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 import trtcore
+from trtcore._base.dtypes import dtype_name, torch_dtype
+from trtcore._base.errors import InputError, warn
+from trtcore._base.kinds import COMPILED_KINDS, kind_of
+from trtcore._base.sizes import evaluate
 from trtcore._cli import arrays, flags, sources, timing
 from trtcore._cli.compiled import PLAIN_SUFFIXES, Runnable, open_compiled, save
 from trtcore._cli.destination import require_writable
 from trtcore._cli.output import show
-from trtcore._dtypes import dtype_name, torch_dtype
-from trtcore._errors import InputError, warn
-from trtcore._files.kinds import COMPILED_KINDS, kind_of
-from trtcore._sizes import evaluate
 
 _ITERATIONS = 200
 

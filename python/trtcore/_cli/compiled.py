@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 import trtcore
-from trtcore._files.kinds import Kind, kind_of
+from trtcore._base.kinds import Kind, kind_of
 from trtcore._files.plain import load_engine
 from trtcore._files.pytorch import save_script
-from trtcore._module import CompiledModule
-from trtcore._options import Placement, place
-from trtcore._runtime.signature import Signature, parsed
-from trtcore._structure import describe
-from trtcore._torchscript.module import entry_of
+from trtcore._runtime.module import CompiledModule, contents_of
+from trtcore._runtime.torchscript.scripting import entry_of
+from trtcore._spec.options import Placement, place
+from trtcore._spec.signature import Signature, parsed
+from trtcore._spec.structure import describe
 
 PLAIN_SUFFIXES = (".engine", ".plan", ".trt")
 
@@ -31,15 +31,20 @@ class Runnable:
 
     @classmethod
     def of(cls, module: CompiledModule) -> "Runnable":
+        contents = contents_of(module)
+
         def call(tensors: Sequence[torch.Tensor]) -> Any:
-            args, kwargs = module._form.unflatten(tensors)
+            args, kwargs = contents.form.unflatten(tensors)
             return module(*args, **kwargs)
 
-        is_flat = list(module._form.arguments) == [each.name for each in parsed(module._entry).inputs]
-        is_plain = is_flat and list(module._form.arguments) == module._form.positional
+        is_flat = list(contents.form.arguments) == [each.name for each in parsed(contents.signature).inputs]
+        is_plain = is_flat and list(contents.form.arguments) == contents.form.positional
         placement = Placement(module.device, module.report.executor)
         return cls(
-            (lambda tensors: module(*tensors)) if is_plain else call, Signature.read(module._entry), placement, module
+            (lambda tensors: module(*tensors)) if is_plain else call,
+            Signature.read(contents.signature),
+            placement,
+            module,
         )
 
     def results(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:

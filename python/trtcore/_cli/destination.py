@@ -7,10 +7,10 @@ import stat
 import sys
 from collections.abc import Sequence
 
+from trtcore._base.atomic import is_stream
+from trtcore._base.errors import InputError
+from trtcore._base.originals import require_not_original
 from trtcore._cli import arrays
-from trtcore._errors import InputError
-from trtcore._files.atomic import is_stream
-from trtcore._files.originals import require_not_original
 
 _STDOUT = 1
 

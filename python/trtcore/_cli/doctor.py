@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 import trtcore
-from trtcore import _tensorrt
+from trtcore._base.errors import Error
+from trtcore._base.onnx_extra import require_onnx
 from trtcore._cli.output import show
-from trtcore._errors import Error
-from trtcore._onnx import require_onnx
+from trtcore._engines import tensorrt as _tensorrt
 
 
 def doctor(given: argparse.Namespace) -> int:

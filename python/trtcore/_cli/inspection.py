@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from trtcore._capture.model import load_model
+from trtcore._base.dtypes import dtype_name
+from trtcore._base.errors import LoadError
+from trtcore._base.kinds import Kind, kind_of
+from trtcore._base.onnx_extra import require_onnx
 from trtcore._cli.output import show
-from trtcore._dtypes import dtype_name
-from trtcore._errors import LoadError
 from trtcore._files.archive import reading
-from trtcore._files.kinds import Kind, kind_of
 from trtcore._files.plain import load_engine
-from trtcore._onnx import require_onnx
-from trtcore._report import Report
-from trtcore._runtime.signature import Signature
-from trtcore._torchscript.module import entry_of
+from trtcore._frontends.pytorch.capture.model import load_model
+from trtcore._runtime.module import contents_of
+from trtcore._runtime.torchscript.scripting import entry_of
+from trtcore._spec.report import Report
+from trtcore._spec.signature import Signature
 
 
 def inspect(given: argparse.Namespace) -> None:
@@ -50,7 +51,7 @@ def _archive(path: str) -> dict[str, Any]:
 
 
 def _engine(path: str) -> dict[str, Any]:
-    return _ports(load_engine(path, None)._entry)
+    return _ports(contents_of(load_engine(path, None)).signature)
 
 
 def _compiled_script(path: str) -> dict[str, Any]:
@@ -79,9 +80,9 @@ def _program(path: str) -> dict[str, Any]:
 
 def _onnx(path: str) -> dict[str, Any]:
     require_onnx()
-    from trtcore._onnx.graphs import type_name
-    from trtcore._onnx.inputs import declared_shape
-    from trtcore._onnx.reading import read
+    from trtcore._engines.onnx.graphs import type_name
+    from trtcore._frontends.onnx.inputs import declared_shape
+    from trtcore._frontends.onnx.reading import read
 
     def described(value: Any) -> str:
         shape = declared_shape(value)

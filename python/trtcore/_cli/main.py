@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import torch
 
 import trtcore
+from trtcore._base.errors import Error, restoring
+from trtcore._base.progress import verbose
 from trtcore._cli import commands, doctor, flags, inspection
 from trtcore._cli.destination import printing_elsewhere
-from trtcore._errors import Error, restoring
-from trtcore._progress import verbose
 
 _MODEL = "an .onnx, .pt2 or TorchScript file"
 _COMPILED = f"a .trtcore, .ts or .engine file; or {_MODEL}"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trtcore._report import Report
+from trtcore._spec.report import Report
 
 
 def show(result: Mapping[str, Any], as_json: bool) -> None:

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from trtcore._call import CallForm
-from trtcore._capture.model import load_model
+from trtcore._base.errors import InputError
+from trtcore._base.onnx_extra import is_onnx, require_onnx
 from trtcore._cli import arrays
 from trtcore._cli.flags import Shapes
-from trtcore._errors import InputError
-from trtcore._input import Input
-from trtcore._onnx import is_onnx, require_onnx
+from trtcore._frontends.pytorch.capture.model import load_model
+from trtcore._frontends.pytorch.torchscript.mirror import mirrored
 from trtcore._runtime.casting import cast_input
-from trtcore._torchscript.mirror import mirrored
+from trtcore._spec.call import CallForm
+from trtcore._spec.input import Input
 
 Arguments = tuple[Any, Any, Mapping[str, Any] | None]
 
@@ -76,8 +76,8 @@ def fitted(name: str, tensor: torch.Tensor, dtype: torch.dtype, cast: bool) -> t
 
 def _of_onnx(path: str, given: argparse.Namespace) -> Arguments:
     require_onnx()
-    from trtcore._onnx.inputs import declared_shape, input_dtype, unbounded
-    from trtcore._onnx.reading import read
+    from trtcore._frontends.onnx.inputs import declared_shape, input_dtype, unbounded
+    from trtcore._frontends.onnx.reading import read
 
     values = read(path).graph.inputs
     specs = _specs(given, {str(value.name): input_dtype(value) for value in values})

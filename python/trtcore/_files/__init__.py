@@ -1,1 +1,1 @@
-"""Saved files and the cache. docs/file-format.md describes what they hold."""
+"""Saving and loading compiled modules."""

@@ -8,8 +8,8 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from trtcore._errors import LoadError
-from trtcore._files.atomic import replacing
+from trtcore._base.atomic import replacing
+from trtcore._base.errors import LoadError
 
 _VERSION = 1
 _MANIFEST = "manifest.json"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from trtcore._errors import LoadError
+from trtcore._base.errors import LoadError
 from trtcore._files.archive import Reader, Writer
 
 _STRIDE = 1024

@@ -6,18 +6,19 @@ from typing import Any
 
 import torch
 
-from trtcore import _tensorrt
-from trtcore._build.plan import Plan
-from trtcore._build.writer import ProgramWriter
-from trtcore._call import CallForm
-from trtcore._errors import LoadError
-from trtcore._files.cache import Cache
-from trtcore._module import CompiledModule
-from trtcore._options import place
-from trtcore._report import EngineInfo, Report
-from trtcore._runtime.signature import Binding, Signature, Symbol
-from trtcore._structure import named_results
-from trtcore._tensorrt import TensorRT
+from trtcore._base.cache import Cache
+from trtcore._base.errors import LoadError
+from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.plan import Plan
+from trtcore._engines.tensorrt import TensorRT
+from trtcore._runtime.contents import Contents
+from trtcore._runtime.module import CompiledModule
+from trtcore._runtime.writer import ProgramWriter
+from trtcore._spec.call import CallForm
+from trtcore._spec.options import place
+from trtcore._spec.report import EngineInfo, Report
+from trtcore._spec.signature import Binding, Signature, Symbol
+from trtcore._spec.structure import named_results
 
 
 def load_engine(path: str, device: Any) -> CompiledModule:
@@ -38,7 +39,7 @@ def load_engine(path: str, device: Any) -> CompiledModule:
     program = writer.finish(text, named_results([each.name for each in call.outputs]))
     report = Report(placement.executor, tensorrt.name, [EngineInfo(0, 0, *call.describe_engine(), len(data))])
     form = CallForm.of_tensors([each.name for each in call.inputs])
-    return CompiledModule(form, text, [program], report, {"device": placement.device})
+    return CompiledModule(Contents(form, text, (program,), report), {"device": placement.device})
 
 
 def signature_of(tensorrt: TensorRT, engine: Any) -> Signature:

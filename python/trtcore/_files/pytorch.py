@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from trtcore import _tracing
-from trtcore._errors import warn
-from trtcore._files.atomic import replacing
+from trtcore._base import tracing as _tracing
+from trtcore._base.atomic import replacing
+from trtcore._base.errors import warn
 from trtcore._files.saving import require_compiled
-from trtcore._module import CompiledModule
-from trtcore._runtime.signature import Signature, zeros
+from trtcore._runtime.module import CompiledModule, shipped_contents
+from trtcore._spec.signature import Signature, zeros
 
 
 def save_script(module: CompiledModule, path: str | os.PathLike[str]) -> None:
@@ -23,7 +23,8 @@ def save_script(module: CompiledModule, path: str | os.PathLike[str]) -> None:
 def save_program(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     """An exported program for the module's whole range, or for the path that its optimal sizes take."""
     require_compiled(module, path, "save")
-    first, *others = module._shipped_programs("exported")
+    contents = shipped_contents(module, "exported")
+    first, *others = contents.programs
     if others:
         warn("the model takes several paths over its range, and an exported program holds one. TorchScript holds all.")
     call = Signature.read(first.signature)
@@ -35,7 +36,7 @@ def save_program(module: CompiledModule, path: str | os.PathLike[str]) -> None:
         shapes[tensor] = {
             axis: torch.export.Dim.AUTO for axis, size in enumerate(binding.shape) if isinstance(size, str)
         }
-    args, kwargs = module._form.unflatten(tensors)
+    args, kwargs = contents.form.unflatten(tensors)
     with _tracing.lock:
         program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=shapes, strict=False)
     _write(torch.export.save, program, path)

@@ -10,25 +10,26 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-import trtcore
-from trtcore import _tensorrt
-from trtcore._build.plan import DUE, Plan
-from trtcore._build.unchecked import engine_without_checks
-from trtcore._errors import Error, InputError, LoadError, UnsupportedError, restored, warn
+from trtcore._base.atomic import replacing
+from trtcore._base.cache import Cache, CacheOption, chosen_cache
+from trtcore._base.errors import Error, InputError, LoadError, UnsupportedError, restored, warn
+from trtcore._base.version import __version__
+from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.plan import DUE, Plan
+from trtcore._engines.unchecked import engine_without_checks
 from trtcore._files.archive import Reader, Writer, reading
-from trtcore._files.atomic import replacing
-from trtcore._files.cache import Cache, CacheOption, chosen_cache
 from trtcore._files.engines import read_engine, write_engine
-from trtcore._files.graphs import Tensors, decode_graph, encode_graph
 from trtcore._files.tensors import read_tensor, write_tensor
-from trtcore._files.values import decode_form, decode_structure, encode_form, encode_structure
-from trtcore._module import CompiledModule
-from trtcore._options import Placement, place
-from trtcore._probe.checking import facts_for_file
-from trtcore._report import Report, listing
+from trtcore._runtime.contents import Contents
+from trtcore._runtime.drivers.probes.checking import facts_for_file
+from trtcore._runtime.encoding.graphs import Tensors, decode_graph, encode_graph
+from trtcore._runtime.encoding.values import decode_form, decode_structure, encode_form, encode_structure
+from trtcore._runtime.module import CompiledModule, shipped_contents
 from trtcore._runtime.program import Program
-from trtcore._runtime.signature import moved, parsed
-from trtcore._structure import describe, rebuild
+from trtcore._spec.options import Placement, place
+from trtcore._spec.report import Report, listing
+from trtcore._spec.signature import moved, parsed
+from trtcore._spec.structure import describe, rebuild
 
 
 def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = True) -> None:
@@ -38,19 +39,19 @@ def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = 
     TensorRT release or GPU.
     """
     require_compiled(module, path, "save")
-    writer, tensors = Writer(), Tensors()
+    writer, tensors, contents = Writer(), Tensors(), shipped_contents(module, "saved")
     programs = [
         {
             "signature": program.signature,
             "result": encode_structure(program.result, "output"),
             "graph": encode_graph(program.graph, tensors),
         }
-        for program in module._shipped_programs("saved")
+        for program in contents.programs
     ]
     manifest = {
-        "writer": trtcore.__version__,
-        "call": encode_form(module._form),
-        "signature": module._entry,
+        "writer": __version__,
+        "call": encode_form(contents.form),
+        "signature": contents.signature,
         "programs": programs,
         "tensors": [
             {"role": role} | (_write_plan(writer, tensor, portable) if role == "plan" else write_tensor(writer, tensor))
@@ -88,7 +89,7 @@ def load(
 def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     """Writes the module's one engine as a plain plan, which TensorRT's own runtime loads."""
     require_compiled(module, path, "save_engine")
-    program, *others = module._shipped_programs("saved")
+    program, *others = shipped_contents(module, "saved").programs
     remedy = "Use trtcore.save or TorchScript, which keep all of it"
     if fallbacks := module.report.fallbacks:
         where = module.report.fallback_runtime
@@ -202,7 +203,7 @@ class _Loader:
             warn(f"there is no GPU, so {slow if all(each.portable for each in plans) else 'this module cannot run'}.")
         entry = moved(manifest["signature"], placement)
         attributes["device"] = placement.device
-        return CompiledModule(decode_form(manifest["call"]), entry, programs, report, attributes)
+        return CompiledModule(Contents(decode_form(manifest["call"]), entry, tuple(programs), report), attributes)
 
     def _report(self, saved: dict[str, Any], plans: list[Plan]) -> Report:
         report = dataclasses.replace(Report.from_dict(saved), executor=self.placement.executor)

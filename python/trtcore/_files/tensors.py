@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from trtcore._dtypes import raw_bytes
-from trtcore._errors import UnsupportedError
+from trtcore._base.dtypes import raw_bytes
+from trtcore._base.errors import UnsupportedError
 from trtcore._files.archive import Reader, Writer
-from trtcore._files.values import decode, encode
+from trtcore._runtime.encoding.values import decode, encode
 
 
 def write_tensor(writer: Writer, tensor: torch.Tensor) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The Python side of the C++ runtime: signatures, operators and drivers."""
+"""A compiled module and its calls."""

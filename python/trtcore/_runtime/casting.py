@@ -2,8 +2,8 @@
 
 import torch
 
-from trtcore._dtypes import dtype_name
-from trtcore._errors import restoring
+from trtcore._base.dtypes import dtype_name
+from trtcore._base.errors import restoring
 from trtcore._runtime.operators import check_cast
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from trtcore import _C
-from trtcore._errors import InputError, warn
-from trtcore._reference.driver import ReferenceDriver
-from trtcore._runtime.signature import parsed, solve, zeros
-from trtcore._runtime.tensorrt_driver import TensorRTDriver
+from trtcore._base import _C
+from trtcore._base.errors import InputError, warn
+from trtcore._runtime.drivers.reference import ReferenceDriver
+from trtcore._runtime.drivers.tensorrt import TensorRTDriver
+from trtcore._spec.signature import parsed, solve, zeros
 
 execute = torch.ops.trtcore.execute.default
 check = torch.ops.trtcore.check.default

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from trtcore import _C
-from trtcore._build.layers import layer_name
-from trtcore._build.plan import Plan
-from trtcore._dtypes import torch_dtype
-from trtcore._network import WRITTEN_FOR, Network, deserialize_structure
-from trtcore._report import LayerTime, Operation, describe_place
-from trtcore._runtime.signature import FLAG, parsed, zeros
-from trtcore._runtime.tensorrt_driver import TensorRTDriver
+from trtcore._base import _C
+from trtcore._base.dtypes import torch_dtype
+from trtcore._engines.layers import layer_name
+from trtcore._engines.network import WRITTEN_FOR, Network, deserialize_structure
+from trtcore._engines.plan import Plan
+from trtcore._runtime.drivers.tensorrt import TensorRTDriver
+from trtcore._spec.report import LayerTime, Operation, describe_place
+from trtcore._spec.signature import FLAG, parsed, zeros
 
 _RUNS = 21
 

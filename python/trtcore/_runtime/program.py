@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from trtcore._dtypes import dtype_name, torch_dtype
-from trtcore._errors import InputError, restoring
+from trtcore._base.dtypes import dtype_name, torch_dtype
+from trtcore._base.errors import InputError, restoring
 from trtcore._runtime.casting import cast_input
 from trtcore._runtime.operators import execute
 from trtcore._runtime.recordable import can_record, is_harmless_on_zeros, may_use_cublas
 from trtcore._runtime.recorder import Recorder
 from trtcore._runtime.refusals import as_input_error
-from trtcore._runtime.signature import parsed, zeros
 from trtcore._runtime.turns import turns_for
-from trtcore._structure import Structure
+from trtcore._spec.signature import parsed, zeros
+from trtcore._spec.structure import Structure
 
 # The same operator, without a Python frame in front of it.
 _execute_directly = execute._op

@@ -3,10 +3,11 @@
 import torch
 from torch.fx import GraphModule, Node
 
-from trtcore import _C
-from trtcore._capture.nodes import is_random, op_name
+from trtcore._base import _C
+from trtcore._base import torch_internals as internals
+from trtcore._base.operators import is_random, op_name
 from trtcore._runtime.operators import check, execute
-from trtcore._runtime.signature import parsed
+from trtcore._spec.signature import parsed
 
 aten = torch.ops.aten
 # What programs do besides the model's own operators.
@@ -30,11 +31,11 @@ def is_harmless_on_zeros(program: GraphModule) -> bool:
     return aten.copy_.default not in operators and names.isdisjoint({"index", "indices", "target"})
 
 
-def _operators(program: GraphModule) -> set[torch._ops.OpOverload]:
-    return {node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
+def _operators(program: GraphModule) -> set[internals.OpOverload]:
+    return {node.target for node in program.graph.nodes if isinstance(node.target, internals.OpOverload)}
 
 
-def _is_simple(operator: torch._ops.OpOverload) -> bool:
+def _is_simple(operator: internals.OpOverload) -> bool:
     return operator.is_view or torch.Tag.pointwise in operator.tags
 
 
@@ -45,11 +46,11 @@ def _is_recordable(node: Node, converted: set[str]) -> bool:
         return call.cuda_graphs and call.driver == "tensorrt"
     if target is aten.copy_.default:
         return node.all_input_nodes[0].op == "get_attr"  # the module's state, and not an input
-    if not isinstance(target, torch._ops.OperatorBase):
+    if not isinstance(target, internals.OperatorBase):
         return True  # arithmetic on sizes
     if target in _PLUMBING:
         return True
-    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten" or is_random(node):
+    if not isinstance(target, internals.OpOverload) or target.namespace != "aten" or is_random(node):
         return False
     # Others may keep plans on the host, as cuFFT does, or print, or count their calls.
     return op_name(target) in converted or _is_simple(target)

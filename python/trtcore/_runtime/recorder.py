@@ -13,14 +13,15 @@ from typing import Any
 
 import torch
 
-from trtcore import _C
-from trtcore._errors import InputError, restored, restoring
-from trtcore._progress import log
+from trtcore._base import _C
+from trtcore._base import torch_internals as internals
+from trtcore._base.errors import InputError, restored, restoring
+from trtcore._base.progress import log
 
 Tensors = Sequence[torch.Tensor]
 Function = Callable[[Tensors], Sequence[Any]]
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+_dispatch_modes = internals.dispatch_mode_count
 
 
 class _Pool:
@@ -32,16 +33,16 @@ class _Pool:
 
     @contextlib.contextmanager
     def serving_this_thread(self) -> Iterator[None]:
-        torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
+        internals.begin_allocating_to_pool(*self._key)
         self._claims += 1
         try:
             yield
         finally:
-            torch._C._cuda_endAllocateToPool(*self._key)
+            internals.end_allocating_to_pool(*self._key)
 
     def release(self) -> None:
         for _ in range(self._claims):
-            torch._C._cuda_releasePool(*self._key)
+            internals.release_pool(*self._key)
 
 
 class _Stage:
@@ -63,7 +64,7 @@ _idle_stages = collections.defaultdict[torch.device, collections.deque[_Stage]](
 
 
 @dataclasses.dataclass(frozen=True)
-class _Graph:
+class _RecordedCall:
     recording: Any
     # The graph's own, which calls are copied to and from.
     inputs: Tensors
@@ -79,7 +80,7 @@ class _Graph:
         return results
 
 
-class _Graphs(dict[Hashable, _Graph]):
+class _RecordedCalls(dict[Hashable, _RecordedCall]):
     """Those of one recorder, by the shapes and types of a call. They take turns, and share their memory."""
 
     def __init__(self, device: torch.device) -> None:
@@ -108,7 +109,7 @@ class Recorder:
         self._device = device
         self._multiplies = multiplies
         self._calls_before = 0 if one_shape else _C.CALLS_BEFORE_GRAPH - 1
-        self._graphs = _Graphs(device)
+        self._graphs = _RecordedCalls(device)
         self._calls = collections.Counter[Hashable]()
         self._recording = threading.Lock()
         weakref.finalize(self, self._graphs.close)
@@ -174,7 +175,7 @@ class Recorder:
                 raise refusal from None
             log.info("The calls of shapes %s get no CUDA graph: %s", [list(x.shape) for x in tensors], error)
             return answer
-        self._graphs[key] = _Graph(recording, inputs, results)
+        self._graphs[key] = _RecordedCall(recording, inputs, results)
         return answer
 
 

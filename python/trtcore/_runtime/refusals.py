@@ -5,7 +5,7 @@ import traceback
 
 import torch
 
-from trtcore._errors import InputError
+from trtcore._base.errors import InputError
 
 # What is no fault of the values: an error of trtcore's own, or of the device or its memory.
 _OTHER_CAUSE = re.compile(r"\[trtcore\.|cuda|cudnn|cublas|cufft|cusolver|alloc", re.IGNORECASE)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trtcore import _C
+from trtcore._base import _C
 
 _by_tensor = WeakIdKeyDictionary()
 _assigning = threading.Lock()

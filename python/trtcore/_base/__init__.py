@@ -1,0 +1,1 @@
+"""The lowest layer: errors, sizes, files and other tools that know nothing of models."""

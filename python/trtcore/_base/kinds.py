@@ -1,0 +1,93 @@
+"""Tells what a file that a user names holds."""
+
+import contextlib
+import enum
+import os
+import zipfile
+
+from trtcore._base.errors import InputError, UnsupportedError
+from trtcore._base.originals import protect
+
+_LFS_POINTER = b"version https://git-lfs"
+# Every exporter writes the field `ir_version` first.
+_ONNX_START = b"\x08"
+# After a letter that differs between releases.
+_ENGINE_MARK = b"trt"
+
+
+class Kind(enum.Enum):
+    ONNX = "ONNX"
+    PROGRAM = "exported program"
+    SCRIPT = "TorchScript"
+    TRTCORE = "trtcore"
+    COMPILED_SCRIPT = "TorchScript with engines"
+    ENGINE = "TensorRT engine"
+
+
+COMPILED_KINDS = (Kind.TRTCORE, Kind.COMPILED_SCRIPT, Kind.ENGINE)
+
+
+def kind_of(path: str | os.PathLike[str]) -> Kind:
+    """By its content. A damaged file that is named as ONNX is left to ONNX's reader to explain."""
+    require_readable(path, "model file")
+    name, start = os.fspath(path), _start_of(path)
+    if start.startswith(b"PK"):
+        kind = _kind_of_archive(name)
+    elif start.startswith(_ENGINE_MARK, 1):
+        kind = Kind.ENGINE
+    else:
+        kind = Kind.ONNX if start.startswith(_ONNX_START) or name.lower().endswith(".onnx") else None
+    if kind is None:
+        raise UnsupportedError(
+            f"'{name}' is neither a .pt2 file from torch.export.save, a TorchScript file, an ONNX model nor a compiled "
+            "one; load the model and pass that"
+        )
+    if kind not in COMPILED_KINDS and not (kind is Kind.PROGRAM and _calls_engines(name)):
+        protect(name, "model file")
+    return kind
+
+
+def _calls_engines(program: str) -> bool:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(program) as archive:
+        return any(b"ops.trtcore." in archive.read(each) for each in archive.namelist() if each.endswith(".json"))
+    return False
+
+
+def _kind_of_archive(name: str) -> Kind | None:
+    try:
+        with zipfile.ZipFile(name) as archive:
+            members = archive.namelist()
+            inner = {member.partition("/")[2] for member in members}
+            if "constants.pkl" in inner:
+                has_engines = any(b"ops.trtcore." in archive.read(each) for each in members if each.endswith(".py"))
+                return Kind.COMPILED_SCRIPT if has_engines else Kind.SCRIPT
+    except zipfile.BadZipFile:
+        raise InputError(f"'{name}' is cut off or damaged: its archive does not open") from None
+    if "manifest.json" in members:
+        return Kind.TRTCORE
+    return Kind.PROGRAM if "archive_format" in inner or name.lower().endswith(".pt2") else None
+
+
+def _start_of(path: str | os.PathLike[str]) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(64)
+
+
+def require_model_file(path: str | os.PathLike[str], what: str = "model file") -> None:
+    """Checks a file of a model that is to be compiled, and keeps later saves off it."""
+    require_readable(path, what)
+    protect(path, what)
+
+
+def require_readable(path: str | os.PathLike[str], what: str) -> None:
+    name = os.fspath(path)
+    if not os.path.isfile(name):
+        raise InputError(
+            f"'{name}' is a folder, not a {what}" if os.path.isdir(name) else f"there is no {what} '{name}'"
+        )
+    if not os.access(name, os.R_OK):
+        raise InputError(f"there is no permission to read the {what} '{name}'")
+    if os.path.getsize(name) == 0:
+        raise InputError(f"the {what} '{name}' is empty")
+    if _start_of(name).startswith(_LFS_POINTER):
+        raise InputError(f"'{name}' is a Git LFS pointer, not the {what} itself; fetch it with 'git lfs pull'")

@@ -1,0 +1,32 @@
+"""Questions about the operator that a node of an FX graph calls."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trtcore._base import torch_internals as internals
+
+
+def op_name(target: Any) -> str:
+    """Such as "aten.add.Tensor", or "aten.relu" for a default overload."""
+    if isinstance(target, internals.OpOverload):
+        return str(target).removesuffix(".default")
+    return str(getattr(target, "__name__", target))
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Every argument of the operator's schema, defaults included."""
+    if not isinstance(node.target, internals.OpOverload):
+        return {f"argument{index}": value for index, value in enumerate(node.args)} | dict(node.kwargs)
+    return {
+        each.name: node.args[index] if index < len(node.args) else node.kwargs.get(each.name, each.default_value)
+        for index, each in enumerate(node.target._schema.arguments)
+    }
+
+
+def is_random(node: Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    arguments = named_arguments(node)
+    return all(arguments.get(name, True) not in (0, False) for name in ("train", "training", "dropout_p", "dropout"))

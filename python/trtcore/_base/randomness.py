@@ -1,0 +1,55 @@
+"""Random numbers for the calls that trtcore makes on its own account.
+
+PyTorch's generators belong to the whole process, so rewinding one would repeat the numbers of other threads.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from trtcore._base import torch_internals as internals
+
+
+class _PrivateRandomNumbers(internals.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
+
+    def __torch_dispatch__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+            return func(*args, **kwargs)
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        if (overload := _taking_generator(func)) is None:
+            if func is torch.ops.aten.native_dropout.default:
+                with self:
+                    return internals.decomposition_table[func](*args, **kwargs)
+            return func(*args, **kwargs)
+        tensors = [each for each in internals.tree_leaves(given) if isinstance(each, torch.Tensor)]
+        device = torch.device(given.get("device") or (tensors[0].device if tensors else "cpu"))
+        if given.get("generator") is None and device.type != "meta":
+            return overload(**given | {"generator": self._generator(torch.empty(0, device=device).device)})
+        return func(*args, **kwargs)
+
+
+@functools.cache
+def _taking_generator(operator: Any) -> Any:
+    """The overload that has this one's arguments and a generator, if there is one."""
+
+    def arguments(overload: Any) -> dict[str, str]:
+        return {each.name: str(each.type) for each in overload._schema.arguments}
+
+    wanted, packet = arguments(operator) | {"generator": "Optional[Generator]"}, operator.overloadpacket
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return next((each for each in overloads if arguments(each) == wanted), None)
+
+
+def private_random_numbers(seed: int = 0) -> internals.TorchDispatchMode:
+    """A context in which this thread's operators draw from a generator of their own.
+
+    Every operator then passes through Python, and split modules record no CUDA graph.
+    """
+    return _PrivateRandomNumbers(seed)

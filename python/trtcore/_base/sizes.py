@@ -1,0 +1,96 @@
+"""Sizes as the C++ core writes them: an int, or text such as "add(mul(2,s0),1)"."""
+
+import functools
+import itertools
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trtcore._base import _C
+
+Size = int | str
+
+_LONGEST_SWEEP = 1 << 23
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "div": operator.floordiv,
+    "mod": operator.mod,
+    "min": lambda a, b: np.minimum(a, b) if _has_array(a, b) else torch.sym_min(a, b),
+    "max": lambda a, b: np.maximum(a, b) if _has_array(a, b) else torch.sym_max(a, b),
+}
+
+
+def evaluate(size: Size, symbols: Mapping[str, Any], functions: Mapping[str, Callable[..., Any]] = _FUNCTIONS) -> Any:
+    """Works the size out from symbols that are ints, arrays of them, SymInts or FX proxies."""
+    if isinstance(size, int):
+        return size
+    stack: list[Any] = []
+    for step in _steps(size):
+        if isinstance(step, tuple):
+            stack[-2:] = [functions[step[0]](*stack[-2:])]
+        else:
+            stack.append(symbols[step] if isinstance(step, str) else step)
+    return stack[0]
+
+
+def substituted(size: Size, sizes: Mapping[str, Size]) -> Size:
+    """The size with other sizes in the place of some symbols, in its canonical form."""
+    return _C.canonical_size(re.sub(r"\w+", lambda word: str(sizes.get(word[0], word[0])), str(size)))
+
+
+def extremes(size: Size, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, int]:
+    """The least and the greatest value of a size. They may lie further out if it does not grow with its symbols."""
+    low, high = _C.size_bounds(size, ranges)
+    names = _C.size_symbols(size)
+    corners = [{name: ranges[name][end] for name in names} for end in (0, 1)]
+    with np.errstate(divide="ignore"):
+        ends = [int(np.min(evaluate(size, {name: np.array([x]) for name, x in each.items()}))) for each in corners]
+        if ends == [low, high]:
+            return low, high
+        # Bounds are too wide where a symbol occurs twice, as in `n - n // 2`.
+        for corner, name in itertools.product(corners, names):
+            first, last = ranges[name]
+            values = evaluate(size, corner | {name: np.arange(first, min(last, first + _LONGEST_SWEEP) + 1)})
+            if last - first > _LONGEST_SWEEP or (np.diff(values) < 0).any():
+                is_whole = len(names) == 1 and last - first <= _LONGEST_SWEEP
+                return (int(values.min()), int(values.max())) if is_whole else (low, high)
+    return ends[0], ends[1]
+
+
+def is_less(a: Size, b: Size) -> Size:
+    """1 where a < b, else 0."""
+    return f"min(max(add({b},mul(-1,{a})),0),1)"
+
+
+def negation(condition: Size) -> Size:
+    return f"add(1,mul(-1,{condition}))"
+
+
+def is_at_most(a: Size, b: Size) -> Size:
+    return negation(is_less(b, a))
+
+
+def is_equal(a: Size, b: Size) -> Size:
+    return negation(f"add({is_less(a, b)},{is_less(b, a)})")
+
+
+def _has_array(*values: Any) -> bool:
+    return any(isinstance(value, np.ndarray) for value in values)
+
+
+@functools.lru_cache(maxsize=4096)
+def _steps(text: str) -> list[Any]:
+    """The size in postfix order, with functions as tuples. A sum over many inputs nests too deeply to recurse."""
+    steps: list[Any] = []
+    waiting = []
+    for token in re.findall(r"[-\w]+\(?|\)", text):
+        if token.endswith("("):
+            waiting.append((token[:-1],))
+        else:
+            steps.append(waiting.pop() if token == ")" else token if token.isidentifier() else int(token))
+    return steps

@@ -1,0 +1,67 @@
+"""Every private name of PyTorch's that trtcore uses, each looked up when it is first used.
+
+So a release of PyTorch that renames one breaks only the work that needs it, and this is the one place to mend.
+"""
+
+import pkgutil
+from typing import Any
+
+import torch
+
+from trtcore._base.errors import UnsupportedError
+
+_HOMES = {
+    "torch._C": {
+        "any_requires_grad": "_any_requires_grad",
+        "begin_allocating_to_pool": "_cuda_beginAllocateCurrentThreadToPool",
+        "DisableTorchFunction": "DisableTorchFunction",
+        "dispatch_mode_count": "_len_torch_dispatch_stack",
+        "end_allocating_to_pool": "_cuda_endAllocateToPool",
+        "infer_script_type": "_jit_try_infer_type",
+        "is_tracing": "_is_tracing",
+        "parse_schema": "parse_schema",
+        "release_pool": "_cuda_releasePool",
+        "set_cudnn_enabled": "_set_cudnn_enabled",
+        "set_grad_enabled": "_set_grad_enabled",
+    },
+    "torch": {"check": "_check"},
+    "torch._decomp": {name: name for name in ("decomposition_table", "get_decompositions")},
+    "torch._decomp.decompositions": {"decompositions": ""},
+    "torch._functorch.aot_autograd": {"aot_autograd": ""},
+    "torch._guards": {"active_fake_mode": "active_fake_mode"},
+    "torch._ops": {name: name for name in ("HigherOrderOperator", "OperatorBase", "OpOverload", "OpOverloadPacket")},
+    "torch._subclasses.fake_impls": {"fake_impls": ""},
+    "torch._subclasses.fake_tensor": {"FakeTensor": "FakeTensor"},
+    "torch._utils": {"flatten_dense_tensors": "_flatten_dense_tensors"},
+    "torch.export._remove_effect_tokens_pass": {"remove_effect_tokens": "_remove_effect_tokens"},
+    "torch.export._trace": {"export_trace": ""},
+    "torch.fx.experimental._config": {"fx_config": ""},
+    "torch.nn.modules.batchnorm": {"BatchNorm": "_BatchNorm"},
+    "torch.nn.modules.dropout": {"Dropout": "_DropoutNd"},
+    "torch.nn.modules.module": {
+        "global_forward_hooks": "_global_forward_hooks",
+        "global_forward_pre_hooks": "_global_forward_pre_hooks",
+    },
+    "torch.utils._python_dispatch": {
+        "disable_current_modes": "_disable_current_modes",
+        "TorchDispatchMode": "TorchDispatchMode",
+    },
+    "torch.utils._pytree": {
+        name: name for name in ("tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten")
+    },
+}
+# By trtcore's name, the module and the attribute. One with no attribute is the module itself.
+NAMES = {name: f"{module}:{attribute}" for module, names in _HOMES.items() for name, attribute in names.items()}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    try:
+        found = globals()[name] = pkgutil.resolve_name(NAMES[name])
+    except (AttributeError, ImportError) as error:
+        raise UnsupportedError(
+            f"PyTorch {torch.__version__} has no {NAMES[name].replace(':', '.').rstrip('.')}, which trtcore needs for "
+            "this. Upgrade trtcore, or use a release of PyTorch that docs/tensorrt.md lists."
+        ) from error
+    return found

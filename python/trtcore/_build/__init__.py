@@ -1,1 +1,0 @@
-"""From a captured graph to plans and the program that runs them."""

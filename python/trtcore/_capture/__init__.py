@@ -1,1 +1,0 @@
-"""From a PyTorch model to the graph that the C++ core converts."""

@@ -1,0 +1,110 @@
+"""Makes plans as the options of one compile ask."""
+
+import copy
+import dataclasses
+import itertools
+from typing import Any
+
+import torch
+
+from trtcore._base.cache import Cache
+from trtcore._base.errors import UnsupportedError, warn
+from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.building import BuildSettings
+from trtcore._engines.network import Network, OnnxNetwork
+from trtcore._engines.plan import DUE, NEVER, Plan, make_plan
+from trtcore._engines.refit import Update
+from trtcore._runtime.drivers.probes.checking import encoded
+from trtcore._runtime.drivers.probes.making import make_trial
+from trtcore._spec.options import QUANTIZED_TYPES, Options, Placement, place
+from trtcore._spec.report import Report
+
+
+class PlanBuilder:
+    """`near` is the device that the model is on."""
+
+    def __init__(self, options: Options, near: torch.device | None) -> None:
+        self.placement = place(options.device, options.executor, near)
+        self.tensorrt = _tensorrt.find()
+        self.tensorrt.check_target(options.target)
+        self.settings = BuildSettings(
+            options.target or self.tensorrt.default_target(self.placement.device),
+            options.optimization_level,
+            options.workspace_bytes,
+            options.specialize,
+        )
+        self.cache = Cache.of(options.cache)
+        self._update: Update | None = None
+        self._require_types(options)
+        self._precision = options.precision_name
+        self._quantize = options.quantize
+        self._verifies = options.verify
+        self._makes_probes = True
+
+    def _require_types(self, options: Options) -> None:
+        targets = {f"the target SM{each}": each for each in options.target}
+        if self.placement.executor == "tensorrt":
+            targets[torch.cuda.get_device_name(self.placement.device)] = _tensorrt.capability_of(self.placement.device)
+        wanted = {
+            f"precision={options.precision}": options.precision_name,
+            f"quantize={options.quantize!r}": QUANTIZED_TYPES.get(options.quantize or ""),
+        }
+        for (option, dtype), (name, capability) in itertools.product(wanted.items(), targets.items()):
+            if capability < (first := _tensorrt.FIRST_WITH.get(dtype or "", 0)):
+                raise UnsupportedError(
+                    f"{option} needs compute capability {first / 10} or later, and {name} has {capability / 10}. "
+                    "Every GPU takes precision=torch.float16 and quantize='int8_weights'."
+                )
+
+    @property
+    def limits(self) -> Any:
+        return self.tensorrt.limits(self.settings.target)
+
+    def uncached(self) -> "PlanBuilder":
+        """For engines that are unlikely to be wanted again."""
+        builder = copy.copy(self)
+        builder.cache, builder._makes_probes = Cache.of(False), False
+        return builder
+
+    def specializing(self, specialize: bool) -> "PlanBuilder":
+        builder = copy.copy(self)
+        builder.settings = dataclasses.replace(self.settings, specialize=specialize)
+        return builder
+
+    def updating(self, update: Update) -> "PlanBuilder":
+        builder = self.uncached()
+        builder._update = update
+        return builder
+
+    def on_reference_executor(self) -> "PlanBuilder":
+        builder = self.uncached()
+        builder.placement = Placement(self.placement.device, "reference")
+        return builder
+
+    def new_report(self) -> Report:
+        return Report(self.placement.executor, self.tensorrt.name, precision=self._precision, quantize=self._quantize)
+
+    def plan(self, network: Network | OnnxNetwork) -> Plan:
+        facts = self._check_for(network)
+        refits = self._update if self.placement.executor == "tensorrt" else None
+        if refits and isinstance(network, Network) and network.outputs:
+            plan = refits.plan(self.tensorrt, network, self.settings, self.placement.device, **facts)
+            if plan is not None:
+                return plan
+        return make_plan(self.tensorrt, network, self.settings, self.placement.device, self.cache, facts)
+
+    def _check_for(self, network: Network | OnnxNetwork) -> dict[str, Any]:
+        """`verify` cannot run an engine without TensorRT, so that is left to where it is first used."""
+        if not self._verifies:
+            return {"check": NEVER}
+        if self.placement.executor == "tensorrt" or not network.outputs:
+            return {}
+        return {"check": DUE, "probe": [encoded(make_trial(network, 0))] if self._makes_probes else []}
+
+
+def warn_of_reference_executor(options: Options, placement: Placement) -> None:
+    if placement.executor == "reference" and options.executor == "auto":
+        warn(
+            "there is no GPU, so the engines were built but results come from the slow reference executor. "
+            "Pass executor='reference' to silence this."
+        )

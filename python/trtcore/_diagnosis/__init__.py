@@ -1,1 +1,0 @@
-"""Finds the operator at which a compiled module parts from its model."""

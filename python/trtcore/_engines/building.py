@@ -1,0 +1,250 @@
+"""Builds a network into a serialised engine. Any error that TensorRT logs fails the build."""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trtcore._base.errors import BuildError, warn
+from trtcore._base.progress import log
+from trtcore._engines.interruption import interruptible
+from trtcore._engines.layers import Replay, layer_name
+from trtcore._engines.network import Layer, Network, OnnxNetwork, Port
+from trtcore._engines.tensorrt import TensorRT
+
+# Without a GPU, TensorRT adds this to most refusals, whatever their cause.
+_UNRELATED = "CUDA driver version is insufficient"
+# Marks the cause of a failure, where the parser itself says only that a layer is missing.
+_API_ERROR = "API Usage Error"
+# RTX 1.6.1 fails so on an output that is an image without its last axis, beside some matrix products.
+_LOST_LAYOUT = "stride_order().size()"
+FROM_DATA = "it has a size that depends on data"
+
+
+@dataclasses.dataclass(frozen=True)
+class BuildSettings:
+    """Everything but the network and the TensorRT release that an engine depends on."""
+
+    target: Sequence[int] = ()
+    optimization_level: int | None = None
+    workspace_bytes: int | None = None
+    specialize: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class RefittableSettings(BuildSettings):
+    """For an engine whose weights can be replaced."""
+
+
+class _Refused(Exception):
+    """TensorRT's errors, and the layer that caused them if that is known."""
+
+    def __init__(self, errors: list[str], layer: Layer | None) -> None:
+        related = [error for error in errors if _UNRELATED not in error] or errors
+        super().__init__("; ".join(dict.fromkeys(related)) or "it gave no reason")
+        self.layer = layer
+
+
+def build_engine(
+    tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device
+) -> np.ndarray:
+    """The engine's bytes. Raises BuildError; for a converted network, with the operator and source line at fault."""
+    with _on(device):
+        try:
+            return _attempt(tensorrt, network, settings)
+        except _Refused as refusal:
+            if isinstance(network, OnnxNetwork):
+                raise BuildError(str(refusal)) from None
+            layer = refusal.layer or _first_failing_layer(tensorrt, network, settings)
+            remedy = " To keep it out of the engine, name its operator or module in run_in_torch." if layer else ""
+            place = f"{layer.origin} (a {layer.kind} layer)" if layer else "the engine"
+            raise BuildError(f"{tensorrt.name} failed to build {place}: {refusal}.{remedy}") from None
+
+
+def try_refittable(tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device) -> Any:
+    """The bytes of an engine whose weights can be replaced, or None if TensorRT does not build one."""
+    with _on(device):
+        try:
+            return _attempt(tensorrt, network, RefittableSettings(**dataclasses.asdict(settings)))
+        except _Refused as refusal:
+            warn(f"the engine cannot be made refittable here, so it is built in the ordinary way: {refusal}")
+            return None
+
+
+def output_shapes(tensorrt: TensorRT, network: OnnxNetwork, device: torch.device) -> list[list[int]]:
+    """As the parser works them out, with -1 for a size that changes. Raises BuildError if it refuses the network."""
+    with _on(device):
+        try:
+            return _Draft(tensorrt).parse(network)
+        except _Refused as refusal:
+            raise BuildError(str(refusal)) from None
+
+
+def _on(device: torch.device) -> Any:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _logged_builder(api: Any, errors: list[str]) -> tuple[Any, Any]:
+    """A builder, and its logger."""
+
+    def record(severity: Any, message: str) -> None:
+        if int(severity) <= int(api.ILogger.ERROR):
+            errors.append(message.strip())
+        if int(severity) <= int(api.ILogger.WARNING):
+            log.debug("TensorRT: %s", message)
+
+    class Logger(api.ILogger):
+        # A new builder warns of its logger while it holds a lock that making or freeing a runtime takes. Any Python
+        # code here could let that happen, in this thread or another, so until then this does nothing, in C.
+        log = staticmethod(functools.partial(operator.is_))
+
+    logger = Logger()
+    builder = api.Builder(logger)
+    logger.log = record  # type: ignore[assignment]
+    return builder, logger
+
+
+class _Draft:
+    """A network definition, with the objects that must live until it is built."""
+
+    def __init__(self, tensorrt: TensorRT) -> None:
+        self._tensorrt = tensorrt
+        self._errors: list[str] = []
+        self._builder, self._logger = _logged_builder(tensorrt.api, self._errors)
+        self._definition = tensorrt.create_network(self._builder)
+        # It owns the weights.
+        self._source: Any = None
+
+    def replay(self, network: Network) -> None:
+        replay = self._source = Replay(self._tensorrt, self._definition, network)
+        for port in network.inputs:
+            shape = [low if low == high else -1 for low, high in zip(port.smallest, port.largest, strict=True)]
+            replay.tensors[port.tensor] = self._definition.add_input(port.name, self._tensorrt.dtype(port.dtype), shape)
+        for index, layer in enumerate(network.layers):
+            try:
+                replay.add(layer, layer_name(layer, index))
+                # Reading a shape makes TensorRT check the layer now, while it is known which one is at fault.
+                _ = replay.tensors[layer.outputs[0]].shape
+            except (AttributeError, TypeError) as error:  # a refused layer is None, and a rejected value a TypeError
+                raise _Refused(self._errors or [str(error)], layer) from None
+            if self._errors:
+                raise _Refused(self._errors, layer)
+        for port in network.outputs:
+            replay.tensors[port.tensor].name = port.name
+            self._definition.mark_output(replay.tensors[port.tensor])
+
+    def parse(self, network: OnnxNetwork) -> list[list[int]]:
+        """Gives the shapes of the outputs."""
+        parser = self._source = self._tensorrt.api.OnnxParser(self._definition, self._logger)
+        with network.on_disk() as path:
+            parsed = parser.parse_from_file(path)
+        if not parsed or self._errors:
+            reasons = [parser.get_error(index).desc().strip() for index in range(parser.num_errors)]
+            raise _Refused(
+                [error for error in self._errors if _API_ERROR in error][:1] or reasons or self._errors, None
+            )
+        if any(self._definition.get_input(index).is_shape_tensor for index in range(self._definition.num_inputs)):
+            raise _Refused([FROM_DATA], None)
+        outputs = [self._definition.get_output(index) for index in range(self._definition.num_outputs)]
+        for port, output in zip(network.outputs, outputs, strict=True):
+            if output.dtype != self._tensorrt.dtype(port.dtype) or output.shape.__len__() < 0:
+                raise _Refused([*self._errors, f"the parser does not give '{port.name}' as {port.dtype}"], None)
+        return [list(output.shape) for output in outputs]
+
+    def compute_outputs_again(self) -> None:
+        """As the larger of each and itself, which gives it a layout of its own."""
+        definition, api = self._definition, self._tensorrt.api
+        for output in [definition.get_output(index) for index in range(definition.num_outputs)]:
+            definition.unmark_output(output)
+            if self._tensorrt.dtype_name(output.dtype) in ("float32", "float16", "bfloat16"):
+                name, output.name = output.name, f"{output.name}%inner"
+                output = definition.add_elementwise(output, output, api.ElementWiseOperation.MAX).get_output(0)
+                output.name = name
+            definition.mark_output(output)
+
+    def build(self, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
+        config = _config(self._tensorrt, self._builder, network, settings)
+        with interruptible(self._tensorrt.api, config):
+            engine = self._builder.build_serialized_network(self._definition, config)
+        if engine is None or self._errors:
+            raise _Refused(self._errors, None)
+        return np.frombuffer(engine, np.uint8)
+
+
+def _attempt(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
+    def drafted() -> _Draft:
+        draft = _Draft(tensorrt)
+        if isinstance(network, Network):
+            draft.replay(network)
+        else:
+            draft.parse(network)
+        return draft
+
+    try:
+        return drafted().build(network, settings)
+    except _Refused as refusal:
+        if _LOST_LAYOUT not in str(refusal):
+            raise
+    draft = drafted()
+    draft.compute_outputs_again()
+    return draft.build(network, settings)
+
+
+def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, settings: BuildSettings) -> Any:
+    config = builder.create_builder_config()
+    tensorrt.configure(config, settings.target)
+    # So that the engine says which layers each of its kernels stands for.
+    config.profiling_verbosity = tensorrt.api.ProfilingVerbosity.DETAILED
+    if isinstance(settings, RefittableSettings):
+        config.set_flag(tensorrt.api.BuilderFlag.REFIT)
+    if settings.optimization_level is not None:
+        config.builder_optimization_level = settings.optimization_level
+    if settings.workspace_bytes is not None:
+        config.set_memory_pool_limit(tensorrt.api.MemoryPoolType.WORKSPACE, settings.workspace_bytes)
+    for ranges in _profiles(network.inputs, settings.specialize):
+        profile = builder.create_optimization_profile()
+        for name, shapes in ranges.items():
+            profile.set_shape(name, *shapes)
+        config.add_optimization_profile(profile)
+    return config
+
+
+def _profiles(inputs: Sequence[Port], specialize: bool) -> list[dict[str, list[list[int]]]]:
+    """For each, the smallest, optimal and largest shape of every input that changes."""
+    dynamic = [port for port in inputs if port.smallest != port.largest]
+    optima = range(len(dynamic[0].optimal) if dynamic else 0)
+    if specialize and dynamic:
+        whole = {x.name: [x.smallest, x.optimal[0], x.largest] for x in dynamic}
+        return [whole, *({x.name: [x.optimal[at]] * 3 for x in dynamic} for at in optima)]
+    return [
+        {x.name: [x.smallest, x.optimal[at], x.ceilings[at] if x.ceilings else x.largest] for x in dynamic}
+        for at in optima
+    ]
+
+
+def _first_failing_layer(tensorrt: TensorRT, network: Network, settings: BuildSettings) -> Layer | None:
+    """TensorRT's messages name fused regions at best, so this bisects with networks that are cut short."""
+
+    def fails(last: int) -> bool:
+        layers = network.layers[: last + 1]
+        # A loop is tried whole or not at all.
+        while sum((layer.kind == "loop") - (layer.kind == "loop_end") for layer in layers):
+            layers = network.layers[: len(layers) + 1]
+        read = {tensor for layer in layers for tensor in layer.inputs}
+        loose = [layer for layer in layers if layer.kind != "constant" and layer.outputs[0] not in read]
+        outputs = [Port(layer.outputs[0], f"cut{layer.outputs[0]}", layer.dtype, [], [], []) for layer in loose]
+        try:
+            if outputs:
+                _attempt(tensorrt, dataclasses.replace(network, layers=layers, outputs=outputs), settings)
+        except _Refused:
+            return True
+        return False
+
+    index = bisect.bisect_left(range(len(network.layers)), True, key=fails)
+    return network.layers[index] if index < len(network.layers) else None

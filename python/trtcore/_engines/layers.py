@@ -1,0 +1,259 @@
+"""Replays a network on TensorRT's bindings: one function for each kind of layer."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from trtcore._engines.half_attention import HalfAttention
+from trtcore._engines.network import ABSENT, Layer, Network
+from trtcore._engines.tensorrt import TensorRT
+
+
+def layer_name(layer: Layer, index: int) -> str:
+    return f"{layer.kind}_{index}"
+
+
+def _mask(axes: Sequence[int]) -> int:
+    return sum(1 << axis for axis in axes)
+
+
+def _set(layer: Any, **attributes: Any) -> Any:
+    for name, value in attributes.items():
+        setattr(layer, name, value)
+    return layer
+
+
+def _feed(layer: Any, first: int, *tensors: Any) -> Any:
+    """Sets those of the layer's optional inputs that are given."""
+    for index, tensor in enumerate(tensors, first):
+        if tensor is not None:
+            layer.set_input(index, tensor)
+    return layer
+
+
+@dataclasses.dataclass
+class _Boundary:
+    """The layers at one end of a loop, which look like one layer with an output from each."""
+
+    layers: list[Any]
+    name: str = ""
+    metadata: str = ""
+
+    def get_output(self, index: int) -> Any:
+        return self.layers[index].get_output(0)
+
+
+class Replay:
+    """Each method is named for a kind of layer, takes its inputs and attributes, and returns TensorRT's layer."""
+
+    def __init__(self, tensorrt: TensorRT, definition: Any, network: Network) -> None:
+        self._tensorrt = tensorrt
+        self._api = tensorrt.api
+        self._net = definition
+        self._network = network
+        self._constants: dict[Any, Any] = {}
+        self._dtype: Any = None
+        self._loops: dict[Any, tuple[Any, Any, list[Any], bool]] = {}
+        self.tensors: dict[int, Any] = {ABSENT: None}
+
+    def add(self, layer: Layer, name: str) -> None:
+        self._dtype = self._tensorrt.dtype(layer.dtype)
+        method: Callable[..., Any] = getattr(self, layer.kind)
+        first = self._net.num_layers
+        added = method(*(self.tensors[tensor] for tensor in layer.inputs), **layer.attributes)
+        added.name = added.metadata = name
+        # A fused kernel may keep the label of any of the layers that stand for this one.
+        for index in range(first, self._net.num_layers):
+            self._net.get_layer(index).metadata = name
+        for index, tensor in enumerate(layer.outputs):
+            self.tensors[tensor] = added.get_output(index)
+
+    def _named_constant(self, shape: list[int], values: Any, name: str) -> Any:
+        layer = self._net.add_constant(shape, values)
+        if values.size:
+            self._net.set_weights_name(values, name)
+        return layer
+
+    def constant(self, *, shape: list[int], weights: str) -> Any:
+        data, count = self._network.weights[weights], math.prod(shape)
+        values = self._api.Weights(self._dtype, data.ctypes.data, count) if count else self._api.Weights(self._dtype)
+        layer = self._named_constant(shape, values, weights)
+        self._constants[layer.get_output(0)] = values
+        return layer
+
+    def dequantized_constant(self, scale: Any, *, shape: list[int], axis: int, stored: str, weights: str) -> Any:
+        data = self._network.weights[weights]
+        values = self._api.Weights(self._tensorrt.dtype(stored), data.ctypes.data, data.size)
+        elements = self._named_constant(shape, values, weights)
+        return _set(self._net.add_dequantize(elements.get_output(0), scale, self._dtype), axis=axis)
+
+    def round_to_float8(self, x: Any, scale: Any) -> Any:
+        rounded = self._net.add_quantize(x, scale, self._tensorrt.dtype("float8_e4m3fn"))
+        return self._net.add_dequantize(rounded.get_output(0), scale, self._dtype)
+
+    def identity(self, x: Any) -> Any:
+        return self._net.add_identity(x)
+
+    def shape(self, x: Any) -> Any:
+        return self._net.add_shape(x)
+
+    def cast(self, x: Any) -> Any:
+        return self._net.add_cast(x, self._dtype)
+
+    def elementwise(self, a: Any, b: Any, *, operation: str) -> Any:
+        return self._net.add_elementwise(a, b, getattr(self._api.ElementWiseOperation, operation))
+
+    def unary(self, x: Any, *, operation: str) -> Any:
+        return self._net.add_unary(x, getattr(self._api.UnaryOperation, operation))
+
+    def activation(self, x: Any, *, function: str, alpha: float, beta: float) -> Any:
+        return _set(self._net.add_activation(x, getattr(self._api.ActivationType, function)), alpha=alpha, beta=beta)
+
+    def select(self, condition: Any, then: Any, otherwise: Any) -> Any:
+        return self._net.add_select(condition, then, otherwise)
+
+    def softmax(self, x: Any, *, axis: int) -> Any:
+        return _set(self._net.add_softmax(x), axes=1 << axis)
+
+    def reduce(self, x: Any, *, operation: str, axes: list[int], keep: bool) -> Any:
+        return self._net.add_reduce(x, getattr(self._api.ReduceOperation, operation), _mask(axes), keep)
+
+    def cumulative(self, x: Any, axis: Any) -> Any:
+        return self._net.add_cumulative(x, axis, self._api.CumulativeOperation.SUM, False, False)
+
+    def top_k(self, x: Any, computed_k: Any, *, k: int, axis: int, largest: bool) -> Any:
+        operation = self._api.TopKOperation.MAX if largest else self._api.TopKOperation.MIN
+        return _feed(self._net.add_topk(x, operation, k, 1 << axis), 1, computed_k)
+
+    def matmul(self, a: Any, b: Any, *, transpose_b: bool) -> Any:
+        plain, transposed = self._api.MatrixOperation.NONE, self._api.MatrixOperation.TRANSPOSE
+        return self._net.add_matrix_multiply(a, plain, b, transposed if transpose_b else plain)
+
+    def linspace(self, shape: Any, start: Any, step: Any) -> Any:
+        return _feed(self._net.add_fill([1], self._api.FillOperation.LINSPACE, self._dtype), 0, shape, start, step)
+
+    def reshape(self, x: Any, computed: Any = None, *, shape: list[int] | None = None) -> Any:
+        layer = _set(self._net.add_shuffle(x), zero_is_placeholder=False)
+        return _feed(layer, 1, computed) if shape is None else _set(layer, reshape_dims=shape)
+
+    def permute(self, x: Any, *, order: list[int]) -> Any:
+        return _set(self._net.add_shuffle(x), first_transpose=order)
+
+    def slice(self, x: Any, *computed: Any, start: list[int], size: list[int], stride: list[int], mode: str) -> Any:
+        layer = _set(self._net.add_slice(x, start, size, stride), mode=getattr(self._api.SampleMode, mode))
+        return _feed(layer, 1, *computed)
+
+    def concat(self, *parts: Any, axis: int) -> Any:
+        return _set(self._net.add_concatenation(list(parts)), axis=axis)
+
+    def gather(self, x: Any, indices: Any, *, axis: int) -> Any:
+        return self._net.add_gather(x, indices, axis)
+
+    def gather_elements(self, x: Any, indices: Any, *, axis: int) -> Any:
+        return _set(self._net.add_gather_v2(x, indices, self._api.GatherMode.ELEMENT), axis=axis)
+
+    def scatter_elements(self, x: Any, indices: Any, updates: Any, *, axis: int) -> Any:
+        return _set(self._net.add_scatter(x, indices, updates, self._api.ScatterMode.ELEMENT), axis=axis)
+
+    def scatter_nd(self, x: Any, indices: Any, updates: Any) -> Any:
+        return self._net.add_scatter(x, indices, updates, self._api.ScatterMode.ND)
+
+    def _convolve(
+        self,
+        add: Callable[..., Any],
+        x: Any,
+        kernel: Any,
+        bias: Any,
+        *,
+        channels: int,
+        size: list[int],
+        groups: int,
+        stride: list[int],
+        pad_before: list[int],
+        pad_after: list[int],
+        dilation: list[int],
+    ) -> Any:
+        # TensorRT fuses best with constants given as weights; anything else goes in as an input.
+        constant = kernel in self._constants and (bias is None or bias in self._constants)
+        weights = [
+            self._constants[each] if constant and each else self._api.Weights(x.dtype) for each in (kernel, bias)
+        ]
+        layer = add(x, channels, size, *weights)
+        if not constant:
+            _feed(layer, 1, kernel, bias)
+        return _set(
+            layer,
+            num_groups=groups,
+            stride_nd=stride,
+            pre_padding=pad_before,
+            post_padding=pad_after,
+            dilation_nd=dilation,
+        )
+
+    def convolution(self, *inputs: Any, **attributes: Any) -> Any:
+        return self._convolve(self._net.add_convolution_nd, *inputs, **attributes)
+
+    def deconvolution(self, *inputs: Any, **attributes: Any) -> Any:
+        return self._convolve(self._net.add_deconvolution_nd, *inputs, **attributes)
+
+    def pooling(self, x: Any, *, type: str, size: list[int], **window: list[int]) -> Any:
+        return _set(
+            self._net.add_pooling_nd(x, getattr(self._api.PoolingType, type), size),
+            stride_nd=window["stride"],
+            pre_padding=window["pad_before"],
+            post_padding=window["pad_after"],
+            average_count_excludes_padding=False,
+        )
+
+    def normalization(self, x: Any, scale: Any, bias: Any, *, axes: list[int], epsilon: float) -> Any:
+        return _set(self._tensorrt.add_normalization(self._net, x, scale, bias, _mask(axes)), epsilon=epsilon)
+
+    def resize(self, x: Any, shape: Any, *, mode: str, coordinates: str) -> Any:
+        return _set(
+            _feed(self._net.add_resize(x), 1, shape),
+            resize_mode=getattr(self._api.InterpolationMode, mode),
+            coordinate_transformation=getattr(self._api.ResizeCoordinateTransformation, coordinates),
+            nearest_rounding=self._api.ResizeRoundMode.FLOOR,
+            # With aligned corners, the formula for a single pixel divides by zero.
+            selector_for_single_pixel=getattr(
+                self._api.ResizeSelector, "UPPER" if coordinates == "ALIGN_CORNERS" else "FORMULA"
+            ),
+        )
+
+    def grid_sample(self, x: Any, grid: Any, *, mode: str, outside: str, align_corners: bool) -> Any:
+        return _set(
+            self._net.add_grid_sample(x, grid),
+            interpolation_mode=getattr(self._api.InterpolationMode, mode),
+            sample_mode=getattr(self._api.SampleMode, outside),
+            align_corners=align_corners,
+        )
+
+    grid_sample_3d = grid_sample
+
+    def attention(self, query: Any, key: Any, value: Any, mask: Any, *, causal: bool) -> Any:
+        if query.dtype == self._api.float16 and query.shape[1] == key.shape[1]:
+            return HalfAttention(self._api, self._net).add(query, key, value, mask, causal)
+        layer = _set(self._tensorrt.add_attention(self._net, query, key, value, causal), decomposable=True)
+        return layer if mask is None else _set(layer, mask=mask)
+
+    def rotary_embedding(self, x: Any, cos: Any, sin: Any) -> Any:
+        return self._net.add_rotary_embedding(x, cos, sin, False, 0)
+
+    def loop(self, sequence: Any, count: Any, *initial: Any, reverse: bool) -> _Boundary:
+        loop = self._net.add_loop()
+        loop.add_trip_limit(count, self._api.TripLimit.COUNT)
+        states = [loop.add_recurrence(each) for each in initial]
+        start = _Boundary([loop.add_iterator(sequence, 0, reverse), *states])
+        self._loops[start.get_output(0)] = loop, count, states, reverse
+        return start
+
+    def loop_end(self, element: Any, *updated: Any) -> _Boundary:
+        loop, count, states, reverse = self._loops.pop(element)
+        kinds = self._api.LoopOutput
+        # Without an identity, TensorRT cannot infer the type of what is fed back.
+        fed_back = [self._net.add_identity(each).get_output(0) for each in updated]
+        for state, value in zip(states, fed_back, strict=True):
+            state.set_input(1, value)
+        history = _feed(loop.add_loop_output(fed_back[0], kinds.REVERSE if reverse else kinds.CONCATENATE, 0), 1, count)
+        return _Boundary([history, *(loop.add_loop_output(each.get_output(0), kinds.LAST_VALUE) for each in states)])

@@ -1,0 +1,146 @@
+"""Networks in forms that can be stored, built by any TensorRT, and run by the reference executor."""
+
+import base64
+import contextlib
+import dataclasses
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from trtcore._base.sizes import evaluate, extremes
+from trtcore._spec.signature import Binding, Symbol, singles
+
+# In a layer's inputs, an optional one that is not given.
+ABSENT = -1
+# In the name of an ONNX node, it follows the name of the node that this one was written for.
+WRITTEN_FOR = "/trtcore:"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """The kinds and their attributes are those of csrc/network/layers.h. A constant names its weights."""
+
+    kind: str
+    inputs: list[int]
+    outputs: list[int]
+    # The dtype of the first output.
+    dtype: str
+    attributes: dict[str, Any]
+    origin: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An input or output of the network, with its smallest, optimal and largest shapes."""
+
+    tensor: int
+    name: str
+    dtype: str
+    smallest: list[int]
+    optimal: list[list[int]]
+    largest: list[int]
+    # The largest shape in each profile, if some take less than the whole range.
+    ceilings: Sequence[list[int]] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    layers: list[Layer]
+    inputs: list[Port]
+    outputs: list[Port]
+    # The raw bytes of each constant.
+    weights: dict[str, np.ndarray]
+
+    @classmethod
+    def of(
+        cls, core: Any, inputs: Sequence[Binding], outputs: Sequence[Binding], symbols: Sequence[Symbol]
+    ) -> "Network":
+        """Takes over a network from the C++ core. The bindings are those of its inputs and outputs."""
+        types = core.tensors
+        layers, weights, names = [], {}, dict[tuple[int, int], str]()
+        for layer in core.layers:
+            attributes = layer.attributes
+            if (data := layer.weights) is not None:
+                attributes["weights"] = names.setdefault((data.ctypes.data, data.size), str(len(names)))
+                weights[attributes["weights"]] = data
+            dtype = types[layer.outputs[0]].dtype
+            layers.append(Layer(layer.kind, layer.inputs, layer.outputs, dtype, attributes, layer.origin))
+        return cls(
+            layers,
+            [port_for(tensor, binding, symbols) for tensor, binding in zip(core.inputs, inputs, strict=True)],
+            [port_for(tensor, binding, symbols) for tensor, binding in zip(core.outputs, outputs, strict=True)],
+            weights,
+        )
+
+    def description(self) -> bytes:
+        """All but the weights, as JSON."""
+        parts = {name: [vars(each) for each in getattr(self, name)] for name in ("layers", "inputs", "outputs")}
+        return json.dumps(parts, separators=(",", ":")).encode()
+
+    def structure(self) -> bytes:
+        """All but the weights that the engine depends on. Where in the source a layer came from has no effect."""
+        layers = [dataclasses.replace(layer, origin="") for layer in self.layers]
+        return dataclasses.replace(self, layers=layers).description()
+
+
+@dataclasses.dataclass(frozen=True)
+class OnnxNetwork:
+    """`model` is a ModelProto's bytes. Its external data are `weights`, whose names are numbers."""
+
+    model: bytes
+    inputs: list[Port]
+    outputs: list[Port]
+    weights: dict[str, np.ndarray]
+
+    def description(self) -> bytes:
+        parts = {name: [vars(each) for each in getattr(self, name)] for name in ("inputs", "outputs")}
+        return json.dumps({"onnx": base64.b64encode(self.model).decode()} | parts, separators=(",", ":")).encode()
+
+    structure = description
+
+    @contextlib.contextmanager
+    def on_disk(self) -> Iterator[str]:
+        """The path of the model. A file is the one way in which every parser takes more than 2 GB."""
+        with tempfile.TemporaryDirectory(prefix="trtcore-") as folder:
+            for name, data in self.weights.items():
+                Path(folder, str(int(name))).write_bytes(data.data)
+            Path(folder, "model.onnx").write_bytes(self.model)
+            yield str(Path(folder, "model.onnx"))
+
+
+def deserialize(description: bytes, weights: bytes) -> Network | OnnxNetwork:
+    return dataclasses.replace(deserialize_structure(description), weights=safetensors.numpy.load(weights))
+
+
+def deserialize_structure(description: bytes) -> Network | OnnxNetwork:
+    parts = json.loads(description)
+    inputs, outputs = ([Port(**port) for port in parts[side]] for side in ("inputs", "outputs"))
+    if "onnx" in parts:
+        return OnnxNetwork(base64.b64decode(parts["onnx"]), inputs, outputs, {})
+    return Network([Layer(**layer) for layer in parts["layers"]], inputs, outputs, {})
+
+
+def port_for(tensor: int, binding: Binding, symbols: Sequence[Symbol]) -> Port:
+    def ceiling(names: Sequence[str]) -> list[int]:
+        return _extremes(binding, [dataclasses.replace(x, high=1) if x.name in names else x for x in symbols])[1]
+
+    smallest, largest = _extremes(binding, symbols)
+    profiles = zip(*(each.optimal for each in symbols), strict=True)
+    optimal = [_shape_at(binding, symbols, profile) for profile in profiles] or [largest]
+    return Port(tensor, binding.name, binding.dtype, smallest, optimal, largest, list(map(ceiling, singles(symbols))))
+
+
+def _shape_at(binding: Binding, symbols: Sequence[Symbol], values: Sequence[int]) -> list[int]:
+    point = {symbol.name: value for symbol, value in zip(symbols, values, strict=True)}
+    return [evaluate(size, point) for size in binding.shape]
+
+
+def _extremes(binding: Binding, symbols: Sequence[Symbol]) -> tuple[list[int], list[int]]:
+    """The smallest and the largest shape."""
+    ends = [extremes(size, {each.name: (each.low, each.high) for each in symbols}) for size in binding.shape]
+    return [max(low, 0) for low, _ in ends], [high for _, high in ends]

@@ -1,0 +1,109 @@
+"""Small questions about ONNX graphs, and their dtypes as PyTorch has them."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from trtcore._base.dtypes import dtype_name, raw_bytes
+
+T = ir.DataType
+
+TORCH_DTYPES = {
+    T.BOOL: torch.bool,
+    T.UINT8: torch.uint8,
+    T.INT8: torch.int8,
+    T.UINT16: torch.uint16,
+    T.INT16: torch.int16,
+    T.UINT32: torch.uint32,
+    T.INT32: torch.int32,
+    T.UINT64: torch.uint64,
+    T.INT64: torch.int64,
+    T.FLOAT16: torch.float16,
+    T.BFLOAT16: torch.bfloat16,
+    T.FLOAT: torch.float32,
+    T.DOUBLE: torch.float64,
+    T.FLOAT8E4M3FN: torch.float8_e4m3fn,
+    T.FLOAT8E5M2: torch.float8_e5m2,
+}
+ONNX_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+SIZED_BY_DATA = {"Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "StringSplit", "Unique"}
+RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+
+
+def torch_dtype_of(value: ir.Value) -> torch.dtype | None:
+    """None for what no tensor can hold: a sequence, an optional, strings or packed numbers."""
+    return TORCH_DTYPES.get(value.type.dtype) if isinstance(value.type, ir.TensorType) else None
+
+
+def type_name(value: ir.Value) -> str:
+    if (dtype := torch_dtype_of(value)) is not None:
+        return dtype_name(dtype)
+    if isinstance(value.type, ir.TensorType):
+        return value.type.dtype.name.lower()
+    return "an unknown type" if value.type is None else type(value.type).__name__.removesuffix("Type").lower()
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return raw_bytes(tensor).view(ONNX_DTYPES[tensor.dtype].numpy()).reshape(tensor.shape)
+
+
+def to_torch(array: np.ndarray) -> torch.Tensor:
+    dtype = TORCH_DTYPES[T.from_numpy(array.dtype)]
+    if array.size == 0:
+        return torch.zeros(array.shape, dtype=dtype, device="cpu")
+    return (
+        torch.from_numpy(np.require(array.reshape(-1), requirements=["C", "W"]).view(np.uint8))
+        .view(dtype)
+        .view(array.shape)
+    )
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
+
+
+def within(node: ir.Node) -> Iterator[ir.Node]:
+    """The node, and all in its branches and bodies."""
+    yield node
+    for graph in subgraphs(node):
+        yield from graph.all_nodes()
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The values of the node's own graph that it or its subgraphs read."""
+    read = (value for each in within(node) for value in each.inputs if value is not None)
+    return list(dict.fromkeys(value for value in read if value.graph is node.graph))
+
+
+def results(node: ir.Node) -> list[ir.Value]:
+    """The outputs that something reads."""
+    return [value for value in node.outputs if value.uses() or value.is_graph_output()]
+
+
+def downstream(graph: ir.Graph, sources: Iterable[ir.Node]) -> set[ir.Node]:
+    """The sources, and every node whose values depend on one."""
+    reached = set(sources)
+    for node in graph:
+        if any(value.producer() in reached for value in operands(node)):
+            reached.add(node)
+    return reached
+
+
+def is_sized_by_data(node: ir.Node) -> bool:
+    return any(each.op_type in SIZED_BY_DATA or each.op_type == "Loop" for each in within(node))
+
+
+def is_random(node: ir.Node) -> bool:
+    def draws(each: ir.Node) -> bool:
+        if each.op_type != "Dropout" or len(each.inputs) < 3 or (training := each.inputs[2]) is None:
+            return each.op_type in RANDOM_OPS
+        return training.const_value is None or bool(training.const_value.numpy())
+
+    return any(map(draws, within(node)))
+
+
+def origin(node: ir.Node) -> tuple[str, str]:
+    """The operator and the name of the user's node that this one is, or was written for."""
+    return node.meta.get("origin") or (node.op_identifier()[1], node.name or "")

@@ -1,0 +1,65 @@
+"""Turns graphs into networks, whose weights lie beside a small proto."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from trtcore._engines.network import OnnxNetwork, Port
+
+# Shapes, axes and the like stay in the proto, where shape inference can read them.
+_MOST_INLINE_BYTES = 1024
+
+
+def skeleton(
+    graph: ir.Graph, ir_version: int, functions: Sequence[ir.Function] = ()
+) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
+    """The model with its large initializers as external data, and those by their locations."""
+    tensors: dict[str, ir.TensorProtocol] = {}
+    moved = []
+    for each in (graph, *graph.subgraphs()):
+        for value in each.initializers.values():
+            tensor = value.const_value
+            assert tensor is not None
+            if tensor.dtype != ir.DataType.STRING and tensor.nbytes > _MOST_INLINE_BYTES:
+                location = str(len(tensors))
+                tensors[location] = tensor
+                shape = ir.Shape(tensor.shape.numpy())
+                value.const_value = ir.ExternalTensor(
+                    location, 0, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
+                )
+                moved.append((value, tensor))
+    try:
+        return ir.to_proto(ir.Model(graph, ir_version=ir_version, functions=functions)), tensors
+    finally:
+        for value, tensor in moved:
+            value.const_value = tensor
+
+
+def embodied(proto: onnx.ModelProto, tensors: dict[str, ir.TensorProtocol]) -> ir.Model:
+    """The inverse of `skeleton`."""
+    model = ir.from_proto(proto)
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = tensors[str(value.const_value.location)]
+    return model
+
+
+def network_of(
+    graph: ir.Graph,
+    ir_version: int,
+    inputs: Sequence[Port] = (),
+    outputs: Sequence[Port] = (),
+    functions: Sequence[ir.Function] = (),
+) -> OnnxNetwork:
+    proto, tensors = skeleton(graph, ir_version, functions)
+    weights = {location: _bytes_of(tensor) for location, tensor in tensors.items()}
+    return OnnxNetwork(proto.SerializeToString(), list(inputs), list(outputs), weights)
+
+
+def _bytes_of(tensor: ir.TensorProtocol) -> np.ndarray:
+    if tensor.dtype.bitwidth < 8:
+        return np.frombuffer(tensor.tobytes(), np.uint8)
+    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)

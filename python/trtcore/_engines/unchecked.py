@@ -1,0 +1,42 @@
+"""Builds an engine again without the flag of its checks, for programs that bind only the model's own tensors."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from trtcore._base.errors import UnsupportedError
+from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.building import BuildSettings, build_engine
+from trtcore._engines.network import Network, OnnxNetwork, deserialize
+from trtcore._engines.plan import Plan
+
+
+def engine_without_checks(plan: Plan, device: torch.device) -> Any:
+    """The bytes of the engine, for a plan whose last output is a flag."""
+    if not plan.portable:
+        raise UnsupportedError(
+            "a plain plan has to be built again without this engine's checks of values, which a module that was "
+            "saved with portable=False cannot be. Call save_engine on the result of trtcore.compile."
+        )
+    network = _without_flag(deserialize(bytes(plan.network), bytes(plan.weights)))
+    if not network.outputs:
+        return b""
+    return build_engine(_tensorrt.find(), network, BuildSettings(**plan.facts["settings"]), device)
+
+
+def _without_flag(network: Network | OnnxNetwork) -> Network | OnnxNetwork:
+    outputs = network.outputs[:-1]
+    if isinstance(network, OnnxNetwork):
+        import onnx
+
+        model = onnx.ModelProto.FromString(network.model)
+        del model.graph.output[-1]
+        return dataclasses.replace(network, model=model.SerializeToString(), outputs=outputs)
+    needed, layers = {port.tensor for port in outputs}, []
+    for layer in reversed(network.layers):
+        if needed.intersection(layer.outputs):
+            needed.update(layer.inputs)
+            layers.append(layer)
+    # An input that only a check reads stays, so that the plan takes what the module does.
+    return dataclasses.replace(network, layers=layers[::-1], outputs=outputs)

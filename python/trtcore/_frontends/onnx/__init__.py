@@ -1,0 +1,1 @@
+"""The front end for ONNX models. It needs the extra `trtcore[onnx]`."""

@@ -1,0 +1,177 @@
+"""Works out the shapes that an ONNX model is compiled for, from its own, `dims` and the user's inputs."""
+
+import difflib
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from trtcore._base.errors import InputError, UnsupportedError
+from trtcore._engines.onnx.graphs import to_torch, torch_dtype_of, type_name
+from trtcore._spec.input import Input
+from trtcore._spec.space import ShapeSpace
+
+# The smallest, the optimal and the largest.
+_Range = tuple[int, int, int]
+# What exporters write for a size that they give no name.
+_NO_NAMES = {None, "", "?", "None", "-1"}
+
+
+def shape_space(values: Sequence[ir.Value], inputs: Any, kwargs: Mapping[str, Any] | None, dims: Any) -> ShapeSpace:
+    given = _by_name([str(value.name) for value in values], inputs, kwargs)
+    ranges = _ranges(dims, values)
+    specs = {name: _given_spec(value, given[name], ranges) for value in values if (name := str(value.name)) in given}
+    ranges = _shown_ranges(values, specs) | ranges
+    _require_bounds(unbounded(values, specs, ranges), ranges)
+    specs = {str(value.name): specs.get(str(value.name)) or _own_spec(value, ranges) for value in values}
+    return ShapeSpace.of([(str(value.name), _tied(value, specs[str(value.name)])) for value in values])
+
+
+def _shown_ranges(values: Sequence[ir.Value], specs: Mapping[str, Input]) -> dict[str, _Range]:
+    """A named size of an input that was given holds for those that were not."""
+    ranges: dict[str, _Range] = {}
+    for value in values:
+        if (spec := specs.get(str(value.name))) is not None:
+            axes = zip(declared_shape(value) or (), spec.min_shape, spec.opt_shapes[0], spec.max_shape, strict=False)
+            ranges = {name: (low, optimal, high) for name, low, optimal, high in axes if isinstance(name, str)} | ranges
+    return ranges
+
+
+def unbounded(values: Sequence[ir.Value], specs: Mapping[str, Input], named: Collection[str] = ()) -> list[ir.Value]:
+    """The inputs with a size that neither the model, `specs` nor a range in `named` bounds."""
+    known = {*named, *_shown_ranges(values, specs)}
+
+    def is_open(shape: Sequence[int | str | None] | None) -> bool:
+        return shape is None or any(not isinstance(size, int) and size not in known for size in shape)
+
+    return [value for value in values if value.name not in specs and is_open(declared_shape(value))]
+
+
+def declared_shape(value: ir.Value) -> list[int | str | None] | None:
+    if value.shape is None:
+        return None
+    sizes = [size if isinstance(size, int) else size.value for size in value.shape]
+    return [None if size in _NO_NAMES or (isinstance(size, int) and size < 0) else size for size in sizes]
+
+
+def input_dtype(value: ir.Value) -> torch.dtype:
+    if (dtype := torch_dtype_of(value)) is None:
+        raise UnsupportedError(f"'{value.name}' has the type {type_name(value)}, which a PyTorch tensor cannot hold")
+    return dtype
+
+
+def _by_name(names: list[str], inputs: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
+    if inputs is None or isinstance(inputs, Mapping):
+        given = dict(inputs or {})
+    else:
+        listed = inputs if isinstance(inputs, tuple | list) else [inputs]
+        if len(listed) > len(names):
+            raise InputError(f"the model has {len(names)} inputs ({', '.join(names)}), but {len(listed)} were given")
+        given = dict(zip(names, listed, strict=False))
+    for name in given.keys() & (kwargs or {}).keys():
+        raise InputError(f"input '{name}' is given twice")
+    given.update(kwargs or {})
+    for name in given.keys() - set(names):
+        raise InputError(f"the model has no input '{name}'{_nearest(name, names)}; its inputs are {', '.join(names)}")
+    return given
+
+
+def _nearest(name: Any, names: Sequence[str]) -> str:
+    return "".join(f" (did you mean '{each}'?)" for each in difflib.get_close_matches(str(name), names, n=1))
+
+
+def _ranges(dims: Any, values: Sequence[ir.Value]) -> dict[str, _Range]:
+    if dims is not None and not isinstance(dims, Mapping):
+        raise InputError(f"dims must be such as {{'batch': (1, 8, 32)}}, not {dims!r}")
+    names = list(
+        dict.fromkeys(size for value in values for size in declared_shape(value) or () if isinstance(size, str))
+    )
+    ranges = {}
+    for name, entry in (dims or {}).items():
+        if name not in names:
+            raise InputError(
+                f"dims: the model has no size named '{name}'{_nearest(name, names)}; "
+                f"it has {', '.join(names) or 'none'}"
+            )
+        try:
+            low, optimal, high = map(operator.index, entry if isinstance(entry, tuple | list) else [entry] * 3)
+            if not 0 <= low <= optimal <= high:
+                raise ValueError
+        except (TypeError, ValueError):
+            raise InputError(
+                f"dims['{name}'] must be one size, or the smallest, the optimal and the largest, not {entry!r}"
+            ) from None
+        ranges[name] = low, optimal, high
+    return ranges
+
+
+def _require_bounds(values: Sequence[ir.Value], ranges: Mapping[str, _Range]) -> None:
+    shapes = {str(value.name): declared_shape(value) for value in values}
+    if not shapes:
+        return
+    if all(shape is not None and None not in shape for shape in shapes.values()):
+        names = dict.fromkeys(size for shape in shapes.values() for size in shape or () if isinstance(size, str))
+        line = f"dims={ {name: ranges.get(name, (1, 8, 32)) for name in names} }"
+    else:
+        line = f"kwargs={{{', '.join(f'{name!r}: {_suggested_input(shape)}' for name, shape in shapes.items())}}}"
+    listed = ", ".join(f"'{name}' {'of any rank' if shape is None else shape}" for name, shape in shapes.items())
+    raise InputError(
+        f"TensorRT needs a range for each open size of {listed}. Add this, with your own smallest, optimal and "
+        f"largest sizes: {line}"
+    )
+
+
+def _suggested_input(shape: Sequence[int | str | None] | None) -> str:
+    if shape is None:
+        return "trtcore.Input(shape=...)"
+    low, optimal, high = (tuple(size if isinstance(size, int) else each for size in shape) for each in (1, 8, 32))
+    return f"trtcore.Input(min_shape={low}, opt_shape={optimal}, max_shape={high})"
+
+
+def _spec(value: ir.Value, low: Any, optimal: Any, high: Any, example: torch.Tensor | None, names: Any = None) -> Input:
+    dtype = input_dtype(value)
+    if example is None and not dtype.is_floating_point:
+        # One is a valid token, mask, index and divisor alike.
+        example = torch.ones([1] * len(low), dtype=dtype, device="cpu")
+    return Input(min_shape=low, opt_shape=optimal, max_shape=high, dtype=dtype, example=example, names=names)
+
+
+def _own_spec(value: ir.Value, ranges: Mapping[str, _Range]) -> Input:
+    axes = [(size,) * 3 if isinstance(size, int) else ranges[str(size)] for size in declared_shape(value) or ()]
+    low, optimal, high = ([each[end] for each in axes] for end in range(3))
+    return _spec(value, low, optimal, high, None)
+
+
+def _given_spec(value: ir.Value, given: Any, ranges: Mapping[str, _Range]) -> Input:
+    name, dtype, declared = value.name, input_dtype(value), declared_shape(value)
+    if isinstance(given, np.ndarray | np.generic):
+        given = to_torch(np.asarray(given))
+    if not isinstance(given, torch.Tensor | Input):
+        raise InputError(f"input '{name}' must be a tensor, an array or a trtcore.Input, not {type(given).__name__}")
+    spec = given if isinstance(given, Input) else Input(example=given)
+    if spec.dtype != dtype and not spec._dtype_is_default:
+        raise InputError(f"input '{name}' must be {dtype}, but is {spec.dtype}. Convert it with .to({dtype}).")
+    low, optimal, high = list(spec.min_shape), [list(each) for each in spec.opt_shapes], list(spec.max_shape)
+    if declared is not None:
+        pairs = zip(declared, low, high, strict=False)
+        if len(declared) != len(low) or any(isinstance(size, int) and {a, b} != {size} for size, a, b in pairs):
+            shapes = tuple(low) if low == high else f"{tuple(low)} to {tuple(high)}"
+            raise InputError(f"input '{name}' has the shape {declared} in the model, which does not allow {shapes}")
+    # A tensor gives values for the ranges in `dims`; an Input has its own.
+    for axis, size in enumerate(() if isinstance(given, Input) else declared or ()):
+        if isinstance(size, str) and size in ranges:
+            low[axis], optimal[0][axis], high[axis] = ranges[size]
+    return _spec(value, low, optimal if low else (), high, spec.example, spec.names)
+
+
+def _tied(value: ir.Value, spec: Input) -> Input:
+    """Axes that the model gives one name, and the user one range, must agree."""
+    if not any(spec.names) and (declared := declared_shape(value)):
+        axes = zip(declared, spec.min_shape, spec.max_shape, strict=True)
+        spec.names = tuple(f"{size} {low}..{high}" if isinstance(size, str) else None for size, low, high in axes)
+    return spec

@@ -1,0 +1,163 @@
+"""Compares a compiled ONNX model with ONNX Runtime on the model as it came."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from trtcore._base.accuracy import TF32_ROUNDING, Bounds, Comparison, Results, error_of, first_objection, require_dtype
+from trtcore._base.dtypes import torch_dtype
+from trtcore._base.errors import AccuracyError, InputError, UnsupportedError, warn
+from trtcore._compiler.variations import check_varied
+from trtcore._engines.onnx.dependence import Dependence
+from trtcore._engines.onnx.noise import add_noise
+from trtcore._engines.onnx.storage import embodied, network_of, skeleton
+from trtcore._runtime.drivers.onnx_runtime import Session
+from trtcore._runtime.module import CompiledModule
+from trtcore._spec.report import Report
+from trtcore._spec.space import Point, ShapeSpace
+
+_NOISY_RUNS = 12
+# ONNX's random numbers cannot be repeated, so a result may be this many times as far off as runs of the model are.
+_CHANCE = 32
+
+
+class Original:
+    """An ONNX model as the user gave it, run by ONNX Runtime."""
+
+    def __init__(self, model: ir.Model, space: ShapeSpace) -> None:
+        self._space = space
+        self._functions = list(model.functions.values())
+        self._skeleton, self._tensors = skeleton(model.graph, model.ir_version, self._functions)
+        self._network = network_of(model.graph, model.ir_version, functions=self._functions)
+        self._names = [str(value.name) for value in model.graph.outputs]
+
+    @functools.cached_property
+    def session(self) -> Session:
+        return Session(self._network)
+
+    def _typed(self) -> ir.Model:
+        """A copy whose values have their types, as far as ONNX can tell."""
+        proto = self._skeleton
+        with contextlib.suppress(onnx.shape_inference.InferenceError):
+            proto = onnx.shape_inference.infer_shapes(proto)
+        return embodied(proto, self._tensors)
+
+    @functools.cached_property
+    def _dependence(self) -> Dependence:
+        return Dependence(self._typed().graph)
+
+    def trials(self) -> list[Point]:
+        """The optimal sizes, the smallest, the largest and odd ones."""
+        symbols = self._space.symbols
+        points = [
+            *self._space.optimal_points(),
+            {each.name: each.low for each in symbols},
+            {each.name: each.high for each in symbols},
+            {each.name: min((each.low + each.optimal[0]) // 2 | 1, each.high) for each in symbols},
+        ]
+        return [point for index, point in enumerate(points) if point not in points[:index]]
+
+    def verify(
+        self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds, required: bool = True
+    ) -> None:
+        """Raises AccuracyError if the two disagree by more than rounding explains, on these or on varied inputs."""
+        try:
+            expected = self.session.run(tensors)
+        except InputError as refusal:
+            if required:
+                raise InputError(f"{refusal}. Pass real example inputs, or verify=False.") from None
+            warn(f"verify skips sizes in the range that ONNX Runtime refuses: {refusal}")
+            return
+
+        def compare(given: Sequence[torch.Tensor], varied: bool) -> Sequence[torch.Tensor]:
+            return self._compare(fast, given, self.session.run(given) if varied else expected, bounds, varied)
+
+        sizes, optimal = self._space.point_of(tensors), self._space.optimal_points()[0]
+        # The largest sizes of a range take long, and show few faults of values that smaller ones do not.
+        thorough = math.prod(sizes.values()) <= math.prod(optimal.values())
+        is_lowered = bool(fast.report.precision or fast.report.quantize)
+        check_varied(compare, tensors, self._dependence.delicate_inputs(), thorough=thorough, calibrated=is_lowered)
+
+    def verify_call(self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds) -> None:
+        """As `verify`, but for this one call."""
+        self._compare(fast, tensors, self.session.run(tensors), bounds, False)
+
+    def _compare(
+        self,
+        fast: CompiledModule,
+        tensors: Sequence[torch.Tensor],
+        expected: Sequence[torch.Tensor],
+        bounds: Bounds,
+        varied: bool,
+    ) -> Sequence[torch.Tensor]:
+        returned, comparisons = fast(*(tensor.to(fast.device) for tensor in tensors)), {}
+        bounds, known = dataclasses.replace(bounds, strict=bounds.strict and not varied), self._dependence
+        again = expected if known.random.isdisjoint(known.graph.outputs) else self.session.run(tensors)
+        for name, value, want, other in zip(self._names, known.graph.outputs, expected, again, strict=True):
+            got = (returned[name] if isinstance(returned, dict) else returned).cpu()
+            require_dtype(f"output '{name}'", got, want)
+            if value in known.random and not _spreads(want, other):
+                continue
+            if not (value in known.rounded and _within_one(got, want)):
+                own = _bounds_of(value, known, bounds, fast.report)
+                own = dataclasses.replace(own, strict=own.strict and value not in known.random)
+                comparisons[name] = Comparison(got, want, own, varied)
+        noise = functools.partial(self._noise, tensors, expected, bounds, fast.report)
+        if found := first_objection(comparisons, noise):
+            shapes = [tuple(each.shape) for each in tensors]
+            raise AccuracyError(
+                f"for input shapes {shapes}, output '{found[0]}' differs from ONNX Runtime's: {found[1]}"
+            )
+        return expected
+
+    def _noise(
+        self, tensors: Sequence[torch.Tensor], quiet: Sequence[torch.Tensor], bounds: Bounds, report: Report
+    ) -> Iterator[tuple[Results, Results]]:
+        """What rounding alone can do to the results: near-ties flip, and cancellation amplifies."""
+        model = self._typed()
+        known = Dependence(model.graph)
+        roundings = {
+            value: max(_bounds_of(value, known, bounds, report).rounding, TF32_ROUNDING * (value in known.factors))
+            for value in known.data()
+        }
+        add_noise(model.graph, roundings)
+        try:
+            session = Session(network_of(model.graph, model.ir_version, functions=list(model.functions.values())))
+        except UnsupportedError:
+            return
+        for _ in range(_NOISY_RUNS):
+            try:
+                noisy = session.run(tensors)
+            except InputError:  # it has moved a value past what the model takes
+                continue
+            for at, value in enumerate(model.graph.outputs):
+                if value in known.random and _spreads(quiet[at], noisy[at]):
+                    noisy[at] = quiet[at].float().lerp(noisy[at].float(), _CHANCE)
+            yield dict(zip(self._names, noisy, strict=True)), dict(zip(self._names, quiet, strict=True))
+
+
+def _bounds_of(value: ir.Value, known: Dependence, bounds: Bounds, report: Report) -> Bounds:
+    if value in known.untyped:
+        return bounds
+    dtypes = known.dtypes_of(value)
+    if value not in known.lowerable and value not in known.factors:
+        return bounds.narrowed(dtypes, None)
+    return bounds.narrowed([*dtypes, torch_dtype(report.precision or "float32")], report.quantize)
+
+
+def _spreads(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two runs differ in most elements. A few runs say nothing of rare events."""
+    return one.is_floating_point() and one.shape == other.shape and bool(2 * (one != other).sum() > one.numel())
+
+
+def _within_one(got: torch.Tensor, want: torch.Tensor) -> bool:
+    """Whether bytes differ by one step at most, and half of them not at all."""
+    if want.dtype not in (torch.uint8, torch.int8) or got.shape != want.shape:
+        return False
+    return bool(((got.int() - want.int()).abs() <= 1).all()) and error_of(got, want) < 0.5

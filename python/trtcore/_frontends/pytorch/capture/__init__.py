@@ -1,0 +1,1 @@
+"""Capturing a PyTorch model as graphs of ATen operators that cover its range of shapes."""

@@ -1,0 +1,234 @@
+"""Captures a model as many times as it takes to cover every shape of its range."""
+
+import collections
+import contextlib
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from trtcore._base import _C
+from trtcore._base.errors import warn
+from trtcore._base.sizes import Size, evaluate
+from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
+from trtcore._frontends.pytorch.capture.guards import conditions, own_symbols
+from trtcore._frontends.pytorch.capture.merging import merged
+from trtcore._frontends.pytorch.capture.probing import Probe
+from trtcore._frontends.pytorch.capture.solver import Solver, Undecided, distance, groups, holds, opposite, symbols_in
+from trtcore._spec.signature import Signature, Symbol
+from trtcore._spec.space import Point, ShapeSpace
+
+# Each may cost an engine, so further ones wait for a call that needs them.
+_MOST_RECAPTURES = 8
+_MOST_SPLITS = 256
+_MOST_RETREATS = 6
+
+# The points that meet all of these conditions on the symbols of a space.
+_Region = list[Size]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """A capture, with the signature of the calls that it is right for."""
+
+    capture: Capture
+    signature: Signature
+
+
+@dataclasses.dataclass(frozen=True)
+class Coverage:
+    space: ShapeSpace
+    variants: list[Variant]
+    # Covered points worth verifying: where each capture was made, the smallest, the largest and an odd one.
+    trials: list[Point]
+    # Whether sizes may remain for which no capture was tried.
+    unfinished: bool
+
+
+@dataclasses.dataclass
+class _Served:
+    """A capture and the regions that it serves, each with a point in it."""
+
+    capture: Capture
+    regions: list[tuple[_Region, Point]]
+
+
+def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture]) -> Coverage:
+    first = _first_capture(space, capture_at)
+    if not space.symbols:
+        return Coverage(space, [Variant(first, Signature(first.bindings))], [{}], False)
+    space = _with_ties(space, first)
+    solver = Solver(space.symbols)
+    served = [_served(space, solver, first)]
+    rest = _Remainder(solver, *served[0].regions[0])
+    points, failures = list[Point](), list[str]()
+    while (point := rest.nearest()) is not None and len(points) + len(failures) < _MOST_RECAPTURES:
+        try:
+            another = _served(space, solver, capture_at(space, point))
+        except CaptureError as error:
+            failures.append(f"{space.shapes(point)} ({error})")
+            # If the trace does not tell, sizes that break the same conditions are taken to fail alike.
+            broken = [opposite(each) for each in served[0].regions[0][0] if not holds(each, point)]
+            rest.remove(solver.relevant(error.region or broken))
+        else:
+            points.append(point)
+            rest.remove(another.regions[0][0])
+            _add_or_merge(served, another)
+    trials = _passable(space, solver, served, _trials(space, solver, served, points), failures)
+    if failures:
+        warn(f"the model does not work for every size in range, and will refuse shapes such as {failures[0]}")
+    variants = [_variant(space, solver, each) for each in served]
+    return Coverage(space, variants, trials, point is not None or rest.is_unsure)
+
+
+def variant_at(space: ShapeSpace, capture: Capture) -> Variant:
+    """For a capture that is made later, when a call needs it."""
+    solver = Solver(space.symbols)
+    return _variant(space, solver, _served(space, solver, capture))
+
+
+def _first_capture(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture]) -> Capture:
+    optimal = space.optimal_points()[0]
+    general = {symbol.name: min(max(optimal[symbol.name], 2), symbol.high) for symbol in space.symbols}
+    try:
+        return capture_at(space, general)
+    except CaptureError:
+        if general == optimal:
+            raise
+    return capture_at(space, optimal)
+
+
+def _served(space: ShapeSpace, solver: Solver, capture: Capture) -> _Served:
+    region = solver.relevant(conditions(space, capture.bindings, capture.guards))
+    return _Served(capture, [(region, {each.name: capture.point[each.name] for each in space.symbols})])
+
+
+def _add_or_merge(served: list[_Served], another: _Served) -> None:
+    for earlier in served:
+        if (both := merged(earlier.capture, another.capture)) is not None:
+            earlier.capture = both
+            earlier.regions += another.regions
+            return
+    served.append(another)
+
+
+def _with_ties(space: ShapeSpace, capture: Capture) -> ShapeSpace:
+    """Makes one symbol of axes that the model ties, such as those of ids and their mask.
+
+    They are axes of different inputs, with one range, that the capture lets change together but not apart.
+    """
+    point, region = capture.point, conditions(space, capture.bindings, capture.guards)
+    alike = collections.defaultdict(list)
+    for symbol in space.symbols:
+        alike[symbol.low, symbol.high, point[symbol.name]].append(symbol.name)
+    same: dict[str, str] = {}
+    for (low, high, size), names in alike.items():
+        steps = np.array([each for each in range(max(low, size - 32), min(high, size + 32) + 1) if each != size])
+        shared = {each: among for each in region if len(among := symbols_in(each).intersection(names)) > 1}
+        stuck = ([x for x in among if not holds(each, point | {x: steps}).any()] for each, among in shared.items())
+        for group in set(groups(stuck).values()):
+            if len(group) == 1 or any(len(group & {*each.shape}) > 1 for each in space.bindings):
+                continue
+            moved = point | dict.fromkeys(group, steps)
+            if np.all([holds(each, moved) for each in region if symbols_in(each) & group], 0).any():
+                same |= dict.fromkeys(group - {leader := min(group, key=names.index)}, leader)
+    return space.merged(same)
+
+
+class _Remainder:
+    """The points that no removed region holds. With `is_unsure`, there may be more than `nearest` finds."""
+
+    def __init__(self, solver: Solver, first: _Region, target: Point) -> None:
+        self.is_unsure = False
+        self._solver = solver
+        self._target = target
+        self._removed = [first]
+        self._numbers = itertools.count()
+        # Regions that do not overlap, by the distance of their nearest points.
+        self._parts: list[tuple[float, int, Point, _Region]] = [(0, -1, target, [])]
+
+    def remove(self, region: _Region) -> None:
+        self._removed.append(region)
+
+    def nearest(self) -> Point | None:
+        for _ in range(_MOST_SPLITS):
+            if not self._parts:
+                return None
+            point, part = self._parts[0][2:]
+            holding = (region for region in self._removed if all(holds(each, point) for each in region))
+            if (region := next(holding, None)) is None:
+                return point
+            heapq.heappop(self._parts)
+            # What is left of the part breaks the first condition, or else the second, and so on.
+            for each in region:
+                self._add([*part, opposite(each)])
+                part = [*part, each]
+        self.is_unsure = True
+        return None
+
+    def _add(self, part: _Region) -> None:
+        try:
+            if (point := self._solver.nearest(part, self._target)) is not None:
+                heapq.heappush(self._parts, (distance(point, self._target), next(self._numbers), point, part))
+        except Undecided:
+            self.is_unsure = True
+
+
+def _nearest(solver: Solver, served: Sequence[_Served], target: Point, also: Sequence[Size] = ()) -> Point:
+    """A served point near the target, which meets `also` too if such a one is found."""
+    regions, found = [pair for each in served for pair in each.regions], list[Point]()
+    for region, _ in regions:
+        with contextlib.suppress(Undecided):
+            found += filter(None, [solver.nearest([*region, *also], target)])
+    return min(found or [point for _, point in regions], key=lambda point: distance(point, target))
+
+
+def _variant(space: ShapeSpace, solver: Solver, served: _Served) -> Variant:
+    capture, extents = served.capture, [solver.extents(region) for region, _ in served.regions]
+    low = {name: min(each[name][0] for each in extents) for name in extents[0]}
+    high = {name: max(each[name][1] for each in extents) for name in extents[0]}
+    optimal = _distinct([_nearest(solver, [served], point) for point in space.optimal_points()])
+    symbols = [
+        Symbol(name, evaluate(size, low), evaluate(size, high), [evaluate(size, each) for each in optimal])
+        for name, size in own_symbols(space, capture.bindings).items()
+    ]
+    guards = Solver(symbols).relevant(capture.guards)
+    return Variant(capture, Signature(capture.bindings, symbols=symbols, guards=guards))
+
+
+def _trials(space: ShapeSpace, solver: Solver, served: Sequence[_Served], recaptured: Sequence[Point]) -> list[Point]:
+    symbols = space.symbols
+    ends = [{each.name: each.low for each in symbols}, {each.name: each.high for each in symbols}]
+    small = {each.name: (3 * each.low + each.high) // 4 + 2 for each in symbols}
+    odd = _nearest(solver, served, small, [_C.canonical_size(f"mod({each.name},2)") for each in symbols])
+    return _distinct([*(_nearest(solver, served, each) for each in (*space.optimal_points(), *ends)), *recaptured, odd])
+
+
+def _passable(
+    space: ShapeSpace, solver: Solver, served: Sequence[_Served], trials: Sequence[Point], failures: list[str]
+) -> list[Point]:
+    """The trials, of which each whose examples fail has moved towards the first, and is added to `failures`.
+
+    Engines check such lookups in every call, so the sizes stay in range.
+    """
+    probes = [(region, Probe(space, each.capture)) for each in served for region, _ in each.regions]
+
+    def failure(point: Point) -> str | None:
+        return next(probe for region, probe in probes if all(holds(each, point) for each in region)).failure(point)
+
+    found = [trials[0]]
+    for point in trials[1:]:
+        if (reason := failure(point)) is not None and failure(trials[0]) is None:
+            failures.append(f"{space.shapes(point)} ({reason})")
+            bad, point = point, trials[0]
+            for _ in range(_MOST_RETREATS):
+                middle = _nearest(solver, served, {name: (size + point[name]) // 2 for name, size in bad.items()})
+                bad, point = (middle, point) if failure(middle) else (bad, middle)
+        found.append(point)
+    return _distinct(found)
+
+
+def _distinct(points: Sequence[Point]) -> list[Point]:
+    return [point for index, point in enumerate(points) if point not in points[:index]]

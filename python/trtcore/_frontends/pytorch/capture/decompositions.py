@@ -1,0 +1,73 @@
+"""How operators without a converter are rewritten into those with one."""
+
+import functools
+from collections.abc import Callable, Set
+from typing import Any, TypeVar
+
+import torch
+
+from trtcore._base import _C
+from trtcore._base import torch_internals as internals
+from trtcore._base.errors import InputError
+from trtcore._base.operators import op_name
+from trtcore._frontends.pytorch.capture import quantized
+from trtcore._frontends.pytorch.capture.compositions import RULES
+
+aten = torch.ops.aten
+
+Table = dict[Any, Callable[..., Any]]
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+# PyTorch has sound rules for these too, outside its table for Core ATen.
+_BEYOND_CORE = (
+    aten._addmm_activation,
+    aten._batch_norm_no_update,
+    aten._batch_norm_with_update_functional,
+    aten._native_batch_norm_legit_functional,
+    aten.addmv,
+    aten.dist,
+    aten.narrow_copy,
+    aten.permute_copy,
+    aten.unbind_copy,
+    aten.view_copy,
+)
+
+_from_users: Table = {}
+
+
+def registering(operator: Any) -> Callable[[Rule], Rule]:
+    """The decorator behind `trtcore.decomposition`."""
+    operator = getattr(operator, "_opoverload", operator)
+    if isinstance(operator, internals.OpOverloadPacket):
+        overloads = [getattr(operator, name) for name in operator.overloads()]
+    elif isinstance(operator, internals.OpOverload):
+        overloads = [operator]
+    else:
+        raise InputError(
+            f"trtcore.decomposition takes an operator, such as torch.ops.mylib.myop, and got {operator!r}. "
+            "A plain Python function needs none: it is traced as it is."
+        )
+    functional = [each for each in overloads if not each._schema.is_mutable]
+    if not functional:
+        raise InputError(f"{operator} changes its arguments in place, and a decomposition can only return results")
+
+    def register(rule: Rule) -> Rule:
+        _from_users.update(dict.fromkeys(functional, rule))
+        return rule
+
+    return register
+
+
+@functools.cache
+def _standard() -> Table:
+    converted = _C.converted_ops()
+    table = torch.export.default_decompositions().materialize() | internals.get_decompositions(_BEYOND_CORE) | RULES
+    # This rule gives the attention weights where the operator gives their logsumexp.
+    table.pop(aten._scaled_dot_product_flash_attention_for_cpu.default, None)
+    return {operator: rule for operator, rule in table.items() if op_name(operator) not in converted}
+
+
+def decomposition_table(kept_whole: Set[Any]) -> Table:
+    """Users' rules, and the standard ones for operators without a converter, but for those that are to stay whole."""
+    table = _standard() | quantized.rules() | _from_users
+    return {operator: rule for operator, rule in table.items() if operator not in kept_whole}

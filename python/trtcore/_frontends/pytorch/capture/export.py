@@ -1,0 +1,218 @@
+"""Captures a model, at one point of its shape space, as a functional graph of ATen operators."""
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx import Node
+
+from trtcore._base import torch_internals as internals
+from trtcore._base import tracing as _tracing
+from trtcore._base.errors import Error, InputError, UnsupportedError, ignoring_warnings
+from trtcore._base.operators import named_arguments, op_name
+from trtcore._base.progress import silenced
+from trtcore._base.sizes import Size
+from trtcore._frontends.pytorch.capture.decompositions import decomposition_table
+from trtcore._frontends.pytorch.capture.expressions import Translator
+from trtcore._frontends.pytorch.capture.guards import TracedSizes
+from trtcore._frontends.pytorch.capture.layouts import inputs_read_by_layout
+from trtcore._frontends.pytorch.capture.model import FlatModel, ModelCall
+from trtcore._frontends.pytorch.capture.nodes import module_of
+from trtcore._frontends.pytorch.capture.python_numbers import with_symbolic_numbers
+from trtcore._frontends.pytorch.capture.recurrent import restore_operators
+from trtcore._frontends.pytorch.capture.selection import Selection
+from trtcore._frontends.pytorch.capture.slices import sized_slices
+from trtcore._frontends.pytorch.capture.stand_ins import standing_in
+from trtcore._frontends.pytorch.capture.storage import fix_layouts
+from trtcore._frontends.pytorch.state.study import StateError
+from trtcore._spec import assignments as _assignments
+from trtcore._spec.signature import Binding
+from trtcore._spec.space import Point
+from trtcore._spec.structure import Structure
+
+
+@dataclasses.dataclass
+class Capture:
+    """A graph whose outputs are first the new values of `mutated`, then the leaves of `result`."""
+
+    module: torch.fx.GraphModule
+    result: Structure
+    point: Point
+    # The placeholders of the call's tensors, and their dtypes and shapes.
+    inputs: list[Node]
+    bindings: list[Binding]
+    # The other placeholders, with their names in the model and their values.
+    held: dict[Node, tuple[str, torch.Tensor]]
+    # The placeholders that the model changes in place.
+    mutated: list[Node]
+    # The graph is right where each of these is not 0.
+    guards: list[Size]
+    translator: Translator
+    # By the name of a node, the largest finite magnitude that calibration saw in each of its results.
+    peaks: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def outputs(self) -> list[Any]:
+        results: Any = self.module.graph.output_node().args[0]
+        return list(results)
+
+    @property
+    def changed_buffers(self) -> dict[str, torch.Tensor]:
+        return dict(self.held[node] for node in self.mutated if node in self.held)
+
+
+class CaptureError(UnsupportedError):
+    """torch.export cannot trace the model. It fails alike at all sizes that meet the conditions in `region`."""
+
+    def __init__(self, message: str, region: Sequence[Size] | None = None) -> None:
+        super().__init__(message)
+        self.region = region
+
+
+@with_symbolic_numbers
+def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
+    space, flat = call.space, call.flat
+    flat.trace.reset()
+    examples = space.examples(point, call.device)
+    # Sizes 0 and 1 broadcast and squeeze differently, so a capture made at one of them is for it alone.
+    dynamic = tuple(
+        {
+            axis: torch.export.Dim.AUTO
+            for axis, size in enumerate(each.shape)
+            if isinstance(size, str) and point[size] > 1
+        }
+        for each in space.bindings
+    )
+    sizes = TracedSizes(space, point)
+    try:
+        oblivious = internals.fx_config.patch(backed_size_oblivious=any(dynamic))  # type: ignore[attr-defined]
+        with _tracing.lock, _without_gc(), torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
+            shapes = (dynamic,) if any(dynamic) else None
+            with flat.snapshot().undoing(), standing_in(), sizes.watching(flat):
+                traced = torch.export.export(flat, tuple(examples), dynamic_shapes=shapes, strict=False)
+            _refuse_training(flat, traced.graph)
+            _require_layouts(call, traced)
+            fix_layouts(traced.graph_module)
+            with _without_rewinding():
+                program = traced.run_decompositions(decomposition_table(in_torch.operators))
+            if any(spec.kind.name == "TOKEN" for spec in program.graph_signature.input_specs):
+                program = internals.remove_effect_tokens(program)  # Operators run in the graph's order without them.
+    except Error:
+        raise
+    except Exception as error:
+        cause = str(error).strip().split("\n\n")[0]
+        message = f"torch.export cannot capture the model: {type(error).__name__}: {cause}"
+        raise CaptureError(message, sizes.region()) from error
+
+    restore_operators(program.graph_module)
+    inputs, held = _placeholders(program, flat)
+    mutated = _mutated(program, inputs, held)
+    constants = {node: value for node, (_, value) in held.items() if node not in mutated}
+    if (fault := sizes.read(inputs, [traced.graph, program.graph], constants)) is not None:
+        raise CaptureError(f"at these sizes the model {fault}", sizes.region())
+    module, result = program.graph_module, flat.trace.result
+    assert result is not None
+    return Capture(module, result, point, inputs, sizes.bindings, held, mutated, sizes.guards, sizes.translator)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Export warns and logs about its own internals, which a user of trtcore cannot act on."""
+    logs = silenced("torch._export", "torch.export", "torch.fx", "torch._subclasses")
+    # When it fails on data, it also prints the graph so far.
+    with logs, ignoring_warnings(r"(?!trtcore: )"), mock.patch.object(internals.export_trace, "print", create=True):
+        yield
+
+
+def _without_rewinding() -> contextlib.AbstractContextManager[Any]:
+    """Decomposing draws no random numbers, yet PyTorch would rewind the generators that other threads draw from."""
+    return mock.patch.object(internals.aot_autograd, "preserve_rng_state", contextlib.nullcontext)
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """Tracing makes millions of objects, and Python's collector would spend a third of the time looking at them."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """So that a model gives the same operators on every device."""
+    # The public attribute refuses assignment once PyTorch's test tools have frozen its flags.
+    enabled = torch.backends.cudnn.enabled
+    internals.set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        internals.set_cudnn_enabled(enabled)
+
+
+def _refuse_training(flat: FlatModel, graph: torch.fx.Graph) -> None:
+    if not any(module.training for module in flat.snapshot().each(torch.nn.Module)):
+        return
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        arguments = named_arguments(node)
+        drops = arguments.get("dropout_p") or (
+            arguments.get("train") and (arguments.get("p") or arguments.get("dropout"))
+        )
+        if drops or (arguments.get("training") and arguments.get("running_mean") is not None):
+            raise InputError(
+                f"'{module_of(node) or _label(flat.target)}' is in training mode and runs "
+                f"{op_name(node.target)}; call `.eval()` on the model before compiling"
+            )
+
+
+def _label(target: Any) -> str:
+    return str(getattr(target, "__qualname__", type(target).__name__))
+
+
+def _require_layouts(call: ModelCall, traced: torch.export.ExportedProgram) -> None:
+    """Examples are traced as contiguous, so inputs whose layout matters must be."""
+    sensitive = {node.name for node in inputs_read_by_layout(traced.graph)}
+    indices = [at for at, name in enumerate(traced.graph_signature.user_inputs) if name in sensitive]
+    carried = [at for at, name in traced.graph_signature.inputs_to_buffers.items() if name.startswith("carried.")]
+    if sensitive.intersection(carried) or (indices and _assignments.are_in(call.flat.trace.result)):
+        raise StateError("what it does depends on the memory layout of a tensor that it keeps between calls")
+    for index in indices:
+        if (example := call.space.specs[index].example) is not None and not example.is_contiguous():
+            name = call.space.bindings[index].name
+            raise StateError(f"what it does depends on the memory layout of '{name}', which is not contiguous")
+    call.flat.form.also_contiguous(indices)
+
+
+def _placeholders(
+    program: torch.export.ExportedProgram, flat: FlatModel
+) -> tuple[list[Node], dict[Node, tuple[str, torch.Tensor]]]:
+    inputs, held = [], {}
+    values: dict[Any, Any] = program.state_dict | program.constants
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+        if spec.kind.name == "USER_INPUT":
+            inputs.append(node)
+        elif isinstance(values.get(spec.target), torch.Tensor):
+            held[node] = flat.name_in_model(str(spec.target)), values[spec.target].detach()
+        else:
+            raise UnsupportedError(f"the model holds '{spec.target}', which is not a tensor and cannot be compiled")
+    return inputs, held
+
+
+def _mutated(program: torch.export.ExportedProgram, inputs: list[Node], held: dict[Node, Any]) -> list[Node]:
+    given = {node.name: node for node in inputs}
+    targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    owned = {str(targets[node.name]): node for node in held}
+    return [
+        (given if spec.kind.name == "USER_INPUT_MUTATION" else owned)[str(spec.target)]
+        for spec in program.graph_signature.output_specs
+        if spec.kind.name != "USER_OUTPUT"
+    ]

@@ -1,0 +1,89 @@
+"""Finds the inputs whose memory layout decides what a model computes.
+
+`contiguous` and `reshape` give a view of one layout and a copy of another, which shows once either side is written to.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch.fx import Graph, Node
+
+from trtcore._base import torch_internals as internals
+from trtcore._base.operators import named_arguments, op_name
+from trtcore._frontends.pytorch.capture.model import MAY_COPY_KEY
+from trtcore._frontends.pytorch.capture.storage import addresses_storage
+
+_MAY_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+# Their results have one layout, whatever that of their operands.
+_OWN_LAYOUT = {"contiguous", "linear", "matmul", "mm", "bmm", "addmm", "embedding"}
+
+
+def inputs_read_by_layout(graph: Graph) -> set[Node]:
+    """The placeholders that must be laid out as when traced. The graph is as exported, and loses its marks here."""
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    writes = [(node, target) for node in graph.nodes for target in _written_by(node)]
+    deciding = [node for node in graph.nodes if addresses_storage(node)]
+    deciding += [node for node in graph.nodes if writes and _may_copy(node) and _shows(node, writes, order)]
+    sources = _closure([node.all_input_nodes[0] for node in deciding], _layout_sources)
+    returned = set(graph.output_node().all_input_nodes)
+    for mark in [node for node in graph.nodes if _is_mark(node) and node not in returned]:
+        mark.replace_all_uses_with(mark.all_input_nodes[0])
+        graph.erase_node(mark)
+    return {node for node in sources if node.op == "placeholder"}
+
+
+def _name(node: Node) -> str:
+    return "contiguous" if _is_mark(node) else op_name(node.target).removeprefix("aten.").partition(".")[0]
+
+
+def _is_mark(node: Node) -> bool:
+    return node.target is torch.ops.aten.alias.default and MAY_COPY_KEY in node.meta.get("custom", {})
+
+
+def _may_copy(node: Node) -> bool:
+    return _name(node) in _MAY_COPY or (_name(node) == "to" and node.kwargs.get("memory_format") is not None)
+
+
+def _layout_sources(node: Node) -> Iterable[Node]:
+    return () if _name(node) in _OWN_LAYOUT else node.all_input_nodes
+
+
+def _written_by(node: Node) -> Iterator[Node]:
+    if isinstance(node.target, internals.OpOverload):
+        given = named_arguments(node)
+        written = (given[each.name] for each in node.target._schema.arguments if each.is_write)
+        yield from (each for each in written if isinstance(each, Node))
+
+
+def _viewed(node: Node) -> list[Node]:
+    """The node whose memory this one may show, if there is one."""
+    returns = getattr(getattr(node.target, "_schema", None), "returns", ())
+    is_view = any(each.alias_info is not None for each in returns) or _name(node) == "getitem"
+    return node.all_input_nodes[:1] if is_view else []
+
+
+def _shows(split: Node, writes: list[tuple[Node, Node]], order: dict[Node, int]) -> bool:
+    """Whether a write on one side of a possible copy is read on the other."""
+
+    def views(node: Node) -> list[Node]:
+        return [user for user in node.users if user is not split and _viewed(user) == [node]]
+
+    after = _closure([split], views)
+    before = _closure(split.all_input_nodes[:1], lambda node: [*_viewed(node), *views(node)])
+    for write, target in writes:
+        if order[write] > order[split] and (target in after or target in before):
+            other = before if target in after else after
+            if any(
+                node.op == "placeholder" or any(order[user] > order[write] for user in node.users) for node in other
+            ):
+                return True
+    return False
+
+
+def _closure(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found, pending = set[Node](), list(start)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending.extend(step(node))
+    return found

@@ -1,0 +1,37 @@
+"""What the rest of capture asks about FX nodes."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trtcore._base import _C
+from trtcore._base.operators import op_name
+from trtcore._frontends.pytorch.capture.model import CAST_KEY, SOURCE_KEY, FlatModel
+from trtcore._spec.report import Place
+
+
+def module_paths(node: Node) -> list[str]:
+    """The modules that the operator ran in, outermost first, without the model itself."""
+    paths = (path for path, _ in (node.meta.get("nn_module_stack") or {}).values())
+    prefix = FlatModel.PREFIX + "."
+    return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+
+
+def module_of(node: Node) -> str:
+    return next(reversed(module_paths(node)), "")
+
+
+def source_of(node: Node) -> str:
+    return node.meta.get("custom", {}).get(SOURCE_KEY, "")
+
+
+def place_of(node: Node) -> Place:
+    return Place(".".join(op_name(node.target).split(".")[:2]), module_of(node), source_of(node))
+
+
+def cast_of(node: Node) -> Any:
+    """The `_C.Cast` that the node stands for, if the model's source made its result float32."""
+    # The operator that reads the alias inherits its mark.
+    name = node.target is torch.ops.aten.alias.default and node.meta.get("custom", {}).get(CAST_KEY)
+    return getattr(_C.Cast, name) if name else None

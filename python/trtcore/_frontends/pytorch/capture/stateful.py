@@ -1,0 +1,102 @@
+"""Captures a model together with its state, and with the rules that its calls must keep."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from trtcore._base.errors import Error, first_line
+from trtcore._frontends.pytorch.capture.export import Capture, CaptureError, capture
+from trtcore._frontends.pytorch.capture.model import FlatModel, ModelCall
+from trtcore._frontends.pytorch.capture.selection import Selection
+from trtcore._frontends.pytorch.state.snapshot import storage_of
+from trtcore._frontends.pytorch.state.study import StateError, compute_alike, find_state, require_forgetful
+from trtcore._spec import assignments as _assignments
+from trtcore._spec.call import extra_keywords
+from trtcore._spec.space import Point
+from trtcore._spec.structure import Container, mapped, within
+
+
+def capture_with_state(model_call: ModelCall, point: Point, in_torch: Selection) -> Capture:
+    """A capture in which all that calls carry over is a buffer. Raises StateError if no capture can be.
+
+    Most models change nothing, or only their buffers in place. Those are traced once, and never run eagerly here.
+    """
+    flat, failure = model_call.flat, None
+    try:
+        made = capture(model_call, point, in_torch)
+        may_alias = bool(made.mutated) and _assignments.are_in(made.result)
+        if not (flat.trace.changed or may_alias) and _are_private(flat, list(made.changed_buffers.values())):
+            flat.is_captured = True
+            return made
+    except CaptureError as error:
+        # Export may also refuse a write once the model has returned.
+        if flat.trace.result is None and not flat.trace.stopped:
+            raise
+        failure = error
+    try:
+        state = find_state(flat, model_call.space.examples(point, model_call.device), flat.state)
+    except (Error, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise failure or CaptureError(f"the model itself fails with {first_line(error)}") from error
+    if state != flat.state:
+        if flat.is_captured:
+            raise StateError("the tensors that it carries from call to call depend on the sizes of its inputs")
+        flat.carry(state)
+        made = capture(model_call, point, in_torch)
+    elif failure is not None:
+        raise failure
+    flat.keeps_caches |= flat.trace.changed
+    flat.is_captured = True
+    return made
+
+
+def _are_private(flat: FlatModel, written: Sequence[torch.Tensor]) -> bool:
+    """Whether each of the tensors is a buffer of trtcore's own copy, which the model reaches by one name only."""
+    if not written:
+        return True
+    places = flat.snapshot().places.values()
+    dense = (each for each in places if isinstance(each, torch.Tensor) and each.layout == torch.strided)
+    names = collections.Counter(map(storage_of, dense))
+    own = {storage_of(each) for each in flat.buffers() if each.layout == torch.strided} if flat.is_copy else set()
+    return all(storage_of(each) in own and names[storage_of(each)] <= 1 for each in written)
+
+
+def require_no_history(model_call: ModelCall, points: Sequence[Point]) -> None:
+    """Raises StateError if a cache that the model fills at one of these sizes changes its result at another."""
+    if model_call.flat.keeps_caches and len(points) > 1:
+        calls = [model_call.space.examples(point, model_call.device) for point in points]
+        require_forgetful(model_call.flat, model_call.flat.state, calls)
+
+
+def settle_call_form(model_call: ModelCall, point: Point) -> None:
+    """Finds whether the order of mappings matters. Raises StateError if the class of an example does."""
+    flat, form = model_call.flat, model_call.flat.form
+    keywords = extra_keywords(flat.function, form.given[form.positional_count :])
+    parts = (part for structure in form.arguments.values() for part in within(structure))
+    counts = [len(each.children) for each in parts if isinstance(each, Container) and each.kind == "mapping"]
+    has_order = max([len(keywords), *counts]) > 1
+    if not has_order and not model_call.has_subclasses:
+        return
+
+    def call(arrange: Any, tensors: Sequence[torch.Tensor]) -> Any:
+        args, given = form.unflatten(tensors)
+        args, values = mapped((args, list(given.values())), lambda value: value, arrange)
+        kwargs = dict(zip(given, values, strict=True))
+        kwargs |= arrange({name: kwargs.pop(name) for name in keywords})
+        return flat.target(*args, **kwargs), args, kwargs
+
+    plain, as_given = model_call.space.examples(point, model_call.device), functools.partial(call, dict)
+    if model_call.has_subclasses and not compute_alike(flat, [as_given] * 2, [plain, model_call.examples(point)]):
+        raise StateError("it treats the class of an input, a subclass of Tensor, otherwise than a plain tensor")
+    if has_order and not compute_alike(flat, [as_given, functools.partial(call, _rotated)], [plain] * 2):
+        form.order = keywords
+
+
+def _rotated(items: dict[Any, Any]) -> dict[Any, Any]:
+    """The items, each in another place."""
+    pairs = list(items.items())
+    return dict(pairs[1:] + pairs[:1])

@@ -1,0 +1,92 @@
+"""What a model may do while it is traced that the trace itself would miss, or would really carry out."""
+
+import dataclasses
+import re
+from collections.abc import Set
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+
+from trtcore._base import torch_internals as internals
+from trtcore._base.errors import is_library_file
+from trtcore._frontends.pytorch.state.snapshot import storage_of
+from trtcore._spec.structure import Structure
+
+_IN_PLACE = re.compile(r"(?!requires_grad_)_?[a-z]\w*[^_]_(\.\w+)?|__(setitem|i(?!n|t)\w+)__")
+_GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass
+class Trace:
+    """What the latest trace of a model has shown."""
+
+    # The structure of what the model returned, once it has.
+    result: Structure | None = None
+    # Whether it changed any object that it can reach.
+    changed: bool = False
+    # Whether it was stopped before a write to a tensor that is no buffer or parameter.
+    stopped: bool = False
+
+    def reset(self) -> None:
+        self.result, self.changed, self.stopped = None, False, False
+
+
+class Supervising(TorchFunctionMode):
+    """A mode that stops a trace before it writes to the real storages `held`.
+
+    If the model catches an error of the tracer's, and so takes a path that real calls do not, it is raised again.
+    """
+
+    def __init__(self, trace: Trace, held: Set[int]) -> None:
+        super().__init__()
+        self._trace = trace
+        self._held = held
+        self._errors: list[RuntimeError] = []
+        make = GuardOnDataDependentSymNode.__init__
+
+        def noting(error: Any, *args: Any) -> None:
+            make(error, *args)
+            self._errors.append(error)
+
+        self._noting = mock.patch.object(GuardOnDataDependentSymNode, "__init__", noting)
+
+    def __enter__(self) -> "Supervising":
+        self._noting.start()
+        super().__enter__()
+        return self
+
+    def __exit__(self, kind: Any, *details: Any) -> None:
+        super().__exit__(kind, *details)
+        self._noting.stop()
+        for error in self._errors if kind is None else ():
+            # A traceback begins at the frame that caught the error.
+            if error.__traceback__ and not is_library_file(error.__traceback__.tb_frame.f_code.co_filename):
+                raise error
+
+    def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func == _GET_DATA:  # which export would not follow
+            return args[0].detach()
+        self._trace.changed |= func == _SET_DATA
+        try:
+            if self._is_held(_written(func, args, kwargs)):
+                self._trace.stopped = True
+                raise RuntimeError("the model writes to a tensor that is neither a buffer nor a parameter")
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            self._errors.append(error)
+            raise
+
+    def _is_held(self, value: Any) -> bool:
+        if type(value) not in (torch.Tensor, torch.nn.Parameter):
+            return False
+        with internals.DisableTorchFunction():
+            return value.layout == torch.strided and storage_of(value) in self._held
+
+
+def _written(function: Any, args: Any, kwargs: Any) -> Any:
+    in_place = function == _SET_DATA or _IN_PLACE.fullmatch(getattr(function, "__name__", ""))
+    return args[0] if in_place and args else kwargs.get("out")

@@ -1,0 +1,211 @@
+"""Hands a captured graph to the C++ core, which decides what goes into engines."""
+
+import operator
+from collections.abc import Callable, Container, Set
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trtcore._base import _C
+from trtcore._base import torch_internals as internals
+from trtcore._base.dtypes import dtype_name, raw_bytes
+from trtcore._base.operators import is_random, named_arguments, op_name
+from trtcore._base.sizes import Size
+from trtcore._compiler.precision.treatments import choose_treatments, peak_of, telling_key, treated_dtype
+from trtcore._frontends.pytorch.capture.coverage import Variant
+from trtcore._frontends.pytorch.capture.nodes import cast_of, module_of, place_of, source_of
+from trtcore._frontends.pytorch.capture.requirements import PROTECTS, protect_fallbacks
+from trtcore._frontends.pytorch.simplify import simplify
+from trtcore._frontends.pytorch.sums import is_convolution, reason_to_widen
+from trtcore._spec.options import Options
+from trtcore._spec.report import ComputedIn, Fallback, Pin, Place, describe_place
+
+_FROM_DATA = "it has a size or a number that depends on data"
+_FROM_SIZES = "it takes a number that is computed from sizes in floating point"
+
+
+class CoreGraph:
+    """The core's graph for one variant, its segments, and the way from them back to FX nodes."""
+
+    def __init__(
+        self, variant: Variant, state: Set[str], in_torch: Container[Node], limits: Any, most_operators: int | None
+    ) -> None:
+        self.variant = variant
+        self.limits = limits
+        self._translator = variant.capture.translator
+        self._in_torch = in_torch
+        constants = simplify(variant.capture, state, in_torch)
+        self._describe(constants)
+        refused = [node for node, reason in zip(self.nodes, self._refusals, strict=True) if reason]
+        if protect_fallbacks(refused, self._is_within):
+            self._describe(constants)
+        self.segments = self.core.partition([not reason for reason in self._refusals], most_operators)
+
+    def _describe(self, constants: dict[Node, Any]) -> None:
+        self.core = _C.Graph()
+        # The FX node of each of the core's nodes.
+        self.nodes: list[Node] = []
+        # The core's value for an FX node, or a list of them for one with several results.
+        self.values: dict[Node, Any] = {}
+        # Nodes that compute a size from the inputs' sizes. The core has no nodes for them.
+        self.sizes: dict[Node, Size] = {}
+        self.constants: dict[int, torch.Tensor] = {}
+
+        for symbol in self.variant.signature.symbols:
+            self.core.add_symbol(symbol.name, symbol.low, symbol.high)
+        self._translate(self.variant.capture.module.graph, constants)
+        self._refusals = self.core.refusals(self.limits)
+
+    def _is_within(self, node: Node, *ends: Any) -> bool:
+        sizes = [self._translator.size(each) for each in ends]
+        return node in self.values and None not in sizes and self.core.lies_within(self.values[node], *sizes)
+
+    def fallbacks(self, asked_for: bool = True) -> list[Fallback]:
+        """The operators that run in PyTorch, with or without those that `run_in_torch` has `asked_for`.
+
+        Arithmetic on Python numbers, and assertions about them, are not listed.
+        """
+        return [
+            Fallback(reason=reason, **place_of(node)._asdict())
+            for node, reason in zip(self.nodes, self._refusals, strict=True)
+            if reason
+            and (asked_for or node not in self._in_torch)
+            and not cast_of(node)
+            and PROTECTS not in node.meta
+            and (isinstance(node.meta.get("val"), torch.Tensor | tuple | list) or _reads_data(node))
+        ]
+
+    def choose_treatments(self, options: Options, kept: Callable[[Node], str | None]) -> list[Pin]:
+        """Decides on lower precision and wide sums. `kept` gives the reason to leave a node alone, if there is one."""
+        reasons = self._lower_precision(options, kept) if options.lowers else {}
+        for index, node in enumerate(self.nodes):
+            if not is_convolution(node) or self._dtype(index).dtype != "float16":
+                continue
+            if reason := kept(node) or reason_to_widen(self.variant.capture.peaks, node):
+                _C.widen_sum(self.core, index)
+                reasons[index] = reason
+        return [
+            Pin(reason=why, **place_of(self.nodes[at])._asdict())
+            for at, why in sorted(reasons.items())
+            if not self._refusals[at] and not cast_of(self.nodes[at])
+        ]
+
+    def _lower_precision(self, options: Options, kept: Callable[[Node], str | None]) -> dict[int, str]:
+        peaks, casts = dict[int, float](), dict[int, Any]()
+        for node, ids in self.values.items():
+            seen = [peak_of(self.constants[ids])] if isinstance(ids, int) and ids in self.constants else None
+            listed = ids if isinstance(ids, list) else [ids]
+            peaks.update(zip(listed, seen or self.variant.capture.peaks.get(node.name, []), strict=False))
+            casts.update(dict.fromkeys(listed, cast) if (cast := _explicit_cast(node, seen is not None)) else {})
+        reasons = {index: reason for index, node in enumerate(self.nodes) if (reason := kept(node))}
+        capture = self.variant.capture
+        telling = {self.values[x]: any(capture.peaks.get(telling_key(x.name), [1])) for x in capture.inputs}
+        return choose_treatments(self.core, options, peaks, casts, reasons, telling)
+
+    def places(self, segment: Any) -> list[tuple[Place, ComputedIn]]:
+        """Of each of the segment's nodes, with the dtype that it computes in."""
+        return [(place_of(self.nodes[at]), self._dtype(at)) for at in segment.nodes if not cast_of(self.nodes[at])]
+
+    def _dtype(self, index: int) -> ComputedIn:
+        return treated_dtype(
+            self.core, index, self.core.dtype(internals.tree_leaves(self.values[self.nodes[index]])[0])
+        )
+
+    def _translate(self, graph: torch.fx.Graph, constants: dict[Node, Any]) -> None:
+        needed = _needed(graph, constants)
+        for node in graph.nodes:
+            example = node.meta.get("val")
+            if node in constants:
+                self.values[node] = self._add_constant(constants[node])
+            elif node.op == "placeholder":
+                self.values[node] = self._add_value(example)
+            elif node.op != "call_function" or node not in needed:
+                continue
+            elif isinstance(example, torch.SymInt | int) and (size := self._translator.size(example)) is not None:
+                self.sizes[node] = size
+            elif node.target is operator.getitem and isinstance(self.values[node.all_input_nodes[0]], list):
+                self.values[node] = self.values[node.all_input_nodes[0]][node.args[1]]
+            else:
+                self._add_node(node, example)
+        self.core.outputs = [self.values[each] for each in graph.output_node().all_input_nodes if each in self.values]
+
+    def _add_constant(self, tensor: torch.Tensor) -> int:
+        if tensor.layout == torch.strided and not tensor.is_quantized and _C.fits_engine(dtype_name(tensor.dtype)):
+            value = self.core.add_constant(dtype_name(tensor.dtype), list(tensor.shape), raw_bytes(tensor))
+        else:
+            value = self._add_value(tensor)
+        self.constants[value] = tensor
+        return value
+
+    def _add_value(self, example: Any) -> int:
+        if not isinstance(example, torch.Tensor):
+            from_data = not hasattr(example, "node") or example.node.hint is None
+            return self.core.add_opaque(_FROM_DATA if from_data else _FROM_SIZES)
+        if example.layout != torch.strided:
+            return self.core.add_opaque("TensorRT has no sparse tensors")
+        if not _C.fits_engine(dtype_name(example.dtype)):
+            return self.core.add_opaque(f"TensorRT has no {dtype_name(example.dtype)}")
+        shape = [self._translator.size(size) for size in example.shape]
+        if None in shape:
+            return self._add_value(example.shape[shape.index(None)])
+        return self.core.add_tensor(dtype_name(example.dtype), shape)
+
+    def _add_node(self, node: Node, example: Any) -> None:
+        several = isinstance(example, tuple | list)
+        outputs = [self._add_value(each) for each in (example if several else [example])]
+        self.values[node] = outputs if several else outputs[0]
+        arguments = {name: self._argument(value) for name, value in named_arguments(node).items()}
+        random = is_random(node)
+        pinned = ""
+        if node in self._in_torch:
+            pinned = "run_in_torch names it"
+        elif PROTECTS in node.meta:
+            pinned = "it protects an operator that runs in PyTorch"
+        elif random:
+            pinned = "it draws random numbers from PyTorch's generator"
+        name = op_name(node.target)
+        if "upsample_" in name and isinstance(example, torch.Tensor):
+            # PyTorch's kernels disagree where a scale factor leaves a size as it is.
+            arguments["on_cpu"] = example.device.type == "cpu"
+        origin = describe_place(name, module_of(node), source_of(node))
+        self.core.add_node(name, arguments, outputs, origin, pinned, random or node.is_impure())
+        self.nodes.append(node)
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [self._argument(each) for each in value]
+        if isinstance(value, dict):
+            return self._argument(list(value.values()))
+        if isinstance(value, Node) and value in self.sizes:
+            return "size", self.sizes[value]
+        if isinstance(value, Node) and value in self.values:
+            ids = self.values[value]
+            return [("value", each) for each in ids] if isinstance(ids, list) else ("value", ids)
+        if isinstance(value, torch.dtype):
+            return "dtype", dtype_name(value)
+        if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
+            return float(value)
+        return value if value is None or isinstance(value, bool | int | float | str) else str(value)
+
+
+def _explicit_cast(node: Node, is_constant: bool) -> Any:
+    """A folded constant may have been cast before it was reshaped."""
+    while is_constant and not cast_of(node) and len(node.all_input_nodes) == 1:
+        node = node.all_input_nodes[0]
+    return cast_of(node)
+
+
+def _reads_data(node: Node) -> bool:
+    return node.target is torch.ops.aten._local_scalar_dense.default or node.target is torch.ops.aten.item.default
+
+
+def _needed(graph: torch.fx.Graph, constants: dict[Node, Any]) -> set[Node]:
+    """The nodes that results and effects depend on, short of constants."""
+    needed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        # FX takes attention to be random even without dropout. It may have been folded, with all that it reads.
+        has_effect = node.is_impure(impure_random=is_random(node))
+        if node not in constants and (has_effect or any(user in needed for user in node.users)):
+            needed.add(node)
+    return needed

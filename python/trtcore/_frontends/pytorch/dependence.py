@@ -1,0 +1,125 @@
+"""What the values of a captured graph depend on, which decides how they can be compared."""
+
+import collections
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trtcore._base import torch_internals as internals
+from trtcore._base.operators import is_random, named_arguments, op_name
+from trtcore._frontends.pytorch.capture.export import Capture
+
+aten = torch.ops.aten
+
+# Operators that a GPU may compute as matrix products.
+_PRODUCT = re.compile(
+    r"mm\b|mv\b|matmul|linear|conv|attention|lstm|gru|rnn|dot\b|dist|pool|upsample|fft|linalg_(?!vec)"
+)
+# PyTorch leaves open which of two writes to one place wins.
+_OVERWRITES = re.compile(r"aten\.(scatter|index_put|index_copy|put|_unsafe_index_put|max_unpool.d)\b")
+_RANKS = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argmax.default, aten.argmin.default)
+
+
+def dtypes_of(nodes: Iterable[Node]) -> set[torch.dtype]:
+    values = internals.tree_leaves([node.meta.get("val") for node in nodes])
+    return {value.dtype for value in values if isinstance(value, torch.Tensor)}
+
+
+def dtypes_in(capture: Capture) -> set[torch.dtype]:
+    return dtypes_of(capture.module.graph.nodes)
+
+
+def downstream(capture: Capture, is_source: Callable[[Node], Any]) -> set[Node]:
+    """The sources, and the nodes whose values depend on one, in this call or through the state in a later one."""
+    new_values = zip(capture.mutated, capture.outputs, strict=False)
+    carried = {new: node for node, new in new_values if node in capture.held}
+    reached: set[Node] = set()
+    waiting = list(filter(is_source, capture.module.graph.nodes))
+    while waiting:
+        if (node := waiting.pop()) not in reached and node.target is not aten.sym_size.int:
+            reached.add(node)
+            waiting += [*node.users, *([carried[node]] if node in carried else [])]
+    return reached
+
+
+def reached_by_floats(capture: Capture) -> dict[torch.dtype, set[Node]]:
+    """For each float type, the nodes that have it or depend on one that has."""
+    holders = collections.defaultdict[torch.dtype, set[Node]](set)
+    for node in capture.module.graph.nodes:
+        for dtype in dtypes_of([node]):
+            holders[dtype].add(node)
+    floats = (dtype for dtype in holders if dtype.is_floating_point or dtype.is_complex)
+    return {dtype: downstream(capture, holders[dtype].__contains__) for dtype in floats}
+
+
+def is_product(node: Node) -> bool:
+    return isinstance(node.target, internals.HigherOrderOperator) or bool(
+        isinstance(node.target, internals.OpOverload) and _PRODUCT.search(op_name(node.target))
+    )
+
+
+def lowerable(capture: Capture) -> set[Node]:
+    """The nodes that `precision` and `quantize` may reach: products, lookups in weights, and what follows those."""
+    varying = downstream(capture, set(capture.inputs).__contains__)
+
+    def looks_up(node: Node) -> bool:
+        floats = [each for each in node.all_input_nodes if any(x.is_floating_point for x in dtypes_of([each]))]
+        return node in varying and bool(floats) and varying.isdisjoint(floats)
+
+    return downstream(capture, lambda node: is_product(node) or looks_up(node))
+
+
+def is_view(node: Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
+
+
+def factors(capture: Capture) -> set[Node]:
+    """The nodes that a product reads, as they are or through views."""
+    found: set[Node] = set()
+    for node in reversed(capture.module.graph.nodes):
+        if any(is_product(user) or (user in found and is_view(user)) for user in node.users):
+            found.add(node)
+    return found
+
+
+def ranks_integers(node: Node) -> bool:
+    """Whether it is a top-k or an unstable sort of integers. PyTorch leaves the order of their ties open."""
+    is_unstable = node.target is aten.sort.stable and not node.kwargs.get("stable")
+    ranks = is_unstable or node.target in (aten.topk.default, aten.sort.default)
+    return ranks and not node.meta["val"][0].is_floating_point()
+
+
+def _is_tie_order(node: Node) -> bool:
+    return node.args[1:] == (1,) and isinstance(node.args[0], Node) and ranks_integers(node.args[0])
+
+
+def unspecified_nodes(capture: Capture) -> set[Node]:
+    """Those whose values depend on random numbers, or on the order of ties."""
+    return downstream(capture, lambda node: is_random(node) or _is_tie_order(node))
+
+
+def delicate_inputs(capture: Capture) -> set[int]:
+    """The positions of the inputs whose values must obey a rule that PyTorch does not check."""
+    delicate: set[Node] = set()
+    for node in reversed(capture.module.graph.nodes):
+        # A ranking gives sound indices for any values.
+        if node in delicate and node.target not in (*_RANKS, aten.sym_size.int):
+            delicate.update(node.all_input_nodes)
+        delicate.update(each for each in internals.tree_leaves(_delicate_operands(node)) if isinstance(each, Node))
+    return {at for at, node in enumerate(capture.inputs) if node in delicate}
+
+
+def _delicate_operands(node: Node) -> Any:
+    if not isinstance(node.target, internals.OpOverload):
+        return []
+    arguments = named_arguments(node)
+    if node.target.namespace not in ("aten", "prims", "trtcore"):
+        # Such a kernel may read through its other operands unchecked, as torchvision's do through boxes.
+        is_data = any(each.is_floating_point for each in dtypes_of(node.all_input_nodes[:1]))
+        return node.all_input_nodes[is_data:]
+    if _OVERWRITES.match(op_name(node.target)) and not arguments.get("accumulate"):
+        return [arguments.get("index"), arguments.get("indices")]
+    return [arguments.get(name) for name in ("sorted_sequence", "boundaries", "sorter", "offsets")]

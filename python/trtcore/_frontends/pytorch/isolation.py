@@ -1,0 +1,137 @@
+"""Copies of a model, so that what trtcore does to it never reaches the user's."""
+
+import collections
+import copy
+import functools
+import types
+from typing import Any
+
+import torch
+
+from trtcore._base.errors import UnsupportedError
+from trtcore._frontends.pytorch.state.code import names_in
+from trtcore._frontends.pytorch.state.snapshot import Reach, Snapshot
+from trtcore._frontends.pytorch.weights import Copier
+
+_CONTAINERS = (dict, collections.OrderedDict, list, set, collections.deque)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+# A deep copy of these is cheap, and makes them refer to the model's copy.
+_WRAPPERS = (tuple, types.MethodType, functools.partial)
+
+
+def stand_in(model: Any) -> Any:
+    """A copy of the tree of modules, with buffers of its own, that shares parameters and all other objects.
+
+    It is the model itself if one of those objects refers back to the tree, since the two would then disagree.
+    """
+    copies: dict[int, Any] = {}
+    copy_tensor = _tensor_copier()
+
+    def copied(value: Any) -> Any:
+        if id(value) in copies:
+            return copies[id(value)]
+        if type(value) is torch.Tensor:
+            return copies.setdefault(id(value), copy_tensor(value))
+        if type(value) is torch.nn.Parameter and value.is_inference():  # which export cannot take
+            return copies.setdefault(id(value), torch.nn.Parameter(copy_tensor(value), requires_grad=False))
+        if type(value) is types.MethodType:
+            return types.MethodType(value.__func__, copied(value.__self__))
+        if type(value) is tuple:
+            return tuple(map(copied, value))
+        if type(value) in _CONTAINERS:
+            twin = copies[id(value)] = copy.copy(value)
+            for key in () if type(value) is set else value.keys() if isinstance(value, dict) else range(len(value)):
+                twin[key] = copied(value[key])
+            return twin
+        if _is_plain_module(value):
+            twin = copies[id(value)] = object.__new__(type(value))
+            vars(twin).update({name: copied(item) for name, item in vars(value).items()})
+            return twin
+        return value
+
+    twin = copied(model)
+    reached = Snapshot(twin)
+    # A dict may also have modules as its keys.
+    named = [*reached.places.values(), *(path[-1] for path in reached.places if path)]
+    return model if any(id(each) in copies for each in named) else twin
+
+
+def _is_plain_module(value: Any) -> bool:
+    is_module = isinstance(value, torch.nn.Module) and not isinstance(value, torch.jit.ScriptModule)
+    return is_module and not hasattr(value.__class__, "__del__")
+
+
+def _tensor_copier() -> Any:
+    """Copies each tensor on its own device. Views of one another stay so."""
+    copiers = functools.cache(Copier)
+    return lambda tensor: copiers(tensor.device)(tensor.detach())
+
+
+def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device, torch.device] | None = None) -> Any:
+    """A deep copy of a model or of a method of one. Unless `parameters` is set, it shares those with the model.
+
+    Hooks and lambdas refer to the copy where they referred to the model, and still reach the user's other objects.
+    With `move`, all its tensors on the first device go to the second, and not only those that `.to()` knows.
+    """
+    reached = Snapshot(model)
+    own = {id(value) for path, value in reached.places.items() if _is_inside(reached, path)}
+    memo = {id(each): each for each in reached.places.values() if id(each) not in own and type(each) not in _WRAPPERS}
+    memo |= {id(each): each.detach().clone() for each in reached.tensors if id(each) in own and not each.is_leaf}
+    memo |= {} if parameters else {id(each): each for each in reached.each(torch.nn.Parameter)}
+    if move is not None and move[0] != move[1]:
+        copier, moving = Copier(move[1]), (x for x in reached.tensors if id(x) in own and type(x) in _PLAIN)
+        memo |= {id(each): _like(each, copier(each.detach())) for each in moving if each.device == move[0]}
+    twins = [(each, _twin(each, own)) for each in reached.each(types.FunctionType)]
+    memo |= {id(function): twin for function, twin in twins}
+    try:
+        duplicate = copy.deepcopy(model, memo)
+    except Exception as error:
+        raise UnsupportedError(f"trtcore needs a copy of this model, but copy.deepcopy fails: {error}") from error
+    for function, twin in twins:
+        if twin is not function:
+            _redirect(function, twin, memo)
+    return duplicate
+
+
+def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    twin = torch.nn.Parameter(new, old.requires_grad) if isinstance(old, torch.nn.Parameter) else new
+    vars(twin).update(vars(old))
+    return twin
+
+
+def _is_inside(reached: Snapshot, path: Any) -> bool:
+    """Whether no code lies on the way to a place. The tables of hooks are the model's, and the hooks are not."""
+    return all(reached.reach.get(path[:end]) is Reach.OWNS for end in range(len(path), -1, -1))
+
+
+def _cell_value(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # it is empty
+        return None
+
+
+def _twin(function: types.FunctionType, own: set[int]) -> types.FunctionType:
+    """A function that can be redirected to the copy; the same one if it refers to nothing of the model's."""
+
+    def is_own(value: Any) -> bool:
+        return id(value) in own and not isinstance(value, str | int | float | None)
+
+    cells = [types.CellType() if is_own(_cell_value(each)) else each for each in function.__closure__ or ()]
+    scope = function.__globals__
+    if any(is_own(scope.get(name)) for name in names_in(function.__code__).globals):
+        scope = dict(scope)
+    elif all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
+        return function
+    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, tuple(cells))
+    twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, dict(vars(function))
+    return twin
+
+
+def _redirect(function: types.FunctionType, twin: types.FunctionType, copies: dict[int, Any]) -> None:
+    for old, new in zip(function.__closure__ or (), twin.__closure__ or (), strict=True):
+        if new is not old:
+            new.cell_contents = copies.get(id(old.cell_contents), old.cell_contents)
+    if twin.__globals__ is not function.__globals__:
+        for name in names_in(function.__code__).globals & function.__globals__.keys():
+            twin.__globals__[name] = copies.get(id(function.__globals__[name]), function.__globals__[name])

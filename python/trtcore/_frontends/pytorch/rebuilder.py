@@ -1,0 +1,164 @@
+"""`TorchRebuilder`: what a module keeps in order to take new weights, and sizes that were not captured."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from trtcore._base.errors import InputError, UnsupportedError
+from trtcore._base.progress import log
+from trtcore._compiler.compilation import Compilation
+from trtcore._compiler.settings import Settings
+from trtcore._engines.packed_weights import views_in
+from trtcore._engines.plan import Plan
+from trtcore._engines.refit import Update
+from trtcore._frontends.pytorch.capture.coverage import Variant, variant_at
+from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
+from trtcore._frontends.pytorch.capture.model import ModelCall
+from trtcore._frontends.pytorch.capture.selection import Selection
+from trtcore._frontends.pytorch.capture.stateful import capture_with_state, require_no_history
+from trtcore._frontends.pytorch.isolation import private_copy
+from trtcore._frontends.pytorch.recipe import Recipe
+from trtcore._frontends.pytorch.source import TorchSource
+from trtcore._frontends.pytorch.weights import Copier, Weights
+from trtcore._runtime.contents import Contents
+from trtcore._runtime.module import contents_of
+from trtcore._runtime.program import Program
+
+_CPU = torch.device("cpu")
+State = Mapping[str, torch.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchRebuilder:
+    """A recipe with a copy of the weights on the host, which later changes to the model do not reach."""
+
+    recipe: Recipe
+    settings: Settings
+    # By the model's keys. They share memory with the tensors that the recipe's captures hold.
+    weights: Weights
+    # The module's own tensors that calls change, by their names in the captures.
+    live_state: State
+    # A copy of the model, only while sizes remain that have not been captured.
+    model: ModelCall | None
+
+    @classmethod
+    def of(
+        cls, model: ModelCall, recipe: Recipe, settings: Settings, state: State, built: Contents
+    ) -> "TorchRebuilder":
+        specs = [copy.copy(spec) for spec in recipe.space.specs]
+        for spec in specs:
+            spec.example = None if spec.example is None else spec.example.detach().to(_CPU, copy=True)
+        space, weights = dataclasses.replace(recipe.space, specs=specs), Weights.of(model.flat.model)
+        # State need not be a buffer of the model's.
+        weights = dataclasses.replace(weights, tensors={**_by_key(state), **weights.tensors})
+        own = private_copy(dataclasses.replace(model, space=space), parameters=True) if recipe.is_unfinished else None
+        return cls(dataclasses.replace(recipe, space=space), settings, weights, state, own)._on_host(built)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TorchRebuilder":
+        return dataclasses.replace(self, live_state=copy.deepcopy(self.live_state, memo))
+
+    @property
+    def captures_late(self) -> bool:
+        return self.model is not None
+
+    @property
+    def state(self) -> State:
+        return _by_key(self.live_state)
+
+    def with_sizes(self, contents: Contents, tensors: Sequence[torch.Tensor]) -> Contents:
+        assert self.model is not None
+        recipe, late = self.recipe, self._capture_for(self.model, tensors)
+        variant = variant_at(recipe.space, late)
+        call = [each.detach().to(spec.dtype) for each, spec in zip(tensors, recipe.space.specs, strict=True)]
+        alone = dataclasses.replace(recipe, variants=[variant], points=[], samples=[call])
+        # Other threads may be advancing the module's own state.
+        state = {name: value.clone() for name, value in self.live_state.items()}
+        source = TorchSource(alone, self.model.flat.call_eagerly, state)
+        added = contents_of(Compilation(source, self.settings, log.info).verified()[0])
+        # So that new weights reach it too.
+        late.held = {node: (name, self.weights.tensors.get(_key(name), x)) for node, (name, x) in late.held.items()}
+        contents.form.also_contiguous(self.model.flat.form.contiguous)
+        report = copy.deepcopy(contents.report)
+        report.include(added.report)
+        rebuilder = dataclasses.replace(self, recipe=dataclasses.replace(recipe, variants=[*recipe.variants, variant]))
+        programs = (*contents.programs, *self._on_live_state(added, state))
+        return dataclasses.replace(contents, programs=programs, report=report, rebuilder=rebuilder)
+
+    def with_weights(self, contents: Contents, weights: Mapping[str, torch.Tensor], refit: bool) -> Contents:
+        new = self.where_captured()
+        read = [value for each in new.recipe.captures for node, (_, value) in each.held.items() if node.users]
+        read += [new.weights.tensors[key] for key in self.state]
+        new.weights.assign(weights, None if self.model else read)
+        model = self.model and private_copy(self.model, parameters=True)
+        if model is not None:
+            own = Weights.of(model.flat.model)
+            own.assign({key: value for key, value in weights.items() if key in own.tensors}, None)
+        update = Update([Plan.unpack(plan) for plan, _ in contents.engines()], refit)
+        settings = Settings(self.settings.options, self.settings.builder.updating(update))
+        source = TorchSource.starting(new.recipe, None, settings)
+        fast, settings = Compilation(source, settings, log.info).verified()
+        built = contents_of(fast)
+        programs = self._on_live_state(built, source.state)
+        for program in programs:
+            program.warm_up()
+        settings = dataclasses.replace(settings, builder=self.settings.builder.uncached())
+        rebuilder = dataclasses.replace(new, settings=settings, model=model)._on_host(built)
+        report = dataclasses.replace(built.report, tuning=contents.report.tuning)
+        return dataclasses.replace(contents, programs=programs, report=report, rebuilder=rebuilder)
+
+    def where_captured(self) -> "TorchRebuilder":
+        """A copy whose weights may be changed and computed with, each on the device where it was captured."""
+        return self._copied(self.recipe.device, [])
+
+    def _on_host(self, built: Contents) -> "TorchRebuilder":
+        """A copy for keeping. A weight that the module's plans hold byte for byte shares their memory."""
+        plans = [Plan.unpack(plan) for plan, _ in built.engines()]
+        return self._copied(_CPU, [array for plan in plans for array in views_in(plan.weights).values()])
+
+    def _copied(self, device: torch.device, at_hand: Sequence[Any]) -> "TorchRebuilder":
+        copiers = functools.cache(lambda device: Copier(device, at_hand))
+
+        def copied(variant: Variant) -> Variant:
+            held = {
+                node: (name, copiers(device if device == _CPU else node.meta["val"].device)(value))
+                for node, (name, value) in variant.capture.held.items()
+            }
+            return dataclasses.replace(variant, capture=dataclasses.replace(variant.capture, held=held))
+
+        recipe = dataclasses.replace(self.recipe, variants=list(map(copied, self.recipe.variants)))
+        return dataclasses.replace(self, recipe=recipe, weights=self.weights.copied(copiers(device)))
+
+    def _capture_for(self, model: ModelCall, tensors: Sequence[torch.Tensor]) -> Capture:
+        point = self.recipe.space.point_of(tensors)
+        in_torch = Selection.of("run_in_torch", self.settings.options, self.recipe.module_paths)
+        try:
+            late = capture_with_state(model, point, in_torch)
+        except CaptureError as error:
+            shapes = [list(each.shape) for each in tensors]
+            raise InputError(f"the model does not work for the shapes {shapes}: {error}") from error
+        for name in late.changed_buffers.keys() - self.live_state.keys():
+            raise UnsupportedError(f"at these sizes the model changes '{name}', which other sizes have baked in")
+        require_no_history(model, [*self.recipe.points, point])
+        return late
+
+    def _on_live_state(self, built: Contents, state: State) -> tuple[Program, ...]:
+        """Programs that were verified on a `state` of their own, changed to use the module's."""
+        if not state:
+            return built.programs
+        swaps = {id(tensor): self.live_state[name] for name, tensor in state.items()}
+        for buffers in (program.graph._buffers for program in built.programs):
+            buffers.update({name: swaps.get(id(tensor), tensor) for name, tensor in buffers.items()})
+        return tuple(Program(each.graph, each.signature, each.result) for each in built.programs)
+
+
+def _key(name: str) -> str:
+    """The model's own name for a tensor that a capture holds."""
+    return name.partition(".")[2]
+
+
+def _by_key(state: State) -> State:
+    return {_key(name): tensor for name, tensor in state.items()}

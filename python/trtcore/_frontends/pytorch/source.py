@@ -1,0 +1,150 @@
+"""`TorchSource`: a captured PyTorch model, as the compiler sees it."""
+
+import itertools
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+import torch
+from torch.fx import Node
+
+from trtcore._base.accuracy import Bounds
+from trtcore._base.errors import InputError, UnsupportedError
+from trtcore._base.progress import Step, log
+from trtcore._compiler.diagnosis import Cuts, Diagnosis
+from trtcore._compiler.precision.treatments import BY_HAND, BY_SEARCH
+from trtcore._compiler.settings import Settings
+from trtcore._frontends.pytorch.assembly import Assembly, EnginePart, engine_part
+from trtcore._frontends.pytorch.capture.coverage import Variant
+from trtcore._frontends.pytorch.capture.nodes import place_of
+from trtcore._frontends.pytorch.capture.selection import Selection
+from trtcore._frontends.pytorch.core_graph import CoreGraph
+from trtcore._frontends.pytorch.cuts import TorchCuts, fault_in_capture
+from trtcore._frontends.pytorch.dependence import dtypes_in
+from trtcore._frontends.pytorch.peaks import calibrate, needs_calibration
+from trtcore._frontends.pytorch.recipe import Recipe
+from trtcore._frontends.pytorch.running import GraphRunner
+from trtcore._frontends.pytorch.verify import Original, verify, verify_call
+from trtcore._runtime.contents import Contents
+from trtcore._runtime.module import CompiledModule
+from trtcore._runtime.program import Program
+from trtcore._spec.report import Report, listing, operations
+from trtcore._spec.signature import Signature
+
+_CPU = torch.device("cpu")
+
+
+class TorchSource:
+    """The source for a recipe. Modules are compared with `original`, or with the captured graphs if there is none.
+
+    `state` has the tensors that calls change, by their names in the captures. All modules that it builds share them.
+    """
+
+    def __init__(self, recipe: Recipe, original: Original | None, state: Mapping[str, torch.Tensor]) -> None:
+        self.space = recipe.space
+        self.state = state
+        self._recipe = recipe
+        self._original = original
+
+    @classmethod
+    def starting(cls, recipe: Recipe, original: Original | None, settings: Settings) -> "TorchSource":
+        """A source whose modules begin with a copy of the state that the model was captured in."""
+        changed = {name: value for each in recipe.captures for name, value in each.changed_buffers.items()}
+        device = settings.builder.placement.device
+        return cls(recipe, original, {name: value.to(device, copy=True) for name, value in changed.items()})
+
+    def dtypes(self) -> set[torch.dtype]:
+        return {dtype for capture in self._recipe.captures for dtype in dtypes_in(capture)}
+
+    def calibrate(self, settings: Settings, step: Step) -> None:
+        if needs_calibration(self._recipe.captures, settings.options):
+            step("Calibrating")
+            self.forget_calibration()
+            calibrate(self._calls(self._recipe.samples), settings.options)
+
+    def forget_calibration(self) -> None:
+        for capture in self._recipe.captures:
+            capture.peaks = {}
+
+    def report(self, settings: Settings, step: Step) -> Report:
+        report = settings.builder.new_report()
+        for variant in self._recipe.variants:
+            step("Converting")
+            graph = self._core_graph(variant, settings, report)
+            parts = (engine_part(graph, each, settings.options) for each in graph.segments if each.engine)
+            report.engines += [part.info(None) for part in parts]
+        return report
+
+    def build(self, settings: Settings, step: Step) -> CompiledModule:
+        recipe, report, placement = self._recipe, settings.builder.new_report(), settings.builder.placement
+        programs = tuple(self._program(variant, settings, report, step) for variant in recipe.variants)
+        call = Signature(self.space.bindings, symbols=self.space.symbols, cast_inputs=settings.options.cast_inputs)
+        contents = Contents(recipe.form, call.text(placement), programs, report)
+        return CompiledModule(contents, {**recipe.attributes, "device": placement.device})
+
+    def check(self, fast: CompiledModule, bounds: Bounds, step: Step) -> None:
+        for runner, tensors in self._calls(self._recipe.samples[:1]):
+            step(f"Verifying for shapes {[list(each.shape) for each in tensors]}")
+            verify(fast, runner, self._original or runner.call, tensors, bounds)
+
+    def check_call(self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds) -> None:
+        runner = self._runner_for(tensors)
+        verify_call(fast, runner, self._original or runner.call, tensors, bounds)
+
+    def fault_in_reading(self, tensors: Sequence[torch.Tensor], bounds: Bounds) -> Diagnosis | None:
+        runner = self._runner_for(tensors)
+        return None if self._original is None else fault_in_capture(runner, self._original, tensors, bounds)
+
+    def cut(self, settings: Settings, tensors: Sequence[torch.Tensor]) -> Cuts:
+        stateless = TorchSource(self._recipe, None, {})
+
+        def program(variant: Variant, own: Settings, in_torch: Container[Node] | None) -> Program:
+            return stateless._program(variant, own, own.builder.new_report(), log.debug, in_torch)
+
+        return TorchCuts(self._runner_for(tensors), settings, self.dtypes(), tensors, program)
+
+    def _runner_for(self, tensors: Sequence[torch.Tensor]) -> GraphRunner:
+        if (runner := self._recipe.runner_for(tensors)) is None:
+            raise InputError(f"the model was not compiled for the shapes {[tuple(each.shape) for each in tensors]}")
+        return runner
+
+    def _calls(self, samples: Sequence[Sequence[torch.Tensor]]) -> Iterator[tuple[GraphRunner, Sequence[torch.Tensor]]]:
+        for tensors in itertools.chain((self.space.examples(point, _CPU) for point in self._recipe.points), samples):
+            if (runner := self._recipe.runner_for(tensors)) is not None:
+                yield runner, tensors
+
+    def _core_graph(
+        self, variant: Variant, settings: Settings, report: Report, in_torch: Container[Node] | None = None
+    ) -> CoreGraph:
+        """Has the C++ core divide a capture and choose its precision, and adds the outcome to the report."""
+        options, paths = settings.options, self._recipe.module_paths
+        in_torch = Selection.of("run_in_torch", options, paths) if in_torch is None else in_torch
+        in_fp32 = Selection.of("keep_fp32", options, paths)
+
+        def reason_to_pin(node: Node) -> str | None:
+            return BY_HAND if node in in_fp32 else BY_SEARCH if place_of(node) in settings.pinned else None
+
+        graph = CoreGraph(variant, self.state.keys(), in_torch, settings.builder.limits, options.engine_operators)
+        # Another capture of the same model repeats the entries of the first.
+        listed = set(report.fallbacks)
+        report.fallbacks += [each for each in graph.fallbacks() if each not in listed]
+        report.pins = list(dict.fromkeys(report.pins + graph.choose_treatments(options, reason_to_pin)))
+        for index, segment in enumerate((each for each in graph.segments if each.engine), len(report.engines)):
+            report.operations += operations(graph.places(segment), index)
+        return graph
+
+    def _program(
+        self, variant: Variant, settings: Settings, report: Report, step: Step, in_torch: Container[Node] | None = None
+    ) -> Program:
+        def plan(part: EnginePart) -> torch.Tensor:
+            step(f"Building engine {len(report.engines)} ({len(part.network.layers)} layers)")
+            made = settings.builder.plan(part.network)
+            report.engines.append(part.info(len(made.engine)))
+            return made.pack(settings.builder.cache)
+
+        step("Converting")
+        graph = self._core_graph(variant, settings, report, in_torch)
+        if not settings.options.fallback and (refused := graph.fallbacks(asked_for=False)):
+            raise UnsupportedError(
+                f"fallback=False, but {len(refused)} of the model's operators cannot run in TensorRT "
+                f"(trtcore.explain lists them all):{listing(refused)}"
+            )
+        return Assembly(graph, settings.options, settings.builder.placement, self.state).program(plan)

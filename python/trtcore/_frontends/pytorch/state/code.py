@@ -1,0 +1,46 @@
+"""What a function's code can reach: the attributes and the globals that it names."""
+
+import dataclasses
+import dis
+import functools
+import os
+import site
+import sysconfig
+import types
+from collections.abc import Iterator
+
+from trtcore._base.errors import is_library_file
+
+_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_INSTALLED = ("<frozen ", *(os.path.join(each, "") for each in _FOLDERS))
+
+
+@dataclasses.dataclass(frozen=True)
+class Names:
+    attributes: frozenset[str]
+    globals: frozenset[str]
+
+
+def is_installed(file: str) -> bool:
+    """Whether code comes with Python or a package. Its globals are caches and registries, and no model's state."""
+    return file.startswith(_INSTALLED) or is_library_file(file)
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> Names:
+    """The names that a function uses, with those of the functions that it defines."""
+    if is_library_file(code.co_filename):
+        return Names(frozenset(), frozenset())
+    parts = list(_with_inner(code))
+    names = frozenset(name for part in parts for name in part.co_names)
+    if is_installed(code.co_filename):
+        return Names(names, names)
+    instructions = (each for part in parts for each in dis.get_instructions(part))
+    return Names(names, frozenset(each.argval for each in instructions if each.opname.endswith("_GLOBAL")))
+
+
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_inner(constant)

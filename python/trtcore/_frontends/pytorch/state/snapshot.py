@@ -1,0 +1,353 @@
+"""The Python state that a model can reach: how to notice a change to it, and how to undo one."""
+
+import collections
+import contextlib
+import enum
+import functools
+import logging
+import operator
+import sys
+import types
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from trtcore._base import torch_internals as internals
+from trtcore._frontends.pytorch.state.boxes import BOXES, GENERATORS, contents_of, refill
+from trtcore._frontends.pytorch.state.code import is_installed, names_in
+from trtcore._spec.structure import slots_of
+
+# The keys and attribute names that lead from the root to a value.
+Path = tuple[Hashable, ...]
+
+
+class Opaque:
+    """An object of trtcore's own, whose attributes are no part of the model's state."""
+
+
+class Reach(enum.IntEnum):
+    """How the model gets at a value."""
+
+    # Through attributes and containers, or within a module that its code names. The value is the model's own.
+    OWNS = 0
+    # Through the closures, globals and classes of its code.
+    NAMES = 1
+    # Through a hook or a callback, which someone else has given it.
+    CALLS_BACK = 2
+
+
+_ATOMS = (str, int, float, bool, type(None))
+_CLOSED = (
+    Opaque,
+    enum.Enum,
+    logging.Logger,
+    weakref.WeakKeyDictionary,
+    weakref.WeakValueDictionary,
+    weakref.WeakSet,
+    internals.OperatorBase,
+    internals.OpOverloadPacket,
+    torch.fx.Graph,
+    torch.fx.Node,
+    torch.jit.ScriptModule,
+)
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
+_COLLECTIONS = (list, set, collections.deque)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+# Tables that every module has, and that no call reads.
+_UNREAD = {name for name in vars(torch.nn.Module()) if "backward" in name or "state_dict" in name}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_TABLES = ("__dict__", "_modules", "_buffers", "_parameters")
+_RANDOM_MODULES = ("random", "numpy", "numpy.random")
+# Methods that run without being named.
+_IMPLIED = ("forward", "__call__", "__getitem__", "__setitem__", "__getattr__", "__iter__", "__enter__", "__exit__")
+_ABSENT = object()
+_version = operator.attrgetter("_version")
+
+
+class _Scope:
+    """Shows the globals of a function as attributes."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.__dict__ = names
+
+
+class Snapshot:
+    """All that is reachable from a model, or from any other object, and what each part of it holds now.
+
+    `callbacks` are further roots, which the model does not own. What is in `without` is not looked into.
+    """
+
+    def __init__(self, root: Any, callbacks: Iterable[Any] = (), without: Iterable[Any] = ()) -> None:
+        self.places: dict[Path, Any] = {}
+        self.reach: dict[Path, Reach] = {}
+        self._containers: list[Any] = []
+        self._contents: list[Any] = []
+        self._attributes: list[tuple[Any, str, Any]] = []
+        self._boxes: list[tuple[Any, Any]] = []
+        # The path of each object that was looked into, by its id.
+        self._seen: dict[int, Path | None] = dict.fromkeys(map(id, without))
+        self._queues = [collections.deque[tuple[Path, Any]]() for _ in Reach]
+        # What is not the model's own is followed only by the names that its code uses.
+        self._used = set(_IMPLIED)
+        self._unused = collections.defaultdict[str, list[Any]](list)
+        self._scopes: dict[int, _Scope] = {}
+
+        self._queues[Reach.OWNS].append(((), root))
+        self._queues[Reach.CALLS_BACK].extend((("callbacks", at), each) for at, each in enumerate(callbacks))
+        with internals.DisableTorchFunction():
+            while (reach := next((each for each in Reach if self._queues[each]), None)) is not None:
+                self._visit(*self._queues[reach].popleft(), reach)
+            self.tensors = self.each(torch.Tensor)
+            self._tracked = [each for each in self.tensors if type(each) in _PLAIN and _is_tracked(each)]
+            self._stamps = self._stamp()
+
+    def each(self, kind: Any) -> list[Any]:
+        """The objects of a class, once each."""
+        return list({id(value): value for value in self.places.values() if isinstance(value, kind)}.values())
+
+    def owned(self, kind: Any = object) -> list[Any]:
+        """The objects of a class that are the root's own."""
+        return [each for at, each in self.places.items() if self.reach[at] is Reach.OWNS and isinstance(each, kind)]
+
+    def storages(self) -> set[int]:
+        return set(map(storage_of, self._tracked))
+
+    def _stamp(self) -> list[int]:
+        return [*map(_version, self._tracked), *map(torch.Tensor.data_ptr, self._tracked)]
+
+    def _visit(self, path: Path, value: Any, reach: Reach) -> None:
+        if reach is Reach.NAMES and isinstance(value, torch.nn.Module):
+            reach = Reach.OWNS
+        self.places[path], self.reach[path] = value, reach
+        if type(value) in _ATOMS or id(value) in self._seen or isinstance(value, (torch.Tensor, *_CLOSED)):
+            return
+        self._seen[id(value)] = path
+        if isinstance(value, BOXES):
+            self._boxes.append((value, contents_of(value)))
+        elif isinstance(value, _CODE):
+            self._visit_code(path, value, reach)
+        else:
+            self._visit_items(path, value, reach)
+            if type(value).__module__ not in ("builtins", "collections"):
+                self._visit_object(path, value, reach)
+
+    def _follow(self, path: Path, items: Iterable[tuple[Any, Any]], reach: Reach) -> None:
+        self._queues[reach].extend(((*path, key), item) for key, item in items)
+
+    def _save(self, container: Any, contents: Any) -> None:
+        self._containers.append(container)
+        self._contents.append(contents)
+
+    def _visit_items(self, path: Path, value: Any, reach: Reach) -> None:
+        if isinstance(value, dict):
+            # A subclass may load its items when they are asked for.
+            ordered = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+            self._save(value, items := dict(ordered.items(value)))
+            reach = Reach.CALLS_BACK if path and path[-1] in _HOOKS else reach
+            self._follow(path, ((key, item) for key, item in items.items() if key not in _UNREAD), reach)
+        elif isinstance(value, _COLLECTIONS):
+            self._save(value, next(kind for kind in _COLLECTIONS if isinstance(value, kind))(value))
+            self._follow(path, enumerate(value), reach)
+        elif isinstance(value, tuple):
+            self._follow(path, enumerate(value), reach)
+
+    def _visit_object(self, path: Path, value: Any, reach: Reach) -> None:
+        self._follow(path, [("__class__", type(value))], max(reach, Reach.NAMES))
+        for name in slots_of(type(value)):
+            self._watch(path, value, name, reach)
+        if not isinstance(attributes := _own(value, "__dict__"), dict):
+            return
+        if reach is Reach.OWNS or isinstance(value, torch.nn.Module):
+            self._follow(path, [("__dict__", attributes)], reach)
+            return
+        self._seen[id(attributes)] = path
+        self._save(attributes, dict(attributes))
+        for name, item in attributes.items():
+            self._once_used(name, self._follow, path, [(name, item)], reach)
+
+    def _visit_code(self, path: Path, value: Any, reach: Reach) -> None:
+        named = max(reach, Reach.NAMES)
+        match value:
+            case types.FunctionType():
+                self._visit_function(path, value, named)
+            case types.MethodType() | types.BuiltinMethodType():
+                self._follow(path, [(name, getattr(value, name, None)) for name in ("__self__", "__func__")], reach)
+            case functools.partial():
+                self._follow(path, [(name, getattr(value, name)) for name in ("func", "args", "keywords")], reach)
+            case types.ModuleType() if _is_followed(value):
+                for name in list(vars(value)):
+                    self._once_used(name, self._visit_global, path, vars(value), name, named)
+            case type() if value.__module__.partition(".")[0] not in ("builtins", "torch", "trtcore"):
+                self._follow(path, enumerate(value.__bases__), named)
+                for name in vars(value):
+                    self._once_used(name, self._visit_member, path, value, name, named)
+
+    def _visit_function(self, path: Path, function: types.FunctionType, reach: Reach) -> None:
+        names = names_in(function.__code__)
+        for index, cell in enumerate(function.__closure__ or ()):
+            self._watch((*path, index), cell, "cell_contents", reach)
+        if not is_installed(function.__code__.co_filename):
+            parts = [(name, getattr(function, name)) for name in ("__defaults__", "__kwdefaults__", "__dict__")]
+            self._follow(path, parts, reach)
+        for name in sorted(names.globals):
+            self._visit_global(path, function.__globals__, name, reach)
+        fresh = sorted(names.attributes - self._used)
+        self._used.update(fresh)
+        for step, arguments in (each for name in fresh for each in self._unused.pop(name, ())):
+            step(*arguments)
+
+    def _visit_global(self, path: Path, scope: dict[str, Any], name: str, reach: Reach) -> None:
+        if not is_installed(scope.get("__file__") or ""):
+            self._watch(path, self._scopes.setdefault(id(scope), _Scope(scope)), name, reach)
+        elif isinstance(value := scope.get(name), types.ModuleType) or _draws(value):
+            self._follow(path, [(name, value)], reach)
+
+    def _visit_member(self, path: Path, cls: type, name: str, reach: Reach) -> None:
+        member = vars(cls).get(name)
+        code = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+        if isinstance(code, types.FunctionType):
+            self._follow(path, [(name, code)], reach)
+        elif not name.startswith("__") and not is_installed(_file_of(cls)):
+            self._watch(path, cls, name, reach)
+
+    def _once_used(self, name: str, step: Any, *arguments: Any) -> None:
+        if name in self._used:
+            step(*arguments)
+        else:
+            self._unused[name].append((step, arguments))
+
+    def _watch(self, path: Path, holder: Any, name: str, reach: Reach) -> None:
+        self._seen.setdefault(id(holder), (*path, name))
+        self._attributes.append((holder, name, value := _own(holder, name)))
+        self._follow(path, [(name, value)], reach)
+
+    def changed(self) -> list[Path]:
+        """The objects that hold something else by now. Writes to tensors do not count."""
+        holders = [live for live, saved in zip(self._containers, self._contents, strict=True) if _differ(live, saved)]
+        holders += [holder for holder, name, value in self._attributes if _own(holder, name) is not value]
+        holders += [box for box, contents in self._boxes if contents_of(box) != contents]
+        return [self._seen[id(each)] or () for each in holders]
+
+    def unchanged(self) -> bool:
+        """Whether all objects hold equal values, and no tensor was written to. It is quick enough for every call."""
+        return (
+            _equal(self._containers, self._contents)
+            and all(_own(holder, name) is value for holder, name, value in self._attributes)
+            and all(contents_of(box) == contents for box, contents in self._boxes)
+            and self._stamp() == self._stamps
+        )
+
+    def restore_objects(self) -> None:
+        for holder, name, value in self._attributes:
+            if _own(holder, name) is not value:
+                _assign(holder, name, value)
+        for live, saved in zip(self._containers, self._contents, strict=True):
+            if _differ(live, saved):
+                _refill(live, saved)
+        for box, contents in self._boxes:
+            if contents_of(box) != contents:
+                refill(box, contents)
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator["Snapshot"]:
+        """Afterwards the objects are as in the snapshot, and each tensor has the memory that it had."""
+        with internals.DisableTorchFunction():
+            views = [each.data for each in self._tracked]
+        try:
+            yield self
+        finally:
+            self.restore_objects()
+            for tensor, view in zip(self._tracked, views, strict=True):
+                if geometry_of(tensor) != geometry_of(view):
+                    tensor.data = view
+
+    def put(self, path: Path, value: Any) -> None:
+        """Changes what the model holds at a place. `restore_objects` undoes it."""
+        holder, key = self.places[path[:-1]], path[-1]
+        self.places[path] = value
+        if isinstance(holder, tuple):
+            items = [value if index == key else item for index, item in enumerate(holder)]
+            self.put(path[:-1], getattr(type(holder), "_make", type(holder))(items))
+        elif isinstance(holder, dict | list | collections.deque):
+            holder[key] = value  # type: ignore[index]
+        else:
+            _assign(holder, str(key), value)
+
+
+def name_of(path: Path) -> str:
+    """The name of a place, as `state_dict` would write it."""
+    return ".".join(str(key) for key in path if key not in (*_TABLES, "__self__", "cell_contents"))
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def geometry_of(tensor: torch.Tensor) -> Hashable:
+    """All that tells one view of memory from another."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_tracked(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_inference()
+
+
+def _file_of(cls: type) -> str:
+    return getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+
+
+def _is_followed(module: types.ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return module.__name__ in _RANDOM_MODULES or (file is not None and not is_installed(file))
+
+
+def _draws(value: Any) -> bool:
+    """Whether it is a function such as `random.random`."""
+    return isinstance(_own(value, "__self__"), GENERATORS)
+
+
+def _own(holder: Any, name: str) -> Any:
+    """An attribute, without running a `__getattr__` of the user's."""
+    if isinstance(holder, type):
+        return vars(holder).get(name, _ABSENT)
+    try:
+        return object.__getattribute__(holder, name)
+    except (AttributeError, ValueError):  # the latter is an empty cell
+        return _ABSENT
+
+
+def _assign(holder: Any, name: str, value: Any) -> None:
+    base: Any = type if isinstance(holder, type) else object
+    if value is _ABSENT:
+        base.__delattr__(holder, name)
+    else:
+        base.__setattr__(holder, name, value)
+
+
+def _refill(live: Any, saved: Any) -> None:
+    """Other threads may be reading a module's attributes, so a dict is never empty meanwhile."""
+    if not isinstance(saved, dict):
+        live.clear()
+        (live.update if isinstance(saved, set) else live.extend)(saved)
+        return
+    base: Any = collections.OrderedDict if isinstance(live, collections.OrderedDict) else dict
+    stays = [key for key in base.keys(live) if key in saved]
+    for key in [key for key in base.keys(live) if key not in saved or stays != list(saved)]:
+        base.__delitem__(live, key)
+    for key, value in saved.items():
+        base.__setitem__(live, key, value)
+
+
+def _equal(live: Any, saved: Any) -> bool:
+    try:
+        return bool(live == saved)
+    except (RuntimeError, ValueError):  # a tensor or an array was replaced, and they compare element by element
+        return False
+
+
+def _differ(live: Any, saved: Any) -> bool:
+    if isinstance(saved, dict):
+        return dict.keys(live) != saved.keys() or any(dict.get(live, key) is not value for key, value in saved.items())
+    return live != saved if isinstance(saved, set) else [*map(id, live)] != [*map(id, saved)]

@@ -1,0 +1,91 @@
+"""Calls that the user did not make: what their operators show, and how to leave no trace of them."""
+
+import contextlib
+from collections.abc import Iterator, Set
+from typing import Any
+
+import torch
+
+from trtcore._base import torch_internals as internals
+from trtcore._base.modes import Rehearsing
+from trtcore._base.randomness import private_random_numbers
+from trtcore._frontends.pytorch.state.snapshot import Snapshot, storage_of
+
+
+class Watch(internals.TorchDispatchMode):
+    """Notices sizes that depend on data, and writes to the storages `held`, even those through `.data`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, held: Set[int]) -> None:
+        super().__init__()
+        self._held = held
+        self._originals: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self.written: set[int] = set()
+        # Whether the call under way has run an operator such as nonzero or torchvision's nms.
+        self.sizes_follow_data = False
+
+    def __exit__(self, *error: Any) -> None:
+        self.sizes_follow_data = False
+        super().__exit__(*error)
+
+    def __torch_dispatch__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.sizes_follow_data |= _has_size_from_data(func, args)
+        for tensor in written_by(func, args, kwargs):
+            self._keep(tensor)
+        return func(*args, **kwargs)
+
+    def _keep(self, tensor: torch.Tensor) -> None:
+        if tensor.layout == torch.strided and (key := storage_of(tensor)) in self._held and key not in self.written:
+            self.written.add(key)
+            self._originals.append((tensor.untyped_storage(), tensor.untyped_storage().clone()))
+
+    def undo(self) -> None:
+        """Gives each storage that was written to the values that it had before."""
+        for storage, original in self._originals:
+            storage[: len(original)].copy_(original)
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.undo()
+            self._originals.clear()
+
+
+@contextlib.contextmanager
+def trial_run() -> Iterator[None]:
+    """A scope in which calls draw none of the user's random numbers, and no bad index reaches a kernel of the GPU."""
+    guard = Rehearsing() if torch.cuda.is_initialized() else contextlib.nullcontext()
+    # Outside inference mode, tensors count their writes.
+    with torch.inference_mode(False), torch.no_grad(), guard, private_random_numbers():
+        yield
+
+
+@contextlib.contextmanager
+def leaving_no_trace(state: Snapshot) -> Iterator[Watch]:
+    """Puts the objects back afterwards, and the values that calls wrote while the watch was on."""
+    watch = Watch(state.storages())
+    with state.undoing(), watch.undoing():
+        yield watch
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The tensors that an operator writes to."""
+    declared = getattr(getattr(operator, "_schema", None), "arguments", ())
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    names = [each.name for each in declared if each.is_write]
+    # Batch norm does not declare that it updates its statistics.
+    names += ["running_mean", "running_var"] if given.get("training") else []
+    return [
+        each for each in internals.tree_leaves([given.get(name) for name in names]) if isinstance(each, torch.Tensor)
+    ]
+
+
+def _has_size_from_data(operator: Any, args: Any) -> bool:
+    if operator is torch.ops.aten.index.Tensor:
+        return any(getattr(each, "dtype", None) is torch.bool for each in args[1])
+    is_foreign = operator.namespace not in ("aten", "prims", "profiler", "higher_order")
+    return is_foreign or torch.Tag.dynamic_output_shape in getattr(operator, "tags", ())

@@ -1,0 +1,1 @@
+"""TorchScript as the model to compile."""

@@ -1,1 +1,0 @@
-"""Generating text. Only this package imports transformers."""

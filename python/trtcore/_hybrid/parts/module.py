@@ -1,0 +1,192 @@
+"""`compile` for a model that torch.export cannot capture whole."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from trtcore._base import torch_internals as internals
+from trtcore._base import tracing as _tracing
+from trtcore._base.dtypes import torch_dtype
+from trtcore._base.errors import InputError, UnsupportedError, first_line, warn
+from trtcore._base.progress import Step, log
+from trtcore._compiler.plan_builder import warn_of_reference_executor
+from trtcore._engines import tensorrt as _tensorrt
+from trtcore._frontends.pytorch.capture.model import ModelCall
+from trtcore._frontends.pytorch.isolation import private_copy
+from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
+from trtcore._hybrid.parts.adaptive import PartsContext, Sample
+from trtcore._hybrid.parts.dynamo import DynamoGraph
+from trtcore._hybrid.parts.submodules import ModuleTree
+from trtcore._runtime.casting import cast_input
+from trtcore._runtime.contents import Contents
+from trtcore._runtime.gradients import refusing_gradients
+from trtcore._runtime.module import CompiledModule
+from trtcore._spec.assignments import Assignments, observe
+from trtcore._spec.options import Options, place
+from trtcore._spec.report import LayerTime, Report
+from trtcore._spec.signature import Signature
+from trtcore._spec.structure import mapped
+
+
+class PartialModule(CompiledModule):
+    """Runs the model's own Python around engines. It takes any call that the model takes."""
+
+    def __init__(self, model_call: ModelCall, context: PartsContext, run: Callable[..., Any]) -> None:
+        space, device = model_call.space, context.placement.device
+        signature = Signature(space.bindings, symbols=space.symbols).text(context.placement)
+        # The programs belong to the modules of its parts.
+        contents = Contents(model_call.flat.form, signature, (), context.report)
+        super().__init__(contents, model_call.attributes() | {"device": device})
+        self._context = context
+        self._dtypes = [(torch_dtype(each.dtype), each.name) for each in space.bindings]
+        self._cast_inputs = context.options.cast_inputs
+        self._warned_of_move = False
+        self._run = run
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if internals.is_tracing() or _tracing.is_exporting_here():
+            self._shipped("traced or exported")
+        sample = Sample.of(args, kwargs)
+        call = functools.partial(self._call_fitted, sample, args, kwargs)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in sample.tensors):
+            return refusing_gradients(call, sample.tensors)
+        with torch.no_grad():
+            return call()
+
+    def _call_fitted(self, sample: Sample, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Makes the call on the engines' device, and with the caller's own containers unless a tensor has to change."""
+        given = self._contents.form.flatten(args, kwargs) if self._cast_inputs else ()
+        cast = {id(x): cast_input(x, *wanted) for x, wanted in zip(given, self._dtypes, strict=False)}
+        if not self._warned_of_move and any(each.device != self.device for each in sample.tensors):
+            self._warned_of_move = True
+            warn(f"an input is not on {self.device}, and is copied there in every call")
+        fitted = [cast.get(id(each), each).to(self.device) for each in sample.tensors]
+        moved = [(old, new, _version(new)) for old, new in zip(sample.tensors, fitted, strict=True) if new is not old]
+        if not moved:
+            return self._run(*args, **kwargs)
+        own_args, own_kwargs = sample.call(fitted)
+        structures = {"": sample.structure}
+        returned = observe(lambda: self._run(*own_args, **own_kwargs), structures, {"": (own_args, own_kwargs)})
+        for old, new, version in moved:
+            if _version(new) != version:
+                old.copy_(new)
+        return returned.make(structures, {"": (args, kwargs)}) if type(returned) is Assignments else returned
+
+    @contextlib.contextmanager
+    def _model(self, work: str) -> Iterator[torch.nn.Module]:
+        """The copy of the model that calls run."""
+        if not isinstance(self._run, ModuleTree):
+            raise UnsupportedError(f"{work} needs a module, and this was compiled from a function")
+        with self._run.changing() as model:
+            yield model
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not keep_vars:
+            with self._model("state_dict") as model:
+                model.state_dict(destination=destination, prefix=prefix)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: Any, prefix: str, _: Any, __: bool, missing: list[str], unexpected: list[str], ___: Any
+    ) -> None:
+        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        with self._model("load_state_dict") as model:
+            outcome = model.load_state_dict(given, strict=False)
+        missing += [prefix + key for key in outcome.missing_keys]
+        unexpected += [prefix + key for key in outcome.unexpected_keys]
+
+    def _is_the_models(self, name: str) -> bool:
+        run = vars(self).get("_run")
+        return isinstance(run, ModuleTree) and not name.startswith("_") and run.has_attribute(name)
+
+    def __getattr__(self, name: str) -> Any:
+        if not self._is_the_models(name):
+            return super().__getattr__(name)
+        with self._model(name) as model:
+            return getattr(model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or not self._is_the_models(name):
+            return super().__setattr__(name, value)
+        with self._model(name) as model:
+            setattr(model, name, value.to(self.device) if isinstance(value, torch.Tensor) else value)
+
+    def warmup(self) -> "PartialModule":
+        if isinstance(self._run, ModuleTree):
+            self._run.warm_up()
+        return self
+
+    def _times(self) -> list[LayerTime]:
+        return self._context.times()
+
+    def _shipped(self, participle: str) -> NoReturn:
+        raise UnsupportedError(
+            f"this module cannot be {participle}, because part of it is the model's own Python "
+            f"({self.report.fallbacks[0]}). Compile the submodules that its report lists, and save those."
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        self._shipped("copied")
+
+
+def _version(tensor: torch.Tensor) -> object:
+    """It differs once the tensor may have been written to."""
+    return object() if tensor.is_inference() else tensor._version
+
+
+def compile_in_parts(
+    model_call: ModelCall, options: Options, step: Step, refusal: Exception, explaining: bool = False
+) -> PartialModule:
+    """`refusal` is why the whole model was not captured."""
+    placement = place(options.device, options.executor, model_call.device)
+    context = PartsContext(options, placement, Report(placement.executor, _tensorrt.find().name), step, explaining)
+    model, function = model_call.flat.model, model_call.flat._function
+    name = getattr(function, "__qualname__", None) or f"{type(model or function).__name__}.forward"
+    context.leave_in_python(name, "", refusal)
+
+    space = model_call.space
+    ends = [{each.name: getattr(each, end) for each in space.symbols} for end in ("low", "high") if space.symbols]
+    calls = [
+        model_call.flat.form.unflatten(model_call.examples(at, placement.device))
+        for at in space.optimal_points() + ends
+    ]
+    run: Callable[..., Any]
+    if model is None:
+        run = _through_dynamo(context, model_call, calls)
+    else:
+        target = private_copy(model_call.flat.target, parameters=True, move=(model_call.device, placement.device))
+        model = (target if function is None else target.__self__).to(placement.device)
+        run = ModuleTree(context, model, target)
+        run.prepare(calls)
+    context.step = log.info
+    context.tally.warn(but=[] if model is None else [path for path, _ in model.named_modules(remove_duplicate=False)])
+
+    if not context.report.engines and not explaining:
+        warn(f"no part of the model was compiled, so it all runs in PyTorch: {context.report.fallbacks[0]}")
+    elif not explaining:
+        warn_of_reference_executor(options, placement)
+    return PartialModule(model_call, context, run)
+
+
+def _through_dynamo(
+    context: PartsContext, model_call: ModelCall, calls: Sequence[tuple[Any, Any]]
+) -> Callable[..., Any]:
+    """A function has no submodules to divide it by, so torch.compile divides it at its graph breaks."""
+    function = model_call.flat.target
+    run = torch.compile(function, backend=functools.partial(DynamoGraph, context))
+    for call in calls:
+        state = model_call.flat.snapshot()
+        with torch.no_grad(), leaving_no_trace(state) as watch:
+            args, kwargs = mapped(call, lambda each: each.clone() if isinstance(each, torch.Tensor) else each)
+            try:
+                with trial_run(), watch:
+                    function(*args, **kwargs)
+            except Exception as error:
+                raise InputError(f"the model itself fails on the example inputs: {first_line(error)}") from error
+            # Dynamo compiles nothing under the watch, which by now knows what a call writes to.
+            watch.undo()
+            state.restore_objects()
+            run(*call[0], **call[1])
+    return run

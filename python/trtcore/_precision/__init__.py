@@ -1,1 +1,0 @@
-"""Lower precision, as far as PyTorch and ONNX models share it. The rules are in csrc/graph/precision.h."""

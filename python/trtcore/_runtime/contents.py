@@ -1,0 +1,79 @@
+"""`Contents`: the one immutable value that a compiled module holds."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from trtcore._base.errors import InputError, restoring
+from trtcore._runtime.program import Program, describe_tensors
+from trtcore._spec.call import CallForm
+from trtcore._spec.report import Report
+from trtcore._spec.signature import parsed
+
+
+class Rebuilder(Protocol):
+    """What can compile further programs for a module. Only a whole PyTorch model has one, and files do not keep it."""
+
+    @property
+    def captures_late(self) -> bool:
+        """Whether sizes remain that are captured only when a call has them."""
+
+    @property
+    def state(self) -> Mapping[str, torch.Tensor]:
+        """The tensors that calls change, by the model's names for them."""
+
+    @property
+    def weights(self) -> Any:
+        """The host's copy of the model's weights."""
+
+    def with_sizes(self, contents: "Contents", tensors: Sequence[torch.Tensor]) -> "Contents":
+        """The contents with one more program, which takes these tensors."""
+
+    def with_weights(self, contents: "Contents", weights: Mapping[str, torch.Tensor], refit: bool) -> "Contents":
+        """The contents with new weights and the same state."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Contents:
+    """All that a call of a module uses. It is replaced whole, so a call runs on either the old or the new."""
+
+    form: CallForm
+    # The signature of the whole stated range, of which each program covers a part.
+    signature: str
+    programs: tuple[Program, ...]
+    report: Report
+    rebuilder: Rebuilder | None = None
+    # The program that serves every call, if one does. It checks the call itself.
+    only: Program | None = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        is_alone = len(self.programs) == 1 and not self.captures_late
+        object.__setattr__(self, "only", self.programs[0] if is_alone else None)
+
+    @property
+    def captures_late(self) -> bool:
+        return self.rebuilder is not None and self.rebuilder.captures_late
+
+    def engines(self) -> list[tuple[torch.Tensor, str]]:
+        """The plan and the signature of each engine, in the report's order."""
+        return [engine for program in self.programs for engine in program.engines()]
+
+    def state(self) -> list[torch.Tensor]:
+        """The tensors that calls change."""
+        return list({id(each): each for program in self.programs for each in program.state}.values())
+
+    def program_for(self, tensors: Sequence[torch.Tensor]) -> Program | None:
+        """The program that takes these tensors, if one does. Raises InputError if they are outside the range."""
+        described = describe_tensors(tensors)
+        parsed(self.signature).check(described)
+        return next((each for each in self.programs if parsed(each.signature).accepts(described)), None)
+
+    def takes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether some program is for a call like this, whatever the values in its tensors."""
+        try:
+            with restoring():
+                return self.program_for(self.form.flatten(args, kwargs)) is not None
+        except InputError:
+            return False

@@ -1,0 +1,1 @@
+"""The drivers that run a plan: TensorRT, the reference executor and ONNX Runtime."""

@@ -1,0 +1,88 @@
+"""Keeps the kernels that TensorRT-RTX compiles, for the next process and for the same network with other weights."""
+
+import functools
+import json
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from trtcore._base.cache import Cache, digest_of
+from trtcore._engines.plan import Plan
+from trtcore._engines.tensorrt import TensorRT
+
+_MOST_REMEMBERED = 64
+
+
+class _Compiled:
+    """What this process has compiled for a network. It outlives engines, since each compile leaks host memory."""
+
+    def __init__(self, tensorrt: TensorRT, device: torch.device) -> None:
+        self._create_store = functools.partial(tensorrt.create_kernel_store, device)
+        self.serialized = b""
+        # All that may have compiled kernels, and how much of it came before `serialized`.
+        self.occasions: set[Hashable] = set()
+        self.occasions_kept = 0
+
+    @functools.cached_property
+    def store(self) -> Any:
+        store = self._create_store()
+        # TensorRT declines kernels from another driver version, and then compiles its own.
+        if store is None or not self.serialized or not store.deserialize(self.serialized):
+            self.serialized = b""
+        return store
+
+    @property
+    def is_open(self) -> bool:
+        return "store" in vars(self)
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _compiled(name: str, tensorrt: TensorRT, device: torch.device) -> _Compiled:
+    return _Compiled(tensorrt, device)
+
+
+class Kernels:
+    """Those of one engine, for one `purpose`."""
+
+    def __init__(self, tensorrt: TensorRT, plan: Plan, device: torch.device, cache: Cache, purpose: str = "") -> None:
+        self._cache = cache
+        source = (plan.network, json.dumps(plan.facts["settings"])) if plan.portable else (plan.digest,)
+        self._name = f"{digest_of(*source, tensorrt.name, torch.cuda.get_device_name(device), purpose).hex()}.kernels"
+        self._compiled = _compiled(self._name, tensorrt, device)
+        self._written = bytes(cache.read(self._name) or b"")
+        self.start_from(self._written)
+
+    @property
+    def store(self) -> Any:
+        """TensorRT's runtime cache, or None. It must outlive the contexts that use it."""
+        store = self._compiled.store
+        if not self.serialized:
+            self._written = b""
+        return store
+
+    @property
+    def serialized(self) -> bytes:
+        """As of the last `keep`."""
+        return self._compiled.serialized
+
+    def start_from(self, serialized: bytes) -> None:
+        """Has no effect on a store that is in use, or that has more."""
+        if not self._compiled.is_open:
+            self._compiled.serialized = max(self.serialized, serialized, key=len)
+
+    def note(self, occasion: Hashable) -> None:
+        """Call it after a step that may have compiled kernels. A repeat of a step compiles none."""
+        self._compiled.occasions.add(occasion)
+
+    def keep(self) -> None:
+        """Writes the kernels if there are new ones."""
+        compiled = self._compiled
+        # RTX 1.6.1 leaks a copy of the store each time that it serialises it.
+        if (occasions := len(compiled.occasions)) > compiled.occasions_kept:
+            compiled.occasions_kept = occasions
+            if self.store is not None and (current := self.store.serialize()) is not None:
+                compiled.serialized = bytes(current)
+        if len(self.serialized) > len(self._written):
+            self._written = self.serialized
+            self._cache.write(self._name, self._written)

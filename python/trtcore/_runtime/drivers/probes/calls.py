@@ -1,0 +1,112 @@
+"""One call of an engine on seeded inputs, with a sample of the results that it should give."""
+
+import base64
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trtcore._base.accuracy import Bounds, Comparison
+from trtcore._base.dtypes import dtype_name, raw_bytes, torch_dtype
+
+# What a call is given: the first that the network takes. Every model's checks let some of these pass.
+FILLINGS = ("mixed", "fractions", "small")
+_SAMPLED, _FEWEST_SAMPLED = 512, 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """An input or output of the engine. The samples, in base64, are of the plain run and of one with noise."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    sample: str | None = None
+    noisy: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`optimum` is the number of the optimal shapes that it has, or None for the smallest."""
+
+    optimum: int | None
+    seed: int
+    filling: str
+    inputs: list[Slot]
+    outputs: list[Slot] = dataclasses.field(default_factory=list)
+    tolerance: float = 0
+    rounding: float = 0
+
+    @classmethod
+    def read(cls, entry: Mapping[str, Any]) -> "Call":
+        sides = {side: [Slot(**each) for each in entry[side]] for side in ("inputs", "outputs")}
+        return cls(**{**entry, **sides})
+
+    def tensors(self) -> list[torch.Tensor]:
+        # NumPy promises this generator's numbers for good, which PyTorch does not.
+        generator = np.random.RandomState(self.seed)
+        return [_filled(each, self.filling, generator) for each in self.inputs]
+
+    def expecting(
+        self,
+        names: Sequence[str],
+        results: Sequence[torch.Tensor],
+        noisy: Sequence[torch.Tensor] | None,
+        bounds: Bounds,
+    ) -> "Call":
+        count, outputs = max(_SAMPLED // len(names), _FEWEST_SAMPLED), []
+        for name, plain, *other in zip(names, results, *([noisy] if noisy else []), strict=True):
+            samples = [_encoded(self._sample(each, count)) for each in (plain, *other)]
+            outputs.append(Slot(name, dtype_name(plain.dtype), list(plain.shape), *samples))
+        return dataclasses.replace(self, outputs=outputs, tolerance=bounds.tolerance, rounding=bounds.rounding)
+
+    def objections(self, run: "Run") -> dict[str, str]:
+        """How each result of an engine differs that does so by too much."""
+        found = {}
+        for slot, result in zip(self.outputs, run(self), strict=True):
+            if list(result.shape) != slot.shape:
+                found[slot.name] = f"its shape is {list(result.shape)} instead of {slot.shape}"
+            elif slot.sample:
+                want = _decoded(slot.sample, slot.dtype)
+                bounds = Bounds(self.tolerance, self.rounding)
+                comparison = Comparison(self._sample(result, len(want)), want, bounds, finite_only=True)
+                if comparison.objection and slot.noisy:
+                    comparison.explain(_decoded(slot.noisy, slot.dtype), want)
+                if comparison.objection:
+                    found[slot.name] = comparison.objection
+        return found
+
+    def _sample(self, result: torch.Tensor, count: int) -> torch.Tensor:
+        if result.numel() <= count:
+            return result.reshape(-1)
+        places = np.random.RandomState(self.seed).randint(result.numel(), size=count, dtype=np.int64)
+        return result.reshape(-1)[torch.from_numpy(places)]
+
+
+# Makes the call on an engine, and gives its results on the CPU.
+Run = Callable[[Call], Sequence[torch.Tensor]]
+
+
+def _filled(slot: Slot, filling: str, generator: np.random.RandomState) -> torch.Tensor:
+    dtype, count = torch_dtype(slot.dtype), math.prod(slot.shape)
+    if dtype.is_floating_point:
+        low, high = {"mixed": (-1.5, 1.5), "fractions": (0.05, 0.95), "small": (0.001, 0.02)}[filling]
+        values = low + (high - low) / 2**16 * generator.randint(2**16, size=count, dtype=np.uint16).astype(np.float32)
+    elif filling == "mixed":
+        # 0 and 1 are token ids, indices and the values of a mask alike. No row of a mask is left with nothing.
+        values = generator.randint(256 if dtype == torch.uint8 else 2, size=count, dtype=np.uint8)
+        values[:: max([*slot.shape[-1:], 1])] = 1
+    else:
+        values = np.full(count, filling == "fractions")
+    return torch.from_numpy(values).to(dtype).view(slot.shape)
+
+
+def _encoded(sample: torch.Tensor) -> str:
+    return base64.b64encode(raw_bytes(sample).tobytes()).decode()
+
+
+def _decoded(text: str, dtype: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch_dtype(dtype))

@@ -1,0 +1,206 @@
+"""The runtime's driver on NVIDIA's Python bindings. A call that replays a CUDA graph does not reach it."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from trtcore._base import _C
+from trtcore._base.cache import chosen_cache
+from trtcore._base.errors import Error, InputError, LoadError, warn
+from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.plan import Plan
+from trtcore._runtime.drivers.kernels import Kernels
+from trtcore._runtime.drivers.probes.calls import Call
+from trtcore._runtime.drivers.probes.checking import check
+from trtcore._runtime.drivers.single_run import run_once
+
+# A tensor's name in the engine, its shape and its address.
+Buffer = tuple[str, list[int], int]
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def _error_recorder(api: Any) -> Any:
+    class Recorder(api.IErrorRecorder):
+        def __init__(self) -> None:
+            api.IErrorRecorder.__init__(self)
+            self.errors: list[tuple[Any, str]] = []
+
+        def report_error(self, code: Any, description: str) -> bool:
+            self.errors.append((code, description))
+            return False
+
+        def num_errors(self) -> int:
+            return len(self.errors)
+
+        def get_error_code(self, index: int) -> Any:
+            return self.errors[index][0]
+
+        def get_error_desc(self, index: int) -> str:
+            return self.errors[index][1]
+
+        def has_overflowed(self) -> bool:
+            return False
+
+        def clear(self) -> None:
+            self.errors.clear()
+
+    return Recorder()
+
+
+@functools.cache
+def _announce_rebuild(mismatch: str) -> None:
+    warn(f"the module {mismatch}; rebuilding its engines.")
+
+
+class TensorRTDriver:
+    def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: Any) -> None:
+        self._kernels: dict[bool, Kernels] = {}
+        self.tensorrt = _tensorrt.find()
+        self._device = torch.device(signature.device)
+        plan, cache = Plan(digest, *sections), chosen_cache(digest)
+        # `load` has seen to this already, but TorchScript, torch.export and pickle have not.
+        if plan.portable and (mismatch := plan.mismatch(self.tensorrt, self._device)):
+            plan = plan.rebuilt(self.tensorrt, self._device, cache, lambda: _announce_rebuild(mismatch))
+        self._specialized = signature.specialized
+        self._built_by = plan.facts["builder"]
+        self._recorder = _error_recorder(self.tensorrt.api)
+        self._runtime = self.tensorrt.api.Runtime(self.tensorrt.runtime_logger)
+        self._runtime.error_recorder = self._recorder
+        self.engine = self._runtime.deserialize_cuda_engine(plan.engine)
+        self._require_loaded(self.engine)
+        # By whether they are for CUDA graphs of changing shapes. Those are compiled for one shape each, and the others
+        # serve any shape. Out of one store, TensorRT may give a context the other kind.
+        self._kernels[False] = Kernels(self.tensorrt, plan, self._device, cache)
+        if signature.symbols:
+            self._kernels[True] = Kernels(self.tensorrt, plan, self._device, cache, "graphs")
+        self._recorder.clear()
+        check(plan, cache, functools.partial(self._run_probe, signature))
+
+    def _run_probe(self, signature: Any, call: Call) -> Sequence[torch.Tensor]:
+        """With the profile and the kernels that the runtime uses for such a call."""
+        profile = 0 if call.optimum is None else call.optimum + self._specialized
+        use = _C.Use.DIRECT if not signature.cuda_graphs else _C.Use.STAGED if signature.symbols else _C.Use.CAPTURED
+        return run_once(functools.partial(self.create_context, profile, use), call, self._device)
+
+    def __del__(self) -> None:
+        # Calls may have added kernels for the shapes that they had.
+        if not sys.is_finalizing():
+            self._keep_kernels()
+        # TensorRT wants an engine destroyed before its runtime, and both before their recorder.
+        self.engine = None
+        self._runtime = None
+
+    def _keep_kernels(self) -> None:
+        for kernels in self._kernels.values():
+            kernels.keep()
+
+    def create_context(self, profile: int, use: Any, stream: int) -> "_Context":
+        # An engine that reads no tensor of changing shape has just one.
+        profile = profile if self.engine.num_optimization_profiles > 1 else 0
+        if self._specialized and profile > 0:  # its kernels are for one shape too
+            use = _C.Use.CAPTURED
+        kernels = self._kernels.get(use == _C.Use.CAPTURED, self._kernels[False])
+        store, is_first = kernels.store, not kernels.serialized
+        context, config = self.tensorrt.create_context(self.engine, use, store)
+        self._require_loaded(context)
+        kernels.note((profile, use))
+        if is_first:
+            # So far these serve any shape, and so either purpose.
+            kernels.keep()
+            for other in self._kernels.values():
+                other.start_from(kernels.serialized)
+        self._keep_kernels()
+        # Engines describe their layers in full, which would slow each enqueue.
+        if context.nvtx_verbosity == (verbosities := self.tensorrt.api.ProfilingVerbosity).DETAILED:
+            context.nvtx_verbosity = verbosities.LAYER_NAMES_ONLY
+        if profile > 0:
+            self.require(context.set_optimization_profile_async(profile, stream), "select a profile")
+
+        def note_run(shapes: Shapes) -> None:
+            # General kernels meet any number of shapes, so only their magnitudes count.
+            kept = shapes if use == _C.Use.CAPTURED else tuple(size.bit_length() for each in shapes for size in each)
+            kernels.note((profile, use, kept))
+
+        scratch_bytes = self.engine.get_device_memory_size_for_profile_v2(profile)
+        return _Context(self, context, (store, config), scratch_bytes, note_run)
+
+    def take_errors(self) -> str:
+        reasons = "; ".join(description for _, description in self._recorder.errors) or "it gave no reason"
+        self._recorder.clear()
+        if "out of memory" in reasons.lower() or "OutOfMemory" in reasons:
+            raise torch.OutOfMemoryError(f"TensorRT ran out of GPU memory: {reasons}")
+        return reasons
+
+    def _require_loaded(self, loaded: Any) -> None:
+        if loaded is not None:
+            return
+        reasons = self.take_errors()
+        gpu = torch.cuda.get_device_properties(self._device)
+        raise LoadError(
+            f"{self.tensorrt.name} refuses to run this engine (built by {self._built_by}) on {gpu.name}, compute "
+            f"capability {gpu.major}.{gpu.minor}: {reasons}. Compile again on this machine with a TensorRT that "
+            f"supports the GPU: {_tensorrt.INSTALL_HINT}."
+        )
+
+    def require(self, succeeded: bool, action: str) -> None:
+        if not succeeded:
+            raise Error(f"TensorRT failed to {action}: {self.take_errors()}")
+
+
+class _Context:
+    def __init__(
+        self,
+        driver: TensorRTDriver,
+        context: Any,
+        outliving: Any,
+        scratch_bytes: int,
+        note_run: Callable[[Shapes], None],
+    ) -> None:
+        self._context = context
+        self._outliving = outliving
+        self._driver = driver
+        self._scratch_bytes = scratch_bytes
+        self._note_run = note_run
+        # Those that are bound, until they have run.
+        self._shapes: Shapes | None = None
+
+    def __del__(self) -> None:
+        self._context = None
+        self._outliving = None
+
+    def scratch_bytes(self) -> int:
+        return self._scratch_bytes
+
+    def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scratch: int) -> list[list[int]]:
+        context, require = self._context, self._driver.require
+        if scratch:
+            context.set_device_memory(scratch, self._scratch_bytes)
+        for name, shape, _ in inputs:
+            require(context.set_input_shape(name, shape), "take the shape of an input")
+        for name, _, address in (*inputs, *outputs):
+            if address:
+                require(context.set_tensor_address(name, address), "take the address of a tensor")
+        self._shapes = tuple(tuple(shape) for _, shape, _ in inputs)
+        try:
+            shapes = [context.get_tensor_shape(name) for name, _, _ in outputs]
+        except RuntimeError:  # other releases give a shape of negative length instead
+            shapes = None
+        if shapes is None or any(shape.__len__() < 0 for shape in shapes):
+            given = ", ".join(f"'{name}' {shape}" for name, shape, _ in inputs)
+            raise InputError(f"the model does not take the shapes {given}: {self._driver.take_errors()}")
+        return [list(shape) for shape in shapes]
+
+    def enqueue(self, stream: int) -> None:
+        self._driver.require(self._context.execute_async_v3(stream), "run the engine")
+        if self._shapes is not None:
+            self._note_run(self._shapes)
+            self._shapes = None
+
+    def report_to(self, profiler: Any) -> None:
+        self._context.profiler = profiler
+
+    def capturable(self, stream: int) -> bool:
+        return self._driver.tensorrt.capturable(self._context, stream)

@@ -1,0 +1,1 @@
+"""Programs, call forms and baked-in values as JSON, for saved files and pickles."""

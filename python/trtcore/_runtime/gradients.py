@@ -1,0 +1,55 @@
+"""Makes `backward` through an engine raise, where it would otherwise leave out the engine's part of a gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from trtcore._base.errors import UnsupportedError
+from trtcore._spec.structure import describe, mapped
+
+
+class _NoGradient(torch.autograd.Function):
+    """Ties results to the sources that they were computed from."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[torch.Tensor], *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise UnsupportedError(
+            "trtcore compiles for inference only, so its results have no gradients. Use the original model, or pass "
+            "the input with .detach() to treat the result as a constant."
+        )
+
+
+def marked(results: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By the id of each result, the same values as a tensor through which `backward` raises."""
+    distinct = {id(each): each for each in results}
+    with torch.enable_grad():
+        return dict(zip(distinct, _NoGradient.apply([x.detach() for x in distinct.values()], *sources), strict=True))
+
+
+def refusing_gradients(call: Callable[[], Any], inputs: Sequence[torch.Tensor]) -> Any:
+    """Makes a call of which some inputs require grad, and marks all that it computes from them."""
+    sources = [each for each in inputs if each.requires_grad]
+    versions = [None if each.is_inference() else each._version for each in inputs]
+    with torch.no_grad():
+        returned = call()
+    leaves: list[tuple[str, Any]] = []
+    describe(returned, "output", leaves)
+    given = set(map(id, inputs))
+    results = [x for _, x in leaves if isinstance(x, torch.Tensor) and _is_inexact(x) and id(x) not in given]
+    # Adding it changes no value, not even a negative zero.
+    zero = torch.tensor(-0.0, device="cpu")
+    marks = marked([zero, *results], sources)
+    for tensor, version in zip(inputs, versions, strict=True):
+        is_written = version is not None and tensor._version != version
+        if is_written and _is_inexact(tensor) and not (tensor.is_leaf and tensor.requires_grad):
+            tensor.add_(marks[id(zero)])
+    return mapped(returned, lambda each: marks.get(id(each), each)) if results else returned
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

@@ -1,0 +1,91 @@
+"""The part of `nn.Module`'s interface that reads and writes weights and state, for a module made of engines."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from trtcore._base.errors import InputError, UnsupportedError
+from trtcore._runtime.contents import Contents, Rebuilder
+
+
+class StatefulModule(torch.nn.Module):
+    """Shows the model's weights and state under the model's own names, and refuses a change that would be lost."""
+
+    _contents: Contents
+
+    def update_weights(self, state_dict: Mapping[str, torch.Tensor]) -> Any:
+        raise NotImplementedError
+
+    @property
+    def _rebuilder(self) -> Rebuilder | None:
+        # A module that is being made or unpickled has no contents yet.
+        return self._contents.rebuilder if "_contents" in vars(self) else None
+
+    def _rebuilder_for(self, work: str) -> Rebuilder:
+        if (rebuilder := self._rebuilder) is None:
+            raise UnsupportedError(
+                f"{work} needs the captured graph of a whole PyTorch model, which a module lacks if it was loaded, "
+                "unpickled, compiled in parts or made from ONNX. Use the original model, and compile that again; "
+                "trtcore.save keeps a module as it is."
+            )
+        return rebuilder
+
+    @contextlib.contextmanager
+    def _between_calls(self) -> Iterator[None]:
+        with contextlib.ExitStack() as turns, torch.inference_mode(False), torch.no_grad():
+            for program in self._contents.programs:
+                turns.enter_context(program.turn())
+            yield
+
+    def _set_state(self, values: Mapping[str, torch.Tensor]) -> None:
+        """Takes those of the values that are state."""
+        with self._between_calls():
+            for key, tensor in self._rebuilder_for("update_weights").state.items():
+                if key in values:
+                    tensor.copy_(values[key])
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # PyTorch's tracers ask for the variables themselves, and engines have none.
+        if keep_vars:
+            return
+        rebuilder = self._rebuilder_for("state_dict")
+        entries = rebuilder.weights.checkpoint()
+        with self._between_calls():
+            entries |= {key: each.to("cpu", copy=True) for key, each in rebuilder.state.items() if key in entries}
+        destination.update({prefix + key: value for key, value in entries.items()})
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: Any, prefix: str, _: Any, __: bool, missing: list[str], unexpected: list[str], ___: Any
+    ) -> None:
+        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        if not given and self._rebuilder is None:
+            return
+        weights = self._rebuilder_for("load_state_dict").weights
+        missing += [prefix + key for key in weights.saved if key not in given]
+        unexpected += [prefix + key for key in given if key not in weights.saved]
+        if known := {key: value for key, value in given.items() if key in weights.saved}:
+            self.update_weights(known)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if self._rebuilder is None or name not in (state := self._rebuilder.state):
+                raise
+            return state[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        rebuilder = self._rebuilder
+        if name.startswith("_") or name in vars(self):
+            super().__setattr__(name, value)
+        elif rebuilder is not None and name in rebuilder.state:
+            self.update_weights({name: value})
+        elif isinstance(value, torch.Tensor | torch.nn.Module) or (rebuilder and name in rebuilder.weights.attributes):
+            raise InputError(
+                f"setting '{name}' would not reach the engines, in which the model's attributes are baked in. For a "
+                "weight, use update_weights; otherwise change the model and compile it again."
+            )
+        else:
+            super().__setattr__(name, value)

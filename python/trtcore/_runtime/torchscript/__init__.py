@@ -1,0 +1,1 @@
+"""The TorchScript form of a compiled module."""

@@ -1,0 +1,214 @@
+"""Binds a call to the model's own signature, and reduces it to a flat list of tensors."""
+
+import dataclasses
+import inspect
+import keyword
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from trtcore._base.errors import InputError
+from trtcore._spec.assignments import Assignments, observe
+from trtcore._spec.structure import Constant, Leaf, Structure, describe, leaf_paths, match, rebuild, require_order
+
+_Kind = inspect.Parameter
+_VARIADIC = (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)
+
+
+@dataclasses.dataclass
+class CallForm:
+    """The arguments that a model was compiled for."""
+
+    # The names that positional arguments take, in order.
+    positional: list[str]
+    # The name of the model's *args, if it has one.
+    star: str | None
+    # Every argument by name, defaults included, in the order of the flat tensors.
+    arguments: dict[str, Structure]
+    # Those that a call may leave out, because the model's default is what was baked in.
+    optional: set[str]
+    # Those given when compiling: first the positional ones, then the keywords.
+    given: list[str]
+    positional_count: int
+    # If the model's result depends on the order of the items in mappings, the keywords that go into its **kwargs.
+    order: list[str] | None = None
+    # The flat tensors that must be contiguous, since the model would write to or read other memory if they were not.
+    contiguous: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        # A layout of arguments, all tensors, is checked once. The commonest is to give them in order, by position.
+        self._plain_count = -1
+        self._aliases = {alias: name for name, alias in self.identifiers().items() if alias != name}
+        self._orders: dict[tuple[Any, ...], list[int]] = {}
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple["CallForm", list[tuple[str, Any]]]:
+        """The form of this call, and its leaves with their paths."""
+        signature = _signature(function)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InputError(
+                f"the inputs do not fit the model's signature: {error}. `inputs` holds the positional arguments, "
+                "so a model that takes one list needs ([a, b],); keywords go in kwargs={...}."
+            ) from None
+        parameters = signature.parameters.values()
+        positional = [each.name for each in parameters if each.kind <= _Kind.POSITIONAL_OR_KEYWORD]
+        star = next((each.name for each in parameters if each.kind == _Kind.VAR_POSITIONAL), None)
+        form = cls(positional, star, {}, set(), [], len(args))
+        values = form._named(args, kwargs)
+        form.given = list(values)
+
+        leaves: list[tuple[str, Any]] = []
+        declared = [each.name for each in parameters if each.name in values and each.kind not in _VARIADIC]
+        for name in dict.fromkeys([*declared, *values]):
+            form.arguments[name] = describe(values[name], name, leaves)
+        for parameter in parameters:
+            if parameter.default is not _Kind.empty:
+                form._add_default(parameter.name, parameter.default)
+        return form, leaves
+
+    @classmethod
+    def of_tensors(cls, names: list[str]) -> "CallForm":
+        return cls(names, None, dict.fromkeys(names, Leaf()), set(), names, len(names))
+
+    def identifiers(self) -> dict[str, str]:
+        """A Python name for each positional argument. An ONNX input may be named like "input:0"."""
+        names: dict[str, str] = {}
+        for name in self.positional:
+            alias = name
+            if not name.isidentifier() or keyword.iskeyword(name):
+                alias = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+                while keyword.iskeyword(alias) or alias in self.positional or alias in names.values():
+                    alias += "_"
+            names[name] = alias
+        return names
+
+    def _add_default(self, name: str, default: Any) -> None:
+        tensors: list[Tensor] = []
+        try:
+            match(self.arguments.setdefault(name, Constant(default)), default, name, tensors)
+        except InputError:
+            return
+        if not tensors:
+            self.optional.add(name)
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        extra = len(args) - len(self.positional)
+        if extra > 0 and self.star is None:
+            raise InputError(
+                f"the model takes at most {len(self.positional)} positional arguments "
+                f"({', '.join(self.positional)}), but got {len(args)}. {self._remedy()}"
+            )
+        names = [*self.positional, *(f"{self.star}[{index}]" for index in range(extra))]
+        values = dict(zip(names, args, strict=False))
+        kwargs = {self._aliases.get(name, name): value for name, value in kwargs.items()}
+        for name in values.keys() & kwargs.keys():
+            raise InputError(f"argument '{name}' is given both by position and by keyword. {self._remedy()}")
+        return values | dict(kwargs)
+
+    def signature(self) -> inspect.Signature:
+        """That of a method which takes this call."""
+        parameters, default = [_Kind("_module", _Kind.POSITIONAL_ONLY)], _Kind.empty
+        for name, identifier in self.identifiers().items():
+            # One that was given when compiling is required, but may follow one that is not.
+            default = self._default(name, _Kind.empty if default is _Kind.empty else None)
+            parameters.append(_Kind(identifier, _Kind.POSITIONAL_OR_KEYWORD, default=default))
+        parameters += [_Kind(self.star, _Kind.VAR_POSITIONAL)] if self.star else []
+        keywords = [
+            name for name in self.arguments if name not in (*self.positional, *self.given[: self.positional_count])
+        ]
+        plain = [name for name in keywords if name.isidentifier() and not keyword.iskeyword(name)]
+        parameters += [_Kind(name, _Kind.KEYWORD_ONLY, default=self._default(name, _Kind.empty)) for name in plain]
+        parameters += [_Kind("other_keywords", _Kind.VAR_KEYWORD)] if plain != keywords else []
+        return inspect.Signature(parameters, __validate_parameters__=False)
+
+    def _default(self, name: str, otherwise: Any) -> Any:
+        return rebuild(self.arguments[name], iter(())) if name in self.optional else otherwise
+
+    def _remedy(self) -> str:
+        return f"Call it with the arguments it was compiled for: {', '.join(self.given) or 'none'}."
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Tensor]:
+        """The call's tensors. Raises InputError if anything else about it differs from the compiled call."""
+        if not kwargs and len(args) == self._plain_count:
+            for value in args:
+                if not isinstance(value, Tensor):
+                    break
+            else:
+                return args
+        values = [*args, *kwargs.values()]
+        layout = (len(args), *kwargs)
+        order = self._orders.get(layout)
+        if order is not None and all(isinstance(value, Tensor) for value in values):
+            return [values[index] for index in order]
+
+        named = self._named(args, kwargs)
+        for name in named:
+            if name not in self.arguments:
+                raise InputError(f"argument '{name}' was not given when compiling. {self._remedy()}")
+        tensors: list[Tensor] = []
+        for name, structure in self.arguments.items():
+            if name in named:
+                match(structure, named[name], name, tensors, self.order is not None)
+            elif name not in self.optional:
+                raise InputError(f"argument '{name}' is missing. {self._remedy()}")
+        if self.order:
+            require_order("its keywords", self.order, [name for name in named if name in self.order])
+        for index in self.contiguous:
+            self._require_contiguous(index, tensors[index])
+        if not self.contiguous and all(isinstance(self.arguments[name], Leaf) for name in named):
+            self._orders[layout] = [list(named).index(name) for name in self.arguments if name in named]
+            if not kwargs and self._orders[layout] == list(range(len(args))):
+                self._plain_count = len(args)
+        return tensors
+
+    def _require_contiguous(self, index: int, tensor: Tensor) -> None:
+        if not tensor.is_contiguous():
+            path = [path for name, each in self.arguments.items() for path in leaf_paths(each, name)][index]
+            raise InputError(
+                f"what the model does depends on the memory layout of '{path}', which was contiguous when compiling "
+                f"and now has the strides {tensor.stride()}. Pass it with .contiguous()."
+            )
+
+    def also_contiguous(self, indices: Iterable[int]) -> None:
+        if (more := tuple(sorted({*self.contiguous, *indices}))) != self.contiguous:
+            self.contiguous = more
+            self.__post_init__()
+
+    def observe(self, function: Callable[..., Any], tensors: Iterable[Any]) -> Any:
+        """Makes the compiled call with these tensors. A result comes as `Assignments` if the call makes any."""
+        args, kwargs = self.unflatten(tensors)
+        return observe(lambda: function(*args, **kwargs), self._given_structures(), self._named(args, kwargs))
+
+    def assign(self, assignments: Assignments, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Makes the model's assignments in the arguments of a call, and gives its result."""
+        defaults = {name: self._default(name, None) for name in self.optional}
+        return assignments.make(self._given_structures(), defaults | self._named(args, kwargs))
+
+    def _given_structures(self) -> dict[str, Structure]:
+        return {name: self.arguments[name] for name in self.given}
+
+    def unflatten(self, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The compiled call, around other tensors."""
+        leaves = iter(tensors)
+        values = {name: rebuild(structure, leaves) for name, structure in self.arguments.items()}
+        count = self.positional_count
+        return [values[name] for name in self.given[:count]], {name: values[name] for name in self.given[count:]}
+
+
+def extra_keywords(function: Callable[..., Any], names: Iterable[str]) -> list[str]:
+    """Those of the keywords that go into the function's **kwargs."""
+    declared = _signature(function).parameters
+    return [name for name in names if name not in declared or declared[name].kind in _VARIADIC]
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # PyTorch's built-in functions declare none
+        return inspect.signature(lambda *args, **kwargs: None)

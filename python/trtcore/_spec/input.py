@@ -1,0 +1,89 @@
+"""`Input`, which stands for a tensor by its shape or range of shapes."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+
+from trtcore._base.errors import InputError
+
+_Shape = tuple[int, ...]
+
+
+class Input:
+    """Describes one tensor argument to `compile`.
+
+    Give `shape` for a fixed shape, or `min_shape`, `opt_shape` and `max_shape` for a range. `opt_shape` is
+    what the engine is tuned for; a list of shapes makes a profile for each. `example` holds real values, and
+    is required for integers and booleans. `names` labels the axes (None for an axis without a name), and axes
+    of one name must agree in every call.
+    """
+
+    __module__ = "trtcore"
+
+    def __init__(
+        self,
+        shape: Sequence[int] | None = None,
+        *,
+        min_shape: Sequence[int] | None = None,
+        opt_shape: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        max_shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        example: torch.Tensor | None = None,
+        names: Sequence[str | None] | None = None,
+    ) -> None:
+        if example is not None and not isinstance(example, torch.Tensor):
+            raise InputError(f"example must be a tensor, not {type(example).__name__}")
+        if shape is not None and (min_shape, opt_shape, max_shape) != (None, None, None):
+            raise InputError("give Input either shape, or min_shape, opt_shape and max_shape, not both")
+        if opt_shape is None:
+            opt_shape = shape if shape is not None or example is None else example.shape
+            if min_shape is None and max_shape is None:
+                min_shape = max_shape = opt_shape
+        if min_shape is None or opt_shape is None or max_shape is None:
+            raise InputError("Input needs shape, or all of min_shape, opt_shape and max_shape")
+
+        self.min_shape = _shape("min_shape" if shape is None else "shape", min_shape)
+        self.max_shape = _shape("max_shape", max_shape)
+        several = isinstance(opt_shape, Sequence) and len(opt_shape) > 0 and isinstance(opt_shape[0], Sequence)
+        self.opt_shapes = [_shape("opt_shape", each) for each in (opt_shape if several else [opt_shape])]
+        self.dtype = dtype or (torch.float32 if example is None else example.dtype)
+        self.example = example
+        # An ONNX model knows better.
+        self._dtype_is_default = dtype is None and example is None
+        self.names = (None,) * len(self.min_shape) if names is None else tuple(names)
+        self._validate()
+
+    def _validate(self) -> None:
+        rank = len(self.min_shape)
+        for optimal in self.opt_shapes:
+            shapes = f"min_shape {self.min_shape}, opt_shape {optimal} and max_shape {self.max_shape}"
+            if len(optimal) != rank or len(self.max_shape) != rank:
+                raise InputError(f"{shapes} must have the same number of axes")
+            if not all(a <= b <= c for a, b, c in zip(self.min_shape, optimal, self.max_shape, strict=True)):
+                raise InputError(f"{shapes} must be in that order on every axis")
+        if len(self.names) != rank:
+            raise InputError(f"names needs an entry for each of the {rank} axes, but is {self.names}")
+        if not isinstance(self.dtype, torch.dtype):
+            raise InputError(f"dtype must be a torch.dtype such as torch.float16, not {self.dtype!r}")
+        if self.example is None:
+            if not (self.dtype.is_floating_point or self.dtype.is_complex):
+                raise InputError(f"an Input of {self.dtype} needs example=, since random values prove nothing")
+        elif self.example.dim() != rank or (self.example.numel() == 0 and 0 not in self.max_shape):
+            raise InputError(f"an example of shape {tuple(self.example.shape)} cannot fill {self.max_shape}")
+
+    def __repr__(self) -> str:
+        if self.min_shape == self.max_shape:
+            return f"Input({self.min_shape}, dtype={self.dtype})"
+        optimal = self.opt_shapes if len(self.opt_shapes) > 1 else self.opt_shapes[0]
+        return f"Input(min_shape={self.min_shape}, opt_shape={optimal}, max_shape={self.max_shape}, dtype={self.dtype})"
+
+
+def _shape(name: str, sizes: object) -> _Shape:
+    try:
+        shape = tuple(operator.index(size) for size in sizes)  # type: ignore[attr-defined]
+    except TypeError:
+        raise InputError(f"{name} must be a sequence of integers, not {sizes!r}") from None
+    if any(size < 0 for size in shape):
+        raise InputError(f"{name} {shape} has a negative size; for a range give min_shape, opt_shape and max_shape")
+    return shape

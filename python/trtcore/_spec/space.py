@@ -1,0 +1,105 @@
+"""The shapes that a module must take, and example tensors for any of them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from trtcore._base.dtypes import dtype_name
+from trtcore._base.errors import InputError
+from trtcore._base.sizes import Size, evaluate
+from trtcore._spec.input import Input
+from trtcore._spec.signature import Binding, Signature, Symbol, printable
+
+# A value for every symbol.
+Point = dict[str, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class ShapeSpace:
+    """Each axis of `bindings` is a fixed size or the name of one of `symbols`."""
+
+    specs: Sequence[Input]
+    bindings: Sequence[Binding]
+    symbols: Sequence[Symbol]
+
+    @classmethod
+    def of(cls, leaves: Sequence[tuple[str, Any]]) -> "ShapeSpace":
+        """From the tensors and Inputs of a call, each with its path."""
+        specs = [_spec(path, leaf) for path, leaf in leaves]
+        profiles = max((len(spec.opt_shapes) for spec in specs), default=1)
+        named: dict[str, Symbol] = {}
+        symbols: dict[str, Symbol] = {}
+        bindings = []
+        for (path, _), spec in zip(leaves, specs, strict=True):
+            if len(spec.opt_shapes) not in (1, profiles):
+                raise InputError(f"'{path}' has {len(spec.opt_shapes)} opt_shapes, where another input has {profiles}")
+            shape: list[Size] = []
+            for axis, name in enumerate(spec.names):
+                optimal = [each[axis] for each in spec.opt_shapes] * (profiles // len(spec.opt_shapes))
+                own = Symbol(f"d{len(symbols)}", spec.min_shape[axis], spec.max_shape[axis], optimal)
+                symbol = own if name is None else named.setdefault(name, own)
+                if (symbol.low, symbol.high) != (own.low, own.high):
+                    raise InputError(
+                        f"axis {axis} of '{path}' is named '{name}' and has the range {own.low}..{own.high}, but "
+                        f"another axis of that name has {symbol.low}..{symbol.high}. Give them one range."
+                    )
+                if symbol.low < symbol.high:
+                    symbols[symbol.name] = symbol
+                shape.append(symbol.name if symbol.low < symbol.high else symbol.low)
+            bindings.append(Binding(printable(path), dtype_name(spec.dtype), shape))
+        return cls(specs, bindings, list(symbols.values()))
+
+    def optimal_points(self) -> list[Point]:
+        count = len(self.symbols[0].optimal) if self.symbols else 1
+        return [{symbol.name: symbol.optimal[index] for symbol in self.symbols} for index in range(count)]
+
+    def shapes(self, point: Mapping[str, Any]) -> list[list[Any]]:
+        return [[evaluate(size, point) for size in binding.shape] for binding in self.bindings]
+
+    def point_of(self, tensors: Sequence[torch.Tensor]) -> Point:
+        pairs = (
+            zip(each.shape, tensor.shape, strict=True) for each, tensor in zip(self.bindings, tensors, strict=True)
+        )
+        return {name: size for pair in pairs for name, size in pair if isinstance(name, str)}
+
+    def merged(self, same: Mapping[str, str]) -> "ShapeSpace":
+        """The space in which each key of `same` is replaced by its value."""
+        bindings = [
+            dataclasses.replace(
+                each, shape=[same.get(size, size) if isinstance(size, str) else size for size in each.shape]
+            )
+            for each in self.bindings
+        ]
+        return ShapeSpace(self.specs, bindings, [symbol for symbol in self.symbols if symbol.name not in same])
+
+    def within(self, entry: str) -> "ShapeSpace":
+        """The same examples, with the ranges of a compiled module's signature."""
+        call = Signature.read(entry)
+        return ShapeSpace(self.specs, call.inputs, call.symbols)
+
+    def examples(self, point: Point, device: torch.device) -> list[torch.Tensor]:
+        """Fresh contiguous tensors, the same every time."""
+        generator = torch.Generator().manual_seed(0)
+        shapes = self.shapes(point)
+        return [_example(spec, shape, generator).to(device) for spec, shape in zip(self.specs, shapes, strict=True)]
+
+
+def _spec(path: str, leaf: Any) -> Input:
+    if isinstance(leaf, Input):
+        return leaf
+    if leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized or leaf.is_meta:
+        raise InputError(f"input '{path}' must be a dense tensor that holds values, or a trtcore.Input")
+    return Input(example=leaf)
+
+
+def _example(spec: Input, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
+    if spec.example is None:
+        return torch.randn(shape, generator=generator, device="cpu").to(spec.dtype)
+    tensor = spec.example.detach().as_subclass(torch.Tensor)
+    for axis, size in enumerate(shape):
+        if size != tensor.shape[axis]:
+            # Repeats or crops, so that token ids and indices stay real ones.
+            tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+    return tensor.to(spec.dtype, copy=True, memory_format=torch.contiguous_format)

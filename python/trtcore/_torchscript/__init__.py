@@ -1,1 +1,0 @@
-"""Compiled modules as TorchScript, and TorchScript as the model to compile."""
