@@ -1,4 +1,4 @@
-"""Checks the manual: its examples run, each page in one namespace, and its links lead somewhere."""
+"""Checks the manual: its examples run, each page in one namespace, and its links and paths lead somewhere."""
 
 import re
 import shlex
@@ -63,6 +63,15 @@ def test_links_lead_somewhere(page):
     for target, anchor in links(page):
         assert (ROOT / target).exists()
         assert not anchor or anchor in anchors(target)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_named_paths_exist(page):
+    """A path that begins with an underscore is one within the Python package."""
+    text = PAGES[page]
+    paths = re.findall(r"[` ]((?:benchmarks|csrc|docs|examples|python|tests|tools)/[\w./-]*\w)", text)
+    paths += [f"python/trtcore/{each}" for each in re.findall(r"`(_\w+(?:/[\w./]*|\.py))`", text)]
+    assert [each for each in paths if not (ROOT / each).exists()] == []
 
 
 def test_every_page_of_the_manual_is_linked_from_another():
