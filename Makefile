@@ -12,26 +12,41 @@ PIP := $(VENV)/bin/python -m pip
 CPP_FILES = $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 INSTALL = $(PIP) install --quiet --no-build-isolation --editable . -Cbuild-dir=$(BUILD)
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DTRTCORE_TESTS=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
-SANITIZE = -O1 -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -fsanitize=
+SANITIZE = -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -fsanitize=
 FUZZ_LIMITS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -rss_limit_mb=2048 -artifact_prefix=build/fuzz/
 comma := ,
 SANITIZED = build/$(subst $(comma),-,$(SANITIZERS))
 
-.PHONY: demo test lint tidy sanitize fuzz format wheel test-build googletest
+CTEST = ctest --output-on-failure --progress --parallel $(JOBS) --test-dir
+PYTEST = pytest --numprocesses $(JOBS) --dist worksteal
+# The files of tests/python that `make check` runs. Keep them to two minutes on two cores, and free of downloads.
+QUICK = admission calls compat compile dynamo fast_form_layers files fusion onnx_workarounds ops_indexing \
+	ops_pointwise ops_views partitioning precision probe released_files state structure torchscript verify \
+	workaround_layers
+
+.PHONY: demo check test lint tidy sanitize fuzz format wheel test-build googletest
 
 demo: $(VENV)/group-build $(VENV)/group-demo
 	$(INSTALL)
 	python examples/demo.py
 
+# For each change. CI runs `make test`.
+check: lint
+	$(CTEST) $(BUILD)
+	$(PYTEST) $(QUICK:%=tests/python/test_%.py)
+
+# Only a GPU needs the second run of pytest. Without one, the first has those tests too.
 test: lint tidy sanitize
-	ctest --test-dir $(BUILD) --output-on-failure --progress
-	pytest --numprocesses $(JOBS) --dist worksteal
-	pytest --tf32
+	$(CTEST) $(BUILD)
+	$(PYTEST) --durations 10
+	if python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then pytest --tf32; fi
 
 lint: test-build
 	ruff check .
 	ruff format --check .
 	clang-format --dry-run --Werror $(CPP_FILES)
+	lint-imports
+	python tools/core_stub.py --check
 	mypy
 
 # Checks each source file that this build compiles.
@@ -39,21 +54,22 @@ tidy: test-build
 	grep -oP '"file": "\K$(CURDIR)/(csrc|tests)/[^"]+' $(BUILD)/compile_commands.json | sort -u \
 		| xargs -d '\n' -P $(JOBS) -n 1 clang-tidy --quiet -p $(BUILD)
 
-# The C++ tests that need no Python. The sanitizers of g++ 12 cannot start where addresses are widely randomised, as
-# on recent kernels, so that is turned off where the system allows it.
+# The C++ tests that need no Python, unoptimised, which halves the time of compiling. The sanitizers of g++ 12 cannot
+# start where addresses are widely randomised, as on recent kernels, so that is turned off where the system allows it.
 sanitize: $(VENV)/group-build googletest
 	$(CONFIGURE) -B $(SANITIZED) -DCMAKE_CXX_FLAGS='$(SANITIZE)$(SANITIZERS)'
 	cmake --build $(SANITIZED) --parallel $(JOBS) --target trtcore_tests stream_tests
-	$$(setarch -R true && echo setarch -R) ctest --test-dir $(SANITIZED) --output-on-failure --progress -E '^Drivers'
+	$$(setarch -R true && echo setarch -R) $(CTEST) $(SANITIZED) -E '^Drivers'
 
 # Needs Clang with its runtimes (on Debian, clang and libclang-rt-dev). Findings land in build/fuzz.
 fuzz: test-build $(VENV)/group-fuzz
-	$(CONFIGURE) -B build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS='$(SANITIZE)address,undefined,fuzzer-no-link'
+	$(CONFIGURE) -B build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS='-O1 $(SANITIZE)address,undefined,fuzzer-no-link'
 	cmake --build build/fuzz --target fuzz_parsers
 	build/fuzz/tests/cpp/fuzz_parsers $(FUZZ_LIMITS) -dict=tests/fuzz/parsers.dict
 	python tests/fuzz/files.py $(FUZZ_LIMITS)
 
-format: $(VENV)/group-test
+format: test-build
+	python tools/core_stub.py
 	ruff check --fix-only .
 	ruff format .
 	clang-format -i $(CPP_FILES)
