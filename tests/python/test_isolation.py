@@ -1,7 +1,10 @@
 """Compiling leaves the model, other threads and the process as they were."""
 
+import random
 import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -130,3 +133,12 @@ def test_a_moved_copy_takes_plain_tensors_along_and_keeps_views():
     moved = private_copy(model, parameters=True, move=(torch.device("cpu"), torch.device("meta")))
     assert isinstance(moved.weight, nn.Parameter) and moved.rows[0].is_meta and not model.weight.is_meta
     assert moved.rows[0].untyped_storage() is moved.weight.untyped_storage()
+
+
+def test_dividing_a_function_does_not_repeat_other_threads_random_numbers():
+    with ThreadPoolExecutor(1) as pool:
+        compiling, seen = pool.submit(trtcore.compile, lambda x: x * 2 if x.sum() > 0 else x, on_device(randn(2))), []
+        while not compiling.done():
+            seen += [int(torch.randint(1 << 62, ())), random.random()]
+            time.sleep(0.001)
+    assert compiling.result().report.engines and len(seen) == len(set(seen))

@@ -3,6 +3,8 @@
 import collections
 import copy
 import dataclasses
+import functools
+import itertools
 import random
 import types
 
@@ -186,6 +188,8 @@ IN_PYTHON = {
     "starts as None": lambda: Net(start_empty, h=None),
     "growing list": lambda: Net(grow, past=[]),
     "counter that shows late": lambda: Net(late_counter, calls=0),
+    "long list": lambda: Net(lambda self, x: self.seen.append(1) or x * (len(self.seen) > 102), seen=[0] * 100),
+    "iterator": lambda: Net(lambda self, x: x * next(self.gains), gains=itertools.cycle([1, 1, 1, 2])),
     "flag": lambda: Net(first_call_differs, first=True),
     "view of a buffer": viewed,
     "data": lambda: Net(rebind_data, {"h": zeros(2, 3)}),
@@ -225,6 +229,11 @@ def keep_for_inspection(self, x):
     return self.attention * x
 
 
+def memoized():
+    grid = functools.cache(lambda: torch.arange(3.0))
+    return Net(lambda self, x: x + grid())
+
+
 def normed():
     model = Net(lambda self, x: x)
     nn.utils.weight_norm(model.layer)
@@ -237,6 +246,7 @@ def normed():
         lambda: Net(cache_by_shape, shape=None),
         lambda: Net(cache_the_longest, table=None),
         lambda: Net(keep_for_inspection),
+        memoized,
         normed,
     ],
 )
@@ -273,6 +283,22 @@ class ScriptedCounter(Scripted):
 @pytest.mark.parametrize("cls", [Scripted, ScriptedCounter])
 def test_torchscript_keeps_its_attributes(cls):
     follows(lambda: torch.jit.script(cls()))
+
+
+def test_a_generator_that_compiling_would_use_up_is_refused():
+    gains = (each for each in range(9))
+    with pytest.raises(trtcore.UnsupportedError, match=r"iterator '.*gains'"):
+        trtcore.compile(lambda x: x * next(gains), zeros(2))
+    assert next(gains) == 0
+
+
+def test_a_hook_on_all_modules_sees_real_calls_only():
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module))):
+        fast = trtcore.compile(Net(lambda self, x: x), zeros(2, 3))
+        assert nn.Linear not in seen
+        fast(on_device(zeros(2, 3)))
+    assert seen.count(nn.Linear) == 1
 
 
 def test_hooks_write_to_the_users_objects_in_real_calls_only():

@@ -3,8 +3,13 @@
 PyTorch's generators belong to the whole process, so rewinding one would repeat the numbers of other threads.
 """
 
+import contextlib
 import functools
+import random
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -53,3 +58,21 @@ def private_random_numbers(seed: int = 0) -> internals.TorchDispatchMode:
     Every operator then passes through Python, and split modules record no CUDA graph.
     """
     return _PrivateRandomNumbers(seed)
+
+
+@contextlib.contextmanager
+def without_rewinding() -> Iterator[None]:
+    """Stops this thread from rewinding the shared generators, as PyTorch's tracers do although they draw nothing."""
+    thread = threading.get_ident()
+
+    def for_other_threads(rewind: Callable[..., None]) -> Callable[..., None]:
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            if threading.get_ident() != thread:
+                rewind(*args, **kwargs)
+
+        return guarded
+
+    with contextlib.ExitStack() as patches:
+        for module, name in ((torch.random, "set_rng_state"), (torch.cuda, "set_rng_state"), (random, "setstate")):
+            patches.enter_context(mock.patch.object(module, name, for_other_threads(getattr(module, name))))
+        yield

@@ -12,6 +12,7 @@ from trtcore._base import tracing as _tracing
 from trtcore._base.dtypes import torch_dtype
 from trtcore._base.errors import InputError, UnsupportedError, first_line, warn
 from trtcore._base.progress import Step, log
+from trtcore._base.randomness import without_rewinding
 from trtcore._compiler.plan_builder import warn_of_reference_executor
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._frontends.pytorch.capture.model import ModelCall
@@ -188,5 +189,6 @@ def _through_dynamo(
             # Dynamo compiles nothing under the watch, which by now knows what a call writes to.
             watch.undo()
             state.restore_objects()
-            run(*call[0], **call[1])
+            with _tracing.lock, without_rewinding():
+                run(*call[0], **call[1])
     return run

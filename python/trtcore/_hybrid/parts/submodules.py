@@ -18,7 +18,7 @@ import torch
 
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import InputError, UnsupportedError
-from trtcore._frontends.pytorch.state.snapshot import Opaque, Snapshot
+from trtcore._frontends.pytorch.state.snapshot import Opaque, Snapshot, global_hooks
 from trtcore._frontends.pytorch.state.watch import Watch, trial_run
 from trtcore._hybrid.parts.adaptive import MISSED, MOST_COMPILES, Adaptive, PartsContext, Sample
 from trtcore._spec.options import Options
@@ -137,7 +137,7 @@ class ModuleTree:
 
     def prepare(self, calls: Sequence[tuple[list[Any], dict[str, Any]]]) -> None:
         """Compiles the parts that these calls reach, and leaves no trace of them in the model."""
-        with trial_run(), Snapshot(self._model).undoing(), self.watch.undoing():
+        with trial_run(), Snapshot(self._model, global_hooks()).undoing(), self.watch.undoing():
             for args, kwargs in calls:
                 self._try_example(args, kwargs)
             recorded, self._recorded = self._recorded, []

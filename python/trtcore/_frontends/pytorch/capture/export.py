@@ -15,6 +15,7 @@ from trtcore._base import tracing as _tracing
 from trtcore._base.errors import Error, InputError, UnsupportedError, ignoring_warnings
 from trtcore._base.operators import named_arguments, op_name
 from trtcore._base.progress import silenced
+from trtcore._base.randomness import without_rewinding
 from trtcore._base.sizes import Size
 from trtcore._frontends.pytorch.capture.decompositions import decomposition_table
 from trtcore._frontends.pytorch.capture.expressions import Translator
@@ -97,7 +98,7 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
             _refuse_training(flat, traced.graph)
             _require_layouts(call, traced)
             fix_layouts(traced.graph_module)
-            with _without_rewinding():
+            with without_rewinding():
                 program = traced.run_decompositions(decomposition_table(in_torch.operators))
             if any(spec.kind.name == "TOKEN" for spec in program.graph_signature.input_specs):
                 program = internals.remove_effect_tokens(program)  # Operators run in the graph's order without them.
@@ -126,11 +127,6 @@ def _quiet() -> Iterator[None]:
     # When it fails on data, it also prints the graph so far.
     with logs, ignoring_warnings(r"(?!trtcore: )"), mock.patch.object(internals.export_trace, "print", create=True):
         yield
-
-
-def _without_rewinding() -> contextlib.AbstractContextManager[Any]:
-    """Decomposing draws no random numbers, yet PyTorch would rewind the generators that other threads draw from."""
-    return mock.patch.object(internals.aot_autograd, "preserve_rng_state", contextlib.nullcontext)
 
 
 @contextlib.contextmanager

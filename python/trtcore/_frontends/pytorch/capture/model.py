@@ -18,7 +18,7 @@ from trtcore._frontends.pytorch.capture.encoders import rebound
 from trtcore._frontends.pytorch.capture.program_inputs import own_inputs, with_ranges
 from trtcore._frontends.pytorch.capture.trace import Supervising, Trace
 from trtcore._frontends.pytorch.isolation import stand_in
-from trtcore._frontends.pytorch.state.snapshot import Snapshot, name_of
+from trtcore._frontends.pytorch.state.snapshot import Snapshot, global_hooks, name_of
 from trtcore._frontends.pytorch.state.study import Places, StateError, is_like
 from trtcore._frontends.pytorch.torchscript.mirror import mirrored
 from trtcore._spec.call import CallForm
@@ -69,8 +69,7 @@ class FlatModel(torch.nn.Module):
     def snapshot(self) -> Snapshot:
         parts = (part for structure in self.form.arguments.values() for part in within(structure))
         callbacks = [each.value for each in parts if isinstance(each, Constant) and callable(each.value)]
-        tables = internals.global_forward_pre_hooks, internals.global_forward_hooks
-        return Snapshot(self.target, [*callbacks, *(hook for table in tables for hook in table.values())])
+        return Snapshot(self.target, [*callbacks, *global_hooks()])
 
     def carry(self, state: Sequence[Places]) -> None:
         now = self.snapshot().places

@@ -11,7 +11,7 @@ from trtcore._base.errors import Error, first_line
 from trtcore._frontends.pytorch.capture.export import Capture, CaptureError, capture
 from trtcore._frontends.pytorch.capture.model import FlatModel, ModelCall
 from trtcore._frontends.pytorch.capture.selection import Selection
-from trtcore._frontends.pytorch.state.snapshot import storage_of
+from trtcore._frontends.pytorch.state.snapshot import name_of, storage_of
 from trtcore._frontends.pytorch.state.study import StateError, compute_alike, find_state, require_forgetful
 from trtcore._spec import assignments as _assignments
 from trtcore._spec.call import extra_keywords
@@ -25,6 +25,8 @@ def capture_with_state(model_call: ModelCall, point: Point, in_torch: Selection)
     Most models change nothing, or only their buffers in place. Those are traced once, and never run eagerly here.
     """
     flat, failure = model_call.flat, None
+    for path in flat.snapshot().iterators():
+        raise StateError(f"it reads the iterator '{name_of(path)}'")
     try:
         made = capture(model_call, point, in_torch)
         may_alias = bool(made.mutated) and _assignments.are_in(made.result)

@@ -1,5 +1,6 @@
-"""Objects whose state lies in neither attributes nor items: arrays and generators of random numbers."""
+"""Objects whose state lies in neither attributes nor items: arrays, memoised functions and random generators."""
 
+import functools
 import pickle
 import random
 from typing import Any
@@ -8,11 +9,14 @@ import numpy as np
 import torch
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-BOXES = (np.ndarray, bytearray, *GENERATORS)
+MEMOIZED = type(functools.cache(len))
+BOXES = (np.ndarray, bytearray, MEMOIZED, *GENERATORS)
 
 
 def contents_of(box: Any) -> Any:
     """A copy of the object's state, which `==` compares."""
+    if isinstance(box, MEMOIZED):
+        return box.cache_info().misses
     match box:
         case np.ndarray():
             return box.tobytes()
@@ -34,6 +38,8 @@ def refill(box: Any, contents: Any) -> None:
     shared = (random._inst, np.random.mtrand._rand, torch.default_generator, *torch.cuda.default_generators)  # type: ignore[attr-defined]
     if any(box is each for each in shared):
         return
+    if isinstance(box, MEMOIZED):
+        box.cache_clear()  # since it may have kept a tensor of the tracer's
     match box:
         case np.ndarray() if not box.dtype.hasobject:
             box[...] = np.frombuffer(contents, box.dtype).reshape(box.shape)

@@ -1,6 +1,7 @@
 """Tells whether two eager calls compute the same function of their inputs, whatever values they were given."""
 
 import collections
+import copy
 import enum
 import re
 import weakref
@@ -13,7 +14,7 @@ from torch.utils.weak import WeakIdRef
 
 from trtcore._base import torch_internals as internals
 from trtcore._frontends.pytorch.state.boxes import BOXES, contents_of
-from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot
+from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, is_plain_data
 from trtcore._frontends.pytorch.state.watch import written_by
 
 # The number of all that an earlier call computed from its inputs.
@@ -75,6 +76,8 @@ class Lineage(internals.TorchDispatchMode):
             return self._of(value)
         if isinstance(value, BOXES):
             return contents_of(value)
+        if is_plain_data(value):
+            return copy.copy(value)
         holds_others = isinstance(value, tuple | list | set | dict | collections.deque | weakref.ref)
         has_identity = type(value).__eq__ is object.__eq__ or callable(value) or hasattr(value, "__dict__")
         if (holds_others or has_identity) and not isinstance(value, enum.Enum | type | torch.dtype):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import enum
 import functools
 import logging
@@ -15,7 +16,8 @@ from typing import Any
 import torch
 
 from trtcore._base import torch_internals as internals
-from trtcore._frontends.pytorch.state.boxes import BOXES, GENERATORS, contents_of, refill
+from trtcore._base.errors import UnsupportedError
+from trtcore._frontends.pytorch.state.boxes import BOXES, GENERATORS, MEMOIZED, contents_of, refill
 from trtcore._frontends.pytorch.state.code import is_installed, names_in
 from trtcore._spec.structure import slots_of
 
@@ -62,6 +64,7 @@ _TABLES = ("__dict__", "_modules", "_buffers", "_parameters")
 _RANDOM_MODULES = ("random", "numpy", "numpy.random")
 # Methods that run without being named.
 _IMPLIED = ("forward", "__call__", "__getitem__", "__setitem__", "__getattr__", "__iter__", "__enter__", "__exit__")
+_LONG = 64
 _ABSENT = object()
 _version = operator.attrgetter("_version")
 
@@ -114,6 +117,11 @@ class Snapshot:
     def storages(self) -> set[int]:
         return set(map(storage_of, self._tracked))
 
+    def iterators(self) -> list[Path]:
+        """The places of Python's own iterators and generators, whose position can be neither read nor set."""
+        found = (path for path, value in self.places.items() if isinstance(value, Iterator))
+        return [path for path in found if type(self.places[path]).__module__ in ("builtins", "itertools")]
+
     def _stamp(self) -> list[int]:
         return [*map(_version, self._tracked), *map(torch.Tensor.data_ptr, self._tracked)]
 
@@ -126,6 +134,7 @@ class Snapshot:
         self._seen[id(value)] = path
         if isinstance(value, BOXES):
             self._boxes.append((value, contents_of(value)))
+            self._follow(path, [("__wrapped__", _own(value, "__wrapped__"))], reach)
         elif isinstance(value, _CODE):
             self._visit_code(path, value, reach)
         else:
@@ -146,11 +155,11 @@ class Snapshot:
             ordered = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             self._save(value, items := dict(ordered.items(value)))
             reach = Reach.CALLS_BACK if path and path[-1] in _HOOKS else reach
-            self._follow(path, ((key, item) for key, item in items.items() if key not in _UNREAD), reach)
+            if not is_plain_data(value):
+                self._follow(path, ((key, item) for key, item in items.items() if key not in _UNREAD), reach)
         elif isinstance(value, _COLLECTIONS):
             self._save(value, next(kind for kind in _COLLECTIONS if isinstance(value, kind))(value))
-            self._follow(path, enumerate(value), reach)
-        elif isinstance(value, tuple):
+        if isinstance(value, (*_COLLECTIONS, tuple)) and not is_plain_data(value):
             self._follow(path, enumerate(value), reach)
 
     def _visit_object(self, path: Path, value: Any, reach: Reach) -> None:
@@ -186,8 +195,8 @@ class Snapshot:
 
     def _visit_function(self, path: Path, function: types.FunctionType, reach: Reach) -> None:
         names = names_in(function.__code__)
-        for index, cell in enumerate(function.__closure__ or ()):
-            self._watch((*path, index), cell, "cell_contents", reach)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._watch((*path, name), cell, "cell_contents", reach)
         if not is_installed(function.__code__.co_filename):
             parts = [(name, getattr(function, name)) for name in ("__defaults__", "__kwdefaults__", "__dict__")]
             self._follow(path, parts, reach)
@@ -201,13 +210,13 @@ class Snapshot:
     def _visit_global(self, path: Path, scope: dict[str, Any], name: str, reach: Reach) -> None:
         if not is_installed(scope.get("__file__") or ""):
             self._watch(path, self._scopes.setdefault(id(scope), _Scope(scope)), name, reach)
-        elif isinstance(value := scope.get(name), types.ModuleType) or _draws(value):
+        elif isinstance(value := scope.get(name), types.ModuleType | MEMOIZED) or _draws(value):
             self._follow(path, [(name, value)], reach)
 
     def _visit_member(self, path: Path, cls: type, name: str, reach: Reach) -> None:
         member = vars(cls).get(name)
         code = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-        if isinstance(code, types.FunctionType):
+        if isinstance(code, types.FunctionType | MEMOIZED):
             self._follow(path, [(name, code)], reach)
         elif not name.startswith("__") and not is_installed(_file_of(cls)):
             self._watch(path, cls, name, reach)
@@ -256,12 +265,22 @@ class Snapshot:
         with internals.DisableTorchFunction():
             views = [each.data for each in self._tracked]
         try:
+            for path in self.iterators():
+                self._use_copy_of_iterator(path)
             yield self
         finally:
             self.restore_objects()
             for tensor, view in zip(self._tracked, views, strict=True):
                 if geometry_of(tensor) != geometry_of(view):
                     tensor.data = view
+
+    def _use_copy_of_iterator(self, path: Path) -> None:
+        if self.reach[path] is not Reach.OWNS or isinstance(self.places[path], types.GeneratorType):
+            raise UnsupportedError(
+                f"the model reads the iterator '{name_of(path)}', from which compiling would take items for good. "
+                "Pass its values as an argument instead."
+            )
+        self.put(path, copy.deepcopy(self.places[path]))
 
     def put(self, path: Path, value: Any) -> None:
         """Changes what the model holds at a place. `restore_objects` undoes it."""
@@ -276,9 +295,21 @@ class Snapshot:
             _assign(holder, str(key), value)
 
 
+def global_hooks() -> list[Any]:
+    """The hooks that PyTorch runs around every module."""
+    return [*internals.global_forward_pre_hooks.values(), *internals.global_forward_hooks.values()]
+
+
 def name_of(path: Path) -> str:
     """The name of a place, as `state_dict` would write it."""
     return ".".join(str(key) for key in path if key not in (*_TABLES, "__self__", "cell_contents"))
+
+
+def is_plain_data(value: Any) -> bool:
+    """Whether a value is a long container of numbers and text, such as a vocabulary. Its items get no paths."""
+    if type(value) not in (dict, tuple, *_COLLECTIONS) or len(value) < _LONG:
+        return False
+    return set(map(type, value.values() if type(value) is dict else value)).issubset(_ATOMS)
 
 
 def storage_of(tensor: torch.Tensor) -> int:
