@@ -1,4 +1,4 @@
-"""Cuts of an ONNX model, for finding the node at fault."""
+"""Cuts an ONNX model short, to find the node at fault for a wrong result."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from trtcore._spec.space import ShapeSpace
 
 
 class OnnxCuts:
-    """An ONNX model, cut short after each of its nodes."""
+    """The cuts of an ONNX model: copies that end after one of its nodes, each of which can be compiled and compared."""
 
     def __init__(
         self,
@@ -51,6 +51,7 @@ class OnnxCuts:
         self.is_narrow = not prepared.dtypes().isdisjoint({torch.float16, torch.bfloat16})
 
     def error(self, index: int, mode: CutMode) -> float:
+        """Compiles the cut with this index, and returns its largest error against ONNX Runtime."""
         cut = self._cut(self._ends[index])
         settings = mode.applied_to(self._settings)
         if mode is CutMode.ALONE:

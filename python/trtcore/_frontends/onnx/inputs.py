@@ -1,4 +1,4 @@
-"""Works out the shapes that an ONNX model is compiled for, from its own, `dims` and the user's inputs."""
+"""Works out the shapes that an ONNX model is compiled for, from its declared shapes, `dims` and the user's inputs."""
 
 import difflib
 import operator
@@ -14,13 +14,14 @@ from trtcore._engines.onnx.graphs import to_torch, torch_dtype_of, type_name
 from trtcore._spec.input import Input
 from trtcore._spec.space import ShapeSpace
 
-# The smallest, the optimal and the largest.
+# The smallest, the optimal and the largest size of an axis.
 _Range = tuple[int, int, int]
-# What exporters write for a size that they give no name.
+# What exporters write for a size that has no name.
 _NO_NAMES = {None, "", "?", "None", "-1"}
 
 
 def shape_space(values: Sequence[ir.Value], inputs: Any, kwargs: Mapping[str, Any] | None, dims: Any) -> ShapeSpace:
+    """Returns the ranges of the model's inputs `values`, or raises InputError if a size has no range."""
     given = _by_name([str(value.name) for value in values], inputs, kwargs)
     ranges = _ranges(dims, values)
     specs = {name: _given_spec(value, given[name], ranges) for value in values if (name := str(value.name)) in given}
@@ -31,7 +32,7 @@ def shape_space(values: Sequence[ir.Value], inputs: Any, kwargs: Mapping[str, An
 
 
 def _shown_ranges(values: Sequence[ir.Value], specs: Mapping[str, Input]) -> dict[str, _Range]:
-    """A named size of an input that was given holds for those that were not."""
+    """Returns the range of each named size in the given inputs, which also holds for the inputs that were not given."""
     ranges: dict[str, _Range] = {}
     for value in values:
         if (spec := specs.get(str(value.name))) is not None:
@@ -41,7 +42,7 @@ def _shown_ranges(values: Sequence[ir.Value], specs: Mapping[str, Input]) -> dic
 
 
 def unbounded(values: Sequence[ir.Value], specs: Mapping[str, Input], named: Collection[str] = ()) -> list[ir.Value]:
-    """The inputs with a size that neither the model, `specs` nor a range in `named` bounds."""
+    """Returns the inputs with a size that is bounded by neither the model, `specs` nor a range in `named`."""
     known = {*named, *_shown_ranges(values, specs)}
 
     def is_open(shape: Sequence[int | str | None] | None) -> bool:
@@ -51,6 +52,7 @@ def unbounded(values: Sequence[ir.Value], specs: Mapping[str, Input], named: Col
 
 
 def declared_shape(value: ir.Value) -> list[int | str | None] | None:
+    """Returns the shape that the model declares: a number, a name or None for each axis, or None if it has no rank."""
     if value.shape is None:
         return None
     sizes = [size if isinstance(size, int) else size.value for size in value.shape]
@@ -136,7 +138,7 @@ def _suggested_input(shape: Sequence[int | str | None] | None) -> str:
 def _spec(value: ir.Value, low: Any, optimal: Any, high: Any, example: torch.Tensor | None, names: Any = None) -> Input:
     dtype = input_dtype(value)
     if example is None and not dtype.is_floating_point:
-        # One is a valid token, mask, index and divisor alike.
+        # The number 1 is valid as a token, a mask, an index and a divisor.
         example = torch.ones([1] * len(low), dtype=dtype, device="cpu")
     return Input(min_shape=low, opt_shape=optimal, max_shape=high, dtype=dtype, example=example, names=names)
 
@@ -162,7 +164,7 @@ def _given_spec(value: ir.Value, given: Any, ranges: Mapping[str, _Range]) -> In
         if len(declared) != len(low) or any(isinstance(size, int) and {a, b} != {size} for size, a, b in pairs):
             shapes = tuple(low) if low == high else f"{tuple(low)} to {tuple(high)}"
             raise InputError(f"input '{name}' has the shape {declared} in the model, which does not allow {shapes}")
-    # A tensor gives values for the ranges in `dims`; an Input has its own.
+    # A tensor only supplies values, and takes its ranges from `dims`. An Input has its own ranges.
     for axis, size in enumerate(() if isinstance(given, Input) else declared or ()):
         if isinstance(size, str) and size in ranges:
             low[axis], optimal[0][axis], high[axis] = ranges[size]
@@ -170,7 +172,7 @@ def _given_spec(value: ir.Value, given: Any, ranges: Mapping[str, _Range]) -> In
 
 
 def _tied(value: ir.Value, spec: Input) -> Input:
-    """Axes that the model gives one name, and the user one range, must agree."""
+    """Names the axes of `spec`, so that axes with the same name in the model and the same range must be equal."""
     if not any(spec.names) and (declared := declared_shape(value)):
         axes = zip(declared, spec.min_shape, spec.max_shape, strict=True)
         spec.names = tuple(f"{size} {low}..{high}" if isinstance(size, str) else None for size, low, high in axes)

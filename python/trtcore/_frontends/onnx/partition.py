@@ -29,7 +29,10 @@ Refusals = dict[ir.Node, str]
 
 @dataclasses.dataclass(frozen=True)
 class Segment:
-    """`nodes` leaves out those that compute from constants and shapes alone: each segment repeats the ones it needs."""
+    """A run of nodes that becomes one engine, or one model for ONNX Runtime.
+
+    `nodes` leaves out the nodes that compute from constants and shapes alone: each segment repeats those it needs.
+    """
 
     engine: bool
     nodes: Sequence[ir.Node]
@@ -38,7 +41,7 @@ class Segment:
 
 
 def evident_refusal(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
-    """Why the node cannot be in an engine, where that needs no trial."""
+    """Returns the reason why a node cannot be in an engine, if that is known without trying to build it."""
     for each in within(node):
         if reason := each.meta.get("refusal"):
             return reason
@@ -60,10 +63,11 @@ def evident_refusal(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
 
 
 def later_attributes(node: ir.Node, opsets: Mapping[str, int]) -> list[str]:
+    """Returns the node's attributes that ONNX added after the last opset that TensorRT's parser knows."""
     if node.domain or opsets[""] <= LAST_KNOWN_OPSET or not onnx.defs.has(node.op_type, LAST_KNOWN_OPSET):
         return []
     known = onnx.defs.get_schema(node.op_type, LAST_KNOWN_OPSET).attributes
-    # How to round to a type that engines lack changes nothing.
+    # `round_mode` applies only to a type that engines lack, so it is safe to ignore.
     return [name for name in node.attributes if name not in known and name != "round_mode"]
 
 
@@ -76,7 +80,7 @@ def _fits_engine(value: ir.Value) -> bool:
 
 
 def spread(graph: ir.Graph, refusals: Refusals) -> Refusals:
-    """Adds the nodes that take a size which depends on data, since an engine needs a bound for it."""
+    """Extends `refusals` by the nodes that take a tensor whose size depends on data, since engines need a bound."""
     spreading = dict(refusals)
     unbounded: set[ir.Value] = set()
     for node in graph:
@@ -90,7 +94,7 @@ def spread(graph: ir.Graph, refusals: Refusals) -> Refusals:
 
 
 class Dependencies:
-    """What each node needs, looking through the nodes that segments repeat."""
+    """The values that each node needs from other segments, looking through the nodes that segments repeat."""
 
     def __init__(self, graph: ir.Graph, refusals: Refusals) -> None:
         # For a repeated node, the tensors whose shapes it needs.
@@ -105,12 +109,13 @@ class Dependencies:
         return node in self._repeated
 
     def of(self, nodes: Iterable[ir.Node]) -> list[ir.Value]:
+        """Returns the values that the nodes read, with a repeated node's result replaced by the tensors it needs."""
         read = (value for node in nodes for value in operands(node) if not value.is_initializer())
         return list(dict.fromkeys(each for value in read for each in self._repeated.get(value.producer(), [value])))  # type: ignore[arg-type]
 
 
 def divide(graph: ir.Graph, refusals: Refusals) -> tuple[list[Segment], Refusals]:
-    """The segments in running order, and all that they leave to ONNX Runtime."""
+    """Divides a graph, and returns the segments in running order with all the nodes that are left to ONNX Runtime."""
     while True:
         refusals = spread(graph, refusals)
         segments = _segments(graph, refusals)
@@ -146,7 +151,7 @@ def _segments(graph: ir.Graph, refusals: Refusals) -> list[Segment]:
 
 
 def _stranded(segments: Sequence[Segment], refusals: Refusals) -> Refusals:
-    """Nodes that must leave their engine, because a value that only ONNX Runtime can hold passes it."""
+    """Returns nodes that must leave their engine, because a value that only ONNX Runtime can hold would cross it."""
     born = {value: index for index, segment in enumerate(segments) for value in segment.outputs}
     for index, segment in enumerate(segments):
         for value in segment.inputs:

@@ -1,4 +1,4 @@
-"""Lower precision for ONNX graphs. The core chooses as it does for PyTorch, and this writes the casts."""
+"""Lowers the precision of an ONNX graph. The C++ core chooses as it does for PyTorch, and this writes the casts."""
 
 import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -44,7 +44,7 @@ _SUMS = (
     "ReduceSum",
     "ReduceSumSquare",
 )
-# The operators that the core's rules tell apart, as it names them and their leading arguments.
+# For each ONNX operator that the core's precision rules tell apart: a similar ATen operator and its first arguments.
 _KIN = {
     **dict.fromkeys(_SUMS, ("sum",)),
     **dict.fromkeys(("ConvTranspose", "Einsum", "GRU", "LSTM", "RNN"), ("bmm",)),
@@ -67,7 +67,7 @@ _KIN = {
 
 
 def peaks_in(model: ir.Model, calls: Iterable[Sequence[torch.Tensor]], sums_only: bool = False) -> dict[str, float]:
-    """By its name, the largest finite magnitude of each float value, and of each convolution's sums.
+    """Runs the model and returns, by name, the largest finite magnitude of each float value and convolution's sums.
 
     Calls that the model refuses are left out, since it need not take every size in its range.
     """
@@ -96,7 +96,7 @@ def _is_float(value: ir.Value) -> bool:
 
 
 def _hidden_peak(node: ir.Node) -> float:
-    """The largest single number in the node's attributes, branches and bodies, such as the fill of a mask."""
+    """Returns the largest scalar in the node's attributes, branches and bodies, such as the fill value of a mask."""
     attributes = [x.as_tensor() for each in within(node) for x in each.attributes.values() if x.type == x.type.TENSOR]
     inner = [x.const_value for each in list(within(node))[1:] for x in each.inputs if x and x.const_value is not None]
     numbers = [x for x in (*attributes, *inner) if x.dtype == T.FLOAT and x.size == 1]
@@ -104,7 +104,7 @@ def _hidden_peak(node: ir.Node) -> float:
 
 
 def _kin(node: ir.Node) -> tuple[str, list[str]]:
-    """The operator, and a name for each input."""
+    """Returns the ATen operator that the core treats the node as, and a name for each of its inputs."""
     kin: Sequence[str] = ("",) if node.domain else _KIN.get(node.op_type, ("",))
     if node.op_type == "Gemm" and node.attributes.get_int("transB"):
         kin = "linear", "input", "weight"
@@ -116,7 +116,10 @@ def _kin(node: ir.Node) -> tuple[str, list[str]]:
 def lower(
     model: ir.Model, options: Options, peaks: Mapping[str, float], kept: Callable[[ir.Node], str | None]
 ) -> tuple[list[Pin], dict[tuple[str, str], str]]:
-    """Changes the model. Gives the pins, and what each of the user's nodes computes in."""
+    """Lowers the model's precision in place, and returns the pins and the type that each original node computes in.
+
+    `kept` gives the reason why a node must stay in float32, if there is one.
+    """
     nodes, core, ids, seen = list(model.graph), _C.Graph(), dict[ir.Value, int](), dict[int, float]()
 
     def id_of(value: ir.Value) -> int:
@@ -165,6 +168,8 @@ def lower(
 
 
 class _Quantizer:
+    """Inserts the QuantizeLinear and DequantizeLinear nodes that the core chose, once for each value and axis."""
+
     def __init__(self, core: Any, ids: Mapping[ir.Value, int], model: ir.Model) -> None:
         self._core = core
         self._ids = ids

@@ -16,7 +16,10 @@ _IR_VERSION = 8
 
 
 def read(source: Any) -> ir.Model:
-    """From a path or a ModelProto, which is not changed. External data is mapped, not read."""
+    """Reads a model from a path or a ModelProto.
+
+    The ModelProto is not changed. External data is memory-mapped, not read.
+    """
     name, folder, proto = "the ModelProto", None, source
     if isinstance(source, str | os.PathLike):
         require_model_file(source)
@@ -64,7 +67,7 @@ def _initializers(model: ir.Model) -> Iterator[ir.Value]:
 
 
 def _detached(tensor: Any, name: str, folder: str | None) -> Any:
-    """A tensor that does not write through to the user's proto when it is renamed."""
+    """Returns a tensor with the same data, which can be renamed without changing the user's ModelProto."""
     if tensor.dtype == ir.DataType.STRING:
         return ir.StringTensor(tensor.numpy(), name=tensor.name)
     if isinstance(tensor, ir.ExternalTensor):

@@ -1,4 +1,4 @@
-"""The nodes that `run_in_torch` or `keep_fp32` names: by operator, by name or by a glob of names."""
+"""Finds the nodes that `run_in_torch` or `keep_fp32` names: by operator, by name or by a glob of names."""
 
 import difflib
 import fnmatch
@@ -16,6 +16,7 @@ def is_named(node: ir.Node, entries: Sequence[Any]) -> bool:
 
 
 def require_known(graph: ir.Graph, option: str, entries: Sequence[Any]) -> None:
+    """Raises InputError if an entry of the option names no node."""
     nodes = list(graph.all_nodes())
     for entry in entries:
         if not any(is_named(node, [entry]) for node in nodes):

@@ -1,4 +1,4 @@
-"""`OnnxSource`: an ONNX model, as the compiler sees it."""
+"""Defines `OnnxSource`, which presents an ONNX model to the compiler."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,9 @@ _CPU = torch.device("cpu")
 
 
 class OnnxSource:
-    """The source for an ONNX model or its path. Modules are compared with ONNX Runtime on the model as it came.
+    """The compiler's `Source` for an ONNX model or its path.
+
+    Verification compares with ONNX Runtime on the unchanged model.
 
     With `like`, engines are built for the ranges of that module, and the inputs are only examples.
     """
@@ -59,7 +61,7 @@ class OnnxSource:
             require_known(self._unused.model.graph, option, getattr(options, option))
 
     def example(self) -> list[torch.Tensor]:
-        """The tensors of the call that the source was given."""
+        """Returns the example's tensors."""
         return self._given.examples(self._given.optimal_points()[0], _CPU)
 
     def dtypes(self) -> set[torch.dtype | None]:
@@ -81,7 +83,7 @@ class OnnxSource:
         self._peaks.update(dict.fromkeys(self._peaks, 0.0))
 
     def report(self, settings: Settings, step: Step) -> Report:
-        """TensorRT tells what it refuses only when it builds, so this builds too."""
+        """Returns the report. This builds the engines, since only then does TensorRT tell what it refuses."""
         report = self._assembly().report(settings, step)
         report.engines = [dataclasses.replace(each, size_bytes=None) for each in report.engines]
         return report
@@ -101,7 +103,7 @@ class OnnxSource:
         self._original.verify_call(fast, tensors, bounds)
 
     def fault_in_reading(self, tensors: Sequence[torch.Tensor], bounds: Bounds) -> None:
-        """An ONNX model is not captured, and the cuts include its repairs."""
+        """Finds no fault, since an ONNX model is not captured and its cuts include its repairs."""
 
     def cut(self, settings: Settings, tensors: Sequence[torch.Tensor]) -> Cuts:
         return OnnxCuts(self._model, self.space, self._peaks, settings, tensors)

@@ -1,4 +1,4 @@
-"""Bounds on the whole numbers that a value of an ONNX graph can hold."""
+"""Finds bounds on the whole numbers that a value of an ONNX graph can hold."""
 
 import itertools
 import math
@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from trtcore._engines.onnx.graphs import T
 
+# The smallest and the largest number.
 Span = tuple[int, int]
 
-# Their results hold only elements of their first input.
+# The operators whose results hold only elements of their first input.
 MOVING = {"Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "ReduceMax", "ReduceMin", "Reshape"}
 MOVING |= {"Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 ANY_SIZE = (0, 1 << 31)
@@ -27,14 +28,17 @@ _WIDEST = (-(1 << 64), 1 << 64)
 
 
 class Spans:
-    """The spans of a graph's values. `sizes` bounds each axis of a tensor, and `known` takes other findings."""
+    """Works out the span of each value of a graph: the smallest and the largest number that it can hold.
+
+    `sizes` gives the span of each axis of a tensor. Callers may add spans that they found themselves to `known`.
+    """
 
     def __init__(self, sizes: Callable[[ir.Value], Sequence[Span] | None]) -> None:
         self.sizes = sizes
         self.known: dict[ir.Value, Span] = {}
 
     def of(self, value: ir.Value | None) -> Span:
-        """It follows the graph backwards, through integers and through float64."""
+        """Returns a value's span, found by following the graph backwards through integers and float64."""
         if value is None or not isinstance(value.type, ir.TensorType):
             return _WIDEST
         if value not in self.known:

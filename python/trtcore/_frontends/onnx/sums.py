@@ -1,4 +1,4 @@
-"""Makes float16 products sum in float32, and convolutions too where they come near overflow."""
+"""Makes float16 matrix multiplications sum in float32, and convolutions too where they come near overflow."""
 
 from collections.abc import Callable, Mapping
 
@@ -17,7 +17,10 @@ _SUMS = "%sums"
 
 
 def widen_products(model: ir.Model) -> None:
-    """For a graph that nothing folds any more. If casts touch a product, TensorRT drops them and sums in float32."""
+    """Puts casts to and from float32 around each float16 matrix multiplication and recurrent layer.
+
+    TensorRT then drops the casts and sums in float32. Call this only after the last folding of the graph.
+    """
     for node in list(model.graph.all_nodes()):
         if node.op_type not in _PRODUCTS or (given := node.inputs[0]) is None:
             continue
@@ -30,7 +33,10 @@ def widen_products(model: ir.Model) -> None:
 
 
 def part_deconvolutions_from_casts(graph: ir.Graph) -> None:
-    """TensorRT-RTX 1.6.1 may fail to load a float32 deconvolution that a narrowing cast is fused into."""
+    """Separates each float32 deconvolution from a following cast to a half type.
+
+    TensorRT-RTX 1.6.1 may fail to load a float32 deconvolution that a narrowing cast is fused into.
+    """
     for node in list(graph.all_nodes()):
         if node.op_type != "Cast" or node.attributes.get_int("to") not in (T.FLOAT16, T.BFLOAT16):
             continue
@@ -48,7 +54,7 @@ def _convolved_type(node: ir.Node) -> T | None:
 
 
 def sums_of_magnitudes(graph: ir.Graph, writer: Writer) -> dict[str, Expr]:
-    """What each convolution would give if no terms cancelled, by its key among the peaks."""
+    """Writes what each convolution would give if no terms cancelled, and returns those by their keys in the peaks."""
     sums = {}
     for node in graph:
         if node.domain or _convolved_type(node) not in (T.FLOAT, T.FLOAT16):
@@ -67,7 +73,7 @@ def sums_of_magnitudes(graph: ir.Graph, writer: Writer) -> dict[str, Expr]:
 
 
 def overflow(node: ir.Node, precision: torch.dtype | None, peaks: Mapping[str, float]) -> str | None:
-    """The reason why a convolution must not sum in float16, if it would and there is one."""
+    """Returns the reason why a convolution that would sum in float16 must not, if there is one."""
     dtype = _convolved_type(node)
     if dtype != T.FLOAT16 and not (dtype == T.FLOAT and precision == torch.float16):
         return None

@@ -18,7 +18,9 @@ from trtcore._spec.space import Point, ShapeSpace
 def observe(
     model: ir.Model, space: ShapeSpace, values: Sequence[ir.Value], points: Sequence[Point]
 ) -> dict[ir.Value, list[list[int]]]:
-    """The shape of each tensor at each point. A value of unknown type gets its type.
+    """Runs the model, and returns the shape of each of `values` at each of `points`.
+
+    A value of unknown type gets its type. Values that depend on an operator that ONNX Runtime lacks are left out.
 
     Values that depend on an operator which nothing here runs are left out.
     """
@@ -56,7 +58,7 @@ def _observe(
 
 
 def _run_near(session: Session, space: ShapeSpace, point: Point) -> list[Any]:
-    """The results at the point, or at the sizes nearest to it that the model takes, on the way to the optimal ones."""
+    """Runs the model at `point`, or else at the nearest sizes that it accepts between there and the optimal ones."""
 
     def run(sizes: Point) -> list[Any]:
         return session.arrays(space.examples(sizes, torch.device("cpu")))
@@ -74,7 +76,7 @@ def _run_near(session: Session, space: ShapeSpace, point: Point) -> list[Any]:
 
 
 def fill_in_ranks(model: ir.Model, space: ShapeSpace) -> bool:
-    """Whether any value got a rank or a type that it lacked."""
+    """Fills in missing ranks and types by running the model, and returns whether it found any."""
     lacking = [value for node in model.graph for value in results(node) if value.type is None or value.shape is None]
     seen = observe(model, space, lacking, space.optimal_points()[:1])
     for value, (shape,) in seen.items():

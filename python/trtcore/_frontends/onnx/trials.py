@@ -21,6 +21,8 @@ _UNKNOWN = "TensorRT's parser has no such operator"
 
 
 class Trials:
+    """Trial builds of parts of a graph, which find the nodes that TensorRT refuses."""
+
     def __init__(self, builder: PlanBuilder, graph: ir.Graph, cutter: Cutter, refusals: Refusals) -> None:
         self._builder = builder
         self._graph = graph
@@ -29,7 +31,10 @@ class Trials:
         self._reasons: dict[Any, str | None] = {}
 
     def refused(self, segment: Segment) -> Refusals:
-        """Those that fail alone. A node that takes the result of a repeated one that fails is not tried."""
+        """Returns the segment's nodes that fail to build alone, with the reasons.
+
+        A node that takes the result of a failing repeated node is not tried.
+        """
         refusals: Refusals = {}
         untried: set[ir.Node | None] = set()
         for node in self._with_repeated(segment):
@@ -44,7 +49,7 @@ class Trials:
         return refusals
 
     def first_failure(self, segment: Segment, error: BuildError) -> Refusals:
-        """The node at which the segment stops building. Raises BuildError if no node is to blame."""
+        """Returns the node at which the segment stops building. Raises BuildError if no node is to blame."""
         nodes = [node for node in segment.nodes if not node.meta.get("output")]
         # A limit on the workspace is no fault of a node's.
         settings = dataclasses.replace(self._builder.settings, workspace_bytes=None)
@@ -66,6 +71,7 @@ class Trials:
         return [node for node in self._graph if node in needed]
 
     def _alone(self, node: ir.Node) -> str | None:
+        """Builds the node alone, and returns the reason if TensorRT refuses it."""
         if any(self._cutter.sizes(value) is None for value in self.needs.of([node])) or not all(
             each.type for each in results(node)
         ):
@@ -79,7 +85,7 @@ class Trials:
         return self._reasons[key]
 
     def _likeness(self, node: ir.Node) -> Any:
-        """Equal for nodes that TensorRT cannot tell apart."""
+        """Returns a key that is equal for nodes that TensorRT cannot tell apart."""
         if subgraphs(node) or any(self.needs.is_repeated(each) for each in node.predecessors()):
             return node
 
@@ -93,7 +99,7 @@ class Trials:
         return node.op_identifier(), repr(dict(node.attributes)), inputs, tuple(each.index() for each in results(node))
 
     def _cut(self, nodes: Sequence[ir.Node]) -> Piece | None:
-        """None if it would begin or end between a quantisation and its undoing."""
+        """Returns the nodes as a piece to build, or None if it would begin or end at a quantised value."""
         inside = set(nodes)
         read = {value for node in nodes for value in operands(node)}
         inputs = [value for value in self.needs.of(nodes) if value.producer() not in inside]
@@ -113,7 +119,7 @@ class Trials:
 
 
 def _brief(message: str) -> str:
-    """TensorRT's message, without the conditions and the places in its own source."""
+    """Shortens TensorRT's message by removing the failed conditions and the places in its own source code."""
     if re.search(r"^false$|Op type \S+ is not supported|No importer|Plugin not found", message):
         return _UNKNOWN
     message = re.sub(r"Assertion failed: .*?: |\S+::\S+: Error Code \d+: [\w ]+ \(| In \w+ at \S+", "", message)

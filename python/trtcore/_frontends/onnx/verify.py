@@ -1,4 +1,4 @@
-"""Compares a compiled ONNX model with ONNX Runtime on the model as it came."""
+"""Verifies a compiled ONNX model by comparing it with ONNX Runtime on the unchanged model."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ from trtcore._spec.report import Report
 from trtcore._spec.space import Point, ShapeSpace
 
 _NOISY_RUNS = 12
-# ONNX's random numbers cannot be repeated, so a result may be this many times as far off as runs of the model are.
+# ONNX's random numbers cannot be repeated, so a result may differ by this many times as much as two runs do.
 _CHANCE = 32
 
 
@@ -42,7 +42,7 @@ class Original:
         return Session(self._network)
 
     def _typed(self) -> ir.Model:
-        """A copy whose values have their types, as far as ONNX can tell."""
+        """Returns a copy of the model whose values have their types, as far as ONNX can infer them."""
         proto = self._skeleton
         with contextlib.suppress(onnx.shape_inference.InferenceError):
             proto = onnx.shape_inference.infer_shapes(proto)
@@ -53,7 +53,7 @@ class Original:
         return Dependence(self._typed().graph)
 
     def trials(self) -> list[Point]:
-        """The optimal sizes, the smallest, the largest and odd ones."""
+        """Returns the sizes to verify at: the optimal ones, the smallest, the largest and odd ones."""
         symbols = self._space.symbols
         points = [
             *self._space.optimal_points(),
@@ -66,7 +66,10 @@ class Original:
     def verify(
         self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds, required: bool = True
     ) -> None:
-        """Raises AccuracyError if the two disagree by more than rounding explains, on these or on varied inputs."""
+        """Raises AccuracyError if `fast` and the model differ by more than rounding, on these or on varied inputs.
+
+        If ONNX Runtime refuses the inputs, that is an InputError when `required`, and otherwise a warning.
+        """
         try:
             expected = self.session.run(tensors)
         except InputError as refusal:
@@ -79,13 +82,13 @@ class Original:
             return self._compare(fast, given, self.session.run(given) if varied else expected, bounds, varied)
 
         sizes, optimal = self._space.point_of(tensors), self._space.optimal_points()[0]
-        # The largest sizes of a range take long, and show few faults of values that smaller ones do not.
+        # The largest sizes of a range are slow, and other values there show few faults that smaller sizes miss.
         thorough = math.prod(sizes.values()) <= math.prod(optimal.values())
         is_lowered = bool(fast.report.precision or fast.report.quantize)
         check_varied(compare, tensors, self._dependence.delicate_inputs(), thorough=thorough, calibrated=is_lowered)
 
     def verify_call(self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds) -> None:
-        """As `verify`, but for this one call."""
+        """Compares `fast` with the model on this one call, without varying the inputs."""
         self._compare(fast, tensors, self.session.run(tensors), bounds, False)
 
     def _compare(
@@ -119,7 +122,10 @@ class Original:
     def _noise(
         self, tensors: Sequence[torch.Tensor], quiet: Sequence[torch.Tensor], bounds: Bounds, report: Report
     ) -> Iterator[tuple[Results, Results]]:
-        """What rounding alone can do to the results: near-ties flip, and cancellation amplifies."""
+        """Yields results of runs with added noise, each paired with the results without noise.
+
+        They show what rounding alone can do: near-ties flip, and cancellation amplifies errors.
+        """
         model = self._typed()
         known = Dependence(model.graph)
         roundings = {
@@ -134,7 +140,7 @@ class Original:
         for _ in range(_NOISY_RUNS):
             try:
                 noisy = session.run(tensors)
-            except InputError:  # it has moved a value past what the model takes
+            except InputError:  # the noise has moved a value beyond what the model accepts
                 continue
             for at, value in enumerate(model.graph.outputs):
                 if value in known.random and _spreads(quiet[at], noisy[at]):
@@ -152,12 +158,12 @@ def _bounds_of(value: ir.Value, known: Dependence, bounds: Bounds, report: Repor
 
 
 def _spreads(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Whether two runs differ in most elements. A few runs say nothing of rare events."""
+    """Returns whether two runs differ in most elements. If they do not, a few runs cannot measure the spread."""
     return one.is_floating_point() and one.shape == other.shape and bool(2 * (one != other).sum() > one.numel())
 
 
 def _within_one(got: torch.Tensor, want: torch.Tensor) -> bool:
-    """Whether bytes differ by one step at most, and half of them not at all."""
+    """Returns whether 8-bit integer results differ by at most 1, and at least half of them not at all."""
     if want.dtype not in (torch.uint8, torch.int8) or got.shape != want.shape:
         return False
     return bool(((got.int() - want.int()).abs() <= 1).all()) and error_of(got, want) < 0.5

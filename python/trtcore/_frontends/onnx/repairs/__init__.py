@@ -24,13 +24,13 @@ from trtcore._frontends.onnx.repairs.rules import Rule, Site, UnrepairableError
 from trtcore._frontends.onnx.spans import Spans
 from trtcore._spec.report import Repair
 
-# A node gets the first rule that changes it, and what that writes is repaired in turn.
+# Each node is rewritten by the first rule that applies, and the new nodes are then repaired in turn.
 _FAMILIES = (resize, pooling, indexing, reductions, arithmetic, bits, quantized, layers, functions, narrow_integers)
 _RULES = [each for family in (*_FAMILIES, workarounds) for each in vars(family).values() if isinstance(each, Rule)]
 
 
 def repair(model: ir.Model, spans: Spans) -> list[Repair]:
-    """Changes the model, and lists what it did to the user's own nodes."""
+    """Repairs the model in place, and returns the repairs that were made to the user's own nodes."""
     if model.opset_imports[""] < OPSET:
         return []
     made: dict[tuple[str, str], str] = {}
@@ -56,7 +56,7 @@ def _takes_double(node: ir.Node) -> bool:
 
 
 def mark_refused(nodes: Iterable[ir.Node]) -> bool:
-    """Lets the rules that wait for TensorRT's refusal apply. False if all have had that chance."""
+    """Marks nodes that TensorRT refused, so that the rules for refused nodes apply, and returns whether any is new."""
     fresh = [node for node in nodes if not node.meta.get("refused")]
     for node in fresh:
         node.meta["refused"] = True
@@ -64,6 +64,7 @@ def mark_refused(nodes: Iterable[ir.Node]) -> bool:
 
 
 def _repaired(node: ir.Node, rules: Iterable[Rule], opsets: dict[str, int]) -> str | None:
+    """Applies the first rule that rewrites the node, and returns its text for the report."""
     if node.meta.get("refusal") or not results(node):
         return None
     for rule in rules:

@@ -1,4 +1,4 @@
-"""Pointwise operators and products that TensorRT lacks, for all types or for some."""
+"""Repairs pointwise operators and matrix multiplications that TensorRT lacks, for all types or for some."""
 
 import math
 from typing import Any
@@ -12,11 +12,12 @@ from trtcore._frontends.onnx.repairs.writing import Expr
 _IN_INTEGERS = "computed in exact integer arithmetic"
 # Any larger exponent overflows, unless the base is -1, 0 or 1.
 _EXPONENT_BITS = 6
-# Two powers of two this far from 1 reach every float32.
+# Every float32 is within reach of a product of two powers of two whose exponents are at most this large.
 _REACH = 75
 
 
 def log1p_of(x: Expr) -> Expr:
+    """Writes log(1 + x), with a series where x is so small that the sum would lose its digits."""
     series = x * (1 - x * (0.5 - x * (1 / 3 - x * (0.25 - x * 0.2))))
     return x.writer.Where(x.writer.Abs(x) < 0.04, series, x.writer.Log(x + 1))
 
@@ -76,7 +77,10 @@ def product_with_vector(site: Site) -> Replacement:
 
 
 def _remainder(site: Site, a: Expr, b: Expr) -> Expr:
-    """Exact for any a >= b >= 0. With both as integers times powers of two, it is that of m * 2^gap by n."""
+    """Writes the exact floating-point remainder of `a` by `b`, for any a >= b >= 0.
+
+    With both written as integers (m and n) times powers of two, it is the remainder of m * 2^gap by n.
+    """
     powers = site.constant(2.0 ** np.arange(-_REACH, _REACH + 1), T.FLOAT)
 
     def scaled(x: Any, exponent: Expr) -> Expr:  # in two steps, since the power may not be a float32

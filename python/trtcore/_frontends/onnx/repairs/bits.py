@@ -1,4 +1,4 @@
-"""Operations on the bits of integers, as arithmetic."""
+"""Repairs bitwise operators on integers by writing them as arithmetic."""
 
 import numpy as np
 
@@ -34,7 +34,10 @@ def combine(site: Site) -> Replacement:
 
 @rule("BitShift", change=_AS_ARITHMETIC)
 def shift(site: Site) -> Replacement:
-    """A count that is negative or too large shifts every bit out."""
+    """Writes a bit shift as a multiplication or a division by a power of two.
+
+    A count that is negative or too large shifts every bit out.
+    """
     x, count, is_left = _operand(site, 0), _operand(site, 1), site.attribute("direction") == "LEFT"
     # The sign bit can be a factor, but not a divisor.
     limit = min(site[0].dtype.bitwidth, x.dtype.bitwidth - (not is_left))

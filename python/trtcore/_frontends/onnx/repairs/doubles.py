@@ -1,4 +1,4 @@
-"""Takes float64 out of the middle of a graph where other types give the very same result. The rest stays."""
+"""Removes float64 from inside a graph where other types give exactly the same result. Elsewhere it stays."""
 
 import contextlib
 import functools
@@ -19,7 +19,8 @@ from trtcore._frontends.onnx.spans import MOVING, Span, Spans
 
 _ROUNDING = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint}
 _CHOOSING = MOVING | {"Abs", "Clip", "Concat", "Max", "Min", "Neg", "Sign", "Where"}
-# The operators whose results each type holds exactly, and the largest whole number that it and float64 share.
+# For each replacement type: the operators whose results it holds exactly, and the limit up to which both it and float64
+# hold every whole number.
 _EXACT = {
     T.INT64: (_CHOOSING | {"Add", "CumSum", "Mul", "Range", "ReduceSum", "Sub"}, 1 << 53),
     T.FLOAT: (_CHOOSING | _ROUNDING.keys(), 1 << 24),
@@ -42,7 +43,10 @@ _SIZE_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def without_doubles(spans: Spans) -> Rule:
-    """The rule for nodes that take float64 and give none. What leads to them is written again in other types."""
+    """Returns the rule for nodes that take float64 and return another type.
+
+    The rule rewrites the float64 nodes that lead to such a node in other types.
+    """
 
     def rewrite(site: Site) -> Replacement:
         node = site.node
@@ -70,7 +74,10 @@ def _builder(value: ir.Value) -> ir.Node | None:
 
 
 class _Twins:
-    """A writer of float64 values in other types. Each method gives None where it cannot be exact."""
+    """Writes twins of float64 values: the same numbers in int64 or float32.
+
+    Each method returns None where it cannot be exact.
+    """
 
     def __init__(self, site: Site, spans: Spans) -> None:
         self._site = site
@@ -78,7 +85,7 @@ class _Twins:
         self.exact = functools.cache(self._exact)
 
     def again(self, node: ir.Node, dtype: T, first: Expr | None = None) -> Expr | None:
-        """The node on the twins of its operands, or with another first one."""
+        """Writes the node again on the twins of its operands. `first`, if given, replaces the first operand."""
         inputs = [x and (self.exact(x, dtype) if x.dtype == T.DOUBLE else Expr(self._site, x)) for x in node.inputs]
         inputs[0] = first or inputs[0]
         if inputs.count(None) > node.inputs.count(None):
@@ -111,7 +118,7 @@ class _Twins:
             return top.floor_div(bottom) if node.op_type == "Floor" else -(-top).floor_div(bottom)
         if node.op_type in _ROUNDING:
             return self.tabulated(value, dtype)
-        # Old exporters clamp int64 so. A number that float64 would round lies beyond the limits either way.
+        # Old exporters clamp int64 through float64. A number that float64 would round is beyond the limits either way.
         source = _builder(first) if node.op_type == "Clip" and self._fits(value, largest) else None
         if source and source.op_type == "Cast" and (raw := source.inputs[0]) is not None and raw.dtype == T.INT64:
             return self.again(node, dtype, Expr(site, raw))
@@ -127,7 +134,7 @@ class _Twins:
         return self._site.constant(array, dtype) if is_same else None
 
     def ratio(self, value: ir.Value) -> tuple[Expr, Expr, Span] | None:
-        """Integers whose quotient lies between the same whole numbers as the value, and bounds on it."""
+        """Returns two integers whose quotient lies between the same whole numbers as the value, and its bounds."""
         if (node := _builder(value)) is None or node.op_type not in ("Div", "Mul"):
             return None
         a, b = cast(
@@ -146,7 +153,10 @@ class _Twins:
         return top * factor, self._site.constant(_BINARY_PLACES), (min(low, 0) * most, max(high, 0) * most)
 
     def tabulated(self, value: ir.Value, dtype: T) -> Expr | None:
-        """A pointwise function of one tensor of few possible integers, such as sizes, worked out for each of them."""
+        """Writes a value from a table, if it is a pointwise function of one tensor of few possible integers.
+
+        Sizes are such integers. The function is computed here for each of them.
+        """
         site, node, sources = self._site, _builder(value), dict[ir.Value, np.ndarray]()
         computed: Any = functools.cache(lambda each: self._computed(each, sources, computed))
         with contextlib.suppress(Inexpressible, RecursionError), np.errstate(all="ignore"):
@@ -166,7 +176,7 @@ class _Twins:
         return None
 
     def _computed(self, value: Any, sources: dict[ir.Value, np.ndarray], operand: Callable[[Any], Any]) -> np.ndarray:
-        """Its last axis goes through the numbers that the one source can hold."""
+        """Computes a value with NumPy, along a last axis that runs through all integers its one source can hold."""
         if value.const_value is not None and value.const_value.size == 1:
             return value.const_value.numpy().astype(float)[..., None]
         if (node := _builder(value)) is None:

@@ -1,4 +1,4 @@
-"""Operators that ONNX defines by a function of others."""
+"""Repairs operators that ONNX defines as a function of other operators, by inlining that definition."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def expand(site: Site) -> Replacement:
 
 
 def _definition(node: ir.Node, opsets: dict[str, int]) -> ir.Graph | None:
-    """A graph of its own for the node, whose inputs and outputs are named by their numbers."""
+    """Returns ONNX's definition of the node as a graph, whose inputs are named i0, i1... and outputs o0, o1..."""
     schema: Any = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
     if not (schema.has_function or schema.has_context_dependent_function):
         return None

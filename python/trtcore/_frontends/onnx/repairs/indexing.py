@@ -1,4 +1,4 @@
-"""Gathers and scatters."""
+"""Repairs gathers and scatters."""
 
 import onnx_ir as ir
 
@@ -6,9 +6,9 @@ from trtcore._engines.onnx.graphs import T
 from trtcore._frontends.onnx.repairs.rules import Replacement, Site, UnrepairableError, rule
 from trtcore._frontends.onnx.repairs.writing import Expr, Size, Writer, highest, lowest, volume
 
-# Up to this many pairs of a place and an update, comparing them all is cheaper than a loop.
+# Up to this many pairs of a position and an update, comparing them all is cheaper than a loop.
 _MOST_PAIRS = 1 << 22
-# The operator for two values, and that for an axis.
+# For each reduction: the operator that combines two values, and the one that reduces an axis.
 _OPERATORS = {
     "add": ("Add", "ReduceSum"),
     "mean": ("Add", "ReduceSum"),
@@ -61,7 +61,10 @@ def scatter_from_the_end(site: Site) -> Replacement:
 
 @rule("Gather", "GatherElements", "GatherND", change=_FROM_THE_END)
 def gather_from_the_end(site: Site) -> Replacement:
-    """TensorRT documents negative indices only for a plain gather along an axis of fixed size."""
+    """Makes a gather's negative indices count from the start.
+
+    TensorRT documents negative indices only for a plain gather along an axis of fixed size.
+    """
     if site.node.meta.get("rules") or site[0].value.shape is None or not _may_be_negative(site[1]):
         return None
     if site.node.op_type == "Gather" and site[0].known_shape[site.attribute("axis", 0)] is not None:
@@ -81,7 +84,7 @@ def _tuple_length(site: Site) -> int:
 
 
 def _counted_forwards(site: Site) -> tuple[Expr, Expr]:
-    """The indices, and the lengths of their axes."""
+    """Returns the indices with the negative ones counted from the start, and the lengths of their axes."""
     data, indices = site[0], site[1].cast(T.INT64)
     if site.node.op_type.endswith("ND"):
         lengths = site.vector(data.shape[site.attribute("batch_dims", 0) :][: _tuple_length(site)])
@@ -91,7 +94,7 @@ def _counted_forwards(site: Site) -> tuple[Expr, Expr]:
 
 
 def _held_within(site: Site) -> Expr:
-    """TensorRT does not promise to check where a scatter writes."""
+    """Returns the indices clamped to their axes, since TensorRT does not promise to check where a scatter writes."""
     places, lengths = _counted_forwards(site)
     return site.Max(site.Min(places, lengths - 1), 0)
 
@@ -101,7 +104,7 @@ def _update_count(site: Site) -> Size:
 
 
 def _flat_places(site: Site) -> tuple[Expr, int]:
-    """The place of each update among the leading axes of the data, and how many axes those are."""
+    """Returns each update's flat position among the leading axes of the data, and the number of those axes."""
     shape, indices = site[0].shape, _held_within(site)
     if site.node.op_type == "ScatterND":
         indexed = _tuple_length(site)
@@ -115,6 +118,7 @@ def _flat_places(site: Site) -> tuple[Expr, int]:
 
 
 def _by_pairs(site: Site, reduction: str, rows: Expr, places: Expr, updates: Expr, sizes: tuple[Size, Size]) -> Expr:
+    """Combines a scatter's updates by comparing every row with every update's position."""
     if sizes[1] == 0:
         return rows
     pairwise, along_axis = _OPERATORS[reduction]
@@ -124,7 +128,10 @@ def _by_pairs(site: Site, reduction: str, rows: Expr, places: Expr, updates: Exp
 
 
 def _by_rounds(site: Site, reduction: str, rows: Expr, places: Expr, updates: Expr, sizes: tuple[Size, Size]) -> Expr:
-    """Each round applies one of the updates that wait for each place. All others write to a spare last row."""
+    """Combines a scatter's updates in a loop.
+
+    Each round applies one of the updates that wait for each position. All others write to a spare last row.
+    """
     spare, numbers = site.scalar(sizes[0]), site.iota(sizes[1]).cast(T.INT32)
     nobody = site.full([spare + 1], -1, T.INT32)
 

@@ -1,4 +1,4 @@
-"""Layers of networks, in the forms that the parser lacks."""
+"""Repairs normalization, recurrent and deconvolution layers in the forms that TensorRT's parser lacks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ _FEWEST_FOR_PRODUCT = 8
 
 
 def _standardized(site: Site, x: Expr, axes: list[int]) -> tuple[Expr, Expr, Expr]:
-    """With the mean and the inverse of the deviation."""
+    """Returns `x` normalized over `axes`, its mean, and the inverse of its standard deviation."""
     mean = site.ReduceMean(x, axes)
     centred = x - mean
     inverse = 1 / site.Sqrt(site.ReduceMean(centred * centred, axes) + site.attribute("epsilon", 1e-5))
@@ -20,7 +20,10 @@ def _standardized(site: Site, x: Expr, axes: list[int]) -> tuple[Expr, Expr, Exp
 
 @rule("GroupNormalization", change="written out, with statistics in float32")
 def group_normalization(site: Site) -> Replacement:
-    """Scales are per group before opset 21 and per channel from then on, and parsers know one or the other."""
+    """Writes a group normalization as simpler operators.
+
+    Scales are per group before opset 21 and per channel from then on, and parsers know one or the other.
+    """
     x, groups = site[0], site.attribute("num_groups")
     grouped = site.Reshape(x.widened(), [0, groups, site.scalar(x.size(1)) / groups, -1])
     scale, bias = (site.Reshape(site[index].widened(), [groups, -1, 1]) for index in (1, 2))
@@ -38,7 +41,7 @@ def layer_normalization(site: Site) -> Replacement:
 
 
 def _recurring(site: Site, inputs: Sequence[Expr | None], attributes: Mapping[str, Any]) -> list[Expr]:
-    """Every output of the same recurrent operator on other inputs."""
+    """Writes the same recurrent operator on other inputs, and returns all its outputs."""
     outputs = site.several(site.node.op_type, inputs, len(site.node.outputs), **attributes)
     for each in outputs:
         each.value.dtype = site[0].dtype
@@ -49,7 +52,7 @@ def _recurring(site: Site, inputs: Sequence[Expr | None], attributes: Mapping[st
 def batch_first(site: Site) -> Replacement:
     if not site.attribute("layout"):
         return None
-    # The sequence and the two initial states.
+    # These inputs are the sequence and the two initial states.
     inputs = [site.Transpose(x, perm=[1, 0, 2]) if x and at in (0, 5, 6) else x for at, x in enumerate(site.inputs)]
     attributes = {name: each for name, each in site.node.attributes.items() if name != "layout"}
     outputs = _recurring(site, inputs, attributes)
@@ -77,11 +80,14 @@ def dilated_deconvolution(site: Site) -> Replacement:
 
 @rule("RNN", "GRU", "LSTM", change="its batch of one is doubled, so that it builds in reasonable time")
 def tiny_recurrence(site: Site) -> Replacement:
-    """TensorRT-RTX 1.6.1 fuses all steps of so small a state into one expression, which grows exponentially."""
+    """Doubles the batch of a recurrent layer that has a batch of one and a very small state.
+
+    TensorRT-RTX 1.6.1 fuses all steps of so small a state into one expression, which grows exponentially.
+    """
     hidden = site.attribute("hidden_size")
     if not hidden or hidden >= _FEWEST_FOR_PRODUCT or site[0].value.shape is None or site[0].known_shape[1] != 1:
         return None
-    # The sequence, its lengths and the two initial states.
+    # These inputs are the sequence, its lengths and the two initial states.
     batch_axes = {0: 1, 4: 0, 5: 1, 6: 1}
     inputs = [
         site.Concat(x, x, axis=batch_axes[at]) if x and at in batch_axes else x for at, x in enumerate(site.inputs)

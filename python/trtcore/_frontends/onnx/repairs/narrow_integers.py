@@ -1,4 +1,7 @@
-"""Integers that engines take and return at most. In between they are held in wider ones, and wrap as they would."""
+"""Repairs narrow integer types, which an engine can at most take and return.
+
+Inside the engine they are held in wider types, and wrap around as the narrow type would.
+"""
 
 import onnx
 import onnx_ir as ir
@@ -20,7 +23,7 @@ def _wrapped(x: Expr, dtype: T) -> Expr:
 
 
 def _widest_source(x: Expr) -> Expr | None:
-    """The same numbers, if casts made `x` from a type that engines compute in."""
+    """Returns the numbers of `x` in a wider type, if `x` was cast from a type that engines compute in."""
     node = x.value.producer()
     if x.dtype not in _WIDER or node is None or node.op_type != "Cast" or (value := node.inputs[0]) is None:
         return None
@@ -31,7 +34,7 @@ def _widest_source(x: Expr) -> Expr | None:
 
 
 def _converted(x: Expr, dtype: T) -> Expr:
-    """TensorRT converts uint8 to and from floats only."""
+    """Casts `x`, through float32 if either type is uint8, which TensorRT converts only to and from floats."""
     return (x.cast(T.FLOAT) if T.UINT8 in (x.dtype, dtype) and x.dtype != dtype else x).cast(dtype)
 
 
@@ -61,12 +64,12 @@ def fill(site: Site) -> Replacement:
 
 
 def _is_only_cast(value: ir.Value) -> bool:
-    """Then its users will take its source instead."""
+    """Returns whether the value's users will read the source of its cast instead, so that it is not needed itself."""
     return not value.is_graph_output() and not any(each.meta.get("refusal") for each in value.consumers())
 
 
 def _takes_wider(site: Site) -> bool:
-    """Whether the operator treats its narrow inputs as any other integers."""
+    """Returns whether the operator also accepts the wider types in place of its narrow integer inputs."""
     node, version = site.node, site.opsets[""]
     if not onnx.defs.has(node.op_type, version) or not all(isinstance(x.type, ir.TensorType) for x in results(node)):
         return False

@@ -1,4 +1,4 @@
-"""Pooling that TensorRT's layer lacks or counts otherwise, by gathering the windows of one axis at a time."""
+"""Repairs pooling that TensorRT's layer lacks or counts differently, by gathering windows one axis at a time."""
 
 import dataclasses
 from typing import Any
@@ -12,7 +12,11 @@ _GATHERED = "its windows are gathered"
 
 @dataclasses.dataclass(frozen=True)
 class _Windows:
-    """A row of places for each window. The masks tell which lie in the input, and in it or its padding."""
+    """The pooling windows along one axis.
+
+    `places` has a row of positions for each window. The mask `inside` tells which of them lie in the input, and
+    `padded` which lie in the input or its padding.
+    """
 
     axis: int
     places: Expr
@@ -20,6 +24,7 @@ class _Windows:
     padded: Expr
 
     def of(self, x: Expr, fill: float) -> Expr:
+        """Gathers the windows of `x`, with `fill` at the positions outside it."""
         return x.writer.Where(self.inside, x.writer.Gather(x, self.places, axis=self.axis), fill)
 
     def reduced(self, op_type: str, windows: Expr) -> Expr:
@@ -82,7 +87,7 @@ def max_unpool(site: Site) -> Replacement:
 
 
 def _geometry(site: Site) -> list[tuple[int, int, int, int, int]]:
-    """For each axis the kernel, the stride, the dilation, and the padding before and after."""
+    """Returns, for each axis, the window size, the stride, the dilation, and the padding before and after."""
     kernel = site.attribute("kernel_shape")
     axes, pads = len(kernel), site.attribute("pads") or [0] * 2 * len(kernel)
     strides, dilations = (site.attribute(name) or [1] * axes for name in ("strides", "dilations"))

@@ -1,4 +1,4 @@
-"""Quantised operators as float arithmetic, since TensorRT has no unsigned ones and no zero points."""
+"""Repairs quantised operators as float arithmetic, since TensorRT has no unsigned ones and no zero points."""
 
 import math
 
@@ -21,7 +21,10 @@ def _is_symmetric(node: ir.Node) -> bool:
 
 
 def _suits_layer(node: ir.Node) -> bool:
-    """Whether a DequantizeLinear gives int8 weights, or ends a pair before products. TensorRT has kernels for those."""
+    """Returns whether a node is a DequantizeLinear that TensorRT has kernels for.
+
+    That is one of int8 weights, or one that follows a QuantizeLinear and feeds only matrix multiplications.
+    """
     x, users = node.inputs[0], node.outputs[0].consumers()
     if node.op_type != "DequantizeLinear" or x is None or x.dtype != T.INT8 or not _is_symmetric(node):
         return False
@@ -36,7 +39,7 @@ def _suits_layer(node: ir.Node) -> bool:
 
 
 def _spread(site: Site, parameter: Expr | None, axis: int, rank: int) -> Expr:
-    """A scale or a zero point, in float32 and ready to broadcast against the node's first input."""
+    """Returns a scale or a zero point in float32, shaped to broadcast against the node's first input."""
     if parameter is None:
         return site.constant(0, T.FLOAT)
     wide = parameter.cast(T.FLOAT)
@@ -83,7 +86,10 @@ def quantize_dynamically(site: Site) -> Replacement:
 
 
 def _sums(site: Site, operands: tuple[int, int], zeros: tuple[int, int]) -> Expr:
-    """The product or convolution of the inputs with these numbers, less their zero points."""
+    """Writes the node's matrix multiplication or convolution in float32, after subtracting the zero points.
+
+    `operands` and `zeros` are positions among the node's inputs.
+    """
     is_convolution = "Conv" in site.node.op_type
     axes = (1, 0) if is_convolution else (-2, -1)
     a, b = (

@@ -1,4 +1,4 @@
-"""Reductions that overflow in TensorRT, or that it has no type or shape for."""
+"""Repairs reductions that overflow in TensorRT, or whose type or shape it does not support."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _STABLE = "the largest element is subtracted first"
 
 
 def _axes(site: Site) -> list[int] | None:
-    """None if they are not constant."""
+    """Returns the axes that the node reduces, or None if they are not constant."""
     given = site.optional(1)
     if given is not None and given.array is None:
         return None
@@ -46,7 +46,7 @@ def reduction_of_bools(site: Site) -> Replacement:
 
 
 def _shifted(site: Site, x: Expr, axes: list[int]) -> tuple[Expr, Expr]:
-    """The finite number that was subtracted, and the logarithm of the sum that is left."""
+    """Returns the two terms of a stable log-sum-exp: the maximum, or 0 if it is infinite, and the logarithm left."""
     top = site.ReduceMax(x, axes)
     top = site.Where(site.IsInf(top), 0, top)
     # The 1 that the largest element adds would swallow the digits of a small sum.

@@ -1,4 +1,4 @@
-"""Resize. TensorRT's layer is kept where it samples as ONNX does; all else gathers, one axis at a time."""
+"""Repairs Resize. TensorRT's layer is kept where it samples as ONNX does; otherwise each axis is gathered in turn."""
 
 import dataclasses
 from typing import Any
@@ -11,10 +11,10 @@ from trtcore._frontends.onnx.repairs.rules import Replacement, Site, rule
 from trtcore._frontends.onnx.repairs.writing import Expr, Size
 
 _CROP = "tf_crop_and_resize"
-# ONNX Runtime takes a place this near to the middle between two elements for a tie.
+# ONNX Runtime treats a position this near to the middle between two elements as a tie.
 _TIE = 1e-6
 _LAYER_COORDINATES = {"half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"}
-# With a whole factor, these repeat every element equally often.
+# With a whole factor, these coordinate and rounding modes repeat every element equally often.
 _REPEATING = {
     ("asymmetric", "floor"),
     ("tf_half_pixel_for_nn", "floor"),
@@ -24,7 +24,10 @@ _REPEATING = {
 
 @dataclasses.dataclass
 class _Stretch:
-    """How one axis is resized. `factor` is the scale where that is known; `region` is the part that is cropped."""
+    """The resizing of one axis.
+
+    `factor` is the scale if it is known when compiling. `region` is the start and the end of a crop.
+    """
 
     axis: int
     before: Size
@@ -80,7 +83,7 @@ def _rounding(site: Site) -> str:
 
 
 def _given(site: Site, index: int) -> Expr | None:
-    """Opset 11 has empty tensors for the inputs that are not given."""
+    """Returns an optional input, or None if it is missing or empty, which is how opset 11 leaves one out."""
     given = site.optional(index)
     return None if given is None or given.value.shape == ir.Shape([0]) else given
 
@@ -108,7 +111,7 @@ def _repeats(site: Site, stretches: list[_Stretch]) -> bool:
 
 
 def _stretches(site: Site) -> list[_Stretch]:
-    """The axes that may change."""
+    """Returns the resizing of each axis that may change."""
     x, sizes = site[0], _given(site, 3)
     axes = [axis % x.rank for axis in site.attribute("axes") or range(x.rank)]
     stretches = _by_scales(site, axes) if sizes is None else _by_sizes(site, axes, sizes)
@@ -154,14 +157,14 @@ def _by_sizes(site: Site, axes: list[int], sizes: Expr) -> list[_Stretch]:
 
 
 def _identity(value: ir.Value, axis: int) -> Any:
-    """Equal for sizes that are known to be."""
+    """Returns a key for the size of an axis. Two sizes with equal keys are known to be equal."""
     assert value.shape is not None
     size = value.shape[axis]
     return size if isinstance(size, int) else size.value or (value, axis)
 
 
 def _entries(vector: ir.Value | None) -> list[Any] | None:
-    """The identities of the sizes in a vector that exporters put together from shapes, with None for any other."""
+    """Returns the `_identity` of each size in a vector that was put together from shapes, or None where unknown."""
     if vector is None or vector.shape is None or not vector.shape.is_static():
         return None
     if vector.const_value is not None:
@@ -189,7 +192,10 @@ def _entries(vector: ir.Value | None) -> list[Any] | None:
 
 
 def _source(site: Site, stretch: _Stretch) -> Expr:
-    """Where each sample lies in the input. The last bit decides ties, so the steps are ONNX Runtime's, in float32."""
+    """Returns the position of each sample in the input.
+
+    The last bit decides ties, so this computes in the same steps as ONNX Runtime, in float32.
+    """
     sample, scale = site.iota(stretch.after).cast(T.FLOAT), stretch.scale
     before, after = site.scalar(stretch.before, T.FLOAT), site.scalar(stretch.after, T.FLOAT)
     gaps = site.Max(after - 1, 1)

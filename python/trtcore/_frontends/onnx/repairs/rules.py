@@ -1,4 +1,4 @@
-"""What a repair is, and the place in the graph that it works on."""
+"""Defines `Rule`, which is one kind of repair, and `Site`, the node that a rule works on."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,13 +11,16 @@ from trtcore._frontends.onnx.repairs.writing import Expr, UnrepairableError, Wri
 
 __all__ = ["Replacement", "Rule", "Site", "UnrepairableError", "rule"]
 
-# The node's outputs in order, of which unused ones may be left out; or None to leave the node alone.
+# What a rule returns: the node's new outputs in order (unused ones may be left out), or None to leave the node alone.
 Replacement = Expr | Sequence[Expr | None] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """No `op_types` means any. With `once`, it leaves alone the nodes that it wrote itself."""
+    """One kind of repair: the operators that it applies to, and the function that rewrites them.
+
+    With no `op_types` it applies to any operator. With `once`, it skips the nodes that it wrote itself.
+    """
 
     op_types: tuple[str, ...]
     change: str
@@ -29,12 +32,12 @@ class Rule:
 
 
 def rule(*op_types: str, change: str, once: bool = True) -> Callable[[Callable[["Site"], Replacement]], Rule]:
-    """`change` is what the report says."""
+    """Returns a decorator that makes a function a `Rule`. `change` describes the repair in the report."""
     return lambda rewrite: Rule(op_types, change, rewrite, once)
 
 
 class Site(Writer):
-    """A node, and a writer of those that replace it."""
+    """A node that is being repaired, and the writer of the nodes that replace it. `site[i]` is its i-th input."""
 
     def __init__(self, node: ir.Node, rule: Rule, opsets: dict[str, int]) -> None:
         super().__init__()
@@ -64,13 +67,15 @@ class Site(Writer):
         return self.node.attributes[name].value if name in self.node.attributes else default
 
     def needs(self, output: int) -> bool:
+        """Returns whether the node's output with this index is used."""
         return any(value.index() == output for value in results(self.node))
 
     def again(self, *inputs: Any, **attributes: Any) -> Expr:
-        """The first output of the same operator on other inputs. An attribute of None is dropped."""
+        """Writes the same operator on other inputs, and returns its first output. An attribute of None is dropped."""
         return self.op(self.node.op_type, *inputs, **{**self.node.attributes, **attributes})
 
     def discard(self) -> None:
+        """Disconnects the nodes that were written, so that they no longer count as users of the graph's values."""
         for node in self.nodes:
             for index in range(len(node.inputs)):
                 node.replace_input_with(index, None)
@@ -78,7 +83,7 @@ class Site(Writer):
     def replace_by(self, replacement: Expr | Sequence[Expr | None]) -> None:
         given = [replacement] if isinstance(replacement, Expr) else replacement
         old = results(self.node)
-        # Each new value takes over a name, so it must be one of its own.
+        # Each new value takes over an old value's name, so it must not be a value that already exists.
         new = [self.Identity(given[value.index() or 0]).value for value in old]
         for node in self.nodes:
             node.meta["origin"] = origin(self.node)

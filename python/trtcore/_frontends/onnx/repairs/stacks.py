@@ -1,4 +1,4 @@
-"""Writes matrix products as stacks of one matrix. csrc/network/workarounds.h says why."""
+"""Writes matrix multiplications as batches ("stacks") of one matrix. csrc/network/workarounds.h says why."""
 
 import string
 from collections.abc import Callable, Mapping
@@ -9,19 +9,22 @@ import onnx_ir as ir
 from trtcore._engines.onnx.graphs import T
 from trtcore._frontends.onnx.repairs.writing import Expr, Writer
 
-# What TensorRT may fuse into a product, unless a reshape lies between them.
+# The operators that TensorRT may fuse into a matrix multiplication, unless a reshape lies between them.
 _POINTWISE = {"Add", "Cast", "Clip", "Div", "Erf", "Gelu", "LeakyRelu", "Mul", "Pow", "Relu", "Sigmoid", "Sub", "Tanh"}
 
 
 class _Stack(NamedTuple):
-    """A value with a leading axis of size 1, and the vector of the sizes that it should have."""
+    """A result with an extra leading axis of size 1, and the vector of sizes that it must be reshaped to."""
 
     elements: ir.Value
     sizes: ir.Value
 
 
 def stack_products(graph: ir.Graph) -> None:
-    """For a graph whose values have their shapes. It leaves nodes that nothing reads."""
+    """Rewrites a graph's matrix multiplications, and the pointwise operators after them, to work on stacks.
+
+    The graph's values must have their shapes. Unused nodes are left behind.
+    """
     stacks: dict[ir.Value, _Stack] = {}
     for node in list(graph.all_nodes()):
         if node.domain:
@@ -90,7 +93,7 @@ def _einsum(writer: Writer, node: ir.Node, *operands: Expr) -> _Stack | None:
 
 
 def _pointwise(writer: Writer, node: ir.Node, stacks: Mapping[ir.Value, _Stack]) -> _Stack | None:
-    """The node on the stack of one product, if its other operands are scalars or have an element for each column."""
+    """Applies a pointwise node to a stack, if its other operands are scalars or have one element for each column."""
     source = next((each for each in node.inputs if each in stacks), None)
     if source is None or not source.shape:
         return None

@@ -1,4 +1,7 @@
-"""The forms that TensorRT builds and then computes wrongly. Those with no note are in csrc/network/workarounds.h."""
+"""Workarounds for patterns that TensorRT builds and then computes wrongly.
+
+Those without an explanation here are explained in csrc/network/workarounds.h.
+"""
 
 from typing import Any, cast
 
@@ -104,7 +107,7 @@ def quotient_for_rounding(site: Site) -> Replacement:
 
 @rule("Trilu", change=_AVOIDED)
 def upper_triangle(site: Site) -> Replacement:
-    """The parser's form gives wrong elements."""
+    """Writes an upper Trilu as a mask, since the parser's own form gives wrong elements."""
     if not site.attribute("upper", 1):
         return None
     x, diagonal = site[0], site.optional(1)
@@ -115,7 +118,7 @@ def upper_triangle(site: Site) -> Replacement:
 
 @rule("Pad", change=_AVOIDED)
 def wrapped_after_cropping(site: Site) -> Replacement:
-    """The parser wraps around what negative padding should have removed."""
+    """Crops before a wrapping Pad, since the parser wraps around elements that negative padding should remove."""
     pads = site[1].array
     if site.attribute("mode") != "wrap" or pads is None or (pads >= 0).all():
         return None
@@ -125,7 +128,7 @@ def wrapped_after_cropping(site: Site) -> Replacement:
 
 @rule("GlobalLpPool", change=_AVOIDED)
 def global_norm(site: Site) -> Replacement:
-    """The parser leaves out the absolute value."""
+    """Takes the absolute value before a GlobalLpPool, since the parser leaves that out."""
     return site.again(site.Abs(site[0]))
 
 
@@ -135,7 +138,7 @@ def half_gelu(site: Site) -> Replacement:
 
 
 def read_elements_of_inputs(graph: ir.Graph) -> None:
-    """Makes the first output depend on the elements of each input of changing shape that only gives its shape."""
+    """Makes the first output depend on the elements of each dynamic input of which the graph reads only the shape."""
     for value in graph.inputs:
         only_measured = all(each.op_type in ("Shape", "Size") for each in value.consumers())
         if value.shape is None or value.shape.is_static() or not only_measured or value.is_graph_output():

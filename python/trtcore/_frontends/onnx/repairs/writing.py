@@ -1,4 +1,4 @@
-"""Writes ONNX nodes as expressions."""
+"""Lets ONNX nodes be written as Python expressions."""
 
 import functools
 import math
@@ -20,11 +20,11 @@ _COUNTING = {"ArgMax", "ArgMin", "Shape", "Size"}
 
 
 class UnrepairableError(Exception):
-    """The node must stay out of engines, for this reason."""
+    """Raised by a rule when its node must stay out of engines. The message is the reason."""
 
 
 class Writer:
-    """`writer.Gather(x, places, axis=1)` adds that node.
+    """Collects new ONNX nodes: `writer.Gather(x, places, axis=1)` adds a Gather node and returns its output.
 
     A number among the inputs has the dtype of the operands, and a list of sizes becomes an int64 vector.
     """
@@ -45,21 +45,24 @@ class Writer:
         return result
 
     def several(self, op_type: str, inputs: Sequence["Expr | None"], count: int, **attributes: Any) -> list["Expr"]:
-        """The outputs have no dtypes yet."""
+        """Adds a node with `count` outputs and returns them. They have no dtypes yet."""
         values = [None if each is None else each.value for each in inputs]
         outputs = [ir.Value(name=fresh_name()) for _ in range(count)]
         self.nodes.append(ir.node(op_type, values, attributes, outputs=outputs, name=fresh_name()))
         return [Expr(self, each) for each in outputs]
 
     def name_after(self, replaced: ir.Node) -> None:
-        """So that a profile finds the user's node, and a second compile has the same key in the cache."""
+        """Names the new nodes after the node that they replace.
+
+        Profiling then finds the user's node, and a second compile has the same key in the cache.
+        """
         for number, node in enumerate(self.nodes):
             node.name = f"{replaced.name}{WRITTEN_FOR}{number}"
             for value in node.outputs:
                 value.name = f"{node.name}:{value.index()}"
 
     def parameter(self, dtype: T, shape: Sequence[int | None]) -> "Expr":
-        """An input for the body of a loop."""
+        """Returns a new input for the body of a loop."""
         return Expr(self, ir.Value(name=fresh_name(), type=ir.TensorType(dtype), shape=ir.Shape(shape)))
 
     def constant(self, data: Any, dtype: T = T.INT64) -> "Expr":
@@ -72,7 +75,7 @@ class Writer:
         return size.cast(dtype) if isinstance(size, Expr) else self.constant(size, dtype)
 
     def iota(self, length: Size, axis: int = 0, rank: int = 1) -> "Expr":
-        """Counts from zero along one axis; the others have size 1."""
+        """Returns a tensor that counts from zero along one axis. Its other axes have size 1."""
         counting = self.Range(0, length, 1)
         return counting if rank == 1 else self.Reshape(counting, [length if at == axis else 1 for at in range(rank)])
 
@@ -95,7 +98,10 @@ def _binary(op_type: str, swapped: bool = False) -> Callable[["Expr", Any], "Exp
 
 
 class Expr:
-    """A value. Those that a writer makes know their dtype, but only casts and constants know their shape."""
+    """An ONNX value whose Python operators add nodes to a `Writer`.
+
+    A value that a writer made knows its dtype, but only casts and constants know their shape.
+    """
 
     def __init__(self, writer: Writer, value: ir.Value) -> None:
         self.writer = writer
@@ -131,7 +137,7 @@ class Expr:
 
     @property
     def array(self) -> np.ndarray | None:
-        """Its elements, if they are constant."""
+        """The value's elements if it is a constant, and otherwise None."""
         return None if self.value.const_value is None else self.value.const_value.numpy()
 
     def cast(self, dtype: T) -> "Expr":
@@ -144,10 +150,11 @@ class Expr:
         return result
 
     def widened(self) -> "Expr":
+        """Returns the value cast to float32."""
         return self.cast(T.FLOAT)
 
     def floor_div(self, divisor: Any) -> "Expr":
-        """For a positive divisor. ONNX's own division rounds towards zero."""
+        """Divides by a positive divisor and rounds down. ONNX's own division rounds towards zero."""
         quotient = self / divisor
         return quotient - (quotient * divisor > self).cast(self.dtype)
 
