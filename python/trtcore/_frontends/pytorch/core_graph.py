@@ -26,7 +26,7 @@ _FROM_SIZES = "it takes a number that is computed from sizes in floating point"
 
 
 class CoreGraph:
-    """The core's graph for one variant, its segments, and the way from them back to FX nodes."""
+    """The C++ core's graph for one variant, with its segments and the mapping back to FX nodes."""
 
     def __init__(
         self, variant: Variant, state: Set[str], in_torch: Container[Node], limits: Any, most_operators: int | None
@@ -62,9 +62,10 @@ class CoreGraph:
         return node in self.values and None not in sizes and self.core.lies_within(self.values[node], *sizes)
 
     def fallbacks(self, asked_for: bool = True) -> list[Fallback]:
-        """The operators that run in PyTorch, with or without those that `run_in_torch` has `asked_for`.
+        """Returns the operators that run in PyTorch.
 
-        Arithmetic on Python numbers, and assertions about them, are not listed.
+        With `asked_for` false, those that `run_in_torch` names are left out. Arithmetic on Python numbers, and
+        assertions about them, are never listed.
         """
         return [
             Fallback(reason=reason, **place_of(node)._asdict())
@@ -77,7 +78,10 @@ class CoreGraph:
         ]
 
     def choose_treatments(self, options: Options, kept: Callable[[Node], str | None]) -> list[Pin]:
-        """Decides on lower precision and wide sums. `kept` gives the reason to leave a node alone, if there is one."""
+        """Chooses where to lower precision and which convolutions must sum in float32, and returns the pins.
+
+        `kept` gives the reason why a node must stay in float32, if there is one.
+        """
         reasons = self._lower_precision(options, kept) if options.lowers else {}
         for index, node in enumerate(self.nodes):
             if not is_convolution(node) or self._dtype(index).dtype != "float16":
@@ -104,7 +108,7 @@ class CoreGraph:
         return choose_treatments(self.core, options, peaks, casts, reasons, telling)
 
     def places(self, segment: Any) -> list[tuple[Place, ComputedIn]]:
-        """Of each of the segment's nodes, with the dtype that it computes in."""
+        """Returns the place of each of the segment's nodes, with the dtype that it computes in."""
         return [(place_of(self.nodes[at]), self._dtype(at)) for at in segment.nodes if not cast_of(self.nodes[at])]
 
     def _dtype(self, index: int) -> ComputedIn:
@@ -157,19 +161,19 @@ class CoreGraph:
         self.values[node] = outputs if several else outputs[0]
         arguments = {name: self._argument(value) for name, value in named_arguments(node).items()}
         random = is_random(node)
-        pinned = ""
+        refusal = ""
         if node in self._in_torch:
-            pinned = "run_in_torch names it"
+            refusal = "run_in_torch names it"
         elif PROTECTS in node.meta:
-            pinned = "it protects an operator that runs in PyTorch"
+            refusal = "it protects an operator that runs in PyTorch"
         elif random:
-            pinned = "it draws random numbers from PyTorch's generator"
+            refusal = "it draws random numbers from PyTorch's generator"
         name = op_name(node.target)
         if "upsample_" in name and isinstance(example, torch.Tensor):
             # PyTorch's kernels disagree where a scale factor leaves a size as it is.
             arguments["on_cpu"] = example.device.type == "cpu"
         origin = describe_place(name, module_of(node), source_of(node))
-        self.core.add_node(name, arguments, outputs, origin, pinned, random or node.is_impure())
+        self.core.add_node(name, arguments, outputs, origin, refusal, random or node.is_impure())
         self.nodes.append(node)
 
     def _argument(self, value: Any) -> Any:
@@ -190,7 +194,7 @@ class CoreGraph:
 
 
 def _explicit_cast(node: Node, is_constant: bool) -> Any:
-    """A folded constant may have been cast before it was reshaped."""
+    """Returns the `_C.Cast` that the model applied to a value, looking back through a folded constant's reshapes."""
     while is_constant and not cast_of(node) and len(node.all_input_nodes) == 1:
         node = node.all_input_nodes[0]
     return cast_of(node)
@@ -201,10 +205,11 @@ def _reads_data(node: Node) -> bool:
 
 
 def _needed(graph: torch.fx.Graph, constants: dict[Node, Any]) -> set[Node]:
-    """The nodes that results and effects depend on, short of constants."""
+    """Returns the nodes that the results and side effects depend on, stopping at constants."""
     needed: set[Node] = set()
     for node in reversed(graph.nodes):
-        # FX takes attention to be random even without dropout. It may have been folded, with all that it reads.
+        # FX treats attention as random even without dropout. That would keep it, although it and its inputs may have
+        # been folded.
         has_effect = node.is_impure(impure_random=is_random(node))
         if node not in constants and (has_effect or any(user in needed for user in node.users)):
             needed.add(node)

@@ -1,4 +1,4 @@
-"""Cuts of a PyTorch model."""
+"""Cuts a captured PyTorch model short, to find the operator at fault for a wrong result."""
 
 import collections
 import dataclasses
@@ -23,7 +23,8 @@ from trtcore._frontends.pytorch.verify import Original
 from trtcore._runtime.program import Program, preserving
 from trtcore._spec.structure import Container, Leaf, describe
 
-# Builds the program of a cut. The nodes, if any are given, stay in PyTorch in the place of those of `run_in_torch`.
+# A function that builds the program of a cut. If it is given nodes, those stay in PyTorch in place of the ones that
+# `run_in_torch` names.
 ProgramBuilder = Callable[[Variant, Settings, Set[Node] | None], Program]
 
 
@@ -34,7 +35,7 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 class TorchCuts:
-    """A captured graph, cut short after each operator that depends on the inputs."""
+    """The cuts of a captured graph: copies that end after one of the operators that depend on the inputs."""
 
     def __init__(
         self,
@@ -66,6 +67,7 @@ class TorchCuts:
         return node in self._varying and isinstance(node.meta.get("val"), torch.Tensor)
 
     def error(self, index: int, mode: CutMode) -> float:
+        """Compiles the cut with this index, and returns its largest error against PyTorch."""
         cut, last = self._cut(self._ends[index])
         settings = mode.applied_to(self._settings)
         in_torch = set(cut.capture.module.graph.nodes) - {last} if mode is CutMode.ALONE else None
@@ -103,7 +105,10 @@ def _operator(node: Node) -> Node:
 def fault_in_capture(
     graph: GraphRunner, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds
 ) -> Diagnosis | None:
-    """A decomposition may be wrong. Then some line of the source gives what none of its nodes does."""
+    """Looks for a fault in the capture itself, such as a wrong decomposition, by comparing it with the model.
+
+    The source line at fault is the first that has a result which none of the nodes from that line gives.
+    """
     capture, unspecified = graph.capture, unspecified_nodes(graph.capture)
     by_line, lines = collections.defaultdict[str, list[Any]](list), _Lines()
 
@@ -138,7 +143,7 @@ def fault_in_capture(
 
 
 class _Lines(TorchFunctionMode):
-    """Records what each of the model's calls gives."""
+    """A mode that records the results of each PyTorch function that the model calls, with its source line."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -146,7 +151,7 @@ class _Lines(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, line = func(*args, **(kwargs or {})), calling_line()
-        # A call that gives back one of its arguments may have no node.
+        # A call that returns one of its arguments may have no node in the graph.
         fresh = [each for each in _tensors_in(result) if not any(each is given and not each._version for given in args)]
         self.results += [(line, func, each.to("cpu", copy=True)) for each in fresh]
         return result

@@ -1,4 +1,4 @@
-"""What the values of a captured graph depend on, which decides how they can be compared."""
+"""Finds what the values of a captured graph depend on, which decides how they can be compared."""
 
 import collections
 import re
@@ -14,11 +14,11 @@ from trtcore._frontends.pytorch.capture.export import Capture
 
 aten = torch.ops.aten
 
-# Operators that a GPU may compute as matrix products.
+# Operators that a GPU may compute as matrix multiplications.
 _PRODUCT = re.compile(
     r"mm\b|mv\b|matmul|linear|conv|attention|lstm|gru|rnn|dot\b|dist|pool|upsample|fft|linalg_(?!vec)"
 )
-# PyTorch leaves open which of two writes to one place wins.
+# PyTorch does not specify which of two writes to the same element wins.
 _OVERWRITES = re.compile(r"aten\.(scatter|index_put|index_copy|put|_unsafe_index_put|max_unpool.d)\b")
 _RANKS = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argmax.default, aten.argmin.default)
 
@@ -33,7 +33,7 @@ def dtypes_in(capture: Capture) -> set[torch.dtype]:
 
 
 def downstream(capture: Capture, is_source: Callable[[Node], Any]) -> set[Node]:
-    """The sources, and the nodes whose values depend on one, in this call or through the state in a later one."""
+    """Returns the nodes that `is_source` accepts, and all that depend on them, also through state in a later call."""
     new_values = zip(capture.mutated, capture.outputs, strict=False)
     carried = {new: node for node, new in new_values if node in capture.held}
     reached: set[Node] = set()
@@ -46,7 +46,7 @@ def downstream(capture: Capture, is_source: Callable[[Node], Any]) -> set[Node]:
 
 
 def reached_by_floats(capture: Capture) -> dict[torch.dtype, set[Node]]:
-    """For each float type, the nodes that have it or depend on one that has."""
+    """Returns, for each float type, the nodes that have that type or depend on a node that has it."""
     holders = collections.defaultdict[torch.dtype, set[Node]](set)
     for node in capture.module.graph.nodes:
         for dtype in dtypes_of([node]):
@@ -56,13 +56,17 @@ def reached_by_floats(capture: Capture) -> dict[torch.dtype, set[Node]]:
 
 
 def is_product(node: Node) -> bool:
+    """Returns whether a GPU may compute the node with matrix multiplications."""
     return isinstance(node.target, internals.HigherOrderOperator) or bool(
         isinstance(node.target, internals.OpOverload) and _PRODUCT.search(op_name(node.target))
     )
 
 
 def lowerable(capture: Capture) -> set[Node]:
-    """The nodes that `precision` and `quantize` may reach: products, lookups in weights, and what follows those."""
+    """Returns the nodes that `precision` and `quantize` may affect.
+
+    Those are matrix multiplications, lookups in weights, and all that follows them.
+    """
     varying = downstream(capture, set(capture.inputs).__contains__)
 
     def looks_up(node: Node) -> bool:
@@ -77,7 +81,7 @@ def is_view(node: Node) -> bool:
 
 
 def factors(capture: Capture) -> set[Node]:
-    """The nodes that a product reads, as they are or through views."""
+    """Returns the nodes that a matrix multiplication reads, directly or through views."""
     found: set[Node] = set()
     for node in reversed(capture.module.graph.nodes):
         if any(is_product(user) or (user in found and is_view(user)) for user in node.users):
@@ -86,7 +90,7 @@ def factors(capture: Capture) -> set[Node]:
 
 
 def ranks_integers(node: Node) -> bool:
-    """Whether it is a top-k or an unstable sort of integers. PyTorch leaves the order of their ties open."""
+    """Returns whether the node is a top-k or an unstable sort of integers, whose ties may come in any order."""
     is_unstable = node.target is aten.sort.stable and not node.kwargs.get("stable")
     ranks = is_unstable or node.target in (aten.topk.default, aten.sort.default)
     return ranks and not node.meta["val"][0].is_floating_point()
@@ -97,15 +101,15 @@ def _is_tie_order(node: Node) -> bool:
 
 
 def unspecified_nodes(capture: Capture) -> set[Node]:
-    """Those whose values depend on random numbers, or on the order of ties."""
+    """Returns the nodes whose values depend on random numbers, or on the order of ties."""
     return downstream(capture, lambda node: is_random(node) or _is_tie_order(node))
 
 
 def delicate_inputs(capture: Capture) -> set[int]:
-    """The positions of the inputs whose values must obey a rule that PyTorch does not check."""
+    """Returns the positions of the inputs whose values must obey a rule that PyTorch does not check."""
     delicate: set[Node] = set()
     for node in reversed(capture.module.graph.nodes):
-        # A ranking gives sound indices for any values.
+        # A sort, top-k, argmax or argmin gives valid indices for any values.
         if node in delicate and node.target not in (*_RANKS, aten.sym_size.int):
             delicate.update(node.all_input_nodes)
         delicate.update(each for each in internals.tree_leaves(_delicate_operands(node)) if isinstance(each, Node))
@@ -117,7 +121,7 @@ def _delicate_operands(node: Node) -> Any:
         return []
     arguments = named_arguments(node)
     if node.target.namespace not in ("aten", "prims", "trtcore"):
-        # Such a kernel may read through its other operands unchecked, as torchvision's do through boxes.
+        # A custom kernel may use its other operands as unchecked addresses, as torchvision's do with boxes.
         is_data = any(each.is_floating_point for each in dtypes_of(node.all_input_nodes[:1]))
         return node.all_input_nodes[is_data:]
     if _OVERWRITES.match(op_name(node.target)) and not arguments.get("accumulate"):

@@ -1,4 +1,4 @@
-"""`compile`, `explain` and `diagnose` for a PyTorch model that can be captured whole."""
+"""Implements `compile`, `explain` and `diagnose` for a PyTorch model that can be captured whole."""
 
 import dataclasses
 
@@ -20,7 +20,7 @@ from trtcore._spec.report import Report
 def compile_whole(
     model: ModelCall, options: Options, step: Step, tally: Tally | None = None, updatable: bool = True
 ) -> CompiledModule:
-    """Compiles the model. To be `updatable`, the module keeps a copy of the weights."""
+    """Compiles the model. With `updatable`, the compiled module keeps a copy of the weights."""
     recipe, source, settings = _captured(model, options, step, tally)
     fast, settings = Compilation(source, settings, step).module()
     if not (updatable or recipe.is_unfinished):
@@ -45,7 +45,7 @@ def diagnose_whole(fast: CompiledModule, model: ModelCall, options: Options, ste
     if contents_of(fast).rebuilder is None:
         _, source, settings = _captured(model, options, step, None)
         return Compilation(source, settings, step).like(fast).diagnosis(fast, tensors)
-    program_for(fast, tensors)  # which captures these sizes if need be
+    program_for(fast, tensors)  # this captures these sizes if necessary
     rebuilder = contents_of(fast).rebuilder
     assert isinstance(rebuilder, TorchRebuilder)
     rebuilder = rebuilder.where_captured()

@@ -1,4 +1,4 @@
-"""Copies of a model, so that what trtcore does to it never reaches the user's."""
+"""Copies a model, so that what trtcore does to it never reaches the user's own."""
 
 import collections
 import copy
@@ -20,9 +20,9 @@ _WRAPPERS = (tuple, types.MethodType, functools.partial)
 
 
 def stand_in(model: Any) -> Any:
-    """A copy of the tree of modules, with buffers of its own, that shares parameters and all other objects.
+    """Returns a copy of the tree of modules that has its own buffers, and shares parameters and all other objects.
 
-    It is the model itself if one of those objects refers back to the tree, since the two would then disagree.
+    If one of the shared objects refers back to the tree, it returns the model itself, since the two would disagree.
     """
     copies: dict[int, Any] = {}
     copy_tensor = _tensor_copier()
@@ -62,16 +62,17 @@ def _is_plain_module(value: Any) -> bool:
 
 
 def _tensor_copier() -> Any:
-    """Copies each tensor on its own device. Views of one another stay so."""
+    """Returns a function that copies a tensor on its own device. Tensors that share memory still do as copies."""
     copiers = functools.cache(Copier)
     return lambda tensor: copiers(tensor.device)(tensor.detach())
 
 
 def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device, torch.device] | None = None) -> Any:
-    """A deep copy of a model or of a method of one. Unless `parameters` is set, it shares those with the model.
+    """Returns a deep copy of a model, or of a method of one.
 
-    Hooks and lambdas refer to the copy where they referred to the model, and still reach the user's other objects.
-    With `move`, all its tensors on the first device go to the second, and not only those that `.to()` knows.
+    The copy shares the model's parameters unless `parameters` is set. Hooks and lambdas refer to the copy where they
+    referred to the model, and still reach the user's other objects. With `move`, all its tensors on the first device
+    go to the second, and not only those that `.to()` knows.
     """
     reached = Snapshot(model)
     own = {id(value) for path, value in reached.places.items() if _is_inside(reached, path)}
@@ -100,7 +101,10 @@ def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
 
 
 def _is_inside(reached: Snapshot, path: Any) -> bool:
-    """Whether no code lies on the way to a place. The tables of hooks are the model's, and the hooks are not."""
+    """Returns whether a path leads only through objects that the model owns, and through no code.
+
+    The tables of hooks belong to the model, but the hooks do not.
+    """
     return all(reached.reach.get(path[:end]) is Reach.OWNS for end in range(len(path), -1, -1))
 
 
@@ -112,7 +116,7 @@ def _cell_value(cell: Any) -> Any:
 
 
 def _twin(function: types.FunctionType, own: set[int]) -> types.FunctionType:
-    """A function that can be redirected to the copy; the same one if it refers to nothing of the model's."""
+    """Returns a copy of a function for `_redirect`, or the same one if it refers to nothing of the model's."""
 
     def is_own(value: Any) -> bool:
         return id(value) in own and not isinstance(value, str | int | float | None)
@@ -129,6 +133,7 @@ def _twin(function: types.FunctionType, own: set[int]) -> types.FunctionType:
 
 
 def _redirect(function: types.FunctionType, twin: types.FunctionType, copies: dict[int, Any]) -> None:
+    """Points the closure and the globals of `twin` at the copies of what `function` refers to."""
     for old, new in zip(function.__closure__ or (), twin.__closure__ or (), strict=True):
         if new is not old:
             new.cell_contents = copies.get(id(old.cell_contents), old.cell_contents)

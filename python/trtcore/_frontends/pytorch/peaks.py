@@ -1,4 +1,4 @@
-"""Runs captured graphs in PyTorch, to learn how large their values get."""
+"""Runs captured graphs in PyTorch, to measure how large their values become."""
 
 import collections
 import contextlib
@@ -28,7 +28,7 @@ def needs_calibration(captures: Iterable[Capture], options: Options) -> bool:
 
 
 def calibrate(calls: Iterable[tuple[GraphRunner, Sequence[torch.Tensor]]], options: Options) -> None:
-    """Raises the `peaks` of each graph's capture to what these calls reach."""
+    """Runs the calls, and updates the `peaks` of each graph's capture with the magnitudes that they reach."""
     for graph, tensors in calls:
         if not needs_calibration([graph.capture], options):
             continue
@@ -46,7 +46,7 @@ def calibrate(calls: Iterable[tuple[GraphRunner, Sequence[torch.Tensor]]], optio
 
 
 def _half_convolutions(capture: Capture, options: Options) -> list[Node]:
-    """The convolutions that may compute in float16."""
+    """Returns the convolutions that may compute in float16."""
     dtypes = (torch.float16, torch.float32) if options.precision == torch.float16 else (torch.float16,)
     return [node for node in capture.module.graph.nodes if is_convolution(node) and node.meta["val"].dtype in dtypes]
 
@@ -61,17 +61,17 @@ class _QuickHalves(TorchFunctionMode):
 
 
 class _SeenEnough(Exception):
-    """The rest of the graph has nothing to measure."""
+    """Raised to stop a run when the rest of the graph has nothing to measure."""
 
 
 class _Watcher:
-    """The observer of one run, which holds a value only until the sums that need it are measured."""
+    """Records the peaks of one run of a graph. It holds a value only until the sums that need it are measured."""
 
     def __init__(self, capture: Capture, options: Options) -> None:
         self._capture = capture
         self._sees_all = options.lowers
         self._scaled_inputs = set(capture.inputs if options.quantize == "fp8" else ())
-        # By the node after which it can be measured, each convolution with its norm.
+        # Each convolution with its batch norm, keyed by the node after which it can be measured.
         self._waiting: dict[Node, tuple[Node, Node | None]] = {}
         self._readers = collections.Counter[Node]()
         self._values: dict[Node, Any] = {}

@@ -1,4 +1,4 @@
-"""`TorchRebuilder`: what a module keeps in order to take new weights, and sizes that were not captured."""
+"""Defines `TorchRebuilder`, which lets a compiled module take new weights, and sizes that were not captured."""
 
 import copy
 import dataclasses
@@ -34,11 +34,14 @@ State = Mapping[str, torch.Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class TorchRebuilder:
-    """A recipe with a copy of the weights on the host, which later changes to the model do not reach."""
+    """Rebuilds a compiled module from its recipe, for new weights or for sizes that were not captured.
+
+    It keeps a copy of the weights on the host, which later changes to the model do not reach.
+    """
 
     recipe: Recipe
     settings: Settings
-    # By the model's keys. They share memory with the tensors that the recipe's captures hold.
+    # The weights under the model's keys. They share memory with the tensors that the recipe's captures hold.
     weights: Weights
     # The module's own tensors that calls change, by their names in the captures.
     live_state: State
@@ -70,6 +73,7 @@ class TorchRebuilder:
         return _by_key(self.live_state)
 
     def with_sizes(self, contents: Contents, tensors: Sequence[torch.Tensor]) -> Contents:
+        """Returns the contents with one more program, captured and built for the sizes of these tensors."""
         assert self.model is not None
         recipe, late = self.recipe, self._capture_for(self.model, tensors)
         variant = variant_at(recipe.space, late)
@@ -79,7 +83,7 @@ class TorchRebuilder:
         state = {name: value.clone() for name, value in self.live_state.items()}
         source = TorchSource(alone, self.model.flat.call_eagerly, state)
         added = contents_of(Compilation(source, self.settings, log.info).verified()[0])
-        # So that new weights reach it too.
+        # Share the rebuilder's weights, so that new weights reach this capture too.
         late.held = {node: (name, self.weights.tensors.get(_key(name), x)) for node, (name, x) in late.held.items()}
         contents.form.also_contiguous(self.model.flat.form.contiguous)
         report = copy.deepcopy(contents.report)
@@ -89,6 +93,7 @@ class TorchRebuilder:
         return dataclasses.replace(contents, programs=programs, report=report, rebuilder=rebuilder)
 
     def with_weights(self, contents: Contents, weights: Mapping[str, torch.Tensor], refit: bool) -> Contents:
+        """Returns the contents with their engines rebuilt, or with `refit` refitted, for new weights."""
         new = self.where_captured()
         read = [value for each in new.recipe.captures for node, (_, value) in each.held.items() if node.users]
         read += [new.weights.tensors[key] for key in self.state]
@@ -111,11 +116,11 @@ class TorchRebuilder:
         return dataclasses.replace(contents, programs=programs, report=report, rebuilder=rebuilder)
 
     def where_captured(self) -> "TorchRebuilder":
-        """A copy whose weights may be changed and computed with, each on the device where it was captured."""
+        """Returns a copy whose weights may be changed and computed with, each on the device where it was captured."""
         return self._copied(self.recipe.device, [])
 
     def _on_host(self, built: Contents) -> "TorchRebuilder":
-        """A copy for keeping. A weight that the module's plans hold byte for byte shares their memory."""
+        """Returns the copy to keep on the host. A weight that the plans hold byte for byte shares their memory."""
         plans = [Plan.unpack(plan) for plan, _ in built.engines()]
         return self._copied(_CPU, [array for plan in plans for array in views_in(plan.weights).values()])
 
@@ -146,7 +151,7 @@ class TorchRebuilder:
         return late
 
     def _on_live_state(self, built: Contents, state: State) -> tuple[Program, ...]:
-        """Programs that were verified on a `state` of their own, changed to use the module's."""
+        """Returns the programs of `built`, switched from the `state` that they were verified on to the module's."""
         if not state:
             return built.programs
         swaps = {id(tensor): self.live_state[name] for name, tensor in state.items()}
@@ -156,7 +161,7 @@ class TorchRebuilder:
 
 
 def _key(name: str) -> str:
-    """The model's own name for a tensor that a capture holds."""
+    """Returns the model's own name for a tensor that a capture holds."""
     return name.partition(".")[2]
 
 

@@ -1,4 +1,4 @@
-"""`Recipe`: the captured graphs of a model, from which modules are built without the model."""
+"""Defines `Recipe`: the captured graphs of a model, from which modules are built without the model."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -24,14 +24,14 @@ class Recipe:
     """A model's captures, which cover its range of shapes, and the calls to calibrate and verify them with."""
 
     form: CallForm
-    # What pipelines read from the model, such as its `config`.
+    # The attributes that pipelines read from the model, such as its `config`.
     attributes: Mapping[str, Any]
     module_paths: Sequence[str]
     space: ShapeSpace
     variants: Sequence[Variant]
-    # Where the graphs run in PyTorch.
+    # The device on which the graphs run in PyTorch.
     device: torch.device
-    # The calls are examples at these points, and the user's own calibration data.
+    # Calibration and verification use examples at these points, and the user's own calibration data.
     points: Sequence[Point]
     samples: Sequence[Sequence[torch.Tensor]]
     # Whether sizes remain for which no capture was tried.
@@ -73,6 +73,6 @@ class Recipe:
         return [variant.capture for variant in self.variants]
 
     def runner_for(self, tensors: Sequence[torch.Tensor]) -> GraphRunner | None:
-        """The captured graph that takes these tensors, if one does."""
+        """Returns a runner for the captured graph that accepts these tensors, if there is one."""
         runners = (GraphRunner(each, self.device) for each in self.variants)
         return next((each for each in runners if each.takes(tensors)), None)

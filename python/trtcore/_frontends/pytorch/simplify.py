@@ -1,4 +1,4 @@
-"""Prepares a captured graph for lowering: no dead code, constants folded, results that the caller can own."""
+"""Prepares a captured graph for the core: removes dead code, folds constants, and copies borrowed results."""
 
 import operator
 from collections.abc import Container, Set
@@ -19,12 +19,12 @@ aten = torch.ops.aten
 # Folding may make a constant this large, or as large as what it was made from.
 _SMALL_CONSTANT = 1 << 18
 _SIZE_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
-# A graph is lowered again for other weights or another precision. These mark what has been done to it.
+# A graph is converted again for other weights or another precision. These keys mark what has been done to it.
 _TIDY, _OWNED = "trtcore_tidy", "trtcore_owned"
 
 
 def simplify(capture: Capture, state: Set[str], in_torch: Container[Node]) -> dict[Node, Any]:
-    """Changes the graph, and gives the value of each node that is the same in every call.
+    """Simplifies the graph in place, and returns the value of each node that is the same in every call.
 
     `state` names the buffers that some capture of this model changes, which are therefore not constant.
     """
@@ -56,12 +56,12 @@ def _tidy(capture: Capture) -> None:
 
 
 def _is_guarded(capture: Capture, condition: Any) -> bool:
-    """Whether an assertion is about input sizes only, so that the signature's guards make it."""
+    """Returns whether an assertion is only about input sizes, so that the signature's guards already check it."""
     return not isinstance(condition, Node) or capture.translator.size(condition.meta["val"]) is not None
 
 
 def _drop_false_bounds(graph: torch.fx.Graph) -> None:
-    """Export asserts that masked_select gives no more elements than its input has before it is broadcast."""
+    """Removes export's wrong assertion that masked_select gives no more elements than its unbroadcast input has."""
     for node in graph.find_nodes(op="call_function", target=aten.masked_select.default):
         available = node.all_input_nodes[0].meta["val"].numel()
         if not isinstance(available, int):
@@ -88,6 +88,7 @@ def _is_foldable(node: Node, constants: dict[Node, Any]) -> bool:
 
 
 def _copy_borrowed_results(graph: torch.fx.Graph, constants: dict[Node, Any]) -> None:
+    """Clones each result that is an input or a constant, so that the caller owns all results."""
     output = graph.output_node()
 
     def owned(result: Any) -> Any:

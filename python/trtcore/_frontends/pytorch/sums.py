@@ -1,6 +1,7 @@
 """Finds the convolutions whose sums could overflow float16.
 
-TensorRT adds their terms in float16 and in an order of its own, so only the sum of the terms' magnitudes bounds it.
+TensorRT adds their terms in float16 and in an order of its own, so only the sum of the terms' magnitudes bounds the
+partial sums.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,23 +21,27 @@ def is_convolution(node: Node) -> bool:
 
 
 def sum_key(convolution: Node) -> str:
-    """The name of the convolution's sum among a capture's peaks. No node has such a name."""
+    """Returns the key of the convolution's sum among a capture's peaks. No node has such a name."""
     return f"{convolution.name}:sum"
 
 
 def reason_to_widen(peaks: Mapping[str, Sequence[float]], convolution: Node) -> str | None:
+    """Returns the reason why the convolution must sum in float32, if there is one."""
     peak = max(peaks.get(sum_key(convolution), ()), default=0)
     return overflowing_sum(peak) if peak >= LARGEST_HALF_SUM else None
 
 
 def folded_norm(convolution: Node) -> Node | None:
-    """The batch norm that alone reads the convolution. Its factors may end up in the kernel."""
+    """Returns the batch norm that is the convolution's only user, if any. It may be folded into the weights."""
     user = next(iter(convolution.users)) if len(convolution.users) == 1 else None
     return user if user is not None and user.target is aten._native_batch_norm_legit_no_training.default else None
 
 
 def largest_sum(convolution: Node, norm: Node | None, values: Mapping[Node, Any]) -> float:
-    """The largest sum of magnitudes, with the norm folded in or not. Below the limit it is only an upper bound."""
+    """Returns the largest sum of the magnitudes of a convolution's terms, whether or not `norm` is folded in.
+
+    A result below `LARGEST_HALF_SUM` may be only an upper bound.
+    """
 
     def arguments(node: Node) -> dict[str, Any]:
         return dict(torch.fx.node.map_arg(named_arguments(node), values.__getitem__))
@@ -51,7 +56,7 @@ def largest_sum(convolution: Node, norm: Node | None, values: Mapping[Node, Any]
     def largest(by_channel: torch.Tensor) -> float:
         return peak_of(by_channel if gains is None else by_channel * gains)
 
-    # Most convolutions are far from the limit, which shows without convolving.
+    # Most convolutions are far from the limit, which a cheap bound shows without convolving.
     filters = (
         kernel.unflatten(0, (given["groups"], -1)).transpose(1, 2).flatten(0, 1) if given["transposed"] else kernel
     )
@@ -67,6 +72,6 @@ def _magnitudes(x: torch.Tensor) -> torch.Tensor:
 
 
 def _gains(norm: Mapping[str, Any]) -> torch.Tensor:
-    """For each channel, the factor by which folding enlarges the terms, or 1."""
+    """Returns, for each channel, the factor by which folding the batch norm enlarges the terms, and at least 1."""
     scale = 1 if norm["weight"] is None else norm["weight"].float().abs()
     return (scale * (norm["running_var"].float() + norm["eps"]).rsqrt()).clamp(min=1)

@@ -27,20 +27,23 @@ from trtcore._spec.assignments import are_in
 from trtcore._spec.structure import describe
 
 _NOISY_RUNS = 16
-# Not one that an example is likely to come from.
+# A seed that the user's examples are unlikely to have been drawn with.
 _SEED = 0x0015_E5ED
 
-# Calls the model on the flat tensors of a call. It advances the capture's `changed_buffers`.
+# A function that calls the model on the flat tensors of a call. It advances the capture's `changed_buffers`.
 Original = Callable[[list[torch.Tensor]], Any]
 
 
 def verify(
     fast: CompiledModule, graph: GraphRunner, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds
 ) -> None:
-    """Raises AccuracyError if the two disagree by more than rounding explains. Neither is left changed."""
+    """Raises AccuracyError if `fast` and the model differ by more than rounding, on these or on varied inputs.
+
+    The state of both is restored afterwards.
+    """
     pair, capture = _Pair(fast, graph, original, tensors, bounds), graph.capture
     fixed = set(range(len(tensors))) if pair.is_opaque else dependence.delicate_inputs(capture)
-    # The largest sizes of a range take long, and show few faults of values that smaller ones do not.
+    # The largest sizes of a range are slow, and other values there show few faults that smaller sizes miss.
     sizes = graph.symbols(tensors)
     is_small = math.prod(sizes.values()) <= math.prod(capture.point.get(name, size) for name, size in sizes.items())
     with pair.restoring():
@@ -51,14 +54,14 @@ def verify(
 def verify_call(
     fast: CompiledModule, graph: GraphRunner, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds
 ) -> None:
-    """As `verify`, but for this one call."""
+    """Compares `fast` with the model on this one call, without varying the inputs."""
     pair = _Pair(fast, graph, original, tensors, bounds)
     with pair.restoring():
         pair.compare(tensors, False)
 
 
 class _Pair:
-    """A compiled module and its model, which are called in step."""
+    """A compiled module and its model, which are called with the same inputs and state and then compared."""
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class _Pair:
         self._state = _state_of(fast, graph, tensors)
         self._random = dependence.downstream(capture, is_random)
         self.is_lowered = bool(fast.report.precision or fast.report.quantize)
-        # No mode sees into the branches of torch.cond and its kin.
+        # No mode sees into the branches of torch.cond and similar operators.
         self.is_opaque = any(isinstance(x.target, internals.HigherOrderOperator) for x in capture.module.graph.nodes)
         self._reached_by = dependence.reached_by_floats(capture)
         self._lowered = dependence.lowerable(capture) if self.is_lowered else set()
@@ -101,7 +104,10 @@ class _Pair:
             yield drawing
 
     def compare(self, tensors: Sequence[torch.Tensor], varied: bool) -> list[torch.Tensor]:
-        """Gives the model's results. Raises InputError if the inputs are refused, and the state is then as before."""
+        """Calls both, raises AccuracyError if they differ, and returns the model's results.
+
+        Raises InputError if the inputs are refused, and the state is then as before.
+        """
         shapes = [tuple(tensor.shape) for tensor in tensors]
         # Each call starts from the model's state, so that a near-tie in one does not count against the next.
         before = {node: theirs.clone() for node, (theirs, _) in self._state.items()}
@@ -119,7 +125,7 @@ class _Pair:
                 f"for shapes {shapes} the model returns {list(expected)}, but its capture {list(actual)}"
             )
         unspecified = set() if our_draws.repeats(their_draws) else self._random
-        # Inputs that nobody chose show faults, and do not decide how much precision is enough.
+        # Varied inputs serve to find faults, and do not decide how much precision is enough.
         strict = self._bounds.strict and not varied
         positions, comparisons = dict(zip(expected, self._outcome_positions(), strict=False)), {}
         for name, position in positions.items():
@@ -150,12 +156,12 @@ class _Pair:
         given = [each.to(self._fast.device, copy=True) for each in tensors]
         args, kwargs = contents_of(self._fast).form.unflatten(given)
         with self._guarded() if self._random else contextlib.nullcontext(Drawing()) as drawing:
-            # The user's own way in, unless that would make the assignments, which the model's side only lists.
+            # Call it as the user would, unless that would carry out assignments that the model's side only lists.
             returned = call_flat(self._fast, given) if are_in(self._capture.result) else self._fast(*args, **kwargs)
         return self._outcomes(given, returned, 1), drawing
 
     def _outcomes(self, tensors: Sequence[torch.Tensor], returned: Any, side: int) -> dict[str, torch.Tensor]:
-        """The inputs and the state that the call changed, then the tensors that it returned."""
+        """Returns, by name, the inputs and the state that the call changed, then the tensors that it returned."""
         capture = self._capture
         given = zip(capture.inputs, capture.bindings, tensors, strict=True)
         changeable = {node: (f"the new value of '{binding.name}'", tensor) for node, binding, tensor in given}
@@ -172,7 +178,10 @@ class _Pair:
     def _noise(
         self, tensors: Sequence[torch.Tensor], state: dict[Node, torch.Tensor], positions: dict[str, int]
     ) -> Iterator[tuple[Results, Results]]:
-        """What rounding alone can do to the results: near-ties flip, and cancellation amplifies."""
+        """Yields results of runs with added noise, each paired with the results without noise.
+
+        They show what rounding alone can do: near-ties flip, and cancellation amplifies errors.
+        """
         generator, factors = torch.Generator(self._graph.device).manual_seed(_SEED), dependence.factors(self._capture)
 
         ranked: dict[Node, torch.Tensor] = {}
@@ -206,14 +215,14 @@ class _Pair:
                 noisy = run(noisily)
             except torch.OutOfMemoryError:
                 raise
-            except (RuntimeError, IndexError, ValueError) as error:  # it has moved a value past what the model takes
+            except (RuntimeError, IndexError, ValueError) as error:  # the noise made a value invalid
                 log.debug("A run with rounding noise failed: %s", error)
                 continue
             yield noisy, quiet
 
 
 def _with_other_ties(node: Node, operand: torch.Tensor, result: Any, generator: torch.Generator) -> Any:
-    """The result of a sort or a top-k, with equal values in a random order."""
+    """Returns the result of a sort or a top-k, with equal values in a random order."""
     if operand.dim() == 0:
         return result
     arguments = named_arguments(node)
@@ -226,7 +235,7 @@ def _with_other_ties(node: Node, operand: torch.Tensor, result: Any, generator: 
 def _state_of(
     fast: CompiledModule, graph: GraphRunner, tensors: Sequence[torch.Tensor]
 ) -> dict[Node, tuple[torch.Tensor, torch.Tensor]]:
-    """For each buffer that a call changes, the model's tensor and the module's."""
+    """Returns the model's tensor and the compiled module's, for each buffer that a call changes."""
     capture = graph.capture
     if not (changed := [node for node in capture.mutated if node in capture.held]):
         return {}

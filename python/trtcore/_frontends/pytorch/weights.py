@@ -1,4 +1,4 @@
-"""A model's weights, as `update_weights` keeps and changes them."""
+"""Keeps and changes the copy of a model's weights that `update_weights` works on."""
 
 import collections
 import copy
@@ -48,12 +48,12 @@ class Weights:
         return dataclasses.replace(self, tensors={key: copier(value) for key, value in self.tensors.items()})
 
     def checkpoint(self) -> dict[str, Any]:
-        """A `state_dict` of the caller's own."""
+        """Returns a `state_dict` of copies, which the caller may change."""
         entries = {**self.copied(Copier(torch.device("cpu"))).tensors, **copy.deepcopy(self.extra)}
         return {key: entries[key] for key in self.saved}
 
     def checked(self, given: Any) -> dict[str, torch.Tensor]:
-        """The entries that can be assigned. Raises InputError unless all of them fit."""
+        """Returns the entries of a `state_dict` that can be assigned. Raises InputError unless all of them fit."""
         if not isinstance(given, Mapping):
             raise InputError(f"update_weights takes a state_dict, not {type(given).__name__}")
         for key, value in given.items():
@@ -67,7 +67,10 @@ class Weights:
         return {key: value for key, value in given.items() if key not in self.extra}
 
     def assign(self, given: Mapping[str, torch.Tensor], read: Sequence[torch.Tensor] | None) -> None:
-        """Writes in place. `read` has the tensors that the compiled call depends on, if those are known."""
+        """Writes the given values into the weights, in place.
+
+        `read` has the tensors that the compiled call depends on, if those are known.
+        """
         own = self.tensors
         changed = [key for key, value in given.items() if not _same(own[key], value)]
         # A whole checkpoint rightly has entries that this call does not use, such as a head for training.
@@ -86,6 +89,7 @@ class Weights:
                 raise InputError(f"'{key}' and '{other}' are tied in the model, but are given different values")
 
     def require_those_of(self, model: torch.nn.Module | None) -> None:
+        """Raises InputError unless the model's parameters equal these weights."""
         for key, value in () if model is None else model.named_parameters():
             if key not in self.tensors or not _same(self.tensors[key], value):
                 raise InputError(
@@ -103,9 +107,10 @@ def _memory(tensor: torch.Tensor) -> Hashable:
 
 
 class Copier:
-    """Copies tensors so that tied ones, and views of one another, stay so.
+    """Copies tensors so that tied ones, and views of one another, still share their memory.
 
-    One that equals an array of bytes in `at_hand` shares its memory instead, and must then only be copied again.
+    A tensor whose bytes equal an array in `at_hand` shares that array's memory instead. Such a copy must not be used
+    for anything but being copied again.
     """
 
     def __init__(self, device: torch.device, at_hand: Iterable[np.ndarray] = ()) -> None:
@@ -125,7 +130,7 @@ class Copier:
         raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         twin = self._at_hand.get(_likeness(raw)) if self._at_hand else None
         if twin is not None and np.array_equal(twin.numpy(), raw.cpu().numpy()):
-            # A storage of its own, since equal weights are not tied ones.
+            # It gets a storage object of its own, so that equal weights do not look tied.
             return torch.from_numpy(twin.numpy()).untyped_storage()
         return (host_copy(raw) if self._device.type == "cpu" else raw.to(self._device, copy=True)).untyped_storage()
 

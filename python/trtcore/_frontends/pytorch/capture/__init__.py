@@ -1,1 +1,1 @@
-"""Capturing a PyTorch model as graphs of ATen operators that cover its range of shapes."""
+"""Captures a PyTorch model as graphs of ATen operators that cover its range of shapes."""

@@ -1,4 +1,4 @@
-"""Conditions on sizes that a graph needs, and for which tracing records no guard."""
+"""Finds the conditions on sizes that a graph needs, but for which tracing records no guard."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,14 +13,14 @@ from trtcore._frontends.pytorch.capture.expressions import Translator
 
 _ALONG_AN_AXIS = {"gather", "index_add", "index_copy", "index_reduce", "index_select"}
 _ALONG_AN_AXIS |= {"scatter", "scatter_add", "scatter_reduce", "index_fill"}
-# These have no result for no elements.
+# These operators have no result for an empty tensor.
 _CHOOSING = {"amax", "amin", "aminmax", "argmax", "argmin", "max", "min", "mode"}
 
 
 def missed_guards(
     traced: torch.fx.Graph, functional: torch.fx.Graph, translator: Translator, constants: Mapping[Node, torch.Tensor]
 ) -> Iterator[tuple[Size, str]]:
-    """Each guard, which must not be 0, with what the model does where it is."""
+    """Yields each missing guard, with a description of what the model does wrong where the guard is 0."""
     for node in (*traced.nodes, *functional.nodes):
         if (kind := kind_of(node)) in ("squeeze", "squeeze_"):
             open_sizes = (size for size in _sizes(node, translator) if isinstance(size, str))
@@ -35,7 +35,7 @@ def missed_guards(
 
 
 def _sizes(node: Node, translator: Translator) -> Iterator[Size]:
-    """The sizes of the axes that the operator works along."""
+    """Yields the sizes of the axes that the operator works along."""
     arguments = named_arguments(node)
     if not torch.is_tensor(tensor := getattr(arguments.get("self"), "meta", {}).get("val")) or not tensor.dim():
         return
@@ -46,7 +46,7 @@ def _sizes(node: Node, translator: Translator) -> Iterator[Size]:
 
 
 def lookups(node: Node) -> Iterator[tuple[Any, Any, bool]]:
-    """Each index of the operator, the length of what it indexes, and whether it may count from the end."""
+    """Yields each index of the operator, the length of what it indexes, and whether it may count from the end."""
     arguments = named_arguments(node) if (kind := kind_of(node)) else {}
     if kind in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
         yield arguments["indices"], arguments["weight"].meta["val"].shape[0], False
@@ -67,7 +67,8 @@ def lookups(node: Node) -> Iterator[tuple[Any, Any, bool]]:
 
 
 def _within(span: Span, length: Size, wraps: bool, translator: Translator, traced: Any) -> Size:
-    # This is how an attention mask meets the batch of its ids. Two axes with one range are taken to be one axis.
+    """Returns the guard that the indices in `span` lie within an axis of this length."""
+    # An attention mask is indexed like this by the batch of its ids. Two axes with one range are taken to be equal.
     if span.length is not None and wraps and span.low == 0 and span.step == 1:
         count, ranges = translator.size(span.length), translator.ranges
         if (

@@ -1,4 +1,4 @@
-"""Operators written in terms of others, where PyTorch has no rule or one that does not suit an engine."""
+"""Decompositions for operators where PyTorch has none, or has one that does not suit an engine."""
 
 import math
 from collections.abc import Callable
@@ -63,7 +63,7 @@ def _pdist(x: Tensor, p: float = 2) -> Tensor:
 
 
 def _ranked(x: Tensor, rank: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """The value at a position in sorted order, and its index."""
+    """Returns the value at position `rank` in sorted order, and its index."""
     values, indices = (each.gather(dim, rank) for each in x.sort(dim=dim, stable=True))
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 

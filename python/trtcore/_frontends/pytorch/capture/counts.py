@@ -1,4 +1,4 @@
-"""The least and greatest elements of the tensors of whole numbers that a graph makes from sizes and constants."""
+"""Finds the smallest and largest elements of the integer tensors that a graph makes from sizes and constants."""
 
 import contextlib
 import dataclasses
@@ -33,9 +33,10 @@ _FILLS = {
 
 @dataclasses.dataclass(frozen=True)
 class Span:
-    """The exact ends of a tensor's `count` elements, if it has any.
+    """The exact smallest and largest element of a tensor that has `count` elements.
 
-    With a `step`, it counts upwards by that along one axis, of the traced size `length`, and repeats along the others.
+    With a `step`, the tensor counts upwards by that step along one axis, whose traced size is `length`, and repeats
+    along the other axes.
     """
 
     low: Size
@@ -46,13 +47,16 @@ class Span:
 
 
 def kind_of(node: Any) -> str:
-    """An ATen operator's name without its overload, or "" for anything else."""
+    """Returns an ATen operator's name without its overload, or "" for any other node."""
     namespace, _, name = op_name(getattr(node, "target", "")).partition(".")
     return name.partition(".")[0] if namespace == "aten" else ""
 
 
 class Counts:
-    """The spans in a functional graph. They are exact, since a wider one would refuse sizes that work."""
+    """The spans of the tensors in a functional graph.
+
+    They are exact, since a span that is too wide would refuse sizes that work.
+    """
 
     def __init__(self, graph: torch.fx.Graph, translator: Translator, constants: Mapping[Node, torch.Tensor]) -> None:
         self._translator = translator
@@ -66,12 +70,12 @@ class Counts:
                 span = _of_constant(constants[node]) if node in constants else self._of_result(node)
                 if span is not None and (count := translator.size(example.numel())) is not None:
                     low, high = map(_C.canonical_size, (span.low, span.high))
-                    # Only the one axis of that length can be the one that counts.
+                    # The counting axis is known only if no other axis has the same length.
                     is_plain = span.step and self._shape(node).count(translator.size(span.length)) == 1
                     self._spans[node] = Span(low, high, count, *((span.step, span.length) if is_plain else ()))
 
     def get(self, value: Any) -> Span | None:
-        """The span of a tensor, or of an integer."""
+        """Returns the span of a tensor or an integer, or None if it is not known."""
         if isinstance(value, Node) and value in self._spans:
             return self._spans[value]
         number = value.meta.get("val") if isinstance(value, Node) else value

@@ -1,4 +1,4 @@
-"""How operators without a converter are rewritten into those with one."""
+"""Collects the decompositions that rewrite operators without a converter into operators with one."""
 
 import functools
 from collections.abc import Callable, Set
@@ -36,7 +36,7 @@ _from_users: Table = {}
 
 
 def registering(operator: Any) -> Callable[[Rule], Rule]:
-    """The decorator behind `trtcore.decomposition`."""
+    """Returns the decorator that `trtcore.decomposition` uses to register a rule for an operator."""
     operator = getattr(operator, "_opoverload", operator)
     if isinstance(operator, internals.OpOverloadPacket):
         overloads = [getattr(operator, name) for name in operator.overloads()]
@@ -68,6 +68,6 @@ def _standard() -> Table:
 
 
 def decomposition_table(kept_whole: Set[Any]) -> Table:
-    """Users' rules, and the standard ones for operators without a converter, but for those that are to stay whole."""
+    """Returns the users' rules and the standard ones for operators without a converter, except for `kept_whole`."""
     table = _standard() | quantized.rules() | _from_users
     return {operator: rule for operator, rule in table.items() if operator not in kept_whole}

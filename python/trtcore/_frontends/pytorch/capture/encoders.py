@@ -1,7 +1,7 @@
-"""Traces `nn.TransformerEncoder` with the results that it has in inference.
+"""Traces `nn.TransformerEncoder` so that it gives the results that it has in inference.
 
-There it drops padded places, computes on nested tensors, and gives zeros for the padding. While it is traced it takes
-another way, which leaves values at those places.
+In inference it drops padded positions, computes on nested tensors, and returns zeros for the padding. While it is
+traced it takes another path, which leaves values at those positions.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ _FORWARD = nn.TransformerEncoder.forward
 
 
 def rebound(target: Any) -> Any:
-    """The same callable, but an encoder's `forward` that was bound before tracing began becomes the traced one."""
+    """Returns `target`, or the patched `forward` if it is an encoder's `forward` that was bound before tracing."""
     is_forward = getattr(target, "__func__", None) is _FORWARD
     return functools.partial(nn.TransformerEncoder.forward, target.__self__) if is_forward else target
 
@@ -40,7 +40,7 @@ def encoders_as_in_inference() -> Iterator[None]:
 
 
 def _drops_padding(encoder: Any, src: Tensor, padding: Tensor | None) -> bool:
-    """Whether PyTorch would, as far as that does not depend on the mask's values."""
+    """Returns whether PyTorch would drop the padding, as far as that does not depend on the mask's values."""
     return (
         padding is not None
         and src.dim() == 3

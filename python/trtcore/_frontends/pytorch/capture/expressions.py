@@ -32,12 +32,15 @@ _RELATIONS = {
     ">=": lambda a, b: is_at_most(b, a),
 }
 _ROUNDINGS = ("FloorToInt", "floor", "TruncToInt", "CeilToInt", "ceiling", "RoundToInt")
-# A product with a fraction of so few digits is not rounded.
+# A multiplication by a fraction whose numerator is at most this large is not rounded.
 _LONGEST_EXACT_NUMERATOR = 1 << 16
 
 
 class Translator:
-    """`names` maps PyTorch's symbols to ours, and `ranges` bounds ours."""
+    """Translates the symbolic sizes of one trace into the core's sizes.
+
+    `names` maps PyTorch's symbols to trtcore's, and `ranges` bounds trtcore's.
+    """
 
     def __init__(self, names: Mapping[Any, str], ranges: Mapping[str, tuple[int, int]]) -> None:
         self._names = names
@@ -45,7 +48,7 @@ class Translator:
         self._known: dict[Any, Size | None] = {}
 
     def size(self, value: Any) -> Size | None:
-        """For an int, a SymInt or an expression; a condition gives 0 or 1. None if it cannot be expressed."""
+        """Translates an int, a SymInt or an expression, or returns None if it cannot. A condition gives 0 or 1."""
         if isinstance(value, int):
             return value
         expression = value.node.expr if hasattr(value, "node") else value
@@ -91,7 +94,7 @@ class Translator:
         return self._integer(real.args[0] if type(real).__name__ == "ToFloat" else real)
 
     def _ratio(self, real: Any) -> tuple[Size, Size]:
-        """Two integers whose quotient rounds as the floating-point expression does, at any size."""
+        """Returns two integers whose quotient rounds as the floating-point expression does, at any size."""
         if type(real).__name__ in ("IntTrueDiv", "FloatTrueDiv"):
             return self._whole(real.args[0]), self._whole(real.args[1])
         factor, rest = real.as_coeff_Mul()

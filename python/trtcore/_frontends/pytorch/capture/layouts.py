@@ -1,6 +1,7 @@
 """Finds the inputs whose memory layout decides what a model computes.
 
-`contiguous` and `reshape` give a view of one layout and a copy of another, which shows once either side is written to.
+`contiguous` and `reshape` return a view for one layout and a copy for another. The difference shows once the input
+or the result is written to.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -14,12 +15,15 @@ from trtcore._frontends.pytorch.capture.model import MAY_COPY_KEY
 from trtcore._frontends.pytorch.capture.storage import addresses_storage
 
 _MAY_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
-# Their results have one layout, whatever that of their operands.
+# These operators give results of one layout, whatever the layout of their operands.
 _OWN_LAYOUT = {"contiguous", "linear", "matmul", "mm", "bmm", "addmm", "embedding"}
 
 
 def inputs_read_by_layout(graph: Graph) -> set[Node]:
-    """The placeholders that must be laid out as when traced. The graph is as exported, and loses its marks here."""
+    """Returns the placeholders that must have the memory layout that they were traced with.
+
+    The graph must be as exported. This also removes the alias nodes that mark calls of `contiguous`.
+    """
     order = {node: index for index, node in enumerate(graph.nodes)}
     writes = [(node, target) for node in graph.nodes for target in _written_by(node)]
     deciding = [node for node in graph.nodes if addresses_storage(node)]
@@ -56,14 +60,14 @@ def _written_by(node: Node) -> Iterator[Node]:
 
 
 def _viewed(node: Node) -> list[Node]:
-    """The node whose memory this one may show, if there is one."""
+    """Returns a list of the node that this one may be a view of, or an empty list."""
     returns = getattr(getattr(node.target, "_schema", None), "returns", ())
     is_view = any(each.alias_info is not None for each in returns) or _name(node) == "getitem"
     return node.all_input_nodes[:1] if is_view else []
 
 
 def _shows(split: Node, writes: list[tuple[Node, Node]], order: dict[Node, int]) -> bool:
-    """Whether a write on one side of a possible copy is read on the other."""
+    """Returns whether a write on one side of a possible copy is read on the other side."""
 
     def views(node: Node) -> list[Node]:
         return [user for user in node.users if user is not split and _viewed(user) == [node]]

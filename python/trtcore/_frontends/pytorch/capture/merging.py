@@ -1,8 +1,8 @@
-"""Finds that a second capture is the first over again, so that one engine can serve both.
+"""Merges two captures that compute the same, so that one engine can serve both.
 
-Many guards choose between paths that compute the same: a copy where strides differ, or a flag that another
-condition overrides. The graphs are compared with the second's sizes put into the first, and with everything
-left out that only concerns memory layout.
+Many guards choose between paths that compute the same: a copy where strides differ, or a flag that another condition
+overrides. The graphs are compared with the second's sizes put into the first, and without anything that only
+concerns memory layout.
 """
 
 import dataclasses
@@ -19,12 +19,12 @@ from trtcore._base.sizes import Size, is_equal, substituted
 from trtcore._frontends.pytorch.capture.export import Capture
 
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "clone", "alias"}
-# These change nothing if they keep the shape.
+# These operators change nothing if they keep the shape.
 _CUTS = {"expand", "slice"}
 
 
 def merged(first: Capture, second: Capture) -> Capture | None:
-    """`first` with guards that also admit the calls of `second`, or None if the two differ."""
+    """Returns `first` with guards that also admit the calls of `second`, or None if the two captures differ."""
     pairs = zip(first.bindings, second.bindings, strict=True)
     axes = [axis for own, other in pairs for axis in zip(own.shape, other.shape, strict=True)]
     sizes = {own: other for own, other in axes if isinstance(own, str) and own.isidentifier()}
@@ -53,13 +53,13 @@ def _same_tensors(first: Capture, second: Capture) -> bool:
 
 
 class _Fingerprint:
-    """Numbers each value by what it computes. Fingerprints that share `numbers` can be compared."""
+    """Numbers each value of a capture by what it computes. Fingerprints that share `numbers` can be compared."""
 
     def __init__(self, capture: Capture, sizes: Mapping[str, Size], numbers: dict[Hashable, int]) -> None:
         self._capture = capture
         self._sizes = sizes
         self._numbers = numbers
-        # The number of each node, and of its elements in row-major order, whatever their shape.
+        # For each node, a key for its value, and a number for its elements in row-major order, whatever their shape.
         self._values: dict[Node, Hashable] = {}
         self._elements: dict[Node, int] = {}
 

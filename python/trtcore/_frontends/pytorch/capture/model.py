@@ -1,4 +1,4 @@
-"""Brings every kind of model to one form: a module from flat tensors to flat results."""
+"""Wraps every kind of PyTorch model in one form: a module from flat tensors to flat results."""
 
 import dataclasses
 import itertools
@@ -37,7 +37,7 @@ class FlatModel(torch.nn.Module):
     Tensors that the model carries from call to call are buffers of `carried`, and are updated in place.
     """
 
-    # How the names of the model's submodules and buffers begin here.
+    # The prefix that the names of the model's submodules and buffers have inside a FlatModel.
     PREFIX = "model"
 
     def __init__(self, target: Callable[..., Any], form: CallForm, is_copy: bool) -> None:
@@ -46,39 +46,41 @@ class FlatModel(torch.nn.Module):
         self.model = owner if isinstance(owner, torch.nn.Module) else None
         self._function = None if target is self.model else target
         self.form = form
-        # Whether the buffers are trtcore's own.
+        # Whether the model is trtcore's own copy, with buffers of its own.
         self.is_copy = is_copy
         self.marks_casts = False
         self.carried = torch.nn.Module()
         # Where the model holds each buffer of `carried`.
         self.state: list[Places] = []
         self.is_captured = self.keeps_caches = False
-        # In an object of its own, since export undoes changes to attributes and their containers.
+        # These notes are in an object of their own, since export undoes changes to attributes and their containers.
         self.trace = Trace()
 
     @property
     def target(self) -> Any:
-        """What is called: the module, a method of it, or a function."""
+        """The callable that a call goes to: the module, a method of it, or a function."""
         return self._modules["model"] if self._function is None else self._function
 
     @property
     def function(self) -> Any:
-        """What has the call's signature."""
+        """The function whose parameters a call's arguments are bound to."""
         return self.target.forward if self._function is None else self._function
 
     def snapshot(self) -> Snapshot:
+        """Returns a snapshot of all that the model, the callbacks among its arguments and global hooks can reach."""
         parts = (part for structure in self.form.arguments.values() for part in within(structure))
         callbacks = [each.value for each in parts if isinstance(each, Constant) and callable(each.value)]
         return Snapshot(self.target, [*callbacks, *global_hooks()])
 
     def carry(self, state: Sequence[Places]) -> None:
+        """Makes a buffer in `carried` for each tensor of the model's state."""
         now = self.snapshot().places
         self.state = list(state)
         for index, places in enumerate(state):
             self.carried.register_buffer(str(index), now[places[0]].detach().clone())
 
     def name_in_model(self, name: str) -> str:
-        """The name of a tensor that export has found, as the model knows it."""
+        """Converts the name that export gave a tensor to its name in the model."""
         holder, _, index = name.partition(".")
         if holder != "carried":
             return name
@@ -87,7 +89,7 @@ class FlatModel(torch.nn.Module):
         return f"{self.PREFIX}.{own}" if names.count(own) == 1 else f"{self.PREFIX}.{own}.{index}"
 
     def observe(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """One plain call of the model."""
+        """Calls the model once, without carrying its state or undoing its changes."""
         return self.form.observe(self.model if self._function is None else rebound(self._function), tensors)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
@@ -107,7 +109,7 @@ class FlatModel(torch.nn.Module):
         return self._carrying(lambda _: self.observe(tensors))
 
     def _carrying(self, call: Callable[[Snapshot], Any]) -> Any:
-        """Makes a call with the carried tensors in their places, and writes to them what it assigns there."""
+        """Makes a call with the carried buffers put into the model, and copies the new state back into them."""
         before, buffers = self.snapshot(), [getattr(self.carried, str(at)) for at in range(len(self.state))]
         try:
             for places, buffer in zip(self.state, buffers, strict=True):
@@ -131,7 +133,7 @@ class FlatModel(torch.nn.Module):
 
 
 def _require_plain(result: Structure) -> Structure:
-    """Refuses a result with a tensor in a place where no call could put a real one."""
+    """Returns `result`, or raises StateError if it has a traced value inside an object that a call cannot rebuild."""
     for value in (part.value for part in within(result) if isinstance(part, Constant)):
         if isinstance(value, Iterator) or Snapshot(value).each((internals.FakeTensor, *_SYMBOLIC)):
             raise StateError(f"it returns a {type(value).__name__}, whose contents cannot be compiled")
@@ -139,7 +141,7 @@ def _require_plain(result: Structure) -> Structure:
 
 
 class _Annotating(Supervising):
-    """Also marks each traced operator with the user's line that led to it."""
+    """A `Supervising` mode that also marks each traced operator with the user's line that led to it."""
 
     def __init__(self, trace: Trace, held: Set[int], marks_casts: bool) -> None:
         super().__init__(trace, held)
@@ -151,7 +153,7 @@ class _Annotating(Supervising):
             return func(*args, **kwargs)
         with preserve_node_meta(), annotate({SOURCE_KEY: calling_line()}):
             result = super().__torch_function__(func, classes, args, kwargs)
-            # A call that changes nothing would leave no trace.
+            # A call that returns its input would leave no node in the graph, so an alias is added to carry the mark.
             if func is torch.Tensor.contiguous and result is args[0]:
                 mark = {MAY_COPY_KEY: True}
             elif self._marks_casts and (cast := _cast_to_float32(func, [*args, *kwargs.values()])):
@@ -163,7 +165,10 @@ class _Annotating(Supervising):
 
 
 def calling_line() -> str:
-    """In a `__torch_function__`, the innermost line of the user's that led to it, or else that of a layer."""
+    """Returns the innermost line of the user's code that led to the current `__torch_function__` call.
+
+    If there is none, it returns the line in a library layer's `forward`.
+    """
     frame: Any = sys._getframe(2)
     layer = ""
     while frame is not None and frame.f_code is not FlatModel.observe.__code__:
@@ -176,7 +181,7 @@ def calling_line() -> str:
 
 
 def _cast_to_float32(function: Any, arguments: list[Any]) -> str | None:
-    """The name of a `_C.Cast`."""
+    """Returns the name of the `_C.Cast` that a call is, or None if the call is not a cast to float32."""
     if function is torch.Tensor.float:
         return "WIDENS"
     names_type = function in (torch.Tensor.to, torch.Tensor.type) and any(each is torch.float32 for each in arguments)
@@ -194,7 +199,10 @@ class ModelCall:
 
     @classmethod
     def of(cls, model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, private: bool = False) -> "ModelCall":
-        """A model that is `private` belongs to trtcore already, and is not copied."""
+        """Makes a ModelCall from the arguments of `compile`.
+
+        A model that is `private` belongs to trtcore already, and is not copied.
+        """
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise InputError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
         if isinstance(model, str | os.PathLike):
@@ -230,7 +238,7 @@ class ModelCall:
         return any(_is_subclass(spec.example) for spec in self.space.specs)
 
     def examples(self, point: Point, device: torch.device | None = None) -> list[torch.Tensor]:
-        """The space's examples, in the user's own subclasses of Tensor where those have the point's shapes."""
+        """Returns example tensors for a point, in the user's own Tensor subclasses where the shapes match."""
         pairs = zip(self.space.specs, self.space.examples(point, device or self.device), strict=True)
         given = ((spec.example, plain) for spec, plain in pairs)
         return [
@@ -239,12 +247,12 @@ class ModelCall:
         ]
 
     def module_paths(self) -> list[str]:
-        """The paths of the model's submodules."""
+        """Returns the paths of the model's submodules."""
         modules = () if self.flat.model is None else self.flat.model.named_modules(remove_duplicate=False)
         return [path for path, _ in modules if path]
 
     def attributes(self) -> dict[str, Any]:
-        """What pipelines read from a model."""
+        """Returns the attributes that pipelines read from a model: `dtype`, and `config` if it has one."""
         model: Any = self.flat.model
         tensors = itertools.chain(self.flat.parameters(), self.flat.buffers(), self.space.specs)
         dtype = next((each.dtype for each in tensors if each.dtype.is_floating_point), torch.float32)  # type: ignore[attr-defined]
@@ -260,7 +268,7 @@ def _positional(inputs: Any) -> Any:
 
 
 def load_model(path: str) -> Any:
-    """A ScriptModule or an ExportedProgram."""
+    """Loads a ScriptModule or an ExportedProgram from a file."""
     if (found := kind_of(path)) in COMPILED_KINDS:
         raise InputError(f"'{path}' is compiled already ({found.value}); load it instead")
     is_script = found is Kind.SCRIPT

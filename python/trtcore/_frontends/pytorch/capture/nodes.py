@@ -1,4 +1,4 @@
-"""What the rest of capture asks about FX nodes."""
+"""Reads the metadata of FX nodes: the module and the source line that they came from, and their marks."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from trtcore._spec.report import Place
 
 
 def module_paths(node: Node) -> list[str]:
-    """The modules that the operator ran in, outermost first, without the model itself."""
+    """Returns the paths of the modules that the operator ran in, outermost first, without the model itself."""
     paths = (path for path, _ in (node.meta.get("nn_module_stack") or {}).values())
     prefix = FlatModel.PREFIX + "."
     return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
@@ -31,7 +31,7 @@ def place_of(node: Node) -> Place:
 
 
 def cast_of(node: Node) -> Any:
-    """The `_C.Cast` that the node stands for, if the model's source made its result float32."""
+    """Returns the `_C.Cast` that the node stands for, if the model's own code cast its result to float32."""
     # The operator that reads the alias inherits its mark.
     name = node.target is torch.ops.aten.alias.default and node.meta.get("custom", {}).get(CAST_KEY)
     return getattr(_C.Cast, name) if name else None

@@ -1,4 +1,4 @@
-"""Tries the lookups of a capture that may fail at some sizes, but whose indices no guard can bound."""
+"""Tries out the lookups of a capture that may fail at some sizes, but whose indices no guard can bound."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -20,7 +20,10 @@ _COUNTING = {"arange", "cumsum", "sum"}
 
 
 class Probe:
-    """The part of a graph that leads to such lookups, as of positions that skip padding. Most graphs have none."""
+    """The part of a graph that leads to lookups whose indices no guard can bound.
+
+    An example is positions that skip padding. Most graphs have no such lookups.
+    """
 
     def __init__(self, space: ShapeSpace, capture: Capture) -> None:
         self._space = space
@@ -30,7 +33,7 @@ class Probe:
         self._needed = _sources(filter(self._is_doubtful, graph.nodes), lambda node: True)
 
     def failure(self, point: Point) -> str | None:
-        """How the examples of these sizes fail, if they do."""
+        """Runs that part on the examples of these sizes, and returns the error message if it fails."""
         if not self._needed:
             return None
         capture, device = self._capture, self._capture.inputs[0].meta["val"].device
@@ -71,7 +74,7 @@ def _is_whole(node: Node) -> bool:
 
 
 def _sources(nodes: Iterable[Node], follows: Callable[[Node], bool]) -> set[Node]:
-    """The nodes, and what they are computed from through nodes that it `follows`."""
+    """Returns the nodes and all that they are computed from, going back only through nodes that `follows` accepts."""
     found = set(waiting := list(nodes))
     while waiting:
         if follows(node := waiting.pop()):

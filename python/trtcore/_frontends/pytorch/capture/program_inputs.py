@@ -1,4 +1,4 @@
-"""The ranges of sizes that an ExportedProgram was exported for, as inputs for `compile`."""
+"""Turns the ranges of sizes that an ExportedProgram was exported for into inputs for `compile`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from trtcore._spec.input import Input
 
 
 def own_inputs(program: ExportedProgram) -> tuple[Any, Any]:
-    """The program's example inputs, with its dynamic sizes as ranges."""
+    """Returns the program's example inputs, with its dynamic sizes as ranges."""
     if program.example_inputs is None:
         raise InputError("this ExportedProgram holds no example inputs; pass inputs")
     for node in _input_nodes(program):
@@ -25,9 +25,9 @@ def own_inputs(program: ExportedProgram) -> tuple[Any, Any]:
 
 
 def with_ranges(program: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The call with each tensor as the example of the program's range, unless an `Input` states other sizes.
+    """Returns the call with each tensor turned into an `Input` that has the program's range.
 
-    An axis with no upper bound keeps the example's size.
+    A call that already has an `Input` is left as it is. An axis with no upper bound keeps the example's size.
     """
     _, keywords = internals.tree_unflatten([None] * program.call_spec.in_spec.num_leaves, program.call_spec.in_spec)
     leaves, tree = internals.tree_flatten(

@@ -1,4 +1,4 @@
-"""Keeps what a model's Python computes from sizes symbolic, and as Python would round it."""
+"""Keeps the numbers that a model's Python code computes from sizes symbolic, and rounded as Python rounds them."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from trtcore._base.errors import Error, is_library_file
 
 _Capturing = TypeVar("_Capturing", bound=Callable[..., Any])
 _Namespaces = dict[int, dict[str, Any]]
-# The methods that fix a size, with the functions that call them.
+# The methods that turn a symbolic number into a constant, each with the functions that call it.
 _CONVERSIONS = [
     (torch.SymInt, "__int__", {"int"}),
     (torch.SymInt, "__index__", {"float", "sqrt"}),
@@ -37,7 +37,7 @@ class _StandIn(type):
             case [torch.SymInt() as size]:
                 return size
             case [torch.SymFloat() as real]:
-                # A slice would take a bound whose sign it cannot work out to depend on data.
+                # Without a known sign, a slice would treat this bound as depending on data.
                 whole = torch.sym_int(real)
                 return torch.sym_max(whole, 1) if real.node.hint is not None and whole >= 1 else whole
         return cls.__bases__[0](*args, **kwargs)
@@ -55,37 +55,38 @@ class _StandIn(type):
         return hash(cls.__base__)
 
 
-# NumPy reads the `dtype` of a class that it is given as one.
+# When NumPy is given a class as a dtype, it reads the class's `dtype` attribute.
 _STAND_INS = {each.__name__: _StandIn(each.__name__, (each,), {"dtype": np.dtype(each)}) for each in (int, float)}
 
 
 def with_symbolic_numbers(capture: _Capturing) -> _Capturing:
-    """Makes `capture` try again if the model calls `int`, `float` or `math.sqrt` on a size, which fixes that size.
+    """Decorates `capture` to try again if the model bakes in a size by calling `int`, `float` or `math.sqrt` on it.
 
-    Python lets no class change what those return, so the second trace finds stand-ins among the globals of the files
-    that called them. That capture is taken only if it has the first one's operators, and numbers that engines hold.
+    Python lets no class change what those return, so the second trace finds stand-ins for them among the globals of
+    the files that called them. The second capture is taken only if it has the first one's operators, and no more
+    numbers that an engine cannot compute.
     """
     # The models for which a second trace has gained nothing.
     futile: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @functools.wraps(capture)
-    def retrying(subject: Any, *args: Any) -> Any:
+    def retrying(call: Any, *args: Any) -> Any:
         callers: _Namespaces = {}
         with _tracing.lock, _unfolded_floats(), _noting_callers(callers):
-            first = capture(subject, *args)
-            if not callers or subject.flat in futile:
+            first = capture(call, *args)
+            if not callers or call.flat in futile:
                 return first
             shadowed = 0
             with contextlib.suppress(Error):
                 while len(callers) > shadowed:  # a number that stays symbolic may reach further files
                     shadowed = len(callers)
                     with _standing_in(callers):
-                        another = capture(subject, *args)
+                        another = capture(call, *args)
                 if _generalizes(another, first):
                     return another
-            futile.add(subject.flat)
-            # The model keeps notes of its latest trace.
-            return capture(subject, *args)
+            futile.add(call.flat)
+            # The FlatModel keeps notes of its latest trace, so the capture that is returned must be the latest.
+            return capture(call, *args)
 
     return retrying  # type: ignore[return-value]
 
@@ -140,7 +141,10 @@ def _standing_in(callers: _Namespaces) -> Iterator[None]:
 
 
 def _unfolded_floats() -> contextlib.AbstractContextManager[Any]:
-    """SymPy would make `n * 0.1 * 3` one product, which rounds otherwise. It does not look into a division by 1."""
+    """Stops SymPy from folding `n * 0.1 * 3` into one multiplication, which would round differently.
+
+    Each intermediate result is divided by 1, since SymPy does not look inside a division.
+    """
 
     def sealed(number: Any) -> Any:
         folds = isinstance(number, torch.SymFloat) and (number.node.expr.is_Add or number.node.expr.is_Mul)

@@ -1,4 +1,4 @@
-"""A model's own quantize and dequantize operators, as the arithmetic that PyTorch does for them."""
+"""Decomposes a model's own quantize and dequantize operators into the arithmetic that PyTorch does for them."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ def _along(parameter: Any, axis: int, x: Tensor) -> Tensor:
 
 
 def _narrow(scale: Any) -> Any:
-    """Scales often come as float64, which would take the tensor out of the engine."""
+    """Casts a scale to float32. Scales often come as float64, which would take the tensor out of the engine."""
     return scale.float() if isinstance(scale, Tensor) else scale
 
 
@@ -60,7 +60,10 @@ _DECOMPOSED = {
 
 
 def rules() -> dict[Any, Callable[..., Any]]:
-    """The operators of `quantized_decomposed` exist only once something has imported them."""
+    """Returns the decompositions for the quantisation operators that exist now.
+
+    Those of `quantized_decomposed` exist only once something has imported them.
+    """
     found: dict[Any, Callable[..., Any]] = {
         aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
         aten.fake_quantize_per_channel_affine_cachemask.default: _per_channel(_fake_quantize),
@@ -85,7 +88,7 @@ def _fake_quantize_channels(
 
 
 class FakeQuantizeOfAnySize(TorchFunctionMode):
-    """A mode that writes out fake quantisation of a changing shape, for which PyTorch has no rule to trace it by."""
+    """A mode that decomposes fake quantisation of a dynamic shape, which PyTorch cannot trace."""
 
     _RULES: ClassVar[dict[Any, Callable[..., Any]]] = {
         torch.fake_quantize_per_tensor_affine: _fake_quantize_tensor,

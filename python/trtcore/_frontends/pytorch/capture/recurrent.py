@@ -30,7 +30,7 @@ def _results(x: torch.Tensor, hx: Any, params: Any, *settings: Any) -> tuple[tor
 
 @functools.cache
 def _stand_ins() -> dict[Any, Any]:
-    """The stand-in for each ATen operator."""
+    """Defines the stand-in operators, and returns the one for each ATen operator."""
     table = {}
     for name in _NAMES:
         operator = getattr(torch.ops.aten, name).input
@@ -41,6 +41,8 @@ def _stand_ins() -> dict[Any, Any]:
 
 
 class _StandIn(TorchFunctionMode):
+    """A mode that calls the stand-in in place of each recurrent operator."""
+
     def __init__(self) -> None:
         super().__init__()
         self._table = _stand_ins() | {getattr(torch, name): getattr(torch.ops.trtcore_tracing, name) for name in _NAMES}
@@ -69,6 +71,7 @@ def standing_in() -> Iterator[None]:
 
 
 def restore_operators(module: torch.fx.GraphModule) -> None:
+    """Puts the real recurrent operators back in place of their stand-ins."""
     originals = {stand_in: operator for operator, stand_in in _stand_ins().items()}
     for each in module.modules():
         if not isinstance(each, torch.fx.GraphModule):

@@ -1,6 +1,6 @@
-"""Conditions on values as nodes of a graph, which an engine checks: the model's assertions, and those of fallbacks.
+"""Adds value checks to a graph, for the model's own assertions and for the values that fallbacks refuse.
 
-An operator that goes into an engine states its own conditions, in its converter.
+An engine runs the checks. An operator that goes into an engine gets its checks from its converter instead.
 """
 
 import operator
@@ -17,7 +17,7 @@ from trtcore._spec.report import describe_place
 
 aten = torch.ops.aten
 
-# In PyTorch it does nothing, so that running a graph on trial values cannot spoil CUDA.
+# In PyTorch `require` does nothing, so that running a graph on trial values cannot cause a CUDA assertion.
 _library = torch.library.Library("trtcore", "FRAGMENT")
 _library.define("require(Tensor condition, str message) -> ()")
 _library.impl("require", lambda condition, message: None, "CompositeExplicitAutograd")
@@ -26,13 +26,13 @@ torch.fx.node.has_side_effect(require)
 # Export would drop an assertion that has no message.
 torch.fx.node.has_side_effect(aten._assert_async.default)
 
-# Marks a node that stays beside the fallback that it protects, and one that has been protected.
+# Keys in a node's `meta`: for a node that stays beside the fallback that it protects, and for that fallback.
 PROTECTS, _PROTECTED = "trtcore_protects", "trtcore_protected"
 # Starts the message of an assertion that a decomposition makes for an operator, whose name follows.
 _ON_BEHALF = "for "
 _ON_BEHALF_OF_ATEN = _ON_BEHALF + "aten."
 OUT_OF_RANGE = "an index is out of range."
-# Whether a node's elements are known to lie between two sizes.
+# A function that tells whether a node's elements are known to lie between two sizes.
 IsWithin = Callable[[Node, Any, Any], bool]
 
 
@@ -46,10 +46,10 @@ def _place(node: Node, op: str | None = None) -> str:
 
 
 def lower_assertions(graph: torch.fx.Graph) -> None:
-    """Makes each assertion raise InputError, with its source line."""
+    """Rewrites each assertion in the graph so that it raises InputError and names its source line."""
     for node in list(graph.nodes):
         if node.target is aten._assert_scalar.default:
-            # The tag is how errors keep their class on every path.
+            # The tag lets the error keep its class, whichever code runs the graph.
             node.update_arg(1, f"[trtcore.InputError] {_place(node)}: {node.args[1]}")
         elif node.target in (aten._assert_async.default, aten._assert_async.msg):
             condition, said = node.all_input_nodes[0], "".join(map(str, node.args[1:]))
@@ -72,9 +72,10 @@ def _add_before(node: Node, target: Any, *args: Any) -> Node:
 
 
 def protect_fallbacks(nodes: Iterable[Node], is_within: IsWithin) -> bool:
-    """Gives these operators harmless values in the place of those that they refuse, and has an engine report that.
+    """Adds value checks before fallback operators, and returns whether the graph changed.
 
-    On a GPU they would otherwise assert, after which no CUDA call works. True if the graph has changed.
+    Each operator gets harmless values in place of those that it refuses, and an engine reports the fault. On a GPU
+    the operator would otherwise assert, after which no CUDA call works.
     """
     changed = False
     for node in nodes:
@@ -88,7 +89,7 @@ def protect_fallbacks(nodes: Iterable[Node], is_within: IsWithin) -> bool:
 
 
 class _Fallback:
-    """An operator that runs in PyTorch, with the means to add nodes before it."""
+    """An operator that runs in PyTorch, with methods that add nodes before it."""
 
     def __init__(self, node: Node, is_within: IsWithin) -> None:
         self._node = node
@@ -103,14 +104,14 @@ class _Fallback:
         return added
 
     def size(self, tensor: Node, axis: int | None) -> Any:
-        """Of an axis, or of all."""
+        """Returns the size of a tensor's axis, or its number of elements if `axis` is None."""
         example = tensor.meta["val"]
         if isinstance(size := example.numel() if axis is None or not example.dim() else example.shape[axis], int):
             return size
         return self.add(aten.sym_numel.default, tensor) if axis is None else self.add(aten.sym_size.int, tensor, axis)
 
     def require(self, condition: Node, problem: str) -> Node:
-        """Gives whether all of the condition is true."""
+        """Adds a check that `condition` is true everywhere, and returns the node that tells whether it is."""
         holds = self.add(aten.all.default, condition)
         _add_before(self._node, require, holds, f"{_place(self._node)}: {problem}")
         return holds
@@ -123,6 +124,7 @@ class _Fallback:
             self._node.update_kwarg(name, value)
 
     def held_index(self, index: Node, tensor: Node, axis: int | None, *, from_end: bool = False) -> Node:
+        """Returns the index clamped to its axis, and adds a check that clamping changed nothing."""
         example = tensor.meta["val"]
         length = example.numel() if axis is None or not example.dim() else example.shape[axis]
         if self._is_within(index, -length if from_end else 0, length - 1) or _counts_along(index, length):
@@ -135,7 +137,10 @@ class _Fallback:
 
 
 def _counts_along(index: Any, length: Any) -> bool:
-    """Whether the integers are places along an axis of this length. The core cannot tell where sizes depend on data."""
+    """Returns whether the integers are positions along an axis of this length, as from `nonzero`, `sort` or `topk`.
+
+    The core cannot tell this where sizes depend on data.
+    """
     while getattr(index.target, "is_view", False) and index.target is not aten.view.dtype:
         if (
             index.target is aten.select.int
@@ -157,7 +162,10 @@ def _counts_along(index: Any, length: Any) -> bool:
 
 
 def _indexed(name: str, tensor: str, axis: int | str | None, *, from_end: bool = False) -> Callable[[_Fallback], None]:
-    """The rule for the argument `name`, which indexes an axis of another. `axis` may name an argument too."""
+    """Returns the rule for an argument `name` that indexes an axis of the argument `tensor`.
+
+    `axis` is a number, the name of an argument, or None for the flattened tensor.
+    """
 
     def rule(op: _Fallback) -> None:
         if op.arguments.get(name) is not None:
@@ -232,7 +240,7 @@ def _repeats(op: _Fallback) -> None:
         missing = op.add(aten.rsub.Scalar, op.add(aten.sum.default, held), total)
         holds = op.require(op.add(aten.eq.Scalar, missing, 0), "the counts of repeats do not add up to output_size.")
         held = op.add(aten.mul.Tensor, held, holds)
-        # Otherwise the first index takes all the room.
+        # If the counts are wrong, the first element gets all the repeats.
         room = op.add(aten.mul.Scalar, op.add(aten.logical_not.default, holds), total)
         first = op.add(aten.add.Tensor, op.add(aten.slice.Tensor, held, 0, 0, 1), room)
         held = op.add(aten.slice_scatter.default, held, first, 0, 0, 1)

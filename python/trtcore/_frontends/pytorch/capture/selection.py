@@ -1,4 +1,4 @@
-"""The operators and modules that `run_in_torch` or `keep_fp32` names."""
+"""Finds the operators and modules that `run_in_torch` or `keep_fp32` names."""
 
 import contextlib
 import difflib
@@ -15,13 +15,16 @@ from trtcore._frontends.pytorch.capture.nodes import module_paths
 from trtcore._spec.options import Options
 
 aten = torch.ops.aten
-# What an operator may do around the one that does its work, besides taking views.
+# Besides views, a composite operator may call these around the one operator that does its work.
 _INCIDENTAL = {aten.clone, aten.empty, aten._unsafe_view}
 _NAMES_KEY = "trtcore_names"
 
 
 class Selection:
-    """Takes operators, as objects or by name, and globs of module paths. An entry that is neither is an error."""
+    """The set of nodes that one option names.
+
+    An entry is an operator, as an object or by name, or a glob of module paths. Any other entry raises InputError.
+    """
 
     def __init__(self, option: str, entries: Iterable[Any], paths: Sequence[str]) -> None:
         self.operators: set[Any] = set()
@@ -45,14 +48,14 @@ class Selection:
 
     @classmethod
     def of(cls, option: str, options: Options, paths: Sequence[str]) -> "Selection":
-        """The selection that an option makes in a model whose submodules have these paths."""
+        """Returns the selection that an option makes in a model whose submodules have these paths."""
         return cls(option, getattr(options, option), paths)
 
     def __contains__(self, node: Any) -> bool:
         return any(True for _ in self.matches(node))
 
     def matches(self, node: Node) -> Iterator[str]:
-        """The entries that name this node."""
+        """Yields the entries that name this node."""
         yield from (entry for entry, names in self._overloads.items() if not names.isdisjoint(_names_of(node)))
         if self._patterns:
             # A container such as a ModuleList is never called, so it shows only in the paths of its members.
@@ -71,16 +74,20 @@ class Tally:
 
     @classmethod
     def shared(cls, given: Any, options: Options) -> "Tally":
-        """The tally of one torch.compile, whose graphs have only the object `given` for their options in common."""
+        """Returns the tally that all the graphs of one torch.compile share.
+
+        They are recognised by `given`, their options object, which is all that they have in common.
+        """
         tally = cls(options)
         return _shared.setdefault((id(given), frozenset(tally._left)), (tally, given))[0] if tally._left else tally
 
     def count(self, selections: Iterable[Selection], graphs: Iterable[torch.fx.Graph]) -> None:
+        """Removes the entries that match a node of these graphs."""
         calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
         self._left -= {(each.option, entry) for each in selections for node in calls for entry in each.matches(node)}
 
     def warn(self, but: Sequence[str] = ()) -> None:
-        """Warns once of each entry that is left, but for globs that match one of these paths."""
+        """Warns once of each entry that is left, except for globs that match one of the paths in `but`."""
         left, self._left = self._left, set()
         for option, entry in sorted(each for each in left if not fnmatch.filter(but, each[1])):
             warn(
@@ -89,7 +96,7 @@ class Tally:
             )
 
 
-# Each keeps the object that it is for alive, so that its id stays its own.
+# Each tally is stored with its options object, so that no other object can get that object's id.
 _shared: dict[Hashable, tuple[Tally, Any]] = {}
 
 
@@ -105,7 +112,7 @@ def _overloads(entry: Any) -> list[Any]:
 
 
 def _names_of(node: Node) -> set[str]:
-    """The node's operator, those that it was made from, and the one that it stands for."""
+    """Returns the names of the node's operator, of those that it was decomposed from, and of its `_worker_of`."""
     if _NAMES_KEY not in node.meta:
         names = {str(each) for each in (node.target, node.meta.get("original_aten"), _worker_of(node)) if each}
         sources = list(node.meta.get("from_node", ()))
@@ -117,7 +124,7 @@ def _names_of(node: Node) -> set[str]:
 
 
 class _Calls(internals.TorchDispatchMode):
-    """Notes the operators that do work."""
+    """A mode that records the operators called under it, except for views and those in `_INCIDENTAL`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -130,7 +137,7 @@ class _Calls(internals.TorchDispatchMode):
 
 
 def _worker_of(node: Node) -> Any:
-    """The one operator that this call comes down to, such as reflection_pad2d for pad, or addmm for linear."""
+    """Returns the one operator that does this call's work, such as reflection_pad2d for pad, or addmm for linear."""
 
     def size(value: Any) -> Any:
         return value.node.hint if isinstance(value, torch.SymInt) else value
@@ -143,7 +150,7 @@ def _worker_of(node: Node) -> Any:
     target: Any = node.target
     if not (isinstance(target, internals.OpOverload) and target._can_decompose()):
         return None
-    # It has none if its sizes or its work depend on data.
+    # There is no such operator if the call's sizes or its work depend on data.
     with contextlib.suppress(Exception):
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), stand_in)
         with _Calls() as calls:

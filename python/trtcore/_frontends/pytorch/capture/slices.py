@@ -10,10 +10,11 @@ from trtcore._base import torch_internals as internals
 
 
 def sized_slices() -> contextlib.AbstractContextManager[Any]:
-    """For use while tracing without assumptions about sizes.
+    """Returns a context in which slices keep known lengths, for tracing without assumptions about sizes.
 
-    PyTorch 2.11 then takes the length of `x[:, -1:]` to depend on data, since the axis might be too short, and no
-    engine could hold it. A guard on the axis's length serves instead. PyTorch 2.14 works the length out itself.
+    In such tracing, PyTorch 2.11 takes the length of `x[:, -1:]` to depend on data, since the axis might be too
+    short, and no engine could hold the result. A guard on the axis's length serves instead. PyTorch 2.14 works the
+    length out itself.
     """
     if torch.__version__ >= "2.14":
         return contextlib.nullcontext()

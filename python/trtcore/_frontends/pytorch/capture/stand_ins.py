@@ -1,4 +1,4 @@
-"""Puts traceable forms in the place of what `torch.export` would trace wrongly, or for one size only."""
+"""Puts traceable forms in place of what `torch.export` would trace wrongly, or for one size only."""
 
 import contextlib
 from collections.abc import Iterator

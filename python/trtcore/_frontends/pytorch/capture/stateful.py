@@ -1,4 +1,4 @@
-"""Captures a model together with its state, and with the rules that its calls must keep."""
+"""Captures a model together with its state, and finds the rules that its calls must keep."""
 
 import collections
 import functools
@@ -20,7 +20,7 @@ from trtcore._spec.structure import Container, mapped, within
 
 
 def capture_with_state(model_call: ModelCall, point: Point, in_torch: Selection) -> Capture:
-    """A capture in which all that calls carry over is a buffer. Raises StateError if no capture can be.
+    """Returns a capture in which all the model's state is in buffers. Raises StateError if that is impossible.
 
     Most models change nothing, or only their buffers in place. Those are traced once, and never run eagerly here.
     """
@@ -57,7 +57,7 @@ def capture_with_state(model_call: ModelCall, point: Point, in_torch: Selection)
 
 
 def _are_private(flat: FlatModel, written: Sequence[torch.Tensor]) -> bool:
-    """Whether each of the tensors is a buffer of trtcore's own copy, which the model reaches by one name only."""
+    """Returns whether each tensor is a buffer of trtcore's own copy of the model, reached by one name only."""
     if not written:
         return True
     places = flat.snapshot().places.values()
@@ -75,7 +75,10 @@ def require_no_history(model_call: ModelCall, points: Sequence[Point]) -> None:
 
 
 def settle_call_form(model_call: ModelCall, point: Point) -> None:
-    """Finds whether the order of mappings matters. Raises StateError if the class of an example does."""
+    """Records in the call's form whether the order of keywords and mappings matters to the model.
+
+    Raises StateError if the model treats an example's subclass of Tensor differently from a plain tensor.
+    """
     flat, form = model_call.flat, model_call.flat.form
     keywords = extra_keywords(flat.function, form.given[form.positional_count :])
     parts = (part for structure in form.arguments.values() for part in within(structure))
@@ -99,6 +102,6 @@ def settle_call_form(model_call: ModelCall, point: Point) -> None:
 
 
 def _rotated(items: dict[Any, Any]) -> dict[Any, Any]:
-    """The items, each in another place."""
+    """Returns the dictionary with its first item moved to the end, so that every item changes its position."""
     pairs = list(items.items())
     return dict(pairs[1:] + pairs[:1])

@@ -1,7 +1,7 @@
-"""Frees `as_strided` from the memory layout that was traced.
+"""Makes `as_strided` independent of the memory layout that was traced.
 
-It addresses the storage behind its input, but engines and callers give tensors of any layout, and a view
-that crosses an engine's edge loses the rest of its storage.
+`as_strided` addresses the storage behind its input. But engines and callers give tensors of any layout, and a view
+that goes into or out of an engine loses the rest of its storage.
 """
 
 from typing import Any
@@ -28,7 +28,10 @@ def addresses_storage(node: Node) -> bool:
 
 
 def fix_layouts(module: torch.fx.GraphModule) -> None:
-    """Before decomposing, which may change strides: gives each storage that is addressed its layout in eager."""
+    """Gives each storage that `as_strided` addresses the layout that it has in eager.
+
+    Call this before decomposing, which may change strides.
+    """
     readers = [node for node in module.graph.nodes if addresses_storage(node)]
     for owner in dict.fromkeys(_owner(node.all_input_nodes[0]) for node in readers):
         order = _memory_order(owner.meta["val"])
@@ -36,14 +39,14 @@ def fix_layouts(module: torch.fx.GraphModule) -> None:
             continue
         users = list(owner.users)
         with module.graph.inserting_before(owner.next):
-            pinned = _restored(_row_major(owner, order, owner), order, owner)
+            laid_out = _restored(_row_major(owner, order, owner), order, owner)
         for user in users:
-            user.replace_input_with(owner, pinned)
+            user.replace_input_with(owner, laid_out)
     module.recompile()
 
 
 def address_row_major(graph: Graph) -> None:
-    """After decomposing: makes the input of each as_strided a row-major copy of the whole storage."""
+    """Makes the input of each `as_strided` a row-major copy of the whole storage. Call this after decomposing."""
     for node in list(graph.nodes):
         if node.target not in (aten.as_strided.default, aten.as_strided_scatter.default):
             continue
@@ -83,14 +86,14 @@ def _storages(node: Node) -> set[StorageWeakRef]:
 
 
 def _owner(node: Node) -> Node:
-    """The node that made the storage which this one shows."""
+    """Returns the node that allocated the storage that this node is a view of."""
     source = next((each for each in node.all_input_nodes if _storages(each) & _storages(node)), None)
     made_here = source is None or (isinstance(source.meta["val"], tuple | list) and _owner(source) is source)
     return node if source is None or made_here else _owner(source)
 
 
 def _memory_order(tensor: torch.Tensor) -> list[int] | None:
-    """The axes from outermost to innermost, if the elements fill their memory without gaps or overlaps."""
+    """Returns the axes from outermost to innermost, or None if the elements have gaps or overlaps in memory."""
     order = sorted(range(tensor.dim()), key=lambda axis: -_hint(tensor.stride(axis)))
     expected = 1
     for axis in reversed(order):
@@ -121,7 +124,10 @@ def _permuted(node: Node, order: list[int], like: Node) -> Node:
 
 
 def _size_node(graph: Graph, size: Any) -> Any:
-    """Lowering computes a node that holds a size from its expression, and never calls it."""
+    """Returns a size as a number, or as a node that only holds its expression.
+
+    The node is never called: the translation to the core's graph computes it from the expression.
+    """
     if statically_known_true(size == _hint(size)):
         return _hint(size)
     node = graph.call_function(torch.sym_int)

@@ -1,4 +1,4 @@
-"""What a model may do while it is traced that the trace itself would miss, or would really carry out."""
+"""Watches a model while it is traced, for actions that the trace would miss or would really carry out."""
 
 import dataclasses
 import re
@@ -21,13 +21,13 @@ _GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # t
 
 @dataclasses.dataclass
 class Trace:
-    """What the latest trace of a model has shown."""
+    """The notes on the latest trace of a model."""
 
-    # The structure of what the model returned, once it has.
+    # The structure of the model's result, or None until the model has returned.
     result: Structure | None = None
-    # Whether it changed any object that it can reach.
+    # Whether the model changed any object that it can reach.
     changed: bool = False
-    # Whether it was stopped before a write to a tensor that is no buffer or parameter.
+    # Whether the model was stopped before a write to a tensor that is neither a buffer nor a parameter.
     stopped: bool = False
 
     def reset(self) -> None:
@@ -35,9 +35,10 @@ class Trace:
 
 
 class Supervising(TorchFunctionMode):
-    """A mode that stops a trace before it writes to the real storages `held`.
+    """A mode that stops a trace before it writes to one of the real storages `held`.
 
-    If the model catches an error of the tracer's, and so takes a path that real calls do not, it is raised again.
+    It also raises again any error of the tracer that the model catches, since the model would then take a path that
+    real calls do not.
     """
 
     def __init__(self, trace: Trace, held: Set[int]) -> None:
@@ -68,7 +69,7 @@ class Supervising(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func == _GET_DATA:  # which export would not follow
+        if func == _GET_DATA:  # export would not trace through `.data`
             return args[0].detach()
         self._trace.changed |= func == _SET_DATA
         try:

@@ -1,1 +1,1 @@
-"""What a model keeps between calls: finding it, undoing changes to it, and telling what an engine can carry."""
+"""Finds what a model keeps between calls, undoes changes to it, and decides what an engine can carry."""

@@ -1,4 +1,7 @@
-"""Objects whose state lies in neither attributes nor items: arrays, memoised functions and random generators."""
+"""Saves and restores "boxes": arrays, memoised functions and random generators.
+
+Their state lies in neither attributes nor items.
+"""
 
 import functools
 import pickle
@@ -14,7 +17,7 @@ BOXES = (np.ndarray, bytearray, MEMOIZED, *GENERATORS)
 
 
 def contents_of(box: Any) -> Any:
-    """A copy of the object's state, which `==` compares."""
+    """Returns a copy of the object's state, in a form that `==` compares."""
     if isinstance(box, MEMOIZED):
         return box.cache_info().misses
     match box:

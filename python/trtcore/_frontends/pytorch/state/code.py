@@ -1,4 +1,4 @@
-"""What a function's code can reach: the attributes and the globals that it names."""
+"""Finds the attributes and the globals that a function's code names."""
 
 import dataclasses
 import dis
@@ -17,18 +17,23 @@ _INSTALLED = ("<frozen ", *(os.path.join(each, "") for each in _FOLDERS))
 
 @dataclasses.dataclass(frozen=True)
 class Names:
+    """The attribute names and the global names that a function uses."""
+
     attributes: frozenset[str]
     globals: frozenset[str]
 
 
 def is_installed(file: str) -> bool:
-    """Whether code comes with Python or a package. Its globals are caches and registries, and no model's state."""
+    """Returns whether a file comes with Python or with an installed package.
+
+    The globals of such a file are caches and registries, and not a model's state.
+    """
     return file.startswith(_INSTALLED) or is_library_file(file)
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> Names:
-    """The names that a function uses, with those of the functions that it defines."""
+    """Returns the names that a function uses, including those of the functions that it defines."""
     if is_library_file(code.co_filename):
         return Names(frozenset(), frozenset())
     parts = list(_with_inner(code))

@@ -17,7 +17,7 @@ from trtcore._frontends.pytorch.state.boxes import BOXES, contents_of
 from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, is_plain_data
 from trtcore._frontends.pytorch.state.watch import written_by
 
-# The number of all that an earlier call computed from its inputs.
+# The number given to every tensor that an earlier call computed from its inputs.
 _LEFT_OVER = -1
 # A constant that is computed for another length may differ in its last bits.
 _CONSTANT_TOLERANCE = 1e-6
@@ -25,10 +25,10 @@ _READS_ONLY_SHAPE = re.compile(r"aten\.(new_\w+|\w+_like)\.default")
 
 
 class Lineage(internals.TorchDispatchMode):
-    """Numbers each tensor by how it was computed from a call's inputs, so that equal computations get equal numbers.
+    """A mode that numbers each tensor by how it was computed from a call's inputs.
 
-    A tensor that depends on no input is numbered by its values, since a cached one is as good as a fresh one.
-    `weights` are known not to change, and are not compared.
+    Equal computations get equal numbers. A tensor that depends on no input is numbered by its values, since a cached
+    one is as good as a fresh one. `weights` are known not to change, and are not compared.
     """
 
     supports_higher_order_operators = True
@@ -40,11 +40,11 @@ class Lineage(internals.TorchDispatchMode):
         self._varying: dict[Hashable, int] = {}
         self._constants = collections.defaultdict[Hashable, list[torch.Tensor]](list)
         self._draws = 0
-        # What the call has read out of tensors as Python numbers.
+        # The numbers of the computations that the call has read out of tensors into Python.
         self.read: set[int] = set()
 
     def begin(self, inputs: Sequence[torch.Tensor]) -> None:
-        """Starts a call. No two inputs share memory."""
+        """Starts a new call. No two of the inputs may share memory."""
         self._varying = dict.fromkeys(self._varying, _LEFT_OVER)
         self._varying.update({_memory(each): self._number(("input", at)) for at, each in enumerate(inputs)})
         self._draws, self.read = 0, set()
@@ -68,7 +68,7 @@ class Lineage(internals.TorchDispatchMode):
         return result
 
     def describe(self, state: Snapshot, reach: Reach = Reach.OWNS) -> dict[Path, Any]:
-        """What lies at each place within this reach, in a form that `==` compares."""
+        """Returns the value at each path within this reach, in a form that `==` compares."""
         return {path: self._essence(value) for path, value in state.places.items() if state.reach[path] <= reach}
 
     def _essence(self, value: Any) -> Any:
@@ -104,7 +104,7 @@ class Lineage(internals.TorchDispatchMode):
 
 
 def _memory(tensor: torch.Tensor) -> Hashable:
-    """It is never that of another tensor, even after this one is freed."""
+    """Returns a key for the tensor's memory, which other memory never gets, even after this one is freed."""
     if tensor.layout == torch.strided:
         return StorageWeakRef(tensor.untyped_storage())
     return WeakIdRef(tensor)

@@ -1,4 +1,4 @@
-"""The Python state that a model can reach: how to notice a change to it, and how to undo one."""
+"""Records the Python state that a model can reach, so that a change to it can be noticed and undone."""
 
 import collections
 import contextlib
@@ -26,11 +26,11 @@ Path = tuple[Hashable, ...]
 
 
 class Opaque:
-    """An object of trtcore's own, whose attributes are no part of the model's state."""
+    """A base class for trtcore's own objects, whose attributes are no part of the model's state."""
 
 
 class Reach(enum.IntEnum):
-    """How the model gets at a value."""
+    """The route by which the model reaches a value."""
 
     # Through attributes and containers, or within a module that its code names. The value is the model's own.
     OWNS = 0
@@ -57,7 +57,7 @@ _CLOSED = (
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
 _COLLECTIONS = (list, set, collections.deque)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-# Tables that every module has, and that no call reads.
+# Hook tables that every module has, and that no call reads.
 _UNREAD = {name for name in vars(torch.nn.Module()) if "backward" in name or "state_dict" in name}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _TABLES = ("__dict__", "_modules", "_buffers", "_parameters")
@@ -70,16 +70,16 @@ _version = operator.attrgetter("_version")
 
 
 class _Scope:
-    """Shows the globals of a function as attributes."""
+    """An object that presents the globals of a function as its attributes."""
 
     def __init__(self, names: dict[str, Any]) -> None:
         self.__dict__ = names
 
 
 class Snapshot:
-    """All that is reachable from a model, or from any other object, and what each part of it holds now.
+    """A record of all objects that a model, or any other root, can reach, and of what each of them holds now.
 
-    `callbacks` are further roots, which the model does not own. What is in `without` is not looked into.
+    `callbacks` are further roots, which the model does not own. The objects in `without` are not looked into.
     """
 
     def __init__(self, root: Any, callbacks: Iterable[Any] = (), without: Iterable[Any] = ()) -> None:
@@ -92,7 +92,7 @@ class Snapshot:
         # The path of each object that was looked into, by its id.
         self._seen: dict[int, Path | None] = dict.fromkeys(map(id, without))
         self._queues = [collections.deque[tuple[Path, Any]]() for _ in Reach]
-        # What is not the model's own is followed only by the names that its code uses.
+        # Objects that are not the model's own are followed only through the names that its code uses.
         self._used = set(_IMPLIED)
         self._unused = collections.defaultdict[str, list[Any]](list)
         self._scopes: dict[int, _Scope] = {}
@@ -107,11 +107,11 @@ class Snapshot:
             self._stamps = self._stamp()
 
     def each(self, kind: Any) -> list[Any]:
-        """The objects of a class, once each."""
+        """Returns the reachable objects of a class, once each."""
         return list({id(value): value for value in self.places.values() if isinstance(value, kind)}.values())
 
     def owned(self, kind: Any = object) -> list[Any]:
-        """The objects of a class that are the root's own."""
+        """Returns the objects of a class that the root owns."""
         return [each for at, each in self.places.items() if self.reach[at] is Reach.OWNS and isinstance(each, kind)]
 
     def storages(self) -> set[int]:
@@ -222,6 +222,7 @@ class Snapshot:
             self._watch(path, cls, name, reach)
 
     def _once_used(self, name: str, step: Any, *arguments: Any) -> None:
+        """Calls `step` now if some code seen so far uses the name, and otherwise once some does."""
         if name in self._used:
             step(*arguments)
         else:
@@ -233,14 +234,14 @@ class Snapshot:
         self._follow(path, [(name, value)], reach)
 
     def changed(self) -> list[Path]:
-        """The objects that hold something else by now. Writes to tensors do not count."""
+        """Returns the paths of the objects whose contents have changed. Writes to tensors do not count."""
         holders = [live for live, saved in zip(self._containers, self._contents, strict=True) if _differ(live, saved)]
         holders += [holder for holder, name, value in self._attributes if _own(holder, name) is not value]
         holders += [box for box, contents in self._boxes if contents_of(box) != contents]
         return [self._seen[id(each)] or () for each in holders]
 
     def unchanged(self) -> bool:
-        """Whether all objects hold equal values, and no tensor was written to. It is quick enough for every call."""
+        """Returns whether all objects hold equal values and no tensor was written to. It is fast enough per call."""
         return (
             _equal(self._containers, self._contents)
             and all(_own(holder, name) is value for holder, name, value in self._attributes)
@@ -249,6 +250,7 @@ class Snapshot:
         )
 
     def restore_objects(self) -> None:
+        """Restores all attributes, containers, arrays and generators. Writes to tensors are not undone."""
         for holder, name, value in self._attributes:
             if _own(holder, name) is not value:
                 _assign(holder, name, value)
@@ -261,7 +263,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator["Snapshot"]:
-        """Afterwards the objects are as in the snapshot, and each tensor has the memory that it had."""
+        """On exit, restores the objects to the snapshot, and gives each tensor back the memory that it had."""
         with internals.DisableTorchFunction():
             views = [each.data for each in self._tracked]
         try:
@@ -283,7 +285,7 @@ class Snapshot:
         self.put(path, copy.deepcopy(self.places[path]))
 
     def put(self, path: Path, value: Any) -> None:
-        """Changes what the model holds at a place. `restore_objects` undoes it."""
+        """Changes what the model holds at a path. `restore_objects` undoes it."""
         holder, key = self.places[path[:-1]], path[-1]
         self.places[path] = value
         if isinstance(holder, tuple):
@@ -301,7 +303,7 @@ def global_hooks() -> list[Any]:
 
 
 def name_of(path: Path) -> str:
-    """The name of a place, as `state_dict` would write it."""
+    """Returns the name of a path, as `state_dict` would write it."""
     return ".".join(str(key) for key in path if key not in (*_TABLES, "__self__", "cell_contents"))
 
 
@@ -317,7 +319,7 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 
 def geometry_of(tensor: torch.Tensor) -> Hashable:
-    """All that tells one view of memory from another."""
+    """Returns all that tells one view of memory from another: address, shape, strides and dtype."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -335,12 +337,12 @@ def _is_followed(module: types.ModuleType) -> bool:
 
 
 def _draws(value: Any) -> bool:
-    """Whether it is a function such as `random.random`."""
+    """Returns whether the value is a method of a random generator, such as `random.random`."""
     return isinstance(_own(value, "__self__"), GENERATORS)
 
 
 def _own(holder: Any, name: str) -> Any:
-    """An attribute, without running a `__getattr__` of the user's."""
+    """Returns an attribute, or `_ABSENT`, without running a `__getattr__` of the user's."""
     if isinstance(holder, type):
         return vars(holder).get(name, _ABSENT)
     try:
@@ -358,7 +360,7 @@ def _assign(holder: Any, name: str, value: Any) -> None:
 
 
 def _refill(live: Any, saved: Any) -> None:
-    """Other threads may be reading a module's attributes, so a dict is never empty meanwhile."""
+    """Restores a container's contents. A dict is not cleared first, since other threads may be reading it."""
     if not isinstance(saved, dict):
         live.clear()
         (live.update if isinstance(saved, set) else live.extend)(saved)

@@ -1,7 +1,7 @@
 """Runs a model that changes itself, to find what engines have to carry from one call to the next.
 
-A capture stands for every call only if the second call computes what the first did, from the state that is carried.
-All else that calls leave behind is then a cache, or is never read, and can be dropped.
+A capture stands for every call only if, given the carried state, the second call computes the same function as the
+first. Anything else that calls leave behind is then a cache, or is never read, and can be dropped.
 """
 
 import collections
@@ -19,21 +19,25 @@ from trtcore._frontends.pytorch.state.watch import Watch, leaving_no_trace, tria
 from trtcore._spec.assignments import Assignments
 
 Call = Sequence[Tensor]
-# One tensor of state: all the places that hold it.
+# One tensor of state, given as all the paths at which the model holds it.
 Places = tuple[Path, ...]
 
 
 class StateError(UnsupportedError):
-    """A call of the model does something that only its own Python can go on doing."""
+    """Raised when a call of the model does something that only its own Python code can go on doing."""
 
 
 class Model(Protocol):
+    """The interface that this module needs from a model: taking a snapshot of it, and calling it once."""
+
     def snapshot(self) -> Snapshot: ...
     def observe(self, tensors: Call) -> Any: ...
 
 
 @dataclasses.dataclass
 class _Outcome:
+    """What one call of the model computed and left behind."""
+
     # The results, and the new values of the inputs and of the carried state.
     computed: Any
     # All that the model can reach afterwards.
@@ -43,7 +47,10 @@ class _Outcome:
 
 
 def find_state(model: Model, call: Call, known: Sequence[Places]) -> list[Places]:
-    """The tensors to carry, those `known` first. Raises StateError if none suffice, and the model's own errors."""
+    """Returns the tensors that must be carried from call to call, those in `known` first.
+
+    Raises StateError if no set of tensors is enough. The model's own errors pass through.
+    """
     before = model.snapshot()
     with trial_run(), leaving_no_trace(before) as watch:
         with watch:
@@ -83,15 +90,15 @@ def require_forgetful(model: Model, carried: Sequence[Places], calls: Sequence[C
         raise StateError("its result depends on what earlier calls of other sizes left in its attributes")
 
 
-def compute_alike(model: Model, ways: Sequence[Callable[[Call], Any]], calls: Sequence[Call]) -> bool:
-    """Whether each way of calling the model, with its tensors, computes the same. A way that fails does not."""
+def compute_alike(model: Model, callers: Sequence[Callable[[Call], Any]], calls: Sequence[Call]) -> bool:
+    """Returns whether all `callers` compute the same, each on its own entry of `calls`. One that fails does not."""
     lineage, outcomes = Lineage(model.snapshot().tensors), []
-    for way, call in zip(ways, calls, strict=True):
+    for caller, call in zip(callers, calls, strict=True):
         with trial_run(), leaving_no_trace(model.snapshot()) as watch:
             lineage.begin(inputs := [each.clone() for each in call])
             try:
                 with watch, lineage:
-                    returned = way(inputs)
+                    returned = caller(inputs)
             except Exception:
                 return False
             outcomes.append(lineage.describe(Snapshot((returned, inputs))))
@@ -99,7 +106,7 @@ def compute_alike(model: Model, ways: Sequence[Callable[[Call], Any]], calls: Se
 
 
 def is_like(new: Any, old: Tensor) -> bool:
-    """Whether a value can be kept in the memory of the old one."""
+    """Returns whether `new` is a tensor that fits the memory of `old`: the same shape, dtype and device."""
     return isinstance(new, Tensor) and (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
 
 
@@ -122,14 +129,14 @@ def _written(state: Snapshot, tensors: dict[Path, Tensor], watch: Watch) -> list
 
 
 def _objection(model: Model, carried: Sequence[Places], call: Call) -> str | None:
-    """Why the second call would differ from the first, if it would."""
+    """Returns the reason why the second call would differ from the first, if it would."""
     try:
         first, second = _run(model, carried, [call, call], Lineage(model.snapshot().tensors))
     except StateError as error:
         return str(error)
     except Exception as error:
         return f"its second call fails with {first_line(error)}"
-    # A global may be a cache that the first call fills. A hook is there for its effect.
+    # A global may be a cache that the first call fills, but a hook exists for its side effect.
     for path in [*(path for path, reach in first.outside.items() if reach is Reach.CALLS_BACK), *second.outside]:
         return f"each call changes '{name_of(path)}', which is not the model's own"
     for path in {**first.left, **second.left}:
@@ -173,7 +180,10 @@ def _new_value(now: Snapshot, places: Places, old: Tensor) -> Tensor:
 
 
 def _require_apart(old: Sequence[Tensor], new: Sequence[Tensor], returned: Any, written: set[int]) -> None:
-    """An engine keeps a copy of each tensor that is assigned, which a write through another name would miss."""
+    """Raises StateError if a call writes in place and also keeps tensors that share memory with others.
+
+    An engine keeps a copy of each tensor that is assigned, which a write through another name would miss.
+    """
     replaced = {storage_of(x) for x, y in zip(old, new, strict=True) if x is not y}
     assigned = [y for x, y in zip(old, new, strict=True) if x is not y]
     assigned += Snapshot(returned.items).tensors if isinstance(returned, Assignments) else []

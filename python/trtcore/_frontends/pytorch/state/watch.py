@@ -1,4 +1,4 @@
-"""Calls that the user did not make: what their operators show, and how to leave no trace of them."""
+"""Watches the operators of calls that trtcore makes on its own, and undoes what those calls change."""
 
 import contextlib
 from collections.abc import Iterator, Set
@@ -13,7 +13,7 @@ from trtcore._frontends.pytorch.state.snapshot import Snapshot, storage_of
 
 
 class Watch(internals.TorchDispatchMode):
-    """Notices sizes that depend on data, and writes to the storages `held`, even those through `.data`."""
+    """A mode that notices sizes that depend on data, and writes to the storages `held`, even through `.data`."""
 
     supports_higher_order_operators = True
 
@@ -42,7 +42,7 @@ class Watch(internals.TorchDispatchMode):
             self._originals.append((tensor.untyped_storage(), tensor.untyped_storage().clone()))
 
     def undo(self) -> None:
-        """Gives each storage that was written to the values that it had before."""
+        """Restores the earlier values of each storage that was written to."""
         for storage, original in self._originals:
             storage[: len(original)].copy_(original)
 
@@ -57,7 +57,7 @@ class Watch(internals.TorchDispatchMode):
 
 @contextlib.contextmanager
 def trial_run() -> Iterator[None]:
-    """A scope in which calls draw none of the user's random numbers, and no bad index reaches a kernel of the GPU."""
+    """Runs calls so that they draw none of the user's random numbers, and no bad index reaches a GPU kernel."""
     guard = Rehearsing() if torch.cuda.is_initialized() else contextlib.nullcontext()
     # Outside inference mode, tensors count their writes.
     with torch.inference_mode(False), torch.no_grad(), guard, private_random_numbers():
@@ -66,14 +66,14 @@ def trial_run() -> Iterator[None]:
 
 @contextlib.contextmanager
 def leaving_no_trace(state: Snapshot) -> Iterator[Watch]:
-    """Puts the objects back afterwards, and the values that calls wrote while the watch was on."""
+    """Yields a `Watch`, and on exit restores the objects and all values that were written while it was on."""
     watch = Watch(state.storages())
     with state.undoing(), watch.undoing():
         yield watch
 
 
 def written_by(operator: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    """The tensors that an operator writes to."""
+    """Returns the tensors that an operator writes to."""
     declared = getattr(getattr(operator, "_schema", None), "arguments", ())
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
     names = [each.name for each in declared if each.is_write]

@@ -1,1 +1,1 @@
-"""TorchScript as the model to compile."""
+"""Lets a TorchScript model be the model to compile."""

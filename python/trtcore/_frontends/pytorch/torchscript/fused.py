@@ -1,6 +1,6 @@
-"""The fused operators that PyTorch's transformer layers pick in TorchScript, written out so that they convert.
+"""Decomposes the fused operators that PyTorch's transformer layers use in TorchScript, so that they convert.
 
-Each gives None for a call with a mask or for attention weights, which then runs in PyTorch.
+Each function returns None for a call that has a mask or asks for attention weights, which then runs in PyTorch.
 """
 
 from collections.abc import Callable

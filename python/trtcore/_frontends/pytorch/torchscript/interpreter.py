@@ -22,7 +22,7 @@ from trtcore._frontends.pytorch.torchscript.fused import FUSED
 
 @dataclasses.dataclass(frozen=True)
 class _Number:
-    """A tensor of no axes on the CPU. A trace holds every size and every Python number as one."""
+    """A number that stands for a CPU tensor with no axes, which is how a trace holds sizes and Python numbers."""
 
     value: Any
     original: torch.Tensor | None = None
@@ -48,7 +48,7 @@ def _extreme(choose: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 def _formatted(text: str, values: Sequence[Any]) -> str:
-    """Tensors and sizes that vary are written only in messages, where their values do not matter."""
+    """Formats a string, with "..." for tensors and dynamic sizes, which appear only in messages."""
     first, *parts = text.split("{}")
     words = (str(each) if type(each) in (str, int, bool, float) else "..." for each in values)
     return first + "".join(word + part for word, part in zip(words, parts, strict=False))
@@ -66,7 +66,7 @@ def _in_place(name: str) -> Callable[..., Any]:
     return change
 
 
-# On any values.
+# Operators that are computed here for any arguments.
 _GENERAL: dict[str, Callable[..., Any]] = {
     "aten::size": lambda x, *axis: x.size(*axis) if axis else list(x.shape),
     "aten::numel": torch.numel,
@@ -81,7 +81,7 @@ _GENERAL: dict[str, Callable[..., Any]] = {
     "aten::format": lambda text, *values: _formatted(text, values),
     "aten::warn": lambda *_: None,
     "aten::Bool": bool,
-    # A trace's form of it ends with flags for cuDNN.
+    # In a trace, its arguments end with flags for cuDNN.
     "aten::_convolution": lambda *arguments: torch.convolution(*arguments[:9]),
     **{f"aten::{name}": _method(name) for name in ("extend", "insert", "pop", "reverse", "clear", "update", "get")},
     **{f"aten::{name}": lambda items, name=name: list(getattr(items, name)()) for name in ("keys", "items")},
@@ -97,7 +97,7 @@ _GENERAL: dict[str, Callable[..., Any]] = {
     "prim::unchecked_unwrap_optional": lambda x: x,
     "aten::_unwrap_optional": lambda x: x,
 }
-# Where no argument is itself a tensor.
+# Operators that are computed here when no argument is itself a tensor.
 _PLAIN: dict[str, Callable[..., Any]] = {
     **{f"aten::{name}": getattr(operator, name) for name in "add sub mul floordiv neg pow eq ne lt le gt ge".split()},  # noqa: SIM905
     "aten::add_": operator.iadd,
@@ -120,7 +120,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "prim::max": _extreme(torch.sym_max),
     "prim::NumToTensor": _Number,
 }
-# On the whole numbers of a trace, with the arguments of the operators on tensors.
+# Tensor operators that are computed here when their operands are the whole numbers of a trace.
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: a + alpha * b,
     "sub": lambda a, b, alpha=1: a - alpha * b,
@@ -139,7 +139,7 @@ _READS: dict[str, Callable[[Any], Any]] = {
 _TAKE_NUMBERS = ("add", "sub", "mul", "div", "floor_divide")
 _GRADIENT_MODES = ("no_grad", "enable_grad", "set_grad_enabled")
 
-# Runs an operator on behalf of the submodule that has these names as its path.
+# A function that runs an operator as if inside a submodule, given the names on the path to that submodule.
 Within = Callable[[Sequence[str], Callable[[], Any]], Any]
 
 
@@ -163,6 +163,8 @@ def _materialized(value: Any) -> Any:
 
 
 class _Interpreter:
+    """Runs the blocks of one TorchScript graph, and holds the values that they have computed."""
+
     def __init__(self, within: Within) -> None:
         self._within = within
         self._values: dict[int, Any] = {}
@@ -207,7 +209,7 @@ class _Interpreter:
                 raise RuntimeError(inputs[0])
             case "prim::Enter" | "prim::Exit" if str(node.inputsAt(0).type()).endswith(_GRADIENT_MODES):
                 return [None]
-        # Such as "features(Sequential).0(Conv2d)".
+        # The hierarchy reads like "features(Sequential).0(Conv2d)".
         path = re.findall(r"([^.(]+)\(\w*\)", node.getModuleHierarchy())
         result = self._within(path, lambda: _operator(node, inputs))
         return [result] if node.outputsSize() == 1 else result or []
@@ -261,7 +263,7 @@ def _operator(node: Any, inputs: list[Any]) -> Any:
 
 
 def _decides_dtype(tensor: Any, number: Any) -> bool:
-    """Whether the result has the tensor's dtype, be the number a tensor or not."""
+    """Returns whether the result has the tensor's dtype, whether or not the number is passed as a tensor."""
     if not isinstance(tensor, torch.Tensor) or tensor.dim() == 0:
         return False
     return tensor.is_floating_point() or (_is_whole(number) and tensor.dtype != torch.bool)

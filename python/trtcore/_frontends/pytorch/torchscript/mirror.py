@@ -1,4 +1,4 @@
-"""Stands an ordinary module in for a TorchScript model, which torch.export does not take."""
+"""Replaces a TorchScript model, which torch.export does not accept, by an ordinary module that mirrors it."""
 
 import copy
 import inspect
@@ -13,11 +13,14 @@ from trtcore._frontends.pytorch.torchscript.interpreter import interpret
 
 
 class _Mirror(torch.nn.Module):
-    """Has the submodules and the very tensors of a ScriptModule, and copies of its other attributes in `names`."""
+    """An ordinary module that mirrors a ScriptModule's submodules and shares its tensors.
+
+    It also has copies of the ScriptModule's other attributes that are in `names`.
+    """
 
     def __init__(self, script: Any, names: Set[str]) -> None:
         super().__init__()
-        # In a tuple, where export does not look for submodules.
+        # It is kept in a tuple, where export does not look for submodules.
         self._script = (script,)
         if not isinstance(script, torch.jit.ScriptModule):
             return
@@ -44,13 +47,16 @@ class _Mirror(torch.nn.Module):
         return self.within(path, work)
 
     def within(self, path: Sequence[str], work: Callable[[], Any]) -> Any:
-        """Calls the submodules on the path, so that reports and `run_in_torch` see them."""
+        """Runs `work` inside calls of the submodules on the path, so that reports and `run_in_torch` see them."""
         child = self._modules.get(path[0]) if path else None
         return work() if child is None else child(path[1:], work)
 
 
 def mirrored(model: Any) -> Any:
-    """The model itself if it holds no TorchScript; else one that shares its tensors and has mirrors in those places."""
+    """Returns a model that shares this one's tensors and has mirrors in place of its TorchScript parts.
+
+    A model that holds no TorchScript is returned as it is.
+    """
     if isinstance(model, torch.jit.ScriptFunction | torch.jit.ScriptModule):
         return (
             _mirror(model) if isinstance(model, torch.jit.ScriptFunction) or model._c._has_method("forward") else model
@@ -65,7 +71,10 @@ def mirrored(model: Any) -> Any:
 
 
 def _mirror(script: Any) -> torch.nn.Module:
-    """Under export it interprets the model's graph. Otherwise it calls the model, unless that could change it."""
+    """Returns the mirror of one ScriptModule or ScriptFunction.
+
+    Under export the mirror interprets the model's graph. Otherwise it calls the model, unless that could change it.
+    """
     graph = script.inlined_graph
     names = {node.s("name") for node in _nodes(graph) if node.kind() in ("prim::GetAttr", "prim::SetAttr")}
     has_state = _may_change_attributes(graph)
@@ -95,7 +104,7 @@ def _nodes(block: Any) -> Iterator[Any]:
 
 
 def _may_change_attributes(graph: Any) -> bool:
-    """Whether the graph assigns to an attribute, or writes to something that may be a part of one."""
+    """Returns whether the graph assigns to an attribute, or writes to something that may be a part of one."""
     held: set[int] = set()
     for node in _nodes(graph):
         schema = None if node.schema() == "(no schema)" else internals.parse_schema(node.schema())
