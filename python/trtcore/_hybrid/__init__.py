@@ -1,1 +1,1 @@
-"""Models whose own Python runs around engines. Only this layer imports transformers."""
+"""Compiles models whose own Python runs around engines. Only this layer imports transformers."""

@@ -1,1 +1,1 @@
-"""Generating text through engines."""
+"""Generates text with a language model whose steps run in engines."""

@@ -1,4 +1,4 @@
-"""The keys and values of the tokens so far, which stay in one place."""
+"""Holds the key-value cache of a generator, in memory that does not move."""
 
 import collections
 import contextlib
@@ -16,24 +16,26 @@ from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.recorder import Recorder
 
 _MOST_SPARE = 4
-# Held while a generator builds, first runs or frees its engines. Old and new ones share TensorRT's store of kernels,
-# so these take turns. Warm steps do not wait.
+# This lock is held while a generator builds, first runs or frees its engines. Old and new engines share TensorRT's
+# store of kernels, so they must take turns at that. Warm steps do not wait.
 cold_work = threading.RLock()
-# Gives the slots for a batch of some size.
+# A function that lends the slots for a batch of a given size.
 Lender = Callable[[int], contextlib.AbstractContextManager["Slots"]]
 
 
 class Slots:
-    """The memory of a cache. `rows` is (2 * layers, batch, heads, the most tokens, size); `like` has a batch of 1.
+    """The memory of one key-value cache, with the step function that fills it.
 
-    `run` is the step. With a `recorder`, that for one token becomes a CUDA graph that uses the rows where they are.
+    `rows` has the shape (2 * layers, batch, heads, the most tokens, head size), and `like` is the same with a batch
+    of 1. `run` is the step function. With a `recorder`, the step for one token becomes a CUDA graph that uses the
+    rows in place.
     """
 
     def __init__(self, run: Any, like: Tensor, batch: int, device: torch.device, recorder: Recorder | None) -> None:
         self._run = run
         self._recorder = recorder
         self._is_cold = recorder is not None
-        # They may be made under inference_mode, and used again outside it.
+        # The tensors may be made under inference_mode, and used again outside it.
         with torch.inference_mode(False):
             self.rows = torch.zeros(len(like), batch, *like.shape[2:], dtype=like.dtype, device=device)
             self.real = torch.zeros(batch, like.shape[3], dtype=torch.bool, device=device)
@@ -45,7 +47,7 @@ class Slots:
             each.zero_()
 
     def advance(self, ids: Tensor, positions: Tensor, real: Tensor) -> Tensor:
-        """Takes in new tokens, and gives the logits of the last."""
+        """Adds new tokens to the cache, and returns the logits of the last one."""
         if not self._is_cold:
             return self._advance_in_pieces(ids, positions, real)
         with cold_work:
@@ -75,8 +77,10 @@ class Slots:
 
 
 class CachePool:
-    """Lends slots for one module, whose engines never change. It keeps the last few that came back, since recording
-    their graph takes as long as many tokens."""
+    """A pool that lends `Slots` for one compiled module, whose engines never change.
+
+    It keeps the last few that were returned, since recording their CUDA graph takes as long as many tokens.
+    """
 
     def __init__(self, fast: CompiledModule, like: Tensor) -> None:
         self.fast = fast
@@ -88,7 +92,7 @@ class CachePool:
     def lend(self, batch: int) -> Iterator[Slots]:
         slots = self._take(batch)
         yield slots
-        # The next to take them may be on another stream.
+        # The next borrower may be on another stream.
         if slots.rows.is_cuda:
             torch.cuda.current_stream(slots.rows.device).synchronize()
         with self._lock:
@@ -110,7 +114,7 @@ class CachePool:
 
 
 class Store(Cache):
-    """The cache of one call of `generate`, as transformers sees it. It has slots from `lend` while that call lasts."""
+    """The cache of one call of `generate`, as transformers sees it. It borrows slots from `lend` during that call."""
 
     def __init__(self, lend: Lender) -> None:
         super().__init__(layers=[])
@@ -159,6 +163,7 @@ class Store(Cache):
 
 
 def refuse(what: str) -> NoReturn:
+    """Raises UnsupportedError for a feature of `generate` that the engines cannot serve."""
     raise UnsupportedError(
         f"generate cannot use the engines with {what}. Leave it out, as in generate(input_ids, attention_mask=mask, "
         "max_new_tokens=20), or call the original model."

@@ -1,4 +1,4 @@
-"""Runs the model's own `generate`, with steps in the place of its `forward`."""
+"""Runs the model's own `generate`, with compiled steps in place of its `forward`."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ _BYPASSES = "cache", "past_key_values", "cache_implementation", "assistant_model
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """What `generate` needs besides the settings of a model. `kind` is the model's class."""
+    """Runs `generate` for a model class, `kind`, with a cache that it borrows from `lend`."""
 
     kind: type
     lend: Lender
@@ -35,7 +35,7 @@ class Decoder:
         return cls(type(model), lend, device, dtype, max_batch, vocabulary_size(model), most_positions(model))
 
     def generate(self, settings: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        """`settings` are the attributes of a module without layers."""
+        """Runs one call of `generate`. `settings` are the model's attributes, as `settings_of` returns them."""
         call: Any = object.__new__(_stepping(self.kind))
         vars(call).update(settings, _decoder=self, _store=Store(self.lend))
         config = keywords.get("generation_config") or next(iter(args[1:2]), None) or call.generation_config
@@ -49,7 +49,7 @@ class Decoder:
 
 
 class _Call:
-    """Goes before the model's own class, in the object on which one call of `generate` runs."""
+    """A mixin that overrides the model's `forward` with a step, in the object that one call of `generate` runs on."""
 
     config: Any
     _decoder: Decoder
@@ -88,7 +88,7 @@ class _Call:
         store, given = self._store, past_key_values if cache is None else cache
         if input_ids is None or logits_to_keep != 1 or not (given is None or given is store):
             refuse("a way of decoding that calls the model itself, such as guidance_scale or token_healing")
-        if given is None:  # A model drops its cache when all keys have to be made again.
+        if given is None:  # A model drops its cache when all keys have to be computed again.
             store.reset()
         (batch, count), start = input_ids.shape, store.length
         ids = input_ids.to(self.device, torch.int64)
@@ -120,7 +120,7 @@ class _Call:
         *tokens, self._farthest = torch.stack([*ids.aminmax(), positions.max().to(ids)]).tolist()
         for token in (each for each in tokens if not 0 <= each < decoder.vocabulary):
             raise InputError(f"the prompt has the token {token}, but the vocabulary is 0 to {decoder.vocabulary - 1}")
-        # Other kinds of attention then average all tokens, where steps give 0.
+        # Where a token sees only padding, other kinds of attention average all tokens, but a step gives 0.
         gives_zero = self.config._attn_implementation == "sdpa"
         if not gives_zero and mask is not None and last_sees_nothing(self.config, mask[:, :end].bool()):
             raise UnsupportedError("the end of a prompt has only padding to attend to; pad it on the left")
@@ -137,6 +137,6 @@ def most_positions(model: Any) -> float:
 
 
 def settings_of(model: torch.nn.Module) -> dict[str, Any]:
-    """The attributes of a module that has the model's settings, and none of its layers or hooks."""
+    """Returns the attributes for a module that has the model's settings, but none of its layers or hooks."""
     plain = {name: value for name, value in vars(model).items() if not callable(value)}
     return plain | vars(torch.nn.Module()) | {"training": False}

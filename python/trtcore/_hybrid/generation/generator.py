@@ -1,4 +1,4 @@
-"""`compile_generator`, and the object that it gives in the place of a Hugging Face causal model."""
+"""Implements `compile_generator`, and the object that it returns in place of a Hugging Face causal model."""
 
 import copy
 import dataclasses
@@ -31,7 +31,10 @@ _CACHE_SETTINGS = {"cache_implementation": None, "use_cache": True}
 
 @dataclasses.dataclass(frozen=True)
 class _Engines:
-    """All that depends on the weights. It is replaced whole, so a call of `generate` keeps what it started with."""
+    """The parts of a generator that depend on the weights.
+
+    They are replaced together, so a call of `generate` keeps the ones that it started with.
+    """
 
     pool: CachePool
     decoder: Decoder
@@ -45,7 +48,7 @@ class _Engines:
 
 
 class _Generator:
-    """Goes before the model's own class, in an object that has the model's settings but none of its layers."""
+    """A mixin that overrides the model's class, in an object that has the model's settings but none of its layers."""
 
     config: Any
     generation_config: Any
@@ -84,7 +87,7 @@ class _Generator:
         return self._change(lambda fast: fast.load_state_dict(state_dict, strict))
 
     def _change(self, change: Callable[[CompiledModule], Any]) -> Any:
-        """Changes a copy of the module, since recorded steps go on using the engines of this one."""
+        """Applies a change to a copy of the compiled module, since recorded steps go on using the old engines."""
         with cold_work:
             result = change(fast := copy.deepcopy(self._engines.pool.fast))
             self._engines = self._engines.running(fast)
@@ -126,7 +129,7 @@ class _Generator:
 
 @functools.cache
 def _generator_class(kind: type) -> type:
-    """The model's class, in which each method that would work on the missing layers raises instead."""
+    """Returns a subclass of the model's class, in which each method that needs the missing layers raises."""
 
     def refusal(name: str) -> Callable[..., NoReturn]:
         def refuse(*args: Any, **keywords: Any) -> NoReturn:
@@ -177,7 +180,7 @@ def _require_fit(model: Any, max_length: int, max_batch: int) -> None:
 
 @torch.no_grad()
 def _compile_step(model: Any, length: int, batch: int, options: Options, tell: Step) -> CachePool:
-    """The step is compiled whole or not at all, since parts around its cache would be slower than the model."""
+    """Compiles the step function whole or not at all, since parts around its cache would be slower than the model."""
     if model.config.is_encoder_decoder:
         raise UnsupportedError("it has an encoder")
     tell("Comparing steps with the model's generate")

@@ -1,4 +1,4 @@
-"""Rotary embeddings that change their frequencies as the text grows, in a form that has no state and no branch."""
+"""Rewrites rotary embeddings whose frequencies change as the text grows, so that they have no state or branch."""
 
 import contextlib
 import contextvars
@@ -14,7 +14,7 @@ _farthest = contextvars.ContextVar[Tensor]("farthest")
 
 @contextlib.contextmanager
 def reaching(position: Tensor) -> Iterator[None]:
-    """Gives the highest position of a prompt, which the embeddings cannot see in one piece of it."""
+    """Tells the embeddings the highest position of a prompt, which they cannot see from one piece of it."""
     token = _farthest.set(position)
     try:
         yield
@@ -23,7 +23,7 @@ def reaching(position: Tensor) -> Iterator[None]:
 
 
 class _NearOrFar(torch.nn.Module):
-    """Long RoPE: one set of frequencies for a call that stays within the first window, and one for all others."""
+    """A long RoPE embedding, with one set of frequencies for calls within the first window and one for all others."""
 
     def __init__(self, embedding: Any) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class _NearOrFar(torch.nn.Module):
 
 
 def _fixed_at(embedding: Any, position: int) -> Any:
-    """A copy that keeps the frequencies that it takes at this position."""
+    """Returns a copy of the embedding that always uses the frequencies that it has at this position."""
     fixed, device = copy.deepcopy(embedding), embedding.inv_freq.device
     fixed(torch.zeros(1, device=device), torch.tensor([[position]], device=device))
     fixed.rope_type = "default"
@@ -46,7 +46,10 @@ def _fixed_at(embedding: Any, position: int) -> Any:
 
 
 def settle_rotary_embeddings(model: torch.nn.Module) -> None:
-    """Changes the model. Dynamic RoPE keeps its first frequencies up to the model's last position, as generators do."""
+    """Replaces the model's rotary embeddings that have state by ones that have none, in place.
+
+    Dynamic RoPE keeps its first frequencies up to the model's last position, and a generator goes no further.
+    """
     for path, module in list(model.named_modules(remove_duplicate=False)):
         kind = getattr(module, "rope_type", None) if hasattr(module, "inv_freq") else None
         if kind == "longrope":

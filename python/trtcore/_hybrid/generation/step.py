@@ -1,4 +1,4 @@
-"""The function that is compiled: one call of the model for some new tokens, beside a cache of fixed length."""
+"""Defines the step function that is compiled: one call of the model for new tokens, with a cache of fixed length."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from trtcore._hybrid.generation.masks import step_masks
 from trtcore._hybrid.generation.rotary import reaching
 from trtcore._spec.input import Input
 
-# Releases of transformers differ in what they call it.
+# The name of the model's cache argument, which differs between releases of transformers.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 # A longer prompt goes in pieces, which bounds the engine's scratch memory.
 LONGEST_PIECE = 512
@@ -20,7 +20,7 @@ _SAMPLED_TOKENS = 4
 
 
 class _Window(Cache):
-    """What the model sees in one step: the whole of `past`, then the new keys and values, which it collects."""
+    """The cache that the model sees in one step: all of `past`, then the new keys and values, which it collects."""
 
     def __init__(self, past: Tensor | None = None, length: Tensor | int = 0) -> None:
         super().__init__(layers=[])
@@ -44,10 +44,10 @@ class _Window(Cache):
 def step(
     model: Any, ids: Tensor, positions: Tensor, progress: Tensor, real: Tensor, past: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The last token's logits, and the new rows for the cache.
+    """Runs the model on new tokens, and returns the last token's logits and the new rows for the cache.
 
-    `progress` holds the number of tokens in `past`, and the highest position of a prompt that goes in pieces.
-    `real` tells tokens from padding in each slot, those of the new tokens included.
+    `progress` holds the number of tokens in `past`, and the highest position of a prompt that goes in pieces. `real`
+    tells tokens from padding in each slot, including the slots of the new tokens.
     """
     length, farthest = progress[0], progress[1]
     window = _Window(past, length)
@@ -59,7 +59,7 @@ def step(
 
 
 def sample_tokens(model: Any, count: int) -> Tensor:
-    """Tokens from all over the vocabulary."""
+    """Returns `count` token ids that are spread over the vocabulary."""
     return torch.arange(1, count + 1, device=model.device) * 7919 % vocabulary_size(model)
 
 
@@ -68,20 +68,20 @@ def vocabulary_size(model: Any) -> int:
 
 
 def _sample_rows(model: Any) -> Tensor:
-    """The keys and values of a few tokens, as (2 * layers, 1, heads, tokens, size)."""
+    """Returns the keys and values of a few tokens, in the shape (2 * layers, 1, heads, tokens, head size)."""
     window = _Window()
     model(sample_tokens(model, _SAMPLED_TOKENS)[None], use_cache=True, **{CACHE: window})
     return torch.stack(window.new)
 
 
 def cache_like(model: Any, length: int) -> Tensor:
-    """A meta tensor like the cache of one sequence."""
+    """Returns a meta tensor with the shape and dtype of the cache for one sequence."""
     rows = _sample_rows(model)
     return rows.new_empty(*rows.shape[:3], length, rows.shape[4], device="meta")
 
 
 def step_inputs(model: Any, length: int, batch: int) -> list[Input]:
-    """The inputs of `step`, with one profile for decoding and one for prompts."""
+    """Returns the Inputs to compile `step` for, with one profile for decoding and one for prompts."""
     longest = min(length, LONGEST_PIECE)
 
     def tokens(example: Tensor) -> Input:
@@ -96,7 +96,7 @@ def step_inputs(model: Any, length: int, batch: int) -> list[Input]:
         largest = [batch if name else size for name, size in zip(names, example.shape, strict=True)]
         return Input(min_shape=example.shape, opt_shape=largest, max_shape=largest, example=example, names=names)
 
-    # Verify and calibration need keys and values of the size that the model really makes.
+    # Verification and calibration need keys and values of the magnitude that the model really makes.
     rows, slots = _sample_rows(model), torch.arange(length, device=model.device)
     past = rows[:, :, :, slots % rows.shape[3]]
     progress = Input(example=torch.tensor([length // 2, 0], device=model.device))

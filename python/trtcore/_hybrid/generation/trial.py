@@ -21,7 +21,7 @@ from trtcore._hybrid.generation.rotary import settle_rotary_embeddings
 _SHORT_TEXT = 12
 _TWO_PIECES = step.LONGEST_PIECE + _SHORT_TEXT
 _NEW_TOKENS = 4
-# The real model would take memory in the square of a longer prompt.
+# The real model's memory grows with the square of a prompt's length, so a longer prompt goes in chunks.
 _LONGEST_CALL = 8192
 # Relative L2 errors. Both sides run in PyTorch, so only rounding and the order of sums may differ.
 _FLOAT32_TOLERANCE, _TF32_TOLERANCE = 5e-4, 5e-3
@@ -29,7 +29,7 @@ _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 8e-2}
 
 
 def require_same_text(model: Any, most: int) -> None:
-    """Raises UnsupportedError if steps part from the model in a text of up to `most` tokens."""
+    """Raises UnsupportedError if the steps' logits differ from the model's in a text of up to `most` tokens."""
     for length, padded in _texts(most):
         what = f"a {'padded batch' if padded else 'text'} of {length} tokens"
         keywords = _request(model, length, padded)
@@ -49,7 +49,7 @@ def require_same_text(model: Any, most: int) -> None:
 
 
 def _texts(most: int) -> Iterator[tuple[int, bool]]:
-    """Lengths, and whether each is padded: a short text, one that goes in two pieces, and the longest."""
+    """Yields the length of each text to try, and whether it is padded: short, in two pieces, and the longest."""
     for length in sorted({min(most, _SHORT_TEXT), min(most, _TWO_PIECES)}):
         if length >= _SHORT_TEXT // 2:
             yield length, True
@@ -57,7 +57,7 @@ def _texts(most: int) -> Iterator[tuple[int, bool]]:
 
 
 def _request(model: Any, length: int, padded: bool) -> dict[str, Any]:
-    """Arguments for `generate` that fill a cache of this length. Its choices are fixed, so that ties do not matter."""
+    """Returns arguments for `generate` that fill a cache of this length, with forced tokens so that ties are moot."""
     new = min(_NEW_TOKENS, (length + 1) // 2)
     prompt, batch = length - new + 1, 3 if padded else 1
     text = step.sample_tokens(model, batch * (length + 1)).view(batch, -1)
@@ -81,7 +81,7 @@ def _request(model: Any, length: int, padded: bool) -> dict[str, Any]:
 
 
 def _logits_by_steps(model: Any, length: int, keywords: dict[str, Any]) -> tuple[Tensor, torch.dtype]:
-    """The logits of each new token, and the dtype of the cache. It changes the model."""
+    """Generates by steps, and returns each new token's logits and the cache's dtype. This changes the model."""
     settle_rotary_embeddings(model)
     like, batch = step.cache_like(model, length), len(keywords["input_ids"])
 
@@ -103,14 +103,17 @@ def _wide(tensor: Any) -> Any:
 
 
 class _WideParameters(dict[str, Any]):
-    """A module's parameters, each widened when it is read, so that the model is never whole in float32."""
+    """A module's parameters, each cast to float32 when it is read, so that the model is never whole in float32."""
 
     def __getitem__(self, name: str) -> Any:
         return _wide(super().__getitem__(name))
 
 
 def _copy_for(model: Any, length: int) -> Any:
-    """A copy with plain settings. It is in float32 unless the text is long, since noise hides small differences."""
+    """Returns a copy of the model with default generation settings.
+
+    It computes in float32 unless the text is long, since rounding noise hides small differences.
+    """
     model = private_copy(model)
     model.generation_config = GenerationConfig()
     for module in model.modules() if length <= _TWO_PIECES else ():

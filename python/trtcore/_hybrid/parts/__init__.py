@@ -1,1 +1,1 @@
-"""Compiling the parts of a model that cannot be captured whole."""
+"""Compiles the parts of a model that cannot be captured whole."""

@@ -34,16 +34,16 @@ from trtcore._spec.structure import Structure, describe, match, rebuild
 MOST_COMPILES = 8
 # An axis that is known to vary gets at least this range, however short it is now.
 _LEAST_ROOM = 8
-# What `Adaptive.run` returns for such a call.
+# What `Adaptive.run` returns for a call that nothing compiled covers.
 MISSED = object()
 
-# An axis, as the index of a call's tensor and of its axis.
+# An axis of a call: the index of a tensor, and the index of the axis in that tensor.
 Axis = tuple[int, int]
 
 
 @dataclasses.dataclass
 class PartsContext:
-    """What the parts of one model share. With `explaining`, nothing is built."""
+    """The options, placement and report that all parts of one model share. With `explaining`, nothing is built."""
 
     options: Options
     placement: Placement
@@ -63,6 +63,7 @@ class PartsContext:
             )
 
     def times(self) -> list[LayerTime]:
+        """Returns the layer times of all parts, with engine numbers and module paths as in the whole model."""
         times, first = [], 0
         for fast, path in self.parts:
             for each in fast.profile().times:
@@ -72,6 +73,7 @@ class PartsContext:
         return times
 
     def leave_in_python(self, name: str, path: str, reason: str | Exception) -> None:
+        """Adds a fallback to the report, for code that stays in Python."""
         fallback = Fallback(name, _summary(reason), path, _source(reason))
         log.info("%s", fallback)
         if fallback not in self.report.fallbacks:
@@ -80,7 +82,10 @@ class PartsContext:
 
 @dataclasses.dataclass
 class Sample:
-    """One call. `open_axes` are known to vary, and those with one label are equal in every call."""
+    """The arguments of one call, as a structure and its flat tensors.
+
+    `open_axes` gives a label to each axis that is known to vary. Axes with the same label are equal in every call.
+    """
 
     structure: Structure
     tensors: list[torch.Tensor]
@@ -93,12 +98,13 @@ class Sample:
         return cls(structure, [leaf for _, leaf in leaves], {})
 
     def call(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Returns the call's positional and keyword arguments, with `leaves` in place of its tensors."""
         return rebuild(self.structure, iter(leaves))
 
 
 @dataclasses.dataclass
 class _Family:
-    """Calls that differ in their sizes alone, with the shapes seen so far."""
+    """A group of calls that differ only in their sizes, with the shapes seen so far."""
 
     structure: Structure
     kinds: list[tuple[torch.dtype, int]]
@@ -113,7 +119,7 @@ class _Family:
         return self.kinds == [(each.dtype, each.dim()) for each in sample.tensors]
 
     def ranges(self, sample: Sample, smallest: int, roomy: bool) -> list[Input]:
-        """Inputs that hold every shape seen. Axes that have always been equal are taken to stay so."""
+        """Returns Inputs whose ranges hold every shape seen. Axes that have always been equal are taken to stay so."""
         specs = []
         for index, tensor in enumerate(sample.tensors):
             lows, highs, names = [], [], []
@@ -132,17 +138,19 @@ class _Family:
 
 @dataclasses.dataclass(frozen=True)
 class _Behaviour:
-    """What the caller of a function can tell about it besides the values of its results."""
+    """The side effects, layouts and aliasing that a function's caller can observe, besides its results' values."""
 
+    # The positions of the tensors that it changes in place.
     written: list[int]
     # For each result that is not contiguous, its axes from the outermost in memory.
     layouts: dict[int, list[int]]
-    # For each result that is one of the call's own tensors, which.
+    # For each result that is one of the call's own tensors, the position of that tensor.
     echoes: dict[int, int]
-    # For each result that is the same tensor as an earlier one, which.
+    # For each result that is the same tensor as an earlier result, the position of the earlier one.
     repeats: dict[int, int]
 
     def call(self, fast: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Calls `fast` and makes its results behave as the function's do. Returns MISSED if it cannot."""
         if not (self.written or self.layouts or self.echoes or self.repeats):
             return fast(*args, **kwargs)
         tensors = Sample.of(args, kwargs).tensors
@@ -163,7 +171,11 @@ class _Behaviour:
 
 
 class Adaptive:
-    """`function` must have no effect but on its arguments' tensors. `held` has the storages of its own."""
+    """A function that is compiled again, for wider ranges, as calls of new sizes arrive.
+
+    `function` must have no side effects except on its arguments' tensors. `held` has the storages of its own
+    tensors.
+    """
 
     def __init__(
         self, context: PartsContext, function: Callable[..., Any], held: Set[int], path: str, options: Options
@@ -180,11 +192,12 @@ class Adaptive:
         self.compiles = 0
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs the call with a compiled module that accepts it, or returns MISSED if there is none."""
         for fast, behaviour in self._compiled:
             try:
                 return behaviour.call(fast, args, kwargs)
             except InputError:
-                # An error about the values is the answer, since PyTorch would refuse them too.
+                # An error about the values is passed on, since PyTorch would refuse them too.
                 if contents_of(fast).takes(args, kwargs):
                     raise
         return MISSED
@@ -205,7 +218,7 @@ class Adaptive:
                 family.shapes.append(shapes)
                 grouped.setdefault(id(family), (family, []))[1].append(sample)
         if not grouped:
-            self.compiles += 1  # The same call missed again, so watching for more is soon pointless.
+            self.compiles += 1  # The same call missed again, so count it towards giving up.
         with torch.inference_mode(False), torch.no_grad(), naming_errors("compiling"):
             for family, members in grouped.values():
                 behaviour = self._probe(members[0])
@@ -293,7 +306,7 @@ def _summary(reason: str | Exception) -> str:
 
 
 def _source(reason: str | Exception) -> str:
-    """The user's line at which a capture failed."""
+    """Returns the line of the user's code at which a capture failed."""
     cause = getattr(reason, "__cause__", None)
     frames = traceback.extract_tb(cause.__traceback__) if cause is not None else traceback.StackSummary()
     lines = [f"{frame.filename}:{frame.lineno}" for frame in frames if not is_library_file(frame.filename)]

@@ -20,7 +20,7 @@ from trtcore._runtime.gradients import marked
 from trtcore._spec.options import Options, place
 from trtcore._spec.report import Report
 
-# Dynamo traces sizes 0 and 1 apart.
+# Dynamo traces sizes 0 and 1 separately.
 _SMALLEST_SIZE = 2
 # Comparing weights takes two more copies of them, so larger ones are inputs of the engine.
 _MOST_BAKED_BYTES = 1 << 30
@@ -29,7 +29,7 @@ _MOST_BAKED_BYTES = 1 << 30
 def backend(
     module: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
-    """`options` are those of `trtcore.compile`."""
+    """Returns the callable that runs one of Dynamo's graphs. `options` are those of `trtcore.compile`."""
     if mode is not None:
         raise TypeError(f"mode={mode!r} belongs to Inductor; trtcore takes options={{...}}")
     settings = Options.parse(options or {})
@@ -38,7 +38,7 @@ def backend(
     warn_of_reference_executor(settings, placement)
     context = PartsContext(settings, placement, Report(placement.executor, _tensorrt.find().name))
     context.tally = Tally.shared(options, settings)
-    # Unless it ends at a break, no later graph will match the names that are left.
+    # Unless this graph ends at a graph break, no later graph will match the options' entries that are left.
     return DynamoGraph(context, module, inputs, is_last=not module.compile_subgraph_reason.graph_break)  # type: ignore[union-attr]
 
 
@@ -60,7 +60,7 @@ class _Weights:
 
 
 class DynamoGraph:
-    """One of Dynamo's graphs, compiled when it is first called. Its inputs are tensors, weights too, and sizes."""
+    """One of Dynamo's graphs, compiled when it is first called. Its inputs are tensors, weights and sizes."""
 
     def __init__(
         self, context: PartsContext, module: torch.fx.GraphModule, inputs: Sequence[Any], is_last: bool = False
@@ -116,7 +116,7 @@ class DynamoGraph:
         if results is MISSED:
             return self._module(*inputs)
         if self._differentiable:
-            # Training across a graph break would otherwise skip the weights of this graph without a word.
+            # Otherwise, training across a graph break would silently skip the weights of this graph.
             sources = [torch.empty(0, requires_grad=True), *(x for x in inputs if isinstance(x, torch.Tensor))]
             marks = marked([results[index] for index in self._differentiable], sources)
             results = tuple(marks.get(id(each), each) for each in results)
@@ -166,16 +166,19 @@ class DynamoGraph:
         return Adaptive(self._context, function, set(map(storage_of, baked.values())), "", self._context.options)
 
     def _written(self, inputs: Sequence[Any]) -> set[int]:
-        """The inputs that the graph changes, found by running it on copies."""
+        """Returns the positions of the weights that the graph changes, found by running it on copies."""
         with trial_run():
             copies = [each.detach().clone() if isinstance(each, torch.Tensor) else each for each in inputs]
             self._plain(*copies)
-        # Batch norm updates its statistics without counting a version.
+        # Batch norm updates its statistics without raising their version counters.
         return {at for at in self._fixed if copies[at]._version or not torch.equal(copies[at], inputs[at])}
 
 
 class _Bound(torch.nn.Module):
-    """The graph as a function of the inputs at the positions `passed`."""
+    """A Dynamo graph as a module that takes only the inputs at the positions `passed`.
+
+    It supplies the others itself: the `baked` weights, and the `sizes` of other inputs.
+    """
 
     def __init__(
         self,
@@ -198,7 +201,10 @@ class _Bound(torch.nn.Module):
 
 
 def _plain_graph(module: torch.fx.GraphModule, floats: Set[int]) -> tuple[torch.fx.GraphModule, bool | None]:
-    """A copy that takes floats as such and leaves gradients off, and the grad mode that the original ends in."""
+    """Returns a copy of the graph that takes plain floats and never switches the grad mode.
+
+    It also returns the grad mode that the original ends in, or None if the original does not set one.
+    """
     graph, grad_mode = copy.deepcopy(module.graph), None
     inputs = graph.find_nodes(op="placeholder")
     for position in floats:

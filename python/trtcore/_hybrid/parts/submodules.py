@@ -30,7 +30,7 @@ _ACTIVE_IN_TRAINING = (internals.Dropout, internals.BatchNorm)
 
 @dataclasses.dataclass
 class _Call:
-    """A recorded call of a part, and those that it made."""
+    """A recorded call of a part, with the calls of other parts that it made."""
 
     part: "_Part"
     sample: Sample
@@ -39,7 +39,7 @@ class _Call:
 
 
 class _Part(Opaque):
-    """Takes the place of one submodule's `forward`. Its hooks and attributes stay as they are."""
+    """A callable that replaces one submodule's `forward`. The submodule's hooks and attributes stay as they are."""
 
     def __init__(self, tree: "ModuleTree", path: str, module: torch.nn.Module) -> None:
         self._tree = tree
@@ -47,7 +47,7 @@ class _Part(Opaque):
         self.module = module
         self.__wrapped__ = module.forward
         self.engines: Adaptive | None = None
-        # What the engines have baked in.
+        # A snapshot of the weights and attributes that the engines have baked in.
         self.state: Snapshot | None = None
         self.in_python = False
         # Whether its first axis has been seen to depend on data.
@@ -69,6 +69,7 @@ class _Part(Opaque):
         return self._record(args, kwargs)
 
     def give_up(self, reason: str | Exception) -> None:
+        """Leaves this part in Python from now on, and reports the reason."""
         self.in_python, self.engines = True, None
         self._tree.context.leave_in_python(f"{type(self.module).__name__}.forward", self.path, reason)
 
@@ -84,7 +85,7 @@ class _Part(Opaque):
             with contextlib.nullcontext() if self.in_python else self._tree.bypassing():
                 return self.__wrapped__(*args, **kwargs)
 
-        # Its own hooks run around the engines.
+        # The submodule's own hooks run around the engines, so they are not baked in.
         state = Snapshot(self.module, without=(self.module._forward_hooks, self.module._forward_pre_hooks))
         call = _Call(self, Sample.of(args, kwargs), state, [])
         self.open_batch |= self._tree.watch.sizes_follow_data
@@ -100,7 +101,10 @@ class _Part(Opaque):
 
 
 class ModuleTree:
-    """Takes over `model`, which must be a private copy. `entry` is the method to call, or the model itself."""
+    """A model whose submodules' `forward` methods are replaced by parts that compile themselves.
+
+    It changes `model`, which must be a private copy. `entry` is the method to call, or the model itself.
+    """
 
     def __init__(self, context: PartsContext, model: torch.nn.Module, entry: Any) -> None:
         self.context = context
@@ -144,12 +148,12 @@ class ModuleTree:
             self._compile(recorded)
 
     def has_attribute(self, name: str) -> bool:
-        """Whether the model holds a value of this name. Its methods would run outside the tree's care."""
+        """Returns whether the model has such an attribute, other than a method, which would bypass the tree."""
         return hasattr(self._model, name) and not inspect.ismethod(getattr(self._model, name))
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[torch.nn.Module]:
-        """Gives the model between two calls. A part whose weights or attributes change meanwhile is compiled again."""
+        """Yields the model between two calls. A part whose weights or attributes change is compiled again."""
         with self._lock:
             try:
                 yield self._model
@@ -189,7 +193,7 @@ class ModuleTree:
 
     @contextlib.contextmanager
     def bypassing(self) -> Iterator[None]:
-        """Within this, every part is plain Python."""
+        """Makes every part run as plain Python within the context."""
         before, self.compiling = self.compiling, True
         try:
             yield
@@ -219,7 +223,7 @@ class ModuleTree:
             part.give_up(error)
 
     def _options_for(self, part: _Part) -> Options:
-        """The options, with module paths as the part knows them."""
+        """Returns the options, with module paths made relative to the part."""
         paths = [path for path, _ in self._model.named_modules(remove_duplicate=False)]
         inside = [path for path, _ in part.module.named_modules(remove_duplicate=False) if path]
 
