@@ -1,1 +1,1 @@
-"""The lowest layer: errors, sizes, files and other tools that know nothing of models."""
+"""The bottom layer: errors, sizes, files and other tools that know nothing of models."""

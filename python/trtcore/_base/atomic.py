@@ -18,9 +18,10 @@ _MOST_LINKS = 40
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
-    """Gives a file that takes the place of `path` at the end. `durable` waits until it is on the disk.
+    """Yields a file to write, which replaces `path` when the block ends without an error.
 
-    A pipe, a device or an open descriptor is never replaced. It gets the bytes once they are all there.
+    With `durable`, it waits until the data is on the disk. A pipe, a device or an open descriptor is never replaced; it
+    receives the bytes once they are complete.
     """
     require_not_original(path)
     try:
@@ -31,7 +32,7 @@ def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Bi
 
 
 def is_stream(path: str | os.PathLike[str]) -> bool:
-    """Whether the path names an open descriptor, or something other than a regular file."""
+    """Says whether the path names an open descriptor, or something other than a regular file."""
     if _descriptor(path) is not None:
         return True
     for name in (path, os.path.realpath(path)):  # They differ for "missing/../name".
@@ -41,7 +42,7 @@ def is_stream(path: str | os.PathLike[str]) -> bool:
 
 
 def _descriptor(path: str | os.PathLike[str]) -> int | None:
-    """The number of the descriptor that a path such as /dev/stdout leads to."""
+    """Returns the file descriptor that a path such as /dev/stdout leads to, or None for any other path."""
     name = os.fspath(path)
     for _ in range(_MOST_LINKS):
         folder, last = os.path.split(name)
@@ -72,11 +73,11 @@ def _swapped(target: Path, durable: bool) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def _written_into(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    # Writers seek, and read back what they wrote.
+    # Writers seek and read back what they wrote, which a stream does not allow.
     with tempfile.TemporaryFile() as file:
         yield file
         file.seek(0)
-        # Opening a descriptor's file again would lose its place in it.
+        # Opening a descriptor's file again would lose the descriptor's position in it.
         if (descriptor := _descriptor(path)) is not None and sys.stdout is not None:
             sys.stdout.flush()
         with open(path if descriptor is None else os.dup(descriptor), "wb") as stream:

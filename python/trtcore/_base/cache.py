@@ -1,4 +1,4 @@
-"""A bounded folder of engines, kernels, probes and tuned choices, which any number of processes may share."""
+"""The cache: a folder of engines, kernels, probes and tuning results, limited in size and shared by processes."""
 
 import contextlib
 import dataclasses
@@ -21,14 +21,14 @@ CacheOption = bool | str | os.PathLike[str]
 
 _DEFAULT_BYTES = 10 << 30
 _DIGEST_BYTES = 32
-# The folder may be one that the user keeps other things in, so nothing of another name is ever removed.
+# The user may keep other files in the folder, so only files with these names are ever removed.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.(engine|kernels|probe|tuning)")
 _PARTIAL = re.compile(r"\.trtcore-[0-9a-f]{16}\.partial")
 _ABANDONED_SECONDS = 3600
 
 
 def digest_of(*parts: Any) -> bytes:
-    """SHA-256 of strings and buffers, each after its length."""
+    """Returns the SHA-256 of some strings and buffers, each prefixed with its length."""
     digest = hashlib.sha256()
     for part in parts:
         view = memoryview(part.encode() if isinstance(part, str) else part)
@@ -39,13 +39,17 @@ def digest_of(*parts: Any) -> bytes:
 
 @dataclasses.dataclass
 class Cache:
-    """Without a folder it keeps nothing. Trouble with the folder is a warning, and turns it off."""
+    """A cache folder and its size limit.
+
+    With no folder, nothing is stored. If the folder cannot be written, the cache warns and turns itself off.
+    """
 
     folder: Path | None
     most_bytes: int = 0
 
     @classmethod
     def of(cls, option: CacheOption) -> "Cache":
+        """Returns the cache that the option `cache` and the environment variables ask for."""
         if not isinstance(option, bool | str | os.PathLike) or option == "":
             raise InputError(f"cache must be True, False or a folder, not {option!r}")
         bound = os.environ.get("TRTCORE_CACHE_BYTES") or str(_DEFAULT_BYTES)
@@ -58,7 +62,10 @@ class Cache:
         return cls(Path(option).expanduser().absolute(), int(bound))
 
     def fetch(self, name: str, make: Callable[[], Any]) -> Any:
-        """The entry's bytes. Of the processes that want a missing one, one makes it while the others wait."""
+        """Returns an entry's bytes, and calls `make` to create them if the entry is missing.
+
+        If several processes want the same missing entry, one makes it while the others wait.
+        """
         if (found := self.read(name)) is not None:
             return found
         with contextlib.ExitStack() as held:
@@ -72,7 +79,7 @@ class Cache:
             return found
 
     def read(self, name: str) -> memoryview | None:
-        """None if the entry is missing or damaged."""
+        """Returns an entry's bytes, or None if the entry is missing or damaged."""
         if self.folder is None:
             return None
         try:
@@ -108,7 +115,7 @@ class Cache:
 
 
 def _trim(folder: Path, most_bytes: int) -> None:
-    """Removes the entries that were used longest ago, and what killed writers left."""
+    """Removes the least recently used entries until the rest fit, and the files that killed writers left."""
     entries = []
     for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):
@@ -124,11 +131,12 @@ def _trim(folder: Path, most_bytes: int) -> None:
             path.unlink(missing_ok=True)
 
 
-# The operator gets a plan and no options, so the choice made for a plan is kept here under its digest.
+# The operator that runs a plan gets no options, so the cache that was chosen for each plan is kept here by its digest.
 _by_plan: dict[bytes, Cache] = {}
 
 
 def choose_cache(digest: bytes, cache: Cache) -> None:
+    """Records which cache the plan with this digest uses for its kernels and probes."""
     _by_plan[digest] = cache
 
 

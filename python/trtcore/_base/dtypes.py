@@ -1,4 +1,4 @@
-"""Dtypes as the C++ core and the file formats name them."""
+"""Converts dtypes and tensors to the names and bytes that the C++ core and the file formats use."""
 
 import numpy as np
 import torch
@@ -13,12 +13,15 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
-    """The elements in row-major order, shared with the tensor where it is a contiguous one on the CPU."""
+    """Returns a tensor's bytes in row-major order. They share its memory if it is contiguous and on the CPU."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
     return (raw if raw.is_cpu else host_copy(raw)).numpy()
 
 
 def host_copy(raw: torch.Tensor) -> torch.Tensor:
-    """Of a vector of bytes. Unlike PyTorch, NumPy asks for huge pages, which fill several times as fast."""
+    """Copies a vector of bytes to the CPU.
+
+    NumPy allocates the memory because, unlike PyTorch, it asks for huge pages, which fill several times as fast.
+    """
     return torch.from_numpy(np.empty(len(raw), np.uint8)).copy_(raw)

@@ -1,4 +1,4 @@
-"""The public errors, and how they and warnings come back from C++."""
+"""The public errors, and helpers that raise errors and warnings in the form that a user should see."""
 
 import contextlib
 import os
@@ -13,41 +13,48 @@ import torch
 
 
 class Error(RuntimeError):
-    """The base of every error that trtcore raises."""
+    """The base class of all of trtcore's errors."""
 
     __module__ = "trtcore"
 
 
 class InputError(Error, ValueError):
-    """A call, or an argument to `compile`, does not fit."""
+    """Raised when an input of a compiled module, or an argument to one of trtcore's functions, does not fit.
+
+    A module that has raised it still works afterwards.
+    """
 
     __module__ = "trtcore"
 
 
 class UnsupportedError(Error):
-    """The model does something that cannot be compiled as asked."""
+    """Raised when the model cannot be compiled or saved as you asked."""
 
     __module__ = "trtcore"
 
 
 class BuildError(Error):
-    """TensorRT is missing, or failed to build an engine."""
+    """Raised when TensorRT is missing or cannot build an engine, or when compiling fails for an unforeseen reason."""
 
     __module__ = "trtcore"
 
 
 class AccuracyError(Error):
-    """The compiled module disagrees with the original. `diagnosis` says where, if that was found."""
+    """Raised when a compiled module's results differ from the model's by more than rounding explains.
+
+    It comes from verification, or from an engine's check at first use. `diagnosis` is the `Diagnosis` that names the
+    operator at fault, or None if none was found.
+    """
 
     __module__ = "trtcore"
 
     diagnosis: Any = None
-    # The flat tensors of the call that failed.
+    # The input tensors of the call that failed, as a flat list.
     inputs: Any = None
 
 
 class LoadError(Error):
-    """An engine or a file cannot be loaded on this machine."""
+    """Raised when a saved file is damaged, or when it or one of its engines cannot be loaded on this machine."""
 
     __module__ = "trtcore"
 
@@ -63,7 +70,10 @@ _LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, t
 
 
 def restored(error: RuntimeError) -> BaseException:
-    """The exception that a tagged message from C++ stands for; `error` itself if it has no tag."""
+    """Returns the exception that an error from C++ stands for, or `error` itself if its message has no tag.
+
+    A tag such as "[trtcore.InputError]" names the class.
+    """
     tagged = _TAG.search(str(error))
     if tagged is None:
         return error
@@ -73,7 +83,7 @@ def restored(error: RuntimeError) -> BaseException:
 
 @contextlib.contextmanager
 def restoring() -> Iterator[None]:
-    """Gives errors from C++ their class back."""
+    """Raises errors from C++ within the block again, as the classes that their tags name."""
     try:
         yield
     except RuntimeError as error:
@@ -85,7 +95,10 @@ def restoring() -> Iterator[None]:
 
 @contextlib.contextmanager
 def naming_errors(work: str) -> Iterator[None]:
-    """Like `restoring`, and turns a failure that trtcore did not foresee into a BuildError that says what to try."""
+    """Restores errors from C++, and turns an unforeseen failure into a BuildError that says what to try.
+
+    `work` names the activity in the message, as in "compiling".
+    """
     try:
         with restoring():
             yield
@@ -99,17 +112,17 @@ def naming_errors(work: str) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """The class of an error and the start of its message."""
+    """Returns the name of an error's class and the first line of its message."""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
 
 
 def is_library_file(path: str) -> bool:
-    """Whether code belongs to trtcore or PyTorch, or was generated, and so is not the user's."""
+    """Says whether a source file belongs to trtcore or PyTorch, or was generated, and so is not the user's."""
     return path.startswith((*_LIBRARY_FOLDERS, "<eval_with_key>", contextlib.__file__))
 
 
 def warn(message: str) -> None:
-    """Warns at the user's own line."""
+    """Issues a warning that points at the user's own line of code."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and is_library_file(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
@@ -117,7 +130,10 @@ def warn(message: str) -> None:
 
 
 class _InThisThread:
-    """The pattern of a warning filter, which matches nothing for other threads or once its time is over."""
+    """A message pattern for a warning filter, which matches only in the thread that made it.
+
+    Setting `thread` to None turns it off.
+    """
 
     def __init__(self, message: str) -> None:
         self.pattern = message
@@ -129,7 +145,10 @@ class _InThisThread:
 
 @contextlib.contextmanager
 def ignoring_warnings(message: str) -> Iterator[None]:
-    """Hides this thread's warnings that match. `catch_warnings` would hide those of all, and undo their filters."""
+    """Hides the calling thread's warnings that match `message`.
+
+    `warnings.catch_warnings` would hide those of other threads too, and undo their filters.
+    """
     pattern = _InThisThread(message)
     entry = ("ignore", pattern, Warning, None, 0)
     filters: Any = warnings.filters

@@ -1,7 +1,8 @@
-"""Integer forms of the sizes and conditions that a model computes through floats.
+"""Finds integer expressions for the sizes and conditions that a model computes with floats.
 
-100 * 0.29 is just under 29 in floating point, so no fraction gives `int(n * 0.29)`. The expression is worked out for
-every size, as Python would, and the table is written as a quotient with a few steps in its numerator.
+100 * 0.29 is just under 29 in floating point, so no fraction gives `int(n * 0.29)` for every n. The expression is
+therefore evaluated for every size, as Python would evaluate it. That table is then written as an integer division whose
+numerator has a few corrections.
 """
 
 import functools
@@ -28,7 +29,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "FloatTrueDiv": np.divide,
     "ToFloat": np.positive,
     "OpaqueUnaryFn_sqrt": np.sqrt,
-    # NumPy's own may differ from Python's in the last digit.
+    # NumPy's versions of these functions may differ from Python's in the last digit.
     **dict.fromkeys(("FloatPow", "Pow", "PowByNatural"), np.vectorize(math.pow, [float])),
     **{f"OpaqueUnaryFn_{name}": np.vectorize(getattr(math, name), [float]) for name in ("exp", "log", "log2")},
     **dict.fromkeys(("FloorToInt", "floor"), np.floor),
@@ -45,11 +46,14 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 class Inexpressible(Exception):
-    """The core's sizes have no form for the expression."""
+    """Raised when an expression cannot be written as one of the C++ core's size expressions."""
 
 
 def tabulated(expression: Any, translate: Callable[[Any], Size], ranges: Mapping[str, tuple[int, int]]) -> Size:
-    """A size that equals a rounding or a comparison within `ranges`. `translate` gives those of its integer parts."""
+    """Returns a size expression that equals a SymPy rounding or comparison of floats everywhere within `ranges`.
+
+    `translate` converts the integer subexpressions. Raises Inexpressible if there is no such expression.
+    """
     parts = dict(pair for each in expression.args for pair in _integer_parts(each, translate))
     bounds = [_C.size_bounds(size, ranges) for size in parts.values()]
     if not parts or math.prod(high - low + 1 for low, high in bounds) > _LONGEST_TABLE:
@@ -70,7 +74,10 @@ def tabulated(expression: Any, translate: Callable[[Any], Size], ranges: Mapping
 
 
 def fitted(whole: Size, points: np.ndarray, table: np.ndarray, real: np.ndarray) -> Size:
-    """A size that is `table` where `whole` is `points`, which count upwards. `real` is the table before rounding."""
+    """Returns a size expression that has the value `table[i]` where the size `whole` is `points[i]`.
+
+    `points` are consecutive and ascending. `real` holds the table's values before rounding.
+    """
     slope = Fraction(float(real[-1] - real[0]) / max(len(real) - 1, 1)).limit_denominator(_LARGEST_DENOMINATOR)
     steps = np.count_nonzero(np.diff(table))
     if steps > 1 and (line := _corrected_line(whole, points, table, slope)) is not None:
@@ -95,22 +102,25 @@ def _computed(expression: Any, known: Mapping[Any, np.ndarray]) -> Any:
         return known[expression]
     if expression.is_Number:
         return float(expression)
-    # SymPy forgets the order of a longer sum or product, and the result depends on it.
+    # SymPy forgets the order of the terms in a longer sum or product, and a float result depends on it.
     if type(expression).__name__ not in _OPERATIONS or len(expression.args) > 2:
         raise Inexpressible
     return _OPERATIONS[type(expression).__name__](*(_computed(each, known) for each in expression.args))
 
 
 def _corrected_line(whole: Size, points: np.ndarray, table: np.ndarray, slope: Fraction) -> Size | None:
-    """A rounded quotient. Errors of rounding show only at ties, which a small change in its numerator decides."""
-    # Doubled, so that a change by 1 decides nothing else.
+    """Fits the table with an integer division of about this slope, or returns None.
+
+    Floating-point errors show only at ties, and a small correction to the numerator decides those.
+    """
+    # The fraction's terms are doubled, so that changing the numerator by 1 affects only ties.
     top, bottom = 2 * slope.numerator, 2 * slope.denominator
     if max(abs(top) * np.abs(points).max().item(), bottom * np.abs(table).max().item()) >= 1 << 61:
         return None
     least = bottom * table - top * points
     line = f"mul({top},{whole})"
     if (offsets := _offsets(whole, points, least, bottom)) is None:
-        # Ties may go to the even number.
+        # The table may round ties to the even number.
         shift = int(least.max())
         line = f"add({line},mul(-1,mod(div(add({line},{shift}),{bottom}),2)))"
         offsets = _offsets(whole, points, least + (top * points + shift) // bottom % 2, bottom)
@@ -118,7 +128,10 @@ def _corrected_line(whole: Size, points: np.ndarray, table: np.ndarray, slope: F
 
 
 def _offsets(whole: Size, points: np.ndarray, least: np.ndarray, room: int) -> Size | None:
-    """A staircase that lies from `least` to less than `room` above it, if there is one of few steps."""
+    """Returns a step function whose values are at least `least` and below `least + room`.
+
+    Returns None if that takes too many steps.
+    """
     chosen, start = np.empty_like(least), 0
     for _ in range(_MOST_STEPS):
         floor = np.maximum.accumulate(least[start:])

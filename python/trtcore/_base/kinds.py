@@ -1,4 +1,4 @@
-"""Tells what a file that a user names holds."""
+"""Recognises what kind of model a file holds, and explains why a file cannot be read."""
 
 import contextlib
 import enum
@@ -11,11 +11,13 @@ from trtcore._base.originals import protect
 _LFS_POINTER = b"version https://git-lfs"
 # Every exporter writes the field `ir_version` first.
 _ONNX_START = b"\x08"
-# After a letter that differs between releases.
+# A plain plan has this mark after its first byte, which differs between TensorRT releases.
 _ENGINE_MARK = b"trt"
 
 
 class Kind(enum.Enum):
+    """The kinds of file that trtcore reads. The values are their names in messages."""
+
     ONNX = "ONNX"
     PROGRAM = "exported program"
     SCRIPT = "TorchScript"
@@ -28,7 +30,10 @@ COMPILED_KINDS = (Kind.TRTCORE, Kind.COMPILED_SCRIPT, Kind.ENGINE)
 
 
 def kind_of(path: str | os.PathLike[str]) -> Kind:
-    """By its content. A damaged file that is named as ONNX is left to ONNX's reader to explain."""
+    """Recognises a model file by its content, and protects a model that is not compiled from being overwritten.
+
+    A damaged file whose name ends in .onnx counts as ONNX, so that ONNX's reader can say what is wrong with it.
+    """
     require_readable(path, "model file")
     name, start = os.fspath(path), _start_of(path)
     if start.startswith(b"PK"):
@@ -74,12 +79,13 @@ def _start_of(path: str | os.PathLike[str]) -> bytes:
 
 
 def require_model_file(path: str | os.PathLike[str], what: str = "model file") -> None:
-    """Checks a file of a model that is to be compiled, and keeps later saves off it."""
+    """Checks that a file of the model to compile can be read, and protects it from being overwritten by a save."""
     require_readable(path, what)
     protect(path, what)
 
 
 def require_readable(path: str | os.PathLike[str], what: str) -> None:
+    """Raises InputError unless the path is a readable file with real content. `what` names it in the message."""
     name = os.fspath(path)
     if not os.path.isfile(name):
         raise InputError(

@@ -1,4 +1,7 @@
-"""Modes under which `verify` runs PyTorch: one keeps bad values from the GPU, and one repeats random numbers."""
+"""Dispatch modes under which verification runs PyTorch.
+
+One keeps invalid values away from the GPU, and the other makes random numbers repeatable.
+"""
 
 import collections
 import contextlib
@@ -12,7 +15,7 @@ from trtcore._base import torch_internals as internals
 from trtcore._base.randomness import private_random_numbers
 
 _CPU = torch.device("cpu")
-# Kernels that assert on the values of floats, and pointwise ones that refuse some integers.
+# Operators whose kernels assert on float values, and elementwise operators that refuse some integers.
 _CHECKS_FLOATS = re.compile(r"^aten::(_assert_async|binary_cross_entropy)$")
 _DIVIDES = re.compile(r"::(div|floor_divide|remainder|fmod)_?$")
 _INDEX_ARGUMENTS = {"index", "indices", "target", "targets", "repeats", "offsets", "sorter"}
@@ -30,12 +33,12 @@ def _on_cpu(value: Any) -> Any:
 
 
 class Rehearsing(internals.TorchDispatchMode):
-    """A mode that first tries on the CPU each operator that could refuse its values.
+    """A dispatch mode that first tries on the CPU each operator that could refuse its input values.
 
-    There it raises, where a GPU's kernel would assert and leave the process without its GPU.
+    On the CPU such an operator raises. On a GPU its kernel would assert, after which the process cannot use the GPU.
     """
 
-    # Their branches and bodies run as they are.
+    # Control-flow operators pass through, and the operators in their branches and bodies are not tried.
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -45,7 +48,7 @@ class Rehearsing(internals.TorchDispatchMode):
         if _CHECKS_FLOATS.search(func._schema.name):
             func(*internals.tree_map(_on_cpu, args), **internals.tree_map(_on_cpu, kwargs))
         elif func.namespace == "aten" and _checks_integers(func, _tensors_in(args, kwargs)):
-            with contextlib.suppress(NotImplementedError):  # such as cuDNN's own
+            with contextlib.suppress(NotImplementedError):  # cuDNN's operators, for example, have no CPU kernel
                 func(*internals.tree_map(_stand_in, args), **internals.tree_map(_stand_in, kwargs))
         return func(*args, **kwargs)
 
@@ -62,16 +65,19 @@ def _checks_integers(operator: Any, tensors: list[torch.Tensor]) -> bool:
 
 
 def _stand_in(value: Any) -> Any:
-    """Only the shape of a table matters, and memory that nothing touches is free."""
+    """Returns an argument for the trial on the CPU, in which a float tensor is replaced by an uninitialised one.
+
+    Only the shape of a lookup table matters to the trial, and memory that is never touched costs nothing.
+    """
     if isinstance(value, torch.Tensor) and value.is_floating_point():
         return torch.empty(value.shape, dtype=torch.float32, device=_CPU)
     return torch.float32 if isinstance(value, torch.dtype) and value.is_floating_point else _on_cpu(value)
 
 
 class Drawing(internals.TorchDispatchMode):
-    """A mode that draws random numbers on the CPU, from a seed that the kind and size of the draw decide.
+    """A dispatch mode that draws random numbers on the CPU, seeded by the operator and the shape of each draw.
 
-    So two forms of a model get the same numbers on any devices, if they make the same draws.
+    Two forms of a model that make the same draws therefore get the same numbers, on any devices.
     """
 
     def __init__(self) -> None:
@@ -80,7 +86,7 @@ class Drawing(internals.TorchDispatchMode):
         self._is_repeatable = True
 
     def repeats(self, other: "Drawing") -> bool:
-        """Whether numbers were drawn, and the other drew them too."""
+        """Says whether this run drew random numbers, and the other run drew the same ones."""
         alike = all(other._draws[kind] == count for kind, count in self._draws.items())
         return alike and bool(self._draws) and self._is_repeatable and other._is_repeatable
 
@@ -88,7 +94,7 @@ class Drawing(internals.TorchDispatchMode):
         kwargs, name = kwargs or {}, func._schema.name
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
-        # These draw only for dropout, and have other kernels on each device.
+        # These operators draw numbers only for dropout, and have different kernels on each device.
         if re.search("attention|rnn|lstm|gru", name) or kwargs.get("generator") is not None:
             given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
             self._is_repeatable &= not (given.get("dropout_p") or given.get("train") or given.get("generator"))
@@ -106,7 +112,7 @@ class Drawing(internals.TorchDispatchMode):
                 return func(*internals.tree_map(_on_cpu, args), **internals.tree_map(_on_cpu, kwargs))
 
         drawn = draw()
-        if not all(map(torch.equal, _tensors_in(drawn), _tensors_in(draw()))):  # it takes no generator
+        if not all(map(torch.equal, _tensors_in(drawn), _tensors_in(draw()))):  # it ignores the generator
             self._is_repeatable = False
         if name.endswith("_"):
             return args[0].copy_(drawn)
@@ -114,7 +120,7 @@ class Drawing(internals.TorchDispatchMode):
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """As eager PyTorch computes it on the CPU."""
+    """Computes `native_dropout` as eager PyTorch computes dropout on the CPU."""
     chance = 1 if train is False else 1 - p
     kept = torch.empty_like(x).bernoulli_(chance)
     return x * (kept / (chance or 1)), kept.bool()

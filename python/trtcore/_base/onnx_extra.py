@@ -1,4 +1,4 @@
-"""ONNX models. Only this file imports without the extra `trtcore[onnx]`."""
+"""Recognises ONNX models and checks that the extra `trtcore[onnx]` is installed, without needing it."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""Questions about the operator that a node of an FX graph calls."""
+"""Helpers that describe the operator that a node of an FX graph calls."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ from trtcore._base import torch_internals as internals
 
 
 def op_name(target: Any) -> str:
-    """Such as "aten.add.Tensor", or "aten.relu" for a default overload."""
+    """Returns an operator's name, such as "aten.add.Tensor", or "aten.relu" for a default overload."""
     if isinstance(target, internals.OpOverload):
         return str(target).removesuffix(".default")
     return str(getattr(target, "__name__", target))
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
-    """Every argument of the operator's schema, defaults included."""
+    """Returns a node's arguments under their names in the operator's schema, defaults included."""
     if not isinstance(node.target, internals.OpOverload):
         return {f"argument{index}": value for index, value in enumerate(node.args)} | dict(node.kwargs)
     return {

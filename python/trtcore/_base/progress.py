@@ -1,4 +1,4 @@
-"""Tells what a compile is doing: always to `logging`, and to the terminal if there is one."""
+"""Reports what a compilation is doing: always to `logging`, and to the terminal if there is one."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ Step = Callable[[str], None]
 
 @contextlib.contextmanager
 def progress(wanted: bool) -> Iterator[Step]:
-    """Gives a function that announces the next step. The display erases itself at the end."""
+    """Yields a function that announces the next step. The display in the terminal erases itself at the end."""
     if not (wanted and sys.stderr is not None and sys.stderr.isatty()):
         yield log.info
         return
@@ -41,12 +41,13 @@ def _at_level(level: int, loggers: list[logging.Logger]) -> Iterator[None]:
 
 
 def silenced(*names: str) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which the loggers of these names log only critical messages."""
     return _at_level(logging.CRITICAL, [logging.getLogger(name) for name in names])
 
 
 @contextlib.contextmanager
 def verbose(wanted: bool) -> Iterator[None]:
-    """Prints the whole log to stderr."""
+    """Prints trtcore's whole log to stderr within the block, if `wanted`."""
     with contextlib.ExitStack() as undo:
         if wanted:
             log.addHandler(handler := logging.StreamHandler())

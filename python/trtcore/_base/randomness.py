@@ -1,6 +1,6 @@
-"""Random numbers for the calls that trtcore makes on its own account.
+"""Separate random numbers for the calls that trtcore itself makes to a model.
 
-PyTorch's generators belong to the whole process, so rewinding one would repeat the numbers of other threads.
+PyTorch's generators belong to the whole process, so rewinding one would make other threads repeat their numbers.
 """
 
 import contextlib
@@ -17,6 +17,8 @@ from trtcore._base import torch_internals as internals
 
 
 class _PrivateRandomNumbers(internals.TorchDispatchMode):
+    """A dispatch mode that passes its own seeded generator to each random operator that can take one."""
+
     supports_higher_order_operators = True
 
     def __init__(self, seed: int) -> None:
@@ -42,7 +44,7 @@ class _PrivateRandomNumbers(internals.TorchDispatchMode):
 
 @functools.cache
 def _taking_generator(operator: Any) -> Any:
-    """The overload that has this one's arguments and a generator, if there is one."""
+    """Returns the overload that takes this operator's arguments and a generator, or None."""
 
     def arguments(overload: Any) -> dict[str, str]:
         return {each.name: str(each.type) for each in overload._schema.arguments}
@@ -53,9 +55,9 @@ def _taking_generator(operator: Any) -> Any:
 
 
 def private_random_numbers(seed: int = 0) -> internals.TorchDispatchMode:
-    """A context in which this thread's operators draw from a generator of their own.
+    """Returns a context in which this thread's operators draw random numbers from a private generator.
 
-    Every operator then passes through Python, and split modules record no CUDA graph.
+    Within it every operator passes through Python, and split modules record no CUDA graph.
     """
     return _PrivateRandomNumbers(seed)
 

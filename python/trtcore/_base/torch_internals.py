@@ -1,6 +1,6 @@
-"""Every private name of PyTorch's that trtcore uses, each looked up when it is first used.
+"""The private names of PyTorch that trtcore uses, each looked up when it is first needed.
 
-So a release of PyTorch that renames one breaks only the work that needs it, and this is the one place to mend.
+If a PyTorch release renames one, only the feature that needs it breaks, and this is the one file to change.
 """
 
 import pkgutil
@@ -49,7 +49,7 @@ _HOMES = {
         name: name for name in ("tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten")
     },
 }
-# By trtcore's name, the module and the attribute. One with no attribute is the module itself.
+# Maps trtcore's name to "module:attribute". An empty attribute means the module itself.
 NAMES = {name: f"{module}:{attribute}" for module, names in _HOMES.items() for name, attribute in names.items()}
 
 

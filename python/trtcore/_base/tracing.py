@@ -1,4 +1,7 @@
-"""While PyTorch traces, it sets flags and patches classes for the whole process. This keeps threads apart."""
+"""Keeps one thread's tracing from affecting other threads.
+
+While PyTorch traces, it sets flags and patches classes for the whole process.
+"""
 
 import threading
 
@@ -11,7 +14,7 @@ lock = threading.RLock()
 
 
 def in_this_thread() -> bool:
-    """Given that PyTorch's flags say that something is being traced, whether it is the caller."""
+    """Says whether the calling thread is the one that is tracing, once PyTorch's flags show that some thread is."""
     return torch.compiler.is_dynamo_compiling() or internals.active_fake_mode() is not None
 
 
