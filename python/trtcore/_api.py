@@ -23,12 +23,20 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
 def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> CompiledModule:
-    """Compiles a model into TensorRT engines, and returns a module that is called like it.
+    """Compiles a model into TensorRT engines, and returns a module that is called like the model.
 
-    `model` is a module, a function, an ExportedProgram, TorchScript, an ONNX model or a path, and is never changed.
-    `inputs` is one tensor, or a tuple or list of the positional arguments; `kwargs` holds the keyword arguments.
-    Any tensor in them may be a `trtcore.Input`. docs/api.md lists the options. If the model cannot be captured whole,
-    its submodules are compiled; see docs/partial-models.md.
+    - `model` is an `nn.Module`, a function, an `ExportedProgram`, TorchScript, an ONNX model, or the path of a file
+      with one of the last three. It is never changed.
+    - `inputs` is the example: one tensor, or a tuple or list of the positional arguments.
+    - `kwargs` holds the example's keyword arguments.
+    - `options` are settings such as `precision=torch.float16`. docs/api.md lists them.
+
+    The module accepts only the example's shapes. For a range of shapes, put a `trtcore.Input` in the place of a tensor.
+    Arguments that are not tensors are baked in. If the model cannot be captured whole, its submodules are compiled; see
+    docs/partial-models.md.
+
+    Raises InputError if an argument does not fit, UnsupportedError if the model cannot be compiled as asked, BuildError
+    if TensorRT fails, and AccuracyError if the module's results differ from the model's.
     """
     parsed = Options.parse(options)
     with _working("compiling", parsed.progress) as step:
@@ -40,9 +48,10 @@ def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
 
 
 def compile_generator(model: Any, max_length: int, max_batch: int = 1, **options: Any) -> Any:
-    """Compiles a causal language model of transformers, and returns one whose `generate` runs through engines.
+    """Compiles a causal language model of `transformers`, and returns a model whose `generate` runs through engines.
 
-    `max_length` counts the prompt and the new tokens, and `max_batch` the sequences, beams included.
+    `max_length` is the most tokens in a sequence, counting the prompt and the new tokens. `max_batch` is the most
+    sequences in a call, counting beams. See docs/generation.md.
     """
     from trtcore._hybrid.generation import generator
 
@@ -50,7 +59,10 @@ def compile_generator(model: Any, max_length: int, max_batch: int = 1, **options
 
 
 def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Report:
-    """Returns the report that `compile` would give for these arguments, without building anything."""
+    """Returns the report that `compile` would give for the same arguments.
+
+    For a PyTorch model it builds no engine, so it is a quick test of what will convert.
+    """
     parsed = Options.parse(options)
     with _working("compiling", parsed.progress) as step:
         if is_onnx(model):
@@ -63,7 +75,11 @@ def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
 def diagnose(
     fast: CompiledModule, model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None
 ) -> Diagnosis | None:
-    """Finds the first operator at which `fast` differs from the model on these tensors. None if the two agree."""
+    """Finds the first operator at which the compiled module `fast` differs from its model on these inputs.
+
+    `model`, `inputs` and `kwargs` are as in `compile`, with real tensors. Returns a `Diagnosis`, or None if the results
+    agree. Raises AccuracyError if they differ but no one operator is at fault.
+    """
     if not isinstance(fast, CompiledModule):
         raise InputError(
             f"diagnose(fast, model, inputs) takes the result of trtcore.compile, not {type(fast).__name__}"
@@ -81,11 +97,11 @@ def diagnose(
 
 
 def decomposition(operator: Any) -> Callable[[Rule], Rule]:
-    """Makes later compilations replace an operator by the decorated function, which is written in PyTorch.
+    """Returns a decorator that registers a PyTorch function to replace `operator` in later compilations.
 
-    `operator` is the result of `torch.library.custom_op`, or an entry of `torch.ops` with or without its overload.
-    The function takes the operator's arguments and returns its results, or NotImplemented to leave a call as it is.
-    It is traced, so it may branch on shapes and dtypes but not on values. Eager PyTorch is not affected.
+    `operator` is the result of `torch.library.custom_op`, or an entry of `torch.ops` with or without its overload. The
+    function takes the operator's arguments and returns its results, or NotImplemented to leave a call as it is. It is
+    traced, so it may branch on shapes and dtypes but not on values. Eager PyTorch is not affected.
     """
     from trtcore._frontends.pytorch.capture.decompositions import registering
 

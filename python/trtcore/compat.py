@@ -1,4 +1,7 @@
-"""Torch-TensorRT's everyday API: `import trtcore.compat as torch_tensorrt`. docs/migrating.md has the table."""
+"""A stand-in for Torch-TensorRT's everyday API: `import trtcore.compat as torch_tensorrt`.
+
+docs/migrating.md lists what each of its settings does here.
+"""
 
 import os as _os
 import types as _types
@@ -22,7 +25,7 @@ __all__ = ["Input", "compile", "dynamo", "load", "save"]
 _Any = _typing.Any
 _Path = str | _os.PathLike[str]
 
-# With the reason that each needs no counterpart.
+# The settings of Torch-TensorRT that are ignored, each with the reason why trtcore does not need it.
 _MEANINGLESS = {
     "min_block_size": "whatever converts goes into an engine",
     "pass_through_build_failures": "a failed build is always an error",
@@ -43,7 +46,10 @@ def _ignore(setting: str) -> None:
 
 
 class Input(_trtcore.Input):
-    """As `trtcore.Input`. One of integers or booleans needs no example: it is verified on ones."""
+    """A `trtcore.Input` that also takes Torch-TensorRT's `format` and `name`.
+
+    An input of integers or booleans needs no `example` here. Without one, it is verified on a tensor of ones.
+    """
 
     def __init__(self, shape: _Any = None, *, format: _Any = None, name: str = "", **described: _Any) -> None:
         if format not in (None, _torch.contiguous_format):
@@ -63,7 +69,10 @@ def compile(
     kwarg_inputs: _Any = None,
     **settings: _Any,
 ) -> _Any:
-    """Settings may also be trtcore's own options."""
+    """Compiles a model, taking the arguments of `torch_tensorrt.compile`.
+
+    `settings` may hold trtcore's own options too. With `ir="torch_compile"` it returns the result of `torch.compile`.
+    """
     if ir not in ("default", "dynamo", "ts", "torchscript", "fx", "torch_compile"):
         raise _trtcore.InputError(f"ir must be 'default', 'dynamo', 'torchscript' or 'torch_compile', not {ir!r}")
     if inputs is not None and arg_inputs is not None:
@@ -124,7 +133,11 @@ def save(
     kwarg_inputs: _Any = None,
     retrace: bool | None = None,
 ) -> None:
-    """Neither format needs inputs. An exported program holds one path through the model; TorchScript holds all."""
+    """Saves a compiled module as an exported program or as TorchScript.
+
+    Neither format needs inputs, so they are ignored. An exported program holds one path through the model, and
+    TorchScript holds all of them.
+    """
     if retrace is not None:
         _ignore("retrace")
     if output_format == "exported_program":
@@ -136,7 +149,10 @@ def save(
 
 
 def load(file_path: _Path) -> _Any:
-    """An ExportedProgram, whose `.module()` runs; or a TorchScript or trtcore module."""
+    """Loads a saved file as an ExportedProgram, a TorchScript module or a compiled module, according to its content.
+
+    To run an ExportedProgram, call its `.module()`.
+    """
     kind = _kind_of(file_path)
     if kind is _Kind.COMPILED_SCRIPT:
         return _torch.jit.load(file_path)

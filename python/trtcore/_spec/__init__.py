@@ -1,1 +1,1 @@
-"""What a user asks for and is told: inputs, options, the form of a call, and the report."""
+"""The types that describe what a user asks for and gets back: inputs, options, the form of a call, and the report."""

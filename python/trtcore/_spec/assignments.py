@@ -1,6 +1,6 @@
-"""Assignments that a model makes to its arguments, such as `batch["logits"] = ...` or `state[:] = ...`.
+"""Handles the assignments that a model makes to its arguments, such as `batch["logits"] = ...` or `state[:] = ...`.
 
-A captured call returns them as a part of its result, and the compiled module makes them in the caller's containers.
+A captured call returns them as part of its result, and the compiled module makes them in the caller's containers.
 """
 
 import collections
@@ -14,20 +14,24 @@ from trtcore._spec.structure import Constant, Container, Structure, mapped, open
 
 @dataclasses.dataclass
 class Given:
-    """Stands for one of the call's own containers or tensors, by its place among them."""
+    """A reference to one of the containers or tensors in a call's arguments, by its position among them."""
 
     index: int
 
 
 @dataclasses.dataclass
 class Assignments:
-    """What a call returned, and the new items of each container that it changed, by that container's place."""
+    """The result of a call that assigns to its arguments.
+
+    `returned` is what the model returned. `items` holds the new items of each changed container, under that container's
+    position among the arguments' parts.
+    """
 
     returned: Any
     items: dict[int, dict[Any, Any]]
 
     def make(self, structures: Mapping[str, Structure], arguments: Mapping[str, Any]) -> Any:
-        """Changes the caller's containers, and gives what the model would return."""
+        """Makes the assignments in the caller's containers, and returns what the model would return."""
         parts = [value for _, value in _parts(structures, arguments)]
 
         def resolved(value: Any) -> Any:
@@ -39,7 +43,7 @@ class Assignments:
 
 
 def observe(call: Callable[[], Any], structures: Mapping[str, Structure], arguments: Mapping[str, Any]) -> Any:
-    """Makes the call. If it assigns to its arguments, the result is wrapped in `Assignments`."""
+    """Runs `call` and returns its result, which is wrapped in `Assignments` if it assigned to its arguments."""
     parts = list(_parts(structures, arguments))
     before = {at: _items(value) for at, (structure, value) in enumerate(parts) if isinstance(structure, Container)}
     returned = call()
@@ -58,12 +62,15 @@ def observe(call: Callable[[], Any], structures: Mapping[str, Structure], argume
 
 
 def are_in(result: Structure | None) -> bool:
-    """Whether a call with a result of this structure makes assignments."""
+    """Says whether a result of this structure holds assignments."""
     return isinstance(result, Container) and result.type is Assignments
 
 
 def require_none(result: Structure) -> Structure:
-    """The structure of a result, for a form of the module that cannot make assignments."""
+    """Returns the structure of a result, or raises UnsupportedError if it holds assignments.
+
+    It is for the forms of a module that cannot make them, such as TorchScript.
+    """
     if are_in(result):
         raise UnsupportedError(
             "the model assigns to the items of an argument, which only Python can do; compile a wrapper that gives "

@@ -19,26 +19,29 @@ _VARIADIC = (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)
 
 @dataclasses.dataclass
 class CallForm:
-    """The arguments that a model was compiled for."""
+    """The form of the call that a model was compiled for: its arguments, their structure and their baked-in values."""
 
     # The names that positional arguments take, in order.
     positional: list[str]
     # The name of the model's *args, if it has one.
     star: str | None
-    # Every argument by name, defaults included, in the order of the flat tensors.
+    # The structure of every argument by name, defaults included, in the order of the flat tensors.
     arguments: dict[str, Structure]
-    # Those that a call may leave out, because the model's default is what was baked in.
+    # The arguments that a call may leave out, because the model's default is the value that was baked in.
     optional: set[str]
-    # Those given when compiling: first the positional ones, then the keywords.
+    # The arguments that were given when compiling: first the positional ones, then the keywords.
     given: list[str]
     positional_count: int
-    # If the model's result depends on the order of the items in mappings, the keywords that go into its **kwargs.
+    # None, unless the model's result depends on the order of the items in mappings. Then it lists the keywords that go
+    # into the model's **kwargs, in order.
     order: list[str] | None = None
-    # The flat tensors that must be contiguous, since the model would write to or read other memory if they were not.
+    # The positions of the flat tensors that must be contiguous, since the model would otherwise read or write other
+    # memory.
     contiguous: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        # A layout of arguments, all tensors, is checked once. The commonest is to give them in order, by position.
+        # When all arguments are tensors, each arrangement of positions and keywords is checked only once. The commonest
+        # one, all by position and in order, has a faster path still.
         self._plain_count = -1
         self._aliases = {alias: name for name, alias in self.identifiers().items() if alias != name}
         self._orders: dict[tuple[Any, ...], list[int]] = {}
@@ -47,7 +50,7 @@ class CallForm:
     def of(
         cls, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple["CallForm", list[tuple[str, Any]]]:
-        """The form of this call, and its leaves with their paths."""
+        """Returns the form of a call to `function`, and the call's leaves, each with its path."""
         signature = _signature(function)
         try:
             signature.bind(*args, **kwargs)
@@ -74,10 +77,11 @@ class CallForm:
 
     @classmethod
     def of_tensors(cls, names: list[str]) -> "CallForm":
+        """Returns the form of a call that takes one tensor for each of these names."""
         return cls(names, None, dict.fromkeys(names, Leaf()), set(), names, len(names))
 
     def identifiers(self) -> dict[str, str]:
-        """A Python name for each positional argument. An ONNX input may be named like "input:0"."""
+        """Returns a Python identifier for each positional argument, since an ONNX input may be named "input:0"."""
         names: dict[str, str] = {}
         for name in self.positional:
             alias = name
@@ -112,10 +116,10 @@ class CallForm:
         return values | dict(kwargs)
 
     def signature(self) -> inspect.Signature:
-        """That of a method which takes this call."""
+        """Returns the Python signature of a method that takes this call."""
         parameters, default = [_Kind("_module", _Kind.POSITIONAL_ONLY)], _Kind.empty
         for name, identifier in self.identifiers().items():
-            # One that was given when compiling is required, but may follow one that is not.
+            # An argument given when compiling is required, but needs a default if it follows an optional one.
             default = self._default(name, _Kind.empty if default is _Kind.empty else None)
             parameters.append(_Kind(identifier, _Kind.POSITIONAL_OR_KEYWORD, default=default))
         parameters += [_Kind(self.star, _Kind.VAR_POSITIONAL)] if self.star else []
@@ -134,7 +138,7 @@ class CallForm:
         return f"Call it with the arguments it was compiled for: {', '.join(self.given) or 'none'}."
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Tensor]:
-        """The call's tensors. Raises InputError if anything else about it differs from the compiled call."""
+        """Returns a call's tensors in order. Raises InputError if anything else differs from the compiled call."""
         if not kwargs and len(args) == self._plain_count:
             for value in args:
                 if not isinstance(value, Tensor):
@@ -176,17 +180,21 @@ class CallForm:
             )
 
     def also_contiguous(self, indices: Iterable[int]) -> None:
+        """Adds the flat tensors at these positions to those that must be contiguous."""
         if (more := tuple(sorted({*self.contiguous, *indices}))) != self.contiguous:
             self.contiguous = more
             self.__post_init__()
 
     def observe(self, function: Callable[..., Any], tensors: Iterable[Any]) -> Any:
-        """Makes the compiled call with these tensors. A result comes as `Assignments` if the call makes any."""
+        """Calls `function` in this form with these tensors, and returns its result.
+
+        The result is wrapped in `Assignments` if the function assigns to its arguments.
+        """
         args, kwargs = self.unflatten(tensors)
         return observe(lambda: function(*args, **kwargs), self._given_structures(), self._named(args, kwargs))
 
     def assign(self, assignments: Assignments, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Makes the model's assignments in the arguments of a call, and gives its result."""
+        """Makes the model's assignments in the arguments of a call, and returns the model's result."""
         defaults = {name: self._default(name, None) for name in self.optional}
         return assignments.make(self._given_structures(), defaults | self._named(args, kwargs))
 
@@ -194,7 +202,7 @@ class CallForm:
         return {name: self.arguments[name] for name in self.given}
 
     def unflatten(self, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The compiled call, around other tensors."""
+        """Returns the positional and keyword arguments of the compiled call, with these tensors in them."""
         leaves = iter(tensors)
         values = {name: rebuild(structure, leaves) for name, structure in self.arguments.items()}
         count = self.positional_count
@@ -202,7 +210,7 @@ class CallForm:
 
 
 def extra_keywords(function: Callable[..., Any], names: Iterable[str]) -> list[str]:
-    """Those of the keywords that go into the function's **kwargs."""
+    """Returns the keywords among `names` that go into the function's **kwargs."""
     declared = _signature(function).parameters
     return [name for name in names if name not in declared or declared[name].kind in _VARIADIC]
 

@@ -1,4 +1,4 @@
-"""`Input`, which stands for a tensor by its shape or range of shapes."""
+"""`Input`, which describes a tensor argument by its shape or its range of shapes."""
 
 import operator
 from collections.abc import Sequence
@@ -11,12 +11,19 @@ _Shape = tuple[int, ...]
 
 
 class Input:
-    """Describes one tensor argument to `compile`.
+    """Describes one tensor argument to `compile` by its shape, or by a range of shapes.
 
-    Give `shape` for a fixed shape, or `min_shape`, `opt_shape` and `max_shape` for a range. `opt_shape` is
-    what the engine is tuned for; a list of shapes makes a profile for each. `example` holds real values, and
-    is required for integers and booleans. `names` labels the axes (None for an axis without a name), and axes
-    of one name must agree in every call.
+    Give either `shape`, or `min_shape`, `opt_shape` and `max_shape`.
+
+    - `shape` is the one shape that the compiled module accepts.
+    - `min_shape` and `max_shape` are the smallest and the largest shape that it accepts.
+    - `opt_shape` is the shape that the engine is optimised for. A list of shapes makes a profile for each.
+    - `dtype` is by default that of `example`, or else float32. For an ONNX model, the model's own replaces float32.
+    - `example` is a tensor of real values, and is required for integers and booleans. Its shape is used if you give
+      neither `shape` nor `opt_shape`.
+    - `names` gives each axis a name, or None. Axes of the same name must have the same size in every call.
+
+    docs/shapes.md has examples.
     """
 
     __module__ = "trtcore"
@@ -49,7 +56,7 @@ class Input:
         self.opt_shapes = [_shape("opt_shape", each) for each in (opt_shape if several else [opt_shape])]
         self.dtype = dtype or (torch.float32 if example is None else example.dtype)
         self.example = example
-        # An ONNX model knows better.
+        # An ONNX model declares its own dtype, which takes the place of the default.
         self._dtype_is_default = dtype is None and example is None
         self.names = (None,) * len(self.min_shape) if names is None else tuple(names)
         self._validate()

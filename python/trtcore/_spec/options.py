@@ -1,4 +1,4 @@
-"""The options of `compile`, checked and resolved against this machine."""
+"""Checks the options of `compile`, and resolves the device and the executor on this machine."""
 
 import dataclasses
 import difflib
@@ -20,6 +20,8 @@ QUANTIZED_TYPES = {"int8_weights": "int8", "fp8": "float8_e4m3fn"}
 
 @dataclasses.dataclass
 class Options:
+    """The options of `compile`, checked and normalised. docs/api.md describes each."""
+
     precision: torch.dtype | None = None
     keep_fp32: Sequence[Any] = ()
     quantize: str | None = None
@@ -43,6 +45,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
+        """Makes options from the user's keywords. An unknown one raises a TypeError that suggests the nearest."""
         names = [field.name for field in dataclasses.fields(cls)]
         for name in given.keys() - names:
             nearest = difflib.get_close_matches(name, names, n=1)
@@ -52,7 +55,7 @@ class Options:
 
     @classmethod
     def behind(cls, report: Report, device: torch.device) -> "Options":
-        """Those that a compiled module shows."""
+        """Returns the options that can be recovered from a compiled module's report and device."""
         precision = torch_dtype(report.precision) if report.precision else None
         return cls(precision=precision, quantize=report.quantize, executor=report.executor, device=device)
 
@@ -92,7 +95,7 @@ class Options:
             raise InputError("calibration is empty")
 
     def exact(self) -> "Options":
-        """In the model's own precision."""
+        """Returns these options without lower precision, so that the engines compute in the model's own."""
         return dataclasses.replace(self, precision=None, quantize=None, calibration=None)
 
     @property
@@ -101,7 +104,7 @@ class Options:
 
     @property
     def lowers(self) -> bool:
-        """Whether engines may be less precise than the model."""
+        """Whether the options ask for lower precision than the model's."""
         return bool(self.precision or self.quantize)
 
 
@@ -110,7 +113,10 @@ def _several(entries: Any) -> tuple[Any, ...]:
 
 
 def _capabilities(target: Any) -> tuple[int, ...]:
-    """Takes 89, 8.9, "8.9", "sm_89" or (8, 9), or a list of these."""
+    """Parses the option `target` into compute capabilities such as 89.
+
+    It takes 89, 8.9, "8.9", "sm_89" or (8, 9), or a list of these.
+    """
     if target is None:
         return ()
     if isinstance(target, list | tuple):
@@ -125,14 +131,14 @@ def _capabilities(target: Any) -> tuple[int, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Where results live, and what runs the engines: "tensorrt" or "reference"."""
+    """The device that holds a module's results, and its executor: "tensorrt" or "reference"."""
 
     device: torch.device
     executor: str
 
 
 def place(device: torch.device | str | int | None, executor: str, near: torch.device | None = None) -> Placement:
-    """Resolves the `device` and `executor` options. `near` is where the model already is."""
+    """Resolves the options `device` and `executor`. `near` is the device that the model is on."""
     if executor not in _EXECUTORS:
         raise InputError(f"executor must be one of {_EXECUTORS}, not {executor!r}")
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -1,4 +1,4 @@
-"""A report as HTML: no scripts, nothing to fetch, and every name escaped."""
+"""Renders a report as HTML that has no scripts, fetches nothing, and escapes every name."""
 
 import collections
 import dataclasses
@@ -15,7 +15,7 @@ _TYPE_COLOURS = {
     "8 bits": "#7d5bb5",
     "other": "#9aa3ab",
 }
-# The tree opens this far, and along the way to this many fallbacks or pins.
+# The tree of modules starts open to this depth, and along the paths to this many fallbacks or pins.
 _OPEN_DEPTH, _MOST_OPENED = 3, 1
 
 _STYLE = """
@@ -41,6 +41,8 @@ _STYLE = """
 
 @dataclasses.dataclass(frozen=True)
 class _Row:
+    """One row in a module's table of operators. `engine` is None for a fallback."""
+
     op: str
     count: int
     engine: int | None
@@ -52,15 +54,17 @@ class _Row:
 
 @dataclasses.dataclass
 class _Module:
+    """One module in the page's tree, with its rows and its submodules."""
+
     rows: list[_Row] = dataclasses.field(default_factory=list)
     children: dict[str, "_Module"] = dataclasses.field(default_factory=dict)
-    # Those of its submodules too.
+    # The rows of this module and of all its submodules.
     within: list[_Row] = dataclasses.field(default_factory=list)
     is_open: bool = False
     milliseconds: float = 0
 
     def trail(self, path: str) -> list["_Module"]:
-        # Exporters name ONNX nodes like "/encoder/layer.0/Add", in which the last part is no module.
+        # Exporters give ONNX nodes names like "/encoder/layer.0/Add", whose last part is not a module.
         names = path.split("/")[:-1] if "/" in path else path.split(".")
         trail = [self]
         for name in filter(None, names):
@@ -76,11 +80,13 @@ class _Module:
 
 
 def page(report: Any) -> str:
+    """Returns the report as a whole HTML document."""
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>trtcore report</title>'
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{fragment(report)}</body></html>\n'
 
 
 def fragment(report: Any) -> str:
+    """Returns the report as one HTML element, for a page or a notebook."""
     root = _tree(report)
     engines = [
         (
@@ -132,7 +138,7 @@ def _tree(report: Any) -> _Module:
     pins = {(each.op, each.module, each.source): each.reason for each in report.pins}
 
     def pin_of(operation: Any) -> str:
-        # One line may hold a pinned operator beside a narrow one of its kind.
+        # One source line may call an operator twice, with one call pinned and the other in lower precision.
         is_narrow = operation.is_lowered(report.precision)
         return "" if is_narrow else pins.get((operation.op, operation.module, operation.source), "")
 

@@ -1,4 +1,4 @@
-"""What a compile did: which operators went into engines, and why the others did not."""
+"""`Report`, which says what a compilation put into engines, and why it left the other operators out."""
 
 import collections
 import dataclasses
@@ -14,7 +14,10 @@ _MOST_LISTED = 20
 
 
 class Place(NamedTuple):
-    """Where in the user's model an operator is. It is the same in every capture."""
+    """The place of an operator in the user's model, which is the same in every capture.
+
+    It consists of the operator's name, the path of its module, and the source line that calls it.
+    """
 
     op: str
     module: str
@@ -26,7 +29,7 @@ class Place(NamedTuple):
 
 
 class ComputedIn(NamedTuple):
-    """The dtype that an operator computes in, and what it holds in eight bits, such as "int8 weights"."""
+    """The dtype that an operator computes in, and which of its tensors are quantised, such as "int8 weights"."""
 
     dtype: str
     quantized: str = ""
@@ -37,7 +40,11 @@ class ComputedIn(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class EngineInfo:
-    """One engine. `size_bytes` is None if it was not built; `module` names the submodule, if it holds only one."""
+    """A summary of one engine, as an entry of `Report.engines`.
+
+    `operators` counts the model's operators in it, and `layers` the layers of its network. `size_bytes` is None if the
+    engine was not built, as in `explain`. `module` is the path of a submodule, if the engine holds only that one.
+    """
 
     operators: int
     layers: int
@@ -49,7 +56,11 @@ class EngineInfo:
 
 @dataclasses.dataclass(frozen=True)
 class Fallback:
-    """An operator outside the engines. `source` is the line that called it; an ONNX node's name is its `module`."""
+    """An operator that runs outside the engines, as an entry of `Report.fallbacks`.
+
+    `reason` says why. `module` is the path of the submodule that calls it, or the name of an ONNX node. `source` is the
+    file and line of the call.
+    """
 
     op: str
     reason: str
@@ -62,12 +73,16 @@ class Fallback:
 
 @dataclasses.dataclass(frozen=True)
 class Pin(Fallback):
-    """An operator that `precision` and `quantize` leave as it is."""
+    """An operator that stays in float32 despite `precision` and `quantize`, as an entry of `Report.pins`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """`count` alike operators in the engine with that index. `dtype` is what they compute in."""
+    """A group of like operators inside an engine, as an entry of `Report.operations`.
+
+    There are `count` of them, with the same `op`, `module` and `source`. `engine` is an index into `Report.engines`.
+    `dtype` is the type that they compute in, and `quantized` says whether they have 8-bit weights or operands.
+    """
 
     op: str
     module: str
@@ -78,13 +93,13 @@ class Operation:
     quantized: bool = False
 
     def is_lowered(self, precision: str | None) -> bool:
-        """Whether the options `precision` or `quantize` have narrowed it."""
+        """Says whether the option `precision` or `quantize` has lowered these operators' precision."""
         return self.dtype == precision or self.quantized
 
 
 @dataclasses.dataclass(frozen=True)
 class Repair:
-    """An ONNX node that was rewritten for TensorRT's parser."""
+    """An ONNX node that was rewritten for TensorRT's parser, as an entry of `Report.repairs`."""
 
     op: str
     node: str
@@ -93,7 +108,11 @@ class Repair:
 
 @dataclasses.dataclass(frozen=True)
 class LayerTime:
-    """A layer of the engine with that index, into which TensorRT has fused operators of these modules."""
+    """The time of one layer of an engine, as an entry of `Report.times`.
+
+    `engine` is an index into `Report.engines`. `modules` lists the submodules whose operators TensorRT fused into the
+    layer.
+    """
 
     engine: int
     layer: str
@@ -103,7 +122,10 @@ class LayerTime:
 
 @dataclasses.dataclass(frozen=True)
 class Alternative:
-    """Options that `tune` timed, beyond those that were given."""
+    """A set of options that `tune=True` timed, as an entry of `Report.tuning`.
+
+    `options` lists those that differ from the ones you gave, and `chosen` marks the set that the module uses.
+    """
 
     options: str
     milliseconds: float
@@ -112,7 +134,19 @@ class Alternative:
 
 @dataclasses.dataclass
 class Report:
-    """`executor` is "tensorrt" or "reference"; `builder` is the TensorRT release that builds the engines."""
+    """An account of which parts of a model were compiled into engines, and why the rest were not.
+
+    Print it for a table, or use `to_dict` for plain data and `save` for an HTML page.
+
+    - `executor` is what runs the engines: "tensorrt" or "reference".
+    - `builder` is the TensorRT release that built them.
+    - `engines` summarises each engine, and `operations` lists the operators in them.
+    - `fallbacks` lists the operators outside the engines, and `fallback_runtime` names what runs those.
+    - `precision` and `quantize` repeat those options, and `pins` lists the operators that stay in float32.
+    - `repairs` lists the ONNX nodes that were rewritten.
+    - `times` holds the time of each layer, once `CompiledModule.profile` has run.
+    - `tuning` lists the alternatives that `tune=True` timed.
+    """
 
     __module__ = "trtcore"
 
@@ -130,11 +164,11 @@ class Report:
     tuning: list[Alternative] = dataclasses.field(default_factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The pickle of an earlier release lacks some fields."""
+        """Restores a pickled report, with defaults for the fields that an earlier release did not have."""
         vars(self).update(vars(Report("", "")) | state)
 
     def include(self, part: "Report", path: str = "") -> None:
-        """Adds the report of further engines, which are those of the submodule at `path` if there is one."""
+        """Adds the entries of another report to this one. `path` names the submodule that it describes, if any."""
 
         def placed(entries: Sequence[Any]) -> list[Any]:
             return [dataclasses.replace(each, module=joined_path(path, each.module)) for each in entries]
@@ -147,7 +181,7 @@ class Report:
         self.pins = list(dict.fromkeys(self.pins + placed(part.pins)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one self-contained HTML page."""
+        """Writes the report to `path` as one self-contained HTML page."""
         with replacing(path) as file:
             file.write(page(self).encode(errors="backslashreplace"))
 
@@ -155,12 +189,12 @@ class Report:
         return fragment(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, as for JSON."""
+        """Returns the report as dicts, lists and plain values, which `json.dumps` accepts."""
         return dataclasses.asdict(self)
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Report":
-        """The inverse of `to_dict`."""
+        """Rebuilds a report from the result of `to_dict`."""
         kinds = {
             "engines": EngineInfo,
             "fallbacks": Fallback,
@@ -203,7 +237,7 @@ class Report:
 
 
 def listing(fallbacks: Sequence[Fallback], most: int | None = _MOST_LISTED) -> str:
-    """For the end of an error's message."""
+    """Returns the first `most` fallbacks as indented lines, for the end of an error message."""
     return "".join(f"\n  {each}" for each in fallbacks[:most])
 
 
@@ -212,12 +246,12 @@ def describe_place(op: str, module: str, source: str) -> str:
 
 
 def joined_path(outer: str, inner: str) -> str:
-    """The path of a module within a submodule. Either may be empty."""
+    """Joins a submodule's path and a path within it. Either may be empty."""
     return ".".join(filter(None, (outer, inner)))
 
 
 def operations(places: Iterable[tuple[Place, ComputedIn]], engine: int) -> list[Operation]:
-    """From the place and the dtype of each operator in an engine."""
+    """Groups the operators of one engine, each given by its place and dtype, into entries for the report."""
     counted = collections.Counter(places).items()
     return [Operation(*place, engine, str(types), count, bool(types.quantized)) for (place, types), count in counted]
 

@@ -1,4 +1,4 @@
-"""The nesting around tensors in arguments and results: containers, dataclasses and plain objects."""
+"""Describes the nesting around the tensors in arguments and results: containers, dataclasses and plain objects."""
 
 import collections
 import copy
@@ -19,15 +19,15 @@ from trtcore._spec.input import Input
 
 _LEAF_TYPES = (torch.Tensor, Input, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPAQUE_TYPES = (type, enum.Enum, torch.nn.Module, types.ModuleType, types.FunctionType, types.MethodType)
-# Baked-in values that can change in place, of which everyone gets a copy.
+# Baked-in values of these types can be changed in place, so they are copied when stored and when handed out.
 _MUTABLE_TYPES = (np.ndarray, set, bytearray)
-# Marks a class that was made for a loaded file, because the process lacked the one that the file names.
+# Marks a stand-in class, which is made when a loaded file names a class that this process lacks.
 STAND_IN = "__trtcore_stand_in__"
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """The place of a tensor, or of a number that depends on the call."""
+    """A position in a structure that holds a tensor, or a number that depends on the call."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +39,10 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True)
 class Container:
-    """A value that holds others. `kind` is "sequence", "mapping" or "object", whose keys are positions, keys or names.
+    """A value that holds other values.
 
-    The sequence of a deque ends with the key "maxlen".
+    `kind` is "sequence", "mapping" or "object", and the keys of `children` are then positions, keys or attribute names.
+    The children of a deque end with the key "maxlen".
     """
 
     kind: str
@@ -53,19 +54,19 @@ Structure = Leaf | Constant | Container
 
 
 def named_results(names: list[str]) -> Structure:
-    """One tensor alone, or several in a dict."""
+    """Returns the structure of a result with these outputs: a bare tensor for one, or a dict for several."""
     return Leaf() if len(names) == 1 else Container("mapping", dict, dict.fromkeys(names, Leaf()))
 
 
 @functools.lru_cache(maxsize=1024)
 def slots_of(cls: type) -> list[str]:
-    """The attributes that the class keeps outside a `__dict__`."""
+    """Returns the names of the attributes that a class keeps in `__slots__`."""
     owners = (each for each in cls.__mro__ if "__slots__" in vars(each))
     return [name for each in owners for name, item in vars(each).items() if type(item) is types.MemberDescriptorType]
 
 
 def opened(value: Any) -> tuple[str, Mapping[Any, Any]] | None:
-    """The kind and the items of a container. None for any other value."""
+    """Returns the kind and the items of a container, or None for any other value."""
     if isinstance(value, collections.deque):
         return "sequence", {**dict(enumerate(value)), "maxlen": value.maxlen}
     if isinstance(value, tuple | list):
@@ -76,7 +77,7 @@ def opened(value: Any) -> tuple[str, Mapping[Any, Any]] | None:
         return None
     if hasattr(value, "__dict__") and not slots_of(type(value)):
         return "object", vars(value)
-    # Paths, fractions and other values that have slots can be compared, and so stay whole.
+    # Paths, fractions and other hashable values with slots can be compared as they are, so they are not opened.
     if dataclasses.is_dataclass(value) or (slots_of(type(value)) and type(value).__hash__ in (None, object.__hash__)):
         slots = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
         return "object", getattr(value, "__dict__", {}) | slots
@@ -88,7 +89,7 @@ def child_path(path: str, kind: str, key: Any) -> str:
 
 
 def describe(value: Any, path: str, leaves: list[tuple[str, Any]], parents: tuple[int, ...] = ()) -> Structure:
-    """The structure of `value`. Its leaves are appended to `leaves`, each with its path."""
+    """Returns the structure of `value`, and appends its leaves to `leaves`, each with its path."""
     if isinstance(value, _LEAF_TYPES):
         leaves.append((path, value))
         return Leaf()
@@ -111,7 +112,7 @@ def leaf_paths(structure: Structure, path: str) -> Iterator[str]:
 
 
 def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
-    """A fresh value of this structure, around the next leaves."""
+    """Builds a new value of this structure, taking its leaves from the iterator."""
     if isinstance(structure, Leaf):
         return next(leaves)
     if isinstance(structure, Constant):
@@ -121,7 +122,10 @@ def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
 
 
 def mapped(value: Any, swap: Callable[[Any], Any], arrange: Callable[[dict[Any, Any]], Any] = dict) -> Any:
-    """A fresh value in which `swap` has replaced what it will. `arrange` may reorder the items of each mapping."""
+    """Returns a copy of a nested value in which each part is replaced by `swap(part)`.
+
+    A container that `swap` returns unchanged is opened and mapped in turn. `arrange` may reorder each mapping's items.
+    """
     if (swapped := swap(value)) is not value or (contents := opened(value)) is None:
         return swapped
     kind, items = contents[0], {key: mapped(item, swap, arrange) for key, item in contents[1].items()}
@@ -129,7 +133,7 @@ def mapped(value: Any, swap: Callable[[Any], Any], arrange: Callable[[dict[Any, 
 
 
 def within(structure: Structure) -> Iterator[Structure]:
-    """The structure and all those inside it."""
+    """Yields the structure and every structure nested in it."""
     yield structure
     for child in structure.children.values() if isinstance(structure, Container) else ():
         yield from within(child)
@@ -156,7 +160,7 @@ def _built(kind: str, cls: Any, items: dict[Any, Any]) -> Any:
 
 
 def match(structure: Structure, value: Any, path: str, tensors: list[torch.Tensor], ordered: bool = False) -> None:
-    """Appends the tensors of an argument, or raises InputError if it has another structure.
+    """Appends an argument's tensors to `tensors`, or raises InputError if it does not have this structure.
 
     With `ordered`, the keys of a mapping must also come in the same order.
     """
@@ -199,6 +203,7 @@ def _same_class(baked: type, given: type) -> bool:
 
 
 def same_value(baked: Any, value: Any) -> bool:
+    """Says whether a value equals a baked-in one exactly: the types must match, NaN equals NaN, and -0.0 is not 0.0."""
     if baked is value:
         return True
     if not _same_class(type(baked), type(value)):
