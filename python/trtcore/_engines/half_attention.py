@@ -1,7 +1,8 @@
-"""Writes float16 attention in the form whose fused kernel sums in float32.
+"""Writes float16 attention as layers that TensorRT fuses into a kernel that accumulates in float32.
 
-TensorRT's attention layer sums float16 in float16, and RTX 1.6.1 crashes if that layer is put between casts. Two
-products that each lie between casts, with the softmax in float16, become the same kernel with wide sums.
+TensorRT's attention layer accumulates float16 in float16, and TensorRT-RTX 1.6.1 crashes if that layer is put between
+casts. Two matrix multiplications that each lie between casts, with a float16 softmax, fuse into the same kernel with
+float32 accumulation.
 """
 
 from typing import Any
@@ -15,20 +16,20 @@ _LENGTH_AXIS, _KEY_AXIS = 2, 3
 
 
 class HalfAttention:
-    """A writer of layers into one network definition."""
+    """Adds the layers of float16 attention to one TensorRT network definition."""
 
     def __init__(self, api: Any, definition: Any) -> None:
         self._api = api
         self._net = definition
 
     def add(self, query: Any, key: Any, value: Any, mask: Any, causal: bool) -> Any:
-        """Gives the last layer. Keys and values have as many heads as the queries."""
+        """Adds one attention and returns its last layer. The keys and values must have as many heads as the queries."""
         net, api = self._net, self._api
         scores = self._product(query, key, api.MatrixOperation.TRANSPOSE).get_output(0)
         if mask is not None:
             scores = net.add_elementwise(scores, mask, api.ElementWiseOperation.SUM).get_output(0)
         if causal:
-            # TensorRT knows this comparison of two ranges as causal, and skips the tiles that it hides.
+            # TensorRT recognises this comparison of two ranges as a causal mask, and skips the tiles that it hides.
             rows, columns = self._places(query, (1, 1, -1, 1)), self._places(key, (1, 1, 1, -1))
             future = net.add_elementwise(rows, columns, api.ElementWiseOperation.LESS).get_output(0)
             scores = net.add_select(future, self._constant((1, 1, 1, 1), _HIDDEN), scores).get_output(0)
@@ -45,7 +46,7 @@ class HalfAttention:
         return self._net.add_constant(shape, values).get_output(0)
 
     def _places(self, x: Any, shape: tuple[int, ...]) -> Any:
-        """0, 1, ... along the sequence of `x`, in this shape."""
+        """Returns the positions 0, 1, ... along the sequence axis of `x`, as a tensor of this shape."""
         net, length = self._net, x.shape[_LENGTH_AXIS]
         places = net.add_fill([max(length, 1)], self._api.FillOperation.LINSPACE, self._api.int32)
         if length < 0:

@@ -17,10 +17,12 @@ def interruptible(api: Any, config: Any) -> Iterator[None]:
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    # A program's own handler need not mean to stop the build.
+    # If the program installed its own handler, the signal may not be meant to stop the build.
     stops = handler is signal.default_int_handler
 
     class Monitor(api.IProgressMonitor):
+        """A progress monitor that tells the builder to stop once the signal has arrived."""
+
         def phase_start(self, name: str, parent: str | None, steps: int) -> None:
             pass
 
@@ -30,7 +32,7 @@ def interruptible(api: Any, config: Any) -> Iterator[None]:
         def step_complete(self, name: str, step: int) -> bool:
             return not (stops and received.is_set())
 
-    monitor = Monitor()  # TensorRT does not own it
+    monitor = Monitor()  # TensorRT does not keep it alive
     config.progress_monitor = monitor
     signal.signal(signal.SIGINT, lambda number, frame: received.set())
     try:

@@ -1,4 +1,4 @@
-"""Replays a network on TensorRT's bindings: one function for each kind of layer."""
+"""Adds a network's layers to a TensorRT network definition, with one method for each kind of layer."""
 
 import dataclasses
 import math
@@ -25,7 +25,7 @@ def _set(layer: Any, **attributes: Any) -> Any:
 
 
 def _feed(layer: Any, first: int, *tensors: Any) -> Any:
-    """Sets those of the layer's optional inputs that are given."""
+    """Sets a layer's optional inputs from index `first` on, skipping any that are None, and returns the layer."""
     for index, tensor in enumerate(tensors, first):
         if tensor is not None:
             layer.set_input(index, tensor)
@@ -34,7 +34,7 @@ def _feed(layer: Any, first: int, *tensors: Any) -> Any:
 
 @dataclasses.dataclass
 class _Boundary:
-    """The layers at one end of a loop, which look like one layer with an output from each."""
+    """The layers at the start or the end of a loop, presented as one layer with an output from each."""
 
     layers: list[Any]
     name: str = ""
@@ -45,7 +45,11 @@ class _Boundary:
 
 
 class Replay:
-    """Each method is named for a kind of layer, takes its inputs and attributes, and returns TensorRT's layer."""
+    """Adds the layers of one network to a TensorRT network definition.
+
+    Each method below `add` is named for a kind of layer. It takes that layer's inputs and attributes, and returns
+    TensorRT's layer.
+    """
 
     def __init__(self, tensorrt: TensorRT, definition: Any, network: Network) -> None:
         self._tensorrt = tensorrt
@@ -63,7 +67,7 @@ class Replay:
         first = self._net.num_layers
         added = method(*(self.tensors[tensor] for tensor in layer.inputs), **layer.attributes)
         added.name = added.metadata = name
-        # A fused kernel may keep the label of any of the layers that stand for this one.
+        # One layer may become several in TensorRT, and a fused kernel may keep the label of any of them.
         for index in range(first, self._net.num_layers):
             self._net.get_layer(index).metadata = name
         for index, tensor in enumerate(layer.outputs):
@@ -174,7 +178,7 @@ class Replay:
         pad_after: list[int],
         dilation: list[int],
     ) -> Any:
-        # TensorRT fuses best with constants given as weights; anything else goes in as an input.
+        # TensorRT fuses best when constants are passed as weights. Any other tensor is passed as an input.
         constant = kernel in self._constants and (bias is None or bias in self._constants)
         weights = [
             self._constants[each] if constant and each else self._api.Weights(x.dtype) for each in (kernel, bias)

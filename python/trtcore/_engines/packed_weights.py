@@ -1,4 +1,4 @@
-"""A network's weights in the safetensors format, read and written without copying them all."""
+"""Reads and writes a network's weights in the safetensors format, without copying them all."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ _LENGTH_BYTES = 8
 
 
 def parts_of(weights: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    """The header, and then each array of bytes."""
+    """Returns the byte arrays that make up the packed weights when joined: the header, and then each weight."""
     offsets = itertools.pairwise(itertools.accumulate((each.size for each in weights.values()), initial=0))
     entries = {
         name: {"dtype": "U8", "shape": [end - start], "data_offsets": [start, end]}
@@ -22,7 +22,10 @@ def parts_of(weights: Mapping[str, np.ndarray]) -> list[np.ndarray]:
 
 
 def views_in(packed: Any) -> dict[str, np.ndarray]:
-    """For bytes that this process has written, since nothing is checked."""
+    """Returns a view of each weight in the packed bytes.
+
+    Nothing is checked, so use it only on bytes that this process has written.
+    """
     data = np.frombuffer(packed, np.uint8)
     start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].tobytes(), "little")
     entries = json.loads(data[_LENGTH_BYTES:start].tobytes())

@@ -19,20 +19,25 @@ from trtcore._engines.network import Network, OnnxNetwork, deserialize
 from trtcore._engines.packed_weights import parts_of
 from trtcore._engines.tensorrt import TensorRT
 
-# The fact "check" says whether an engine meets its probe when TensorRT first loads it. Without it, only once rebuilt.
+# Values of the fact "check", which says whether an engine is checked against its probe when TensorRT first loads it. An
+# engine without that fact is checked only after it has been rebuilt.
 DUE, NEVER = "due", "never"
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The sections are buffers. `network` and `weights` are empty in a plan that cannot be built again."""
+    """The container for one engine, with its network and weights.
+
+    Each section is a buffer, and `about` holds `facts` as JSON. `network` and `weights` are empty in a plan that is not
+    portable, whose engine cannot be rebuilt.
+    """
 
     digest: bytes
     about: Any
     engine: Any
     network: Any
     weights: Any
-    # All the plan's bytes, if the sections lie in them already.
+    # The buffer of the whole plan, if the sections are already views of one.
     packed: Any = None
 
     @classmethod
@@ -46,14 +51,14 @@ class Plan:
 
     @classmethod
     def blank(cls, digest: bytes, lengths: Sequence[int]) -> "Plan":
-        """Its sections are to be filled, and take no memory until they are."""
+        """Returns a plan with unfilled sections of these lengths, which take no memory until they are written."""
         header = np.frombuffer(_C.plan_header(digest, lengths), np.uint8)
         packed = np.empty(header.size + sum(lengths), np.uint8)
         packed[: header.size] = header
         return dataclasses.replace(cls.unpack(torch.from_numpy(packed)), packed=packed)
 
     def pack(self, cache: Cache) -> torch.Tensor:
-        """`cache` is where the engine's compiled kernels will be kept."""
+        """Returns the plan as one uint8 tensor, and records `cache` as the place for the engine's compiled kernels."""
         choose_cache(self.digest, cache)
         if self.packed is not None:
             return torch.from_numpy(self.packed)
@@ -63,6 +68,7 @@ class Plan:
 
     @property
     def facts(self) -> dict[str, Any]:
+        """The description of the build: its TensorRT release, GPU and settings, and any probe."""
         return json.loads(bytes(self.about))
 
     def with_facts(self, **more: Any) -> "Plan":
@@ -70,15 +76,16 @@ class Plan:
 
     @property
     def portable(self) -> bool:
+        """Whether the plan holds its network, from which the engine can be rebuilt."""
         return len(self.network) > 0
 
     @property
     def host(self) -> bool:
-        """Whether it has a network for ONNX Runtime in the place of an engine."""
+        """Whether the plan holds a network for ONNX Runtime instead of an engine."""
         return self.facts["builder"] is None
 
     def mismatch(self, tensorrt: TensorRT, device: torch.device) -> str | None:
-        """Why the engine is not one for this TensorRT and device, if it is not."""
+        """Returns the reason why the engine does not suit this TensorRT and device, or None if it does."""
         facts = self.facts
         if self.host:
             return None
@@ -89,7 +96,7 @@ class Plan:
         return None
 
     def rebuilt(self, tensorrt: TensorRT, device: torch.device, cache: Cache, announce: Callable[[], None]) -> "Plan":
-        """The plan with an engine for this machine. `announce` is called if it has to be built."""
+        """Returns the plan with an engine for this machine. `announce` is called first if the cache has none."""
         settings = BuildSettings(**self.facts["settings"])
         if device.type == "cuda" or not tensorrt.is_rtx:
             settings = dataclasses.replace(settings, target=tensorrt.default_target(device))
@@ -116,7 +123,10 @@ def make_plan(
     cache: Cache,
     facts: Mapping[str, Any] | None = None,
 ) -> Plan:
-    """The `facts` are those that have no effect on the engine."""
+    """Builds the network's engine, or takes it from the cache, and returns its plan.
+
+    `facts` are stored in the plan. They must have no effect on the engine, since they are not in the cache's key.
+    """
     about = describe_build(tensorrt, settings, device)
     build = functools.partial(_engine, tensorrt, network, settings, device)
     weights_digest = functools.cache(lambda: digest_of(*parts_of(network.weights)))
@@ -124,7 +134,7 @@ def make_plan(
     def engine() -> Any:
         if cache.folder is not None:
             return cache.fetch(_entry_name(about, network.structure(), weights_digest()), build)
-        # Not an executor, which refuses work once the main thread has returned.
+        # A plain thread, because a ThreadPoolExecutor refuses work once the main thread has returned.
         (hashing := threading.Thread(target=weights_digest)).start()
         built = build()
         hashing.join()
@@ -139,11 +149,14 @@ def plan_of(
     network: Network | OnnxNetwork,
     weights_digest: Callable[[], bytes] | None = None,
 ) -> Plan:
-    """The engine is freed before the weights are copied, so that at most twice their size is in use."""
+    """Assembles a plan from a network and the engine that `make_engine` returns.
+
+    The engine's first copy is freed before the weights are copied, so that at most twice their size is in use.
+    """
     engine, description, weights = make_engine(), network.description(), parts_of(network.weights)
     digest = weights_digest() if weights_digest else digest_of(*weights)
     lengths = [len(about), len(engine), len(description), sum(map(len, weights))]
-    # The engine follows from these, as in the cache.
+    # These parts determine the engine, so the digest leaves its bytes out, as the cache's key does.
     plan = Plan.blank(digest_of(__version__, about, description, digest), lengths)
     plan.about[:], plan.engine[:], plan.network[:] = (np.frombuffer(x, np.uint8) for x in (about, engine, description))
     del engine
@@ -152,6 +165,7 @@ def plan_of(
 
 
 def host_plan(network: OnnxNetwork) -> Plan:
+    """Returns a plan with no engine, whose network ONNX Runtime runs."""
     return plan_of(json.dumps({"builder": None}).encode(), bytes, network)
 
 
@@ -161,6 +175,7 @@ def _engine(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildS
 
 
 def describe_build(tensorrt: TensorRT, settings: BuildSettings, device: torch.device, **more: Any) -> bytes:
+    """Returns the `about` section for a plan that is built with these settings, with `more` as further facts."""
     facts = {"builder": tensorrt.name, "gpu": tensorrt.tied_gpu(device), "settings": dataclasses.asdict(settings)}
     return json.dumps(facts | more).encode()
 

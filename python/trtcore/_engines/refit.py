@@ -1,4 +1,4 @@
-"""Makes the plan for a network's new weights: by a refit of its old engine, where TensorRT can."""
+"""Makes the plan for a network with new weights by refitting its old engine, where TensorRT can."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,11 @@ from trtcore._engines.tensorrt import TensorRT
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """The plans that are replaced. With `refit`, engines that are not yet refittable are built so, which is slow."""
+    """One update of a module's weights.
+
+    `earlier` holds the plans that it replaces. With `refit`, an engine that cannot be refitted yet is built as a
+    refittable one, which is slow.
+    """
 
     earlier: Sequence[Plan]
     refit: bool
@@ -25,7 +29,10 @@ class Update:
     def plan(
         self, tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device, **facts: Any
     ) -> Plan | None:
-        """None if an ordinary build is to make it. It needs a GPU."""
+        """Returns the network's plan with a refittable engine, or None if an ordinary build must make it.
+
+        It needs a GPU.
+        """
         refittable = [each for each in self.earlier if each.facts.get("refittable")]
         if not refittable and not self.refit:
             return None
@@ -41,7 +48,11 @@ class Update:
 
 
 def _refitted(tensorrt: TensorRT, old: Plan, network: Network, device: torch.device) -> Any:
-    """From a copy of the engine, so that calls go on. None if a weight has changed that TensorRT baked in."""
+    """Returns the bytes of the old engine with the network's new weights.
+
+    It refits a copy, so calls can continue meanwhile. It returns None if TensorRT refuses, or if a weight that TensorRT
+    baked in has changed.
+    """
     api = tensorrt.api
     with torch.cuda.device(device):
         runtime = api.Runtime(tensorrt.runtime_logger)

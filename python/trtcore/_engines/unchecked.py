@@ -1,4 +1,4 @@
-"""Builds an engine again without the flag of its checks, for programs that bind only the model's own tensors."""
+"""Rebuilds an engine without its value checks, for applications that bind only the model's own tensors."""
 
 import dataclasses
 from typing import Any
@@ -13,7 +13,7 @@ from trtcore._engines.plan import Plan
 
 
 def engine_without_checks(plan: Plan, device: torch.device) -> Any:
-    """The bytes of the engine, for a plan whose last output is a flag."""
+    """Returns the bytes of an engine that is rebuilt without the error flag, which is the plan's last output."""
     if not plan.portable:
         raise UnsupportedError(
             "a plain plan has to be built again without this engine's checks of values, which a module that was "
@@ -38,5 +38,5 @@ def _without_flag(network: Network | OnnxNetwork) -> Network | OnnxNetwork:
         if needed.intersection(layer.outputs):
             needed.update(layer.inputs)
             layers.append(layer)
-    # An input that only a check reads stays, so that the plan takes what the module does.
+    # An input that only a value check reads is kept, so that the engine takes the same inputs as the module.
     return dataclasses.replace(network, layers=layers[::-1], outputs=outputs)

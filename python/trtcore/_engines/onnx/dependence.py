@@ -1,4 +1,4 @@
-"""What the values of an ONNX graph depend on, which decides how they can be compared."""
+"""Finds what the values of an ONNX graph depend on, which decides how their results can be compared."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -8,34 +8,40 @@ import torch
 
 from trtcore._engines.onnx.graphs import is_random, operands, subgraphs, torch_dtype_of, within
 
-# Operators that a GPU may compute as matrix products.
+# Operators that a GPU may compute as matrix multiplications.
 _PRODUCT = re.compile("MatMul|Gemm|Conv|Attention|Einsum|LSTM|GRU|RNN|Pool|Resize|DFT|STFT")
-# These round floats to bytes, where a near tie may go either way.
+# These operators round floats to bytes, so a near-tie may go either way.
 _ROUNDING = ("DynamicQuantizeLinear", "QLinear", "QuantizeLinear", "Resize")
 _READS_SHAPE = ("Shape", "Size")
 _VIEWS = ("Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
-# The operands that other values could make a size without bound, a race of writes, or a read that is not checked.
+# The operands that are unsafe to vary: other values could cause a huge size, racing writes or an unchecked read.
 _DELICATE = {
     **dict.fromkeys(("ConstantOfShape", "Loop", "Range"), slice(None)),
     **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND", "MaxUnpool", "OneHot", "Pad"), slice(1, 2)),
     **dict.fromkeys(("Expand", "Reshape", "Resize", "Upsample", "Tile", "Slice", "Split", "TopK"), slice(1, None)),
     **dict.fromkeys(("RoiAlign", "MaxRoiPool", "QuantizeLinear", "DequantizeLinear", "AffineGrid"), slice(1, None)),
 }
-# ONNX Runtime may end the process when it divides an integer by 0, and no noise moves a tie of integers.
+# ONNX Runtime may end the process when it divides an integer by 0, and noise cannot break a tie between integers.
 _DELICATE_INTEGERS = {"Div": slice(1, 2), "Mod": slice(1, 2), "TopK": slice(None)}
 _RANKS = ("ArgMax", "ArgMin", "TopK")
 _FEWEST_WEIGHTS = 16
 
 
 class Dependence:
-    """Sets of the values of a graph whose types have been inferred."""
+    """The values of an ONNX graph, grouped by what they depend on. The graph's types must have been inferred.
+
+    - `random`, `rounded` and `untyped` depend on random numbers, on rounding to bytes, and on values of unknown type.
+    - `reached_by[dtype]` depend on a value of that float type.
+    - `lowerable` depend on a matrix multiplication, or on a lookup in float constants.
+    - `factors` are the operands of matrix multiplications.
+    """
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
         self.random = self._following(is_random)
         self.rounded = self._following(lambda node: node.op_type.startswith(_ROUNDING))
-        # Types inside functions and bodies are not looked at.
+        # The types inside functions and subgraphs are not examined, so they count as unknown.
         self.untyped = self._following(
             lambda node: bool(node.domain or subgraphs(node)) or any(x.type is None and x.uses() for x in node.outputs)
         )
@@ -51,7 +57,7 @@ class Dependence:
                 self.factors.update(operands(node))
 
     def dtypes_of(self, value: ir.Value) -> list[torch.dtype]:
-        """The float types that it depends on."""
+        """Returns the float types that a value depends on."""
         return [dtype for dtype, values in self.reached_by.items() if value in values]
 
     def _downstream(self, sources: Iterable[ir.Value]) -> set[ir.Value]:
@@ -71,7 +77,7 @@ class Dependence:
     def _delicate(self) -> set[ir.Value]:
         delicate: set[ir.Value] = set()
         for node in reversed(self.graph):
-            # A ranking gives sound indices for any values.
+            # An operator that ranks values gives valid indices whatever the values are.
             passes_on = node.op_type not in (*_READS_SHAPE, *_RANKS) and not delicate.isdisjoint(node.outputs)
             if passes_on or node.op_type == "Loop" or any(map(_delicate_operands, list(within(node))[1:])):
                 delicate.update(operands(node))
@@ -79,12 +85,15 @@ class Dependence:
         return delicate
 
     def delicate_inputs(self) -> set[int]:
-        """The positions of the inputs whose values must obey a rule that ONNX Runtime does not check."""
+        """Returns the positions of the inputs whose values must obey a rule that ONNX Runtime does not check."""
         delicate = self._delicate()
         return {at for at, value in enumerate(self.graph.inputs) if value in delicate}
 
     def data(self) -> list[ir.Value]:
-        """The values that an engine may round: the weights and what follows the inputs, but no scales or counts."""
+        """Returns the values that an engine may round: weights, inputs and what is computed from the inputs.
+
+        Scales, counts and other operands that are unsafe to vary are left out.
+        """
         weights = [
             x for x in self.graph.initializers.values() if x.const_value and x.const_value.size >= _FEWEST_WEIGHTS
         ]

@@ -1,4 +1,4 @@
-"""Small questions about ONNX graphs, and their dtypes as PyTorch has them."""
+"""Helpers that examine ONNX graphs, and convert their dtypes and arrays to and from PyTorch's."""
 
 from collections.abc import Iterable, Iterator
 
@@ -33,7 +33,7 @@ RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "R
 
 
 def torch_dtype_of(value: ir.Value) -> torch.dtype | None:
-    """None for what no tensor can hold: a sequence, an optional, strings or packed numbers."""
+    """Returns a value's PyTorch dtype, or None for a sequence, an optional, strings or packed numbers."""
     return TORCH_DTYPES.get(value.type.dtype) if isinstance(value.type, ir.TensorType) else None
 
 
@@ -65,25 +65,25 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def within(node: ir.Node) -> Iterator[ir.Node]:
-    """The node, and all in its branches and bodies."""
+    """Yields the node, and every node in its branches and loop bodies."""
     yield node
     for graph in subgraphs(node):
         yield from graph.all_nodes()
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
-    """The values of the node's own graph that it or its subgraphs read."""
+    """Returns the values of the node's own graph that the node or its subgraphs read."""
     read = (value for each in within(node) for value in each.inputs if value is not None)
     return list(dict.fromkeys(value for value in read if value.graph is node.graph))
 
 
 def results(node: ir.Node) -> list[ir.Value]:
-    """The outputs that something reads."""
+    """Returns the node's outputs that another node reads or that the graph returns."""
     return [value for value in node.outputs if value.uses() or value.is_graph_output()]
 
 
 def downstream(graph: ir.Graph, sources: Iterable[ir.Node]) -> set[ir.Node]:
-    """The sources, and every node whose values depend on one."""
+    """Returns the source nodes, and every node whose values depend on one of them."""
     reached = set(sources)
     for node in graph:
         if any(value.producer() in reached for value in operands(node)):
@@ -105,5 +105,5 @@ def is_random(node: ir.Node) -> bool:
 
 
 def origin(node: ir.Node) -> tuple[str, str]:
-    """The operator and the name of the user's node that this one is, or was written for."""
+    """Returns the operator and the name of the node in the user's model that this node is, or was added for."""
     return node.meta.get("origin") or (node.op_identifier()[1], node.name or "")

@@ -13,7 +13,10 @@ def fresh_name() -> str:
 
 
 def renumber_fresh_names(graph: ir.Graph) -> None:
-    """Names are part of the cache's key, so they must not depend on what the process compiled before."""
+    """Numbers the added nodes and values from 0, in the graph's order.
+
+    Names are part of the cache's key, so they must not depend on what the process compiled before.
+    """
     named: list[ir.Node | ir.Value] = []
     for node in graph.all_nodes():
         named += [node, *(each for each in node.inputs if each is not None), *node.outputs]

@@ -1,4 +1,4 @@
-"""Writes a form of an ONNX model in which every value moves a little in each run, as if rounded otherwise."""
+"""Adds noise to an ONNX graph, so that its values move a little in each run, as if they were rounded differently."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ _TINY = {T.FLOAT: 1e-36, T.FLOAT16: 1e-6, T.BFLOAT16: 1e-36}
 
 
 def add_noise(graph: ir.Graph, roundings: Mapping[ir.Value, float]) -> None:
-    """Multiplies each float among these values by random numbers that lie a few such roundings from 1."""
+    """Multiplies each of these values that is a float by random factors within a few of its roundings of 1."""
     for seed, (value, rounding) in enumerate(roundings.items()):
         if not isinstance(value.type, ir.TensorType) or value.dtype not in _TINY:
             continue

@@ -1,4 +1,4 @@
-"""Makes a node compute in another float type, with casts around it."""
+"""Makes an ONNX node compute in another float type, by putting casts around it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,12 +8,15 @@ import onnx_ir as ir
 from trtcore._engines.onnx.graphs import T, origin, results, subgraphs
 from trtcore._engines.onnx.names import fresh_name
 
-# The types of their results do not follow an input's, or have a meaning of their own.
+# The result type of these operators does not follow an input's type, or is part of what they compute.
 _FIXED = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Range"}
 
 
 def typed_with_results(node: ir.Node, opsets: Mapping[str, int], dtype: T) -> list[int] | None:
-    """The inputs that must change type for the results of `dtype` to do so. None if that cannot be done."""
+    """Returns the positions of the inputs that must change type so that the node's results of `dtype` do.
+
+    Returns None if the node cannot be retyped.
+    """
     if node.domain or node.op_type in _FIXED or subgraphs(node) or not onnx.defs.has(node.op_type, opsets[""]):
         return None
     if any(value is not None and not isinstance(value.type, ir.TensorType) for value in (*node.inputs, *results(node))):
@@ -35,16 +38,23 @@ def typed_with_results(node: ir.Node, opsets: Mapping[str, int], dtype: T) -> li
 
 
 class Retyper:
-    """With `literal`, it writes every cast: it converts no constant, and skips no rounding between two nodes."""
+    """Changes the float type in which the nodes of one model compute.
+
+    By default it converts constants directly, and leaves out the casts between two retyped nodes. With `literal` it
+    writes every cast, so that no rounding is skipped.
+    """
 
     def __init__(self, model: ir.Model, literal: bool = False) -> None:
         self._literal = literal
         self._opsets = model.opset_imports
-        # Each value in its other type.
+        # Maps each value to the same value in the other type.
         self._twins: dict[ir.Value, ir.Value] = {}
 
     def retype(self, node: ir.Node, old: T, new: T) -> None:
-        """Nodes must come in the graph's order. What reads the results still gets them as `old`."""
+        """Makes a node compute in `new` instead of `old`. The nodes that read its results still get them as `old`.
+
+        Call it on nodes in the graph's order.
+        """
         if (graph := node.graph) is None or not any(value is not None and value.dtype == old for value in node.inputs):
             return
         if not (typed := typed_with_results(node, self._opsets, old)):

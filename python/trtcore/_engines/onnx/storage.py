@@ -1,4 +1,4 @@
-"""Turns graphs into networks, whose weights lie beside a small proto."""
+"""Turns ONNX graphs into networks, which keep their weights outside a small proto."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _MOST_INLINE_BYTES = 1024
 def skeleton(
     graph: ir.Graph, ir_version: int, functions: Sequence[ir.Function] = ()
 ) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
-    """The model with its large initializers as external data, and those by their locations."""
+    """Returns the graph as a proto whose large initializers are external data, and those tensors by location."""
     tensors: dict[str, ir.TensorProtocol] = {}
     moved = []
     for each in (graph, *graph.subgraphs()):
@@ -38,7 +38,7 @@ def skeleton(
 
 
 def embodied(proto: onnx.ModelProto, tensors: dict[str, ir.TensorProtocol]) -> ir.Model:
-    """The inverse of `skeleton`."""
+    """Rebuilds a model from the proto and the tensors that `skeleton` returned."""
     model = ir.from_proto(proto)
     for graph in model.graphs():
         for value in graph.initializers.values():
