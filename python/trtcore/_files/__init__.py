@@ -1,1 +1,1 @@
-"""Saving and loading compiled modules."""
+"""Saves and loads compiled modules."""

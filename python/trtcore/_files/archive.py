@@ -1,4 +1,4 @@
-"""The container of a saved file: a zip of a manifest and numbered blobs, with a SHA-256 of it all at its end."""
+"""Reads and writes the container of a saved file: a zip of a manifest and numbered blobs, ending in a SHA-256."""
 
 import contextlib
 import hashlib
@@ -20,18 +20,20 @@ _CHUNK_BYTES = 1 << 20
 
 
 def _allowance(stored: int) -> int:
-    """What so many bytes may expand to, by blobs that are used again and by inflating."""
+    """Returns the most bytes that a file of this size may expand to, through reused blobs and decompression."""
     return 64 * stored + (64 << 20)
 
 
 class Writer:
+    """Collects blobs, and writes them with a manifest as one archive."""
+
     def __init__(self) -> None:
         self._blobs: list[Any] = []
         self._numbers: dict[bytes, int] = {}
         self._stored = self._expanded = 0
 
     def add(self, data: Any) -> int:
-        """The number of the blob that holds these bytes. Equal blobs are stored once, as far as a reader allows."""
+        """Adds a blob and returns its number. Equal blobs are stored once, within the reader's limit on expansion."""
         digest, size = hashlib.sha256(data).digest(), memoryview(data).nbytes
         if digest not in self._numbers or not self.expand(size):
             self._numbers[digest] = len(self._blobs)
@@ -41,7 +43,7 @@ class Writer:
         return self._numbers[digest]
 
     def expand(self, size: int) -> bool:
-        """Counts bytes that a reader will make and the file does not hold. False if it would refuse them."""
+        """Counts bytes that a reader will create and the file does not hold. Returns False if it would refuse them."""
         allowed = self._expanded + size <= _allowance(self._stored)
         self._expanded += size * allowed
         return allowed
@@ -58,6 +60,8 @@ class Writer:
 
 
 class Reader:
+    """Reads an archive's manifest and blobs, and limits how far they may expand in memory."""
+
     def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
         self._archive = archive
         self._size = size
@@ -81,13 +85,14 @@ class Reader:
         return self._blobs[number]
 
     def expand(self, size: int) -> None:
+        """Counts bytes that loading creates, and raises LoadError once they exceed the limit."""
         self._left -= size
         if self._left < 0:
             raise LoadError(f"it is malformed: its {self._size} bytes would expand past {_allowance(self._size)}")
 
     def _read(self, name: str) -> bytes:
         member = self._archive.getinfo(name)
-        # So that no header can ask for more memory than the file's size.
+        # This stops a header from asking for more memory than the size of the file.
         if member.compress_type != zipfile.ZIP_STORED or max(member.file_size, member.compress_size) > self._size:
             raise LoadError(f"it is damaged or was repacked: '{name}' is compressed, or larger than the file")
         return self._archive.read(member)
@@ -95,7 +100,7 @@ class Reader:
 
 @contextlib.contextmanager
 def reading(path: str | os.PathLike[str]) -> Iterator[Reader]:
-    """Gives the archive once it is known to be whole."""
+    """Opens an archive, verifies its checksum, and yields a reader for it."""
     with open(path, "rb") as file:
         start = file.read(2)
         try:
@@ -112,7 +117,7 @@ def reading(path: str | os.PathLike[str]) -> Iterator[Reader]:
 
 
 def _checksum(file: BinaryIO) -> bytes:
-    """Of all but the end of the file, where it leaves the position."""
+    """Returns the checksum of the file up to the stored checksum at its end, and leaves the position there."""
     left = file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
     file.seek(0)
     digest = hashlib.sha256()

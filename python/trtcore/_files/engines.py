@@ -1,7 +1,7 @@
-"""Stores an engine as the weights in it and the rest.
+"""Stores an engine in an archive as references to the weights in it, and the remaining bytes.
 
 TensorRT-RTX keeps many weights byte for byte, so a file needs them only once for all its engines and networks. The
-rest has megabytes of description, which would outweigh a small model, and compresses well.
+remaining bytes include megabytes of description, which would outweigh a small model but compress well.
 """
 
 import zlib
@@ -17,7 +17,7 @@ from trtcore._files.archive import Reader, Writer
 _STRIDE = 1024
 _KEY_BYTES = 8
 _SMALLEST_SHARED = 4 * _STRIDE
-# Bounds the work on a weight of repeated values, which matches in many places.
+# This limits the work on a weight of repeated values, which matches in many places.
 _MOST_TRIES = 8
 _MOST_DEFLATED = 32 << 20
 _SAMPLE_PARTS, _SAMPLE_PART_BYTES = 64, 8192
@@ -39,7 +39,7 @@ def write_engine(writer: Writer, engine: np.ndarray, weights: Iterable[np.ndarra
 
 
 def _deflating_saves(data: np.ndarray) -> float:
-    """About how many bytes, going by a sample."""
+    """Estimates from a sample how many bytes compressing the data would save."""
     sample = b"".join(part[:_SAMPLE_PART_BYTES].tobytes() for part in np.array_split(data, _SAMPLE_PARTS))
     return data.size * (1 - len(zlib.compress(sample, zlib.Z_BEST_SPEED)) / len(sample))
 
@@ -60,7 +60,10 @@ def read_engine(reader: Reader, entry: dict[str, Any]) -> bytes:
 
 
 def _occurrences(engine: np.ndarray, weights: Iterable[np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
-    """Samples the engine once in each stride. Wherever a weight lies, one of a stride of its offsets is sampled."""
+    """Yields each offset at which the engine holds one of the weights, with that weight.
+
+    The engine is sampled once in each stride. So wherever a weight lies, one of any stride of its offsets is sampled.
+    """
     if engine.size < _SMALLEST_SHARED:
         return
     samples = _keys(engine, _STRIDE)

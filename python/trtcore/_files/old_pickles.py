@@ -1,4 +1,4 @@
-"""The migration for pickles of release 0.1, which name classes by the modules that held them then."""
+"""Opens the pickles of release 0.1, which name classes by the modules that held them in that release."""
 
 import sys
 import types
@@ -15,7 +15,7 @@ _CLASSES = {
 
 
 def register_old_names() -> None:
-    """Lets `pickle`, which looks a class up by importing its module, find those classes and nothing else."""
+    """Registers modules under the old names that hold just those classes, since `pickle` imports a class's module."""
     for name, (home, classes) in _CLASSES.items():
         sys.modules[name] = types.ModuleType(name)
         vars(sys.modules[name]).update({each: getattr(home, each) for each in classes})

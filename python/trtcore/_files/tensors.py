@@ -1,4 +1,4 @@
-"""Stores dense and sparse tensors as blobs."""
+"""Stores dense and sparse tensors as blobs of an archive."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,10 @@ def _block_of(tensor: torch.Tensor) -> Sequence[int] | None:
 
 
 def _unpacked_bytes(layout: torch.layout, shape: Sequence[int], count: int, block: Sequence[int] | None) -> int:
-    """About what a compressed layout adds to `count` values: an offset for each row, and the rest of each block."""
+    """Estimates the bytes that a compressed sparse layout adds to `count` values.
+
+    It needs an offset for each row, and the zeros that fill each block.
+    """
     if layout == torch.sparse_coo:
         return 0
     return 8 * (max(shape) + min(count * math.prod(block or [0]), math.prod(shape)))

@@ -1,1 +1,1 @@
-"""A compiled module and its calls."""
+"""The runtime: the compiled module, and what it needs to serve a call."""

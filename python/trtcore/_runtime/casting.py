@@ -1,4 +1,4 @@
-"""The rule of `cast_inputs`, for Python code that converts a call's tensors itself."""
+"""Applies the rule of `cast_inputs` for Python code that converts a call's tensors itself."""
 
 import torch
 
@@ -8,7 +8,7 @@ from trtcore._runtime.operators import check_cast
 
 
 def cast_input(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
-    """The tensor in that dtype. Raises InputError if a value would change by more than rounding."""
+    """Converts a tensor to `dtype`. Raises InputError if a value would change by more than rounding."""
     if tensor.dtype != dtype:
         with restoring():
             check_cast(tensor.detach(), dtype_name(dtype), name)

@@ -10,7 +10,7 @@ from trtcore._spec.structure import describe, mapped
 
 
 class _NoGradient(torch.autograd.Function):
-    """Ties results to the sources that they were computed from."""
+    """An identity function that links results to their inputs in autograd, and raises in `backward`."""
 
     @staticmethod
     def forward(ctx: Any, results: list[torch.Tensor], *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -25,14 +25,14 @@ class _NoGradient(torch.autograd.Function):
 
 
 def marked(results: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """By the id of each result, the same values as a tensor through which `backward` raises."""
+    """Returns for each result, by its id, a tensor with the same values through which `backward` raises."""
     distinct = {id(each): each for each in results}
     with torch.enable_grad():
         return dict(zip(distinct, _NoGradient.apply([x.detach() for x in distinct.values()], *sources), strict=True))
 
 
 def refusing_gradients(call: Callable[[], Any], inputs: Sequence[torch.Tensor]) -> Any:
-    """Makes a call of which some inputs require grad, and marks all that it computes from them."""
+    """Runs `call`, some of whose inputs require grad, so that `backward` raises through all that it computes."""
     sources = [each for each in inputs if each.requires_grad]
     versions = [None if each.is_inference() else each._version for each in inputs]
     with torch.no_grad():
@@ -41,7 +41,7 @@ def refusing_gradients(call: Callable[[], Any], inputs: Sequence[torch.Tensor]) 
     describe(returned, "output", leaves)
     given = set(map(id, inputs))
     results = [x for _, x in leaves if isinstance(x, torch.Tensor) and _is_inexact(x) and id(x) not in given]
-    # Adding it changes no value, not even a negative zero.
+    # Adding -0.0 changes no value, not even a negative zero, so it can mark an input that the call wrote to.
     zero = torch.tensor(-0.0, device="cpu")
     marks = marked([zero, *results], sources)
     for tensor, version in zip(inputs, versions, strict=True):

@@ -1,4 +1,4 @@
-"""The part of `nn.Module`'s interface that reads and writes weights and state, for a module made of engines."""
+"""Implements `state_dict`, `load_state_dict` and access to attributes for a compiled module."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,10 @@ from trtcore._runtime.contents import Contents, Rebuilder
 
 
 class StatefulModule(torch.nn.Module):
-    """Shows the model's weights and state under the model's own names, and refuses a change that would be lost."""
+    """A base of `CompiledModule` that exposes the model's weights and state under the model's own names.
+
+    It refuses an assignment that would not reach the engines.
+    """
 
     _contents: Contents
 
@@ -40,7 +43,7 @@ class StatefulModule(torch.nn.Module):
             yield
 
     def _set_state(self, values: Mapping[str, torch.Tensor]) -> None:
-        """Takes those of the values that are state."""
+        """Copies into the module's state those of the values that belong to it, and ignores the rest."""
         with self._between_calls():
             for key, tensor in self._rebuilder_for("update_weights").state.items():
                 if key in values:

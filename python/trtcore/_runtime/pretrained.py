@@ -1,4 +1,4 @@
-"""What a compiled module does when a Hugging Face library saves the pipeline that holds it."""
+"""Stops a Hugging Face library from saving a pipeline that silently lacks its compiled module."""
 
 import sys
 from typing import Any, NoReturn
@@ -12,7 +12,7 @@ _REFUSAL = (
 
 
 class NotPretrained:
-    """A base of compiled modules, which refuses where a pipeline would be saved without one."""
+    """A base of compiled modules that makes `save_pretrained` raise, on the module or on a pipeline that holds it."""
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(_REFUSAL)

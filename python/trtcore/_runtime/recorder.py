@@ -1,6 +1,6 @@
-"""Replays a function of tensors, engines and PyTorch's operators alike, as one CUDA graph for each shape that recurs.
+"""Records a function of engines and PyTorch operators as CUDA graphs, one for each input shape that recurs.
 
-PyTorch's `CUDAGraph` is not used, since drawing random numbers in any other thread raises while it records.
+PyTorch's `CUDAGraph` is not used, because while it records, drawing random numbers in any other thread raises.
 """
 
 import collections
@@ -25,7 +25,7 @@ _dispatch_modes = internals.dispatch_mode_count
 
 
 class _Pool:
-    """Memory of PyTorch's allocator that nothing else gets, even while it is free."""
+    """A private pool of PyTorch's allocator, whose memory no other code gets, even while it is free."""
 
     def __init__(self, device: torch.device) -> None:
         self._key = device.index, torch.cuda.graph_pool_handle()
@@ -46,7 +46,10 @@ class _Pool:
 
 
 class _Stage:
-    """A stream to record on. PyTorch keeps a cuBLAS workspace for each stream for good, so stages are used again."""
+    """A stream on which CUDA graphs are recorded.
+
+    Stages are reused, because PyTorch never frees the cuBLAS workspace that it keeps for each stream.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.lane = _C.Lane(device.index)
@@ -54,7 +57,10 @@ class _Stage:
         self._workspaces = _Pool(device)
 
     def reserve_workspaces(self) -> None:
-        """In a pool, since torch.compile frees all workspaces, and graphs go on writing to them."""
+        """Allocates the stream's cuBLAS workspaces in a private pool.
+
+        torch.compile frees all workspaces, and recorded graphs would go on writing to that memory.
+        """
         with self._workspaces.serving_this_thread():
             square = torch.zeros(8, 8, device=self.stream.device)
             torch.addmm(square[0], square @ square, square)
@@ -65,8 +71,10 @@ _idle_stages = collections.defaultdict[torch.device, collections.deque[_Stage]](
 
 @dataclasses.dataclass(frozen=True)
 class _RecordedCall:
+    """The CUDA graph of one call, for one set of input shapes and dtypes."""
+
     recording: Any
-    # The graph's own, which calls are copied to and from.
+    # The graph's own buffers. Each call's inputs are copied to them, and its results from them.
     inputs: Tensors
     results: Sequence[Any]
 
@@ -81,7 +89,10 @@ class _RecordedCall:
 
 
 class _RecordedCalls(dict[Hashable, _RecordedCall]):
-    """Those of one recorder, by the shapes and types of a call. They take turns, and share their memory."""
+    """The recorded calls of one recorder, by the shapes and dtypes of their inputs.
+
+    They take turns to run, and so share one pool of memory.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -96,14 +107,17 @@ class _RecordedCalls(dict[Hashable, _RecordedCall]):
         return self.stage
 
     def close(self) -> None:
-        self.clear()  # which waits for their last replays
+        self.clear()  # this waits for their last replays
         self.pool.release()
         if self.stage is not None:
             _idle_stages[self.device].append(self.stage)
 
 
 class Recorder:
-    """`multiplies` says whether the function may use cuBLAS. With `one_shape`, its first call is recorded."""
+    """Calls a function, and replays it as a CUDA graph once the shapes of its inputs have recurred.
+
+    `multiplies` says whether the function may use cuBLAS. With `one_shape`, the first call is already recorded.
+    """
 
     def __init__(self, device: torch.device, *, multiplies: bool, one_shape: bool) -> None:
         self._device = device
@@ -115,7 +129,10 @@ class Recorder:
         weakref.finalize(self, self._graphs.close)
 
     def call(self, function: Function, tensors: Tensors) -> Sequence[Any]:
-        """The function is the same each time. It does the same work for the same shapes, and changes no input."""
+        """Returns `function(tensors)`, from a CUDA graph if there is one for these shapes.
+
+        The function must be the same each time, do the same work for the same shapes, and change no input.
+        """
         if _C.is_being_recorded(self._device.index) or _dispatch_modes() or not all(map(self._takes, tensors)):
             return function(tensors)
         key = tuple((x.shape, x.dtype) for x in tensors)
@@ -138,7 +155,10 @@ class Recorder:
         return type(x) in _PLAIN and x.device == self._device and x.layout == torch.strided and not x.is_nested
 
     def _record(self, key: Hashable, function: Function, tensors: Tensors) -> Sequence[Any] | None:
-        """Makes the call, as a rehearsal for its graph. None if the call has yet to be made."""
+        """Runs the call once as a rehearsal, records its CUDA graph, and returns the rehearsal's results.
+
+        Returns None if the call was not run, in which case the caller must run it.
+        """
         if len(self._graphs) >= _C.MOST_GRAPHS or key in self._graphs:
             return None
         stage, pool, caller = self._graphs.take_stage(), self._graphs.pool, torch.cuda.current_stream(self._device)
@@ -165,7 +185,7 @@ class Recorder:
             with torch.cuda.stream(stage.stream), pool.serving_this_thread():
                 recording.capture(inputs, record)
         except RuntimeError as error:
-            # CUDA would report the failure once more, at the next kernel.
+            # CUDA would report the failure again at the next kernel, so a small one is launched to absorb it.
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=self._device)
             if isinstance(restored(error), KeyboardInterrupt):
@@ -180,7 +200,7 @@ class Recorder:
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:
-    """A tensor whose bytes are its elements, in order."""
+    """Returns a tensor whose memory holds exactly its elements, in row-major order."""
     return x.resolve_conj().resolve_neg().contiguous()
 
 

@@ -1,4 +1,4 @@
-"""Names the error that one of PyTorch's operators raises about its values, between a program's engines."""
+"""Turns the error of a fallback operator that refuses its input values into an InputError."""
 
 import re
 import traceback
@@ -7,17 +7,17 @@ import torch
 
 from trtcore._base.errors import InputError
 
-# What is no fault of the values: an error of trtcore's own, or of the device or its memory.
+# These errors are not caused by the values: they are trtcore's own, or come from the device or its memory.
 _OTHER_CAUSE = re.compile(r"\[trtcore\.|cuda|cudnn|cublas|cufft|cusolver|alloc", re.IGNORECASE)
 _CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 
 
 class _IndexInputError(InputError, IndexError):
-    """An InputError that handlers of PyTorch's error catch too."""
+    """An InputError that is also an IndexError, so that handlers for PyTorch's error still catch it."""
 
 
 class _LinAlgInputError(InputError, torch.linalg.LinAlgError):
-    """The same for a matrix that cannot be factored."""
+    """An InputError that is also PyTorch's LinAlgError, for a matrix that cannot be factored."""
 
 
 _CLASSES: dict[type, type[InputError]] = {
@@ -29,7 +29,7 @@ _CLASSES: dict[type, type[InputError]] = {
 
 
 def as_input_error(error: Exception, program: torch.fx.GraphModule) -> InputError | None:
-    """None unless an ATen operator of the program refused its values."""
+    """Returns an InputError that names the operator, or None unless an ATen operator refused its values."""
     if type(error) not in _CLASSES or (type(error) is RuntimeError and _OTHER_CAUSE.search(str(error))):
         return None
     # FX writes one statement for each node, which starts with its name.

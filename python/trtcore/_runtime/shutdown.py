@@ -17,11 +17,14 @@ def dismiss_daemon() -> None:
 
 
 def wait_for_calls(function: CodeType) -> None:
-    """Finds the callers by their stacks, so that calls pay nothing for being counted."""
+    """Begins the shutdown, and waits a limited time until no thread is running `function`.
+
+    It looks at the threads' stacks, so that calls need not pay for being counted.
+    """
     global begun
     begun, deadline = True, time.monotonic() + _PATIENCE_SECONDS
     while threading.active_count() > 1 and time.monotonic() < deadline:
-        # First, since a thread between two calls may still be freeing tensors.
+        # Sleep before looking, since a thread between two calls may still be freeing tensors.
         time.sleep(0.01)
         frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
         if not any(frame.f_code is function for frame in frames):

@@ -1,4 +1,4 @@
-"""Makes the calls that change one state take turns, on the host and on the GPU, so that no update is lost."""
+"""Makes calls that change the same state take turns, on the host and on the GPU, so that no update is lost."""
 
 import contextlib
 import threading
@@ -14,7 +14,7 @@ _assigning = threading.Lock()
 
 
 class Turns:
-    """The queue of the calls that change some tensors."""
+    """A queue for the calls that change one set of state tensors."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -24,7 +24,10 @@ class Turns:
 
     @contextlib.contextmanager
     def take(self) -> Iterator[None]:
-        """Orders the block after the earlier ones. Whoever launches a recorded block must order that."""
+        """Runs the block after all earlier ones, both on the host and on the GPU.
+
+        If the block is being recorded in a CUDA graph, whoever launches that graph must order it.
+        """
         with self._lock:
             if self._finished is None or _C.is_being_recorded(self._device.index):
                 yield
@@ -40,7 +43,10 @@ class Turns:
 
 
 def turns_for(state: Sequence[torch.Tensor]) -> list[Turns]:
-    """The queues that a change of these tensors must wait in, in order. There is nearly always one."""
+    """Returns the queues, in locking order, in which a change of these tensors must wait.
+
+    There is nearly always one.
+    """
     if not state:
         return []
     with _assigning:

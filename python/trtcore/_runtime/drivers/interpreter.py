@@ -1,4 +1,4 @@
-"""Runs a network layer by layer."""
+"""Runs a network on the CPU layer by layer, for the reference executor."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +12,8 @@ from trtcore._runtime.drivers import reference_layers as layers
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
-# Gets each layer, its inputs and the function that computes it, and gives the results to go on with.
+# A hook around each layer. It gets the layer, its inputs and the function that computes it, and returns the results to
+# continue with.
 Watcher = Callable[[Layer, list[Any], Callable[[list[Any]], list[torch.Tensor]]], list[torch.Tensor]]
 
 

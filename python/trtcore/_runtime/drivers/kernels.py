@@ -1,4 +1,4 @@
-"""Keeps the kernels that TensorRT-RTX compiles, for the next process and for the same network with other weights."""
+"""Caches the kernels that TensorRT-RTX compiles, for later processes and for the same network with other weights."""
 
 import functools
 import json
@@ -15,12 +15,15 @@ _MOST_REMEMBERED = 64
 
 
 class _Compiled:
-    """What this process has compiled for a network. It outlives engines, since each compile leaks host memory."""
+    """The kernels that this process has compiled for one network.
+
+    They are kept longer than its engines, because compiling them again would leak host memory each time.
+    """
 
     def __init__(self, tensorrt: TensorRT, device: torch.device) -> None:
         self._create_store = functools.partial(tensorrt.create_kernel_store, device)
         self.serialized = b""
-        # All that may have compiled kernels, and how much of it came before `serialized`.
+        # The steps that may have compiled kernels, and how many of them `serialized` includes.
         self.occasions: set[Hashable] = set()
         self.occasions_kept = 0
 
@@ -43,7 +46,10 @@ def _compiled(name: str, tensorrt: TensorRT, device: torch.device) -> _Compiled:
 
 
 class Kernels:
-    """Those of one engine, for one `purpose`."""
+    """The compiled kernels of one engine, which are read from the cache and written back to it.
+
+    `purpose` keeps apart several sets for the same engine, such as "graphs" for CUDA graphs of changing shapes.
+    """
 
     def __init__(self, tensorrt: TensorRT, plan: Plan, device: torch.device, cache: Cache, purpose: str = "") -> None:
         self._cache = cache
@@ -63,22 +69,22 @@ class Kernels:
 
     @property
     def serialized(self) -> bytes:
-        """As of the last `keep`."""
+        """The kernels as bytes, as they were at the last `keep`."""
         return self._compiled.serialized
 
     def start_from(self, serialized: bytes) -> None:
-        """Has no effect on a store that is in use, or that has more."""
+        """Preloads serialised kernels, unless the runtime cache is already in use or has a larger set."""
         if not self._compiled.is_open:
             self._compiled.serialized = max(self.serialized, serialized, key=len)
 
     def note(self, occasion: Hashable) -> None:
-        """Call it after a step that may have compiled kernels. A repeat of a step compiles none."""
+        """Records that a step may have compiled kernels. Repeating a step with the same `occasion` compiles none."""
         self._compiled.occasions.add(occasion)
 
     def keep(self) -> None:
-        """Writes the kernels if there are new ones."""
+        """Writes the kernels to the cache if there are new ones."""
         compiled = self._compiled
-        # RTX 1.6.1 leaks a copy of the store each time that it serialises it.
+        # TensorRT-RTX 1.6.1 leaks a copy of the runtime cache each time that it serialises it.
         if (occasions := len(compiled.occasions)) > compiled.occasions_kept:
             compiled.occasions_kept = occasions
             if self.store is not None and (current := self.store.serialize()) is not None:

@@ -26,7 +26,11 @@ _KNOWN_OPSET = 21
 
 
 class Session:
-    """Uses ONNX Runtime, or ONNX's slow reference implementation for the opsets and types that that lacks."""
+    """Runs one ONNX network on the CPU.
+
+    It uses ONNX Runtime, or ONNX's slow reference implementation for the opsets and types that ONNX Runtime lacks. With
+    `like_engine`, float16 nodes round their results as they would in an engine.
+    """
 
     def __init__(self, network: OnnxNetwork, like_engine: bool = False) -> None:
         proto = onnx.load_from_string(network.model)
@@ -65,7 +69,10 @@ class Session:
 
 
 class Loop(op_loop.Loop):
-    """ONNX's own joins the values of the steps along their first axis, where it should stack them."""
+    """The Loop of ONNX's reference implementation, corrected to stack the outputs of its steps.
+
+    The original concatenates them along their first axis.
+    """
 
     op_domain = ""
     _run_body: Any
@@ -86,7 +93,10 @@ class Loop(op_loop.Loop):
 
 
 def _lower_opset(model: ir.Model) -> None:
-    """ONNX Runtime refuses an opset that is newer than itself, even if no operator of the model has changed."""
+    """Declares the oldest opset, from `_KNOWN_OPSET` on, in which the model's operators mean the same.
+
+    ONNX Runtime refuses an opset that is newer than itself, even if none of the model's operators has changed.
+    """
     version = model.opset_imports.get("", 0)
     kinds = {node.op_type for node in model.graph.all_nodes() if not node.domain}
     if version > _KNOWN_OPSET and not model.functions and all(onnx.defs.has(each, version) for each in kinds):

@@ -1,7 +1,7 @@
-"""What each kind of layer means to TensorRT. Every function is named for its kind.
+"""Computes each kind of layer as TensorRT defines it, with one function named for each kind.
 
-Where TensorRT leaves a result open, as for NaN in MAX, these give the answer that differs from PyTorch's, so
-that a converter which leans on it fails without a GPU too.
+Where TensorRT leaves a result undefined, as for NaN in MAX, these give the answer that differs from PyTorch's. A
+converter that relies on such a result therefore fails its tests without a GPU too.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 def _divide(a: Tensor, b: Tensor, rounding: str) -> Tensor:
     if a.is_floating_point():
         return a / b if rounding == "trunc" else (a / b).floor()
-    # A GPU does not trap on these, and the CPU must not either.
+    # A GPU does not trap on an integer division by 0 or -1, so the CPU must not either.
     return torch.where(b == -1, -a, torch.div(a, b.masked_fill((b == 0) | (b == -1), 1), rounding_mode=rounding))
 
 
@@ -116,7 +116,7 @@ def cumulative(x: Tensor, axis: Tensor) -> Tensor:
 
 
 def top_k(x: Tensor, computed_k: Tensor | None, *, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
-    """Of equal values, the first comes first."""
+    """Returns the `k` largest or smallest values and their indices. Equal values keep their order."""
     values, indices = _without_nan(x, -math.inf if largest else math.inf).sort(
         dim=axis, descending=largest, stable=True
     )
@@ -169,7 +169,7 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 
 
 def _within(indices: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """Indices from the front, and where they lie outside the axis. A gather gives zero there."""
+    """Returns the indices counted from 0 and clamped, and a mask of those out of range, which gather as 0."""
     places = torch.where(indices < 0, indices + length, indices).long()
     return places.clamp(0, length - 1), (places < 0) | (places >= length)
 

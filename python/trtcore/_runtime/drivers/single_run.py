@@ -1,4 +1,4 @@
-"""Runs an engine once outside the runtime, leaving alone whatever the caller's stream is recording."""
+"""Runs an engine once outside the runtime, without disturbing a CUDA graph that the caller's stream is recording."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -12,16 +12,20 @@ from trtcore._runtime.drivers.probes.calls import Call
 
 
 def run_once(create_context: Callable[[int], Any], call: Call, device: torch.device) -> Sequence[torch.Tensor]:
-    """The results, on the CPU. `create_context` takes a stream. PyTorch only allocates and copies here."""
+    """Makes one call of a probe on an engine, and returns the results on the CPU.
+
+    `create_context` takes a stream. PyTorch is used only to allocate and copy.
+    """
     lane = _C.Lane(device.index)
     own = torch.cuda.ExternalStream(lane.stream, device)
-    # Memory stays with the stream that it was allocated on, and on the caller's the real call can have it next.
+    # PyTorch ties memory to the stream that allocated it. The caller's stream is used where possible, so that the real
+    # call can reuse this memory.
     with torch.cuda.stream(own) if torch.cuda.is_current_stream_capturing() else contextlib.nullcontext():
         context = create_context(lane.stream)
         scratch = torch.empty(context.scratch_bytes() + 1, dtype=torch.uint8, device=device)
 
         def address(tensor: torch.Tensor) -> int:
-            return tensor.data_ptr() or scratch.data_ptr()  # an empty tensor has none of its own
+            return tensor.data_ptr() or scratch.data_ptr()  # an empty tensor has no address
 
         tensors = [each.to(device) for each in call.tensors()]
         inputs = [(slot.name, slot.shape, address(each)) for slot, each in zip(call.inputs, tensors, strict=True)]

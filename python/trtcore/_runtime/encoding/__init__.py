@@ -1,1 +1,1 @@
-"""Programs, call forms and baked-in values as JSON, for saved files and pickles."""
+"""Encodes programs, call forms and baked-in values as JSON, for saved files and pickles."""

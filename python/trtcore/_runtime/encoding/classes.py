@@ -1,4 +1,4 @@
-"""Names classes and functions in files. A name is looked up, and never makes the user's code be imported."""
+"""Names classes and functions in saved files, and finds them again without importing the user's code."""
 
 import collections
 import contextlib
@@ -28,7 +28,7 @@ def name_of(thing: Any) -> str:
 
 
 def look_up(name: str) -> Any:
-    """None if this process has nothing of the name."""
+    """Returns the class or function that `name_of` gave this name, or None if this process does not have it."""
     if name in _OWN:
         return _OWN[name]
     module, _, path = name.partition(":")
@@ -42,7 +42,10 @@ def look_up(name: str) -> Any:
 
 
 def container_class(name: str, kind: str, fields: list[str] | None) -> type:
-    """The class of a container, or one that stands in for it. `fields` are those of a named tuple."""
+    """Returns the container class of this name, or a stand-in if this process has none that fits.
+
+    `fields` lists the fields of a named tuple, and is None for any other class.
+    """
     found = look_up(name)
     fits = isinstance(found, type) and issubclass(found, _BASES[kind]) and not hasattr(found, "__del__")
     if fits and fields == fields_of(found):
@@ -58,6 +61,7 @@ def fields_of(cls: type) -> list[str] | None:
 
 
 def enum_member(name: str, member: str, value: Any) -> enum.Enum:
+    """Returns the member of the named enum that has this value, or a stand-in if this process lacks it."""
     found = look_up(name)
     if isinstance(found, enum.EnumMeta):
         with contextlib.suppress(ValueError):
@@ -69,7 +73,7 @@ def enum_member(name: str, member: str, value: Any) -> enum.Enum:
 
 
 class _Record(dict[Any, Any]):
-    """Its items can also be read as attributes, as those of most models' outputs can."""
+    """A stand-in mapping whose items can also be read as attributes, as in the outputs of most models."""
 
     def __getattr__(self: Mapping[Any, Any], name: str) -> Any:
         if name not in self:
@@ -78,5 +82,7 @@ class _Record(dict[Any, Any]):
 
 
 class _Object:
+    """A stand-in for a plain object or dataclass whose class this process lacks."""
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"

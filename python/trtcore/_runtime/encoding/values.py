@@ -23,7 +23,7 @@ _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Unavailable:
-    """A value that this process does not have. Nothing equals it."""
+    """A placeholder for a saved value that this process does not have. It equals no other value."""
 
     text: str
 
@@ -32,7 +32,10 @@ class _Unavailable:
 
 
 def encode(value: Any, special: Callable[[Any], Any] = lambda value: None) -> Any:
-    """What JSON lacks becomes an object of one key, its tag. `special` may give that object for any value."""
+    """Converts a value to JSON data. A type that JSON lacks becomes an object with one key, which is its tag.
+
+    `special` is asked first about every value, and may return that object itself.
+    """
 
     def each(items: Any) -> list[Any]:
         return [encode(item, special) for item in items]
@@ -78,6 +81,7 @@ def encode(value: Any, special: Callable[[Any], Any] = lambda value: None) -> An
 
 
 def decode(data: Any, special: dict[str, Callable[[Any], Any]] | None = None) -> Any:
+    """Rebuilds a value from the result of `encode`. `special` maps tags to functions that read them."""
     if isinstance(data, list):
         return [decode(item, special) for item in data]
     if not isinstance(data, dict):
@@ -88,7 +92,7 @@ def decode(data: Any, special: dict[str, Callable[[Any], Any]] | None = None) ->
 
 
 def spelled_out(parts: Any) -> Any:
-    """Refuses a range where a list belongs, since its few bytes could stand for any number of parts."""
+    """Returns `parts`, but refuses a range in the place of a list, since its few bytes could stand for any length."""
     if isinstance(parts, range):
         raise LoadError("it is malformed: a range stands in the place of a list")
     return parts

@@ -1,1 +1,1 @@
-"""The TorchScript form of a compiled module."""
+"""Converts a compiled module to TorchScript."""

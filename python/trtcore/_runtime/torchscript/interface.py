@@ -1,4 +1,4 @@
-"""Writes the typed `forward` of a scripted module: the model's arguments and results, as TorchScript has them."""
+"""Writes the typed `forward` of a scripted module, with the model's arguments and results in TorchScript's types."""
 
 import collections
 import dataclasses
@@ -19,7 +19,10 @@ _PRIMITIVES = (bool, int, float, str)
 
 
 class Interface:
-    """The class `Compiled`, whose buffers are `home` and `held_0`, `held_1`, ... It needs `classes` in scope."""
+    """The source code, in `text`, of the module class `Compiled`.
+
+    That class has the buffers `home`, `held_0`, `held_1` and so on, and needs the names in `classes` to be in scope.
+    """
 
     def __init__(self, form: CallForm, result: Structure, held: int) -> None:
         self.classes: dict[str, type] = {}
@@ -66,7 +69,7 @@ class Interface:
         return list(dict.fromkeys([*form.positional, *by_position, *keywords]))
 
     def _parameter(self, name: str, structure: Structure, variable: str, optional: bool) -> tuple[str, str]:
-        """Its type, and its default if it has one."""
+        """Returns a parameter's type annotation, and the text of its default if it has one."""
         primitive = isinstance(structure, Constant) and type(structure.value) in _PRIMITIVES
         if primitive and optional:
             return self._argument(structure, variable, name), f" = {literal(structure.value)}"  # type: ignore[union-attr]
@@ -76,7 +79,7 @@ class Interface:
         return self._argument(structure, variable, name), ""
 
     def _argument(self, structure: Structure, expression: str, path: str) -> str:
-        """Gives its type, and notes its tensors and the checks on the rest of it."""
+        """Returns an argument's type annotation, and collects its tensors and the checks on its other parts."""
         if isinstance(structure, Leaf):
             self._tensors.append(expression)
             return "Tensor"
@@ -108,7 +111,7 @@ class Interface:
         return f"List[{item}]" if structure.kind == "sequence" else f"Dict[{keys.pop()}, {item}]"
 
     def _result(self, structure: Structure, leaves: Iterator[str], path: str) -> tuple[str, Any]:
-        """Its expression, and its type if every leaf is a tensor."""
+        """Returns the expression that builds a result, and its type on the assumption that every leaf is a tensor."""
         if isinstance(structure, Leaf):
             return next(leaves), torch.Tensor
         if isinstance(structure, Constant):

@@ -1,4 +1,4 @@
-"""One call of an engine on seeded inputs, with a sample of the results that it should give."""
+"""Describes one call of a probe: its seeded inputs, and a sample of the results that the engine should give."""
 
 import base64
 import dataclasses
@@ -12,14 +12,17 @@ import torch
 from trtcore._base.accuracy import Bounds, Comparison
 from trtcore._base.dtypes import dtype_name, raw_bytes, torch_dtype
 
-# What a call is given: the first that the network takes. Every model's checks let some of these pass.
+# The kinds of values for a call's inputs, tried in this order. Every model's value checks accept at least one.
 FILLINGS = ("mixed", "fractions", "small")
 _SAMPLED, _FEWEST_SAMPLED = 512, 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """An input or output of the engine. The samples, in base64, are of the plain run and of one with noise."""
+    """One input or output of the engine in a call.
+
+    For an output, `sample` holds some expected elements in base64, and `noisy` the same elements from a run with noise.
+    """
 
     name: str
     dtype: str
@@ -30,7 +33,10 @@ class Slot:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """`optimum` is the number of the optimal shapes that it has, or None for the smallest."""
+    """One call of an engine on seeded inputs, with samples of the expected results.
+
+    `optimum` is the index of the optimal shapes that it uses, or None for the smallest shapes.
+    """
 
     optimum: int | None
     seed: int
@@ -46,7 +52,7 @@ class Call:
         return cls(**{**entry, **sides})
 
     def tensors(self) -> list[torch.Tensor]:
-        # NumPy promises this generator's numbers for good, which PyTorch does not.
+        # NumPy promises that this generator's numbers never change, which PyTorch does not.
         generator = np.random.RandomState(self.seed)
         return [_filled(each, self.filling, generator) for each in self.inputs]
 
@@ -57,6 +63,7 @@ class Call:
         noisy: Sequence[torch.Tensor] | None,
         bounds: Bounds,
     ) -> "Call":
+        """Returns this call with samples of these results as the ones to expect."""
         count, outputs = max(_SAMPLED // len(names), _FEWEST_SAMPLED), []
         for name, plain, *other in zip(names, results, *([noisy] if noisy else []), strict=True):
             samples = [_encoded(self._sample(each, count)) for each in (plain, *other)]
@@ -64,7 +71,7 @@ class Call:
         return dataclasses.replace(self, outputs=outputs, tolerance=bounds.tolerance, rounding=bounds.rounding)
 
     def objections(self, run: "Run") -> dict[str, str]:
-        """How each result of an engine differs that does so by too much."""
+        """Makes the call with `run`, and returns a description of each result that is too far off, by its name."""
         found = {}
         for slot, result in zip(self.outputs, run(self), strict=True):
             if list(result.shape) != slot.shape:
@@ -86,7 +93,7 @@ class Call:
         return result.reshape(-1)[torch.from_numpy(places)]
 
 
-# Makes the call on an engine, and gives its results on the CPU.
+# Makes a call on an engine, and returns its results on the CPU.
 Run = Callable[[Call], Sequence[torch.Tensor]]
 
 
@@ -96,7 +103,8 @@ def _filled(slot: Slot, filling: str, generator: np.random.RandomState) -> torch
         low, high = {"mixed": (-1.5, 1.5), "fractions": (0.05, 0.95), "small": (0.001, 0.02)}[filling]
         values = low + (high - low) / 2**16 * generator.randint(2**16, size=count, dtype=np.uint16).astype(np.float32)
     elif filling == "mixed":
-        # 0 and 1 are token ids, indices and the values of a mask alike. No row of a mask is left with nothing.
+        # 0 and 1 are valid as token ids, as indices and in a mask. Each row starts with 1, so that a mask hides no row
+        # entirely.
         values = generator.randint(256 if dtype == torch.uint8 else 2, size=count, dtype=np.uint8)
         values[:: max([*slot.shape[-1:], 1])] = 1
     else:

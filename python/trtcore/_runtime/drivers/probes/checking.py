@@ -1,4 +1,4 @@
-"""A plan's probe: when an engine needs one, where its trials come from, and the check itself."""
+"""Checks an engine against its probe at first use, and decides which trials a saved file keeps."""
 
 import dataclasses
 import json
@@ -16,7 +16,8 @@ from trtcore._runtime.drivers.probes.making import MOST_WORK, make_trial
 
 # Made-up inputs may meet a near-tie, so an engine is wrong only if a result differs in each of this many trials.
 _TRIALS = 3
-# What a save spends on an engine that has run. One that needs more gets its probe if it is ever rebuilt.
+# The most work that a save spends on the probe of an engine that has already run. An engine that needs more gets its
+# probe if it is ever rebuilt.
 _SPARE_WORK = 1 << 35
 
 
@@ -25,7 +26,10 @@ def encoded(trial: Sequence[Call]) -> list[dict[str, Any]]:
 
 
 def _trial(plan: Plan, number: int, cache: Cache, most_work: int = MOST_WORK) -> list[dict[str, Any]]:
-    """The one that the plan holds, or else one from its network. Empty if there is none to be had."""
+    """Returns the trial with this number from the plan, or else makes it from the plan's network.
+
+    The list is empty if neither is possible.
+    """
     if number < len(kept := plan.facts.get("probe", [])):
         return kept[number]
     if not plan.portable:
@@ -40,12 +44,15 @@ def _trial(plan: Plan, number: int, cache: Cache, most_work: int = MOST_WORK) ->
 
 
 def _writable(buffer: Any) -> Any:
-    """PyTorch warns of a tensor over memory that is not."""
+    """Returns the buffer, or a copy if it is read-only, since PyTorch warns of a tensor over read-only memory."""
     return bytearray(buffer) if memoryview(buffer).readonly else buffer
 
 
 def facts_for_file(plan: Plan, portable: bool, cache: Cache) -> dict[str, Any]:
-    """The plan's facts, with the trials that a file should keep. One without the network can make no more."""
+    """Returns the plan's facts, with the trials that a saved file should keep.
+
+    A file that is not portable has no network from which to make more trials, so it gets all of them now.
+    """
     facts = plan.facts
     is_due = facts.get("check") == DUE
     if len(plan.engine) == 0 or facts.get("check") == NEVER or not (is_due or portable):
@@ -59,7 +66,7 @@ def facts_for_file(plan: Plan, portable: bool, cache: Cache) -> dict[str, Any]:
 
 
 def check(plan: Plan, cache: Cache, run: Run) -> None:
-    """Raises AccuracyError if the plan's engine is due for its check, and fails it. `run` calls that engine."""
+    """Checks the plan's engine if it is due, and raises AccuracyError if it fails. `run` calls that engine."""
     if plan.facts.get("check") != DUE:
         return
     wrong: dict[tuple[int | None, str], str] = {}

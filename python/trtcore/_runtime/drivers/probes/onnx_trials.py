@@ -1,4 +1,4 @@
-"""Runs an engine's ONNX network for its probe."""
+"""Computes the expected results for the probe of an engine whose network is ONNX."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,10 @@ from trtcore._runtime.drivers.onnx_runtime import Session
 def reference_for(
     network: OnnxNetwork, loudness: float
 ) -> tuple[Callable[[Sequence[torch.Tensor], bool], Sequence[torch.Tensor]], Bounds]:
-    """A function from inputs, and whether to add noise, to results; and the bounds for those."""
+    """Returns a function that runs the network on the CPU, and the bounds for comparing with its results.
+
+    The function takes the inputs and whether to add noise. `loudness` scales that noise.
+    """
     proto = onnx.load_from_string(network.model)
     with contextlib.suppress(onnx.shape_inference.InferenceError):
         proto = onnx.shape_inference.infer_shapes(proto)
