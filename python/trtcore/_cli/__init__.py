@@ -1,1 +1,1 @@
-"""The command `trtcore`."""
+"""The `trtcore` command."""

@@ -1,4 +1,4 @@
-"""Tensors in NumPy's files."""
+"""Reads and writes tensors as NumPy's .npy and .npz files."""
 
 import io
 import os
@@ -14,7 +14,10 @@ from trtcore._base.kinds import require_readable
 
 
 def read(words: Sequence[str], names: Sequence[str]) -> dict[str, torch.Tensor]:
-    """Each word is a path, or NAME=path. Arrays without a name go to the inputs that have none, in order."""
+    """Reads the input files on the command line, and returns their tensors by the names of the model's inputs.
+
+    Each word is a path, or NAME=path. Arrays without a name go to the remaining inputs, in order.
+    """
     named: dict[str, torch.Tensor] = {}
     unnamed = []
     for word in words:
@@ -35,7 +38,7 @@ def read(words: Sequence[str], names: Sequence[str]) -> dict[str, torch.Tensor]:
 
 
 def split(word: str) -> tuple[str | None, str]:
-    """The name, if the word has one, and the path."""
+    """Splits NAME=path into the name and the path. The name is None for a bare path."""
     name, _, path = word.partition("=")
     return (None, word) if "=" not in word or os.path.exists(word) else (name, path)
 
@@ -53,7 +56,7 @@ def _tensors(path: str) -> dict[str | None, torch.Tensor]:
 
 
 def write(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
-    """NumPy has no bfloat16 or float8, so those become float32."""
+    """Writes tensors to an .npy or .npz file. NumPy has no bfloat16 or float8, so those become float32."""
     arrays = {name: _array(tensor) for name, tensor in tensors.items()}
     is_archive = path.lower().endswith(".npz")
     if not is_archive and len(arrays) != 1:
@@ -64,7 +67,7 @@ def write(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
             np.save(held := io.BytesIO(), next(iter(arrays.values())))
             file.write(held.getbuffer())
             return
-        # np.savez takes the names as keywords, among which some are its own.
+        # np.savez takes the names as keywords, where they could clash with its own parameters.
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -72,6 +75,7 @@ def write(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
 
 
 def lacks(dtype: torch.dtype) -> bool:
+    """Says whether this is a float dtype that NumPy does not have."""
     return dtype.is_floating_point and dtype not in (torch.float16, torch.float32, torch.float64)
 
 

@@ -1,4 +1,4 @@
-"""Checks the file that a command is to write, before the work, which may be long."""
+"""Checks the file that a command is to write, before the command starts its long work."""
 
 import argparse
 import contextlib
@@ -16,7 +16,10 @@ _STDOUT = 1
 
 
 def require_writable(given: argparse.Namespace, suffixes: Sequence[str] = ()) -> None:
-    """An ONNX model's external data is known only once the model has been read, so it is then called again."""
+    """Raises InputError if the output cannot be written, or would overwrite one of the command's inputs.
+
+    It is called again after an ONNX model has been read, since only then are its external data files known.
+    """
     if (path := given.output) is None:
         return
     real = os.path.realpath(path)
@@ -37,7 +40,7 @@ def require_writable(given: argparse.Namespace, suffixes: Sequence[str] = ()) ->
 
 
 def printing_elsewhere(path: str | None) -> contextlib.AbstractContextManager[object]:
-    """If the file to write is the standard output, what the command prints goes to stderr."""
+    """Returns a context that sends printed text to stderr if the file to write is the standard output."""
     with contextlib.suppress(OSError):
         status = os.fstat(_STDOUT)
         if path and os.path.samestat(os.stat(path), status) and not stat.S_ISCHR(status.st_mode):

@@ -1,4 +1,4 @@
-"""`trtcore doctor`: what is installed, and whether it builds and runs an engine."""
+"""`trtcore doctor`, which shows what is installed and whether it can build and run an engine."""
 
 import argparse
 import importlib.metadata
@@ -15,7 +15,10 @@ from trtcore._engines import tensorrt as _tensorrt
 
 
 def doctor(given: argparse.Namespace) -> int:
-    """A machine that can only compile is healthy, as build machines are."""
+    """Prints the state of the installation, and returns the exit status.
+
+    A machine with no GPU counts as healthy if it can compile, since build machines are like that.
+    """
     advice: list[str] = []
     versions = {"trtcore": trtcore.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     gpus = {f"cuda:{index}": _gpu(index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())}

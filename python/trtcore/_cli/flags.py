@@ -1,4 +1,4 @@
-"""The flags that commands share, and the syntax of their values."""
+"""Defines the flags that the commands share, and parses their values."""
 
 import argparse
 import math
@@ -27,12 +27,12 @@ _IN_FLAGS = {
 
 
 def reworded(message: str) -> str:
-    """With flags in the place of Python's options."""
+    """Returns a message with the names of Python's options replaced by the command's flags."""
     return re.sub("|".join(map(re.escape, _IN_FLAGS)), lambda found: _IN_FLAGS[found[0]], message)
 
 
 def shapes(text: str) -> Shapes:
-    """Such as "input:0:1x3x224x224,'mask':1x224"."""
+    """Parses a list of named shapes, such as "input:0:1x3x224x224,'mask':1x224"."""
     found: Shapes = {}
     position = 0
     while position < len(text) or not found:
@@ -50,7 +50,7 @@ def shapes(text: str) -> Shapes:
 
 
 def workspace_bytes(text: str) -> int:
-    """Such as "workspace:1024", in MiB, or "workspace:1G"."""
+    """Parses a workspace size into bytes, such as "workspace:1024" (in MiB) or "workspace:1G"."""
     for entry in text.split(","):
         pool, _, size = entry.rpartition(":")
         if pool.strip() not in ("", "workspace"):
@@ -73,7 +73,7 @@ def _at_least(least: int, kind: type) -> Any:
 
 
 class Once(argparse.Action):
-    """Stores a flag's value. argparse would let a later one take its place."""
+    """An action that stores a flag's value, and refuses a second, different one that argparse would accept."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         given = vars(namespace).setdefault("flags_given", {})
@@ -83,7 +83,7 @@ class Once(argparse.Action):
 
 
 class _MergedShapes(argparse.Action):
-    """Adds a flag's shapes to those that it gave before."""
+    """An action that adds a flag's shapes to those from its earlier uses."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         earlier = getattr(namespace, self.dest)
@@ -157,7 +157,7 @@ def add_trtexec(parser: argparse.ArgumentParser) -> None:
 
 
 def options(given: argparse.Namespace) -> dict[str, Any]:
-    """For `compile`."""
+    """Returns the options of `compile` that the flags ask for."""
     same = "precision quantize keep_fp32 run_in_torch cast_inputs target device executor optimization_level"
     return {name: getattr(given, name) for name in same.split()} | {
         "workspace_bytes": given.workspace,

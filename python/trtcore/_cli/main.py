@@ -1,4 +1,4 @@
-"""Reads the command line, and reports what goes wrong in one line."""
+"""Parses the command line, runs the command, and reports any error in one line."""
 
 import argparse
 import sys
@@ -21,6 +21,8 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that refuses abbreviations and conflicting repeats, and reports errors in one line."""
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
         self.register("action", None, flags.Once)
@@ -71,7 +73,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.exit(_MISUSED)
     given, unknown = parser.parse_known_args(arguments)
     if given.command is commands.run:
-        # argparse takes positional arguments in one run, and these may follow an option.
+        # argparse takes only consecutive positional arguments, but input files may also follow an option.
         given.inputs = [*given.inputs, *given.arrays, *(word for word in unknown if not word.startswith("-"))]
         unknown = [word for word in unknown if word.startswith("-")]
     if unknown:

@@ -23,7 +23,7 @@ Arguments = tuple[Any, Any, Mapping[str, Any] | None]
 
 
 def arguments(path: str, given: argparse.Namespace) -> Arguments:
-    """The model, its inputs and its keywords."""
+    """Returns the `model`, `inputs` and `kwargs` to pass to `compile` for this file and these flags."""
     if is_onnx(path):
         return _of_onnx(path, given)
     model = load_model(path)
@@ -31,7 +31,10 @@ def arguments(path: str, given: argparse.Namespace) -> Arguments:
 
 
 def by_input(shapes: Shapes, names: Sequence[str]) -> Shapes:
-    """A name with a * stands for the inputs that it matches, unless they are named too."""
+    """Returns the shapes by the names of the model's inputs.
+
+    A name with a * applies to every input that it matches, except those that are also named exactly.
+    """
     found: Shapes = {}
     for pattern, shape in shapes.items():
         matches = fnmatch.filter(names, re.sub(r"[\[?]", r"[\g<0>]", pattern))
@@ -42,7 +45,10 @@ def by_input(shapes: Shapes, names: Sequence[str]) -> Shapes:
 
 
 def _specs(given: argparse.Namespace, known: Mapping[str, torch.Tensor | torch.dtype]) -> dict[str, Input]:
-    """For the inputs that flags describe. `known` has the model's own example of each input, or else its dtype."""
+    """Returns an `Input` for each of the model's inputs that the flags describe.
+
+    `known` holds the model's own example of each input, or else its dtype.
+    """
     names = list(known)
     values = arrays.read(given.inputs, names)
     fixed, low, optimal, high = (
@@ -69,6 +75,7 @@ def _specs(given: argparse.Namespace, known: Mapping[str, torch.Tensor | torch.d
 
 
 def fitted(name: str, tensor: torch.Tensor, dtype: torch.dtype, cast: bool) -> torch.Tensor:
+    """Converts an array to an input's dtype, which needs `cast` unless NumPy lacks that dtype."""
     if tensor.dtype != dtype and not cast and not (arrays.lacks(dtype) and tensor.is_floating_point()):
         raise InputError(f"input '{name}' must be {dtype}, but its array is {tensor.dtype}; --cast-inputs converts it")
     return cast_input(tensor, dtype, name)
@@ -109,13 +116,16 @@ def _of_program(program: torch.export.ExportedProgram, given: argparse.Namespace
     specs = _specs(given, dict(leaves))
     if given.shapes or given.min_shapes or given.opt_shapes:
         return program, *form.unflatten(specs.get(name, example) for name, example in leaves)
-    # Values alone leave the program its ranges.
+    # If only values are given, the program keeps its own ranges.
     examples = (specs[name].example if name in specs else example for name, example in leaves)
     return program, *form.unflatten(examples)
 
 
 def _of_script(script: Any, given: argparse.Namespace) -> Arguments:
-    """TorchScript records no dtypes, so an input has that of its array, or else that of the weights."""
+    """Returns the arguments of `compile` for a TorchScript model.
+
+    TorchScript records no dtypes, so an input takes the dtype of its array, or else that of the weights.
+    """
     parameters = inspect.signature(mirrored(script).forward).parameters
     weights = (each.dtype for each in script.parameters() if each.is_floating_point())
     known = dict.fromkeys(parameters, next(weights, torch.float32))

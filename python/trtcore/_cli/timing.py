@@ -1,4 +1,4 @@
-"""Times calls."""
+"""Times the calls of a compiled model."""
 
 import time
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p95": 95, "p99": 99, "max": 
 
 
 def measure(model: Runnable, tensors: Sequence[torch.Tensor], iterations: int, warm_up_ms: float) -> dict[str, Any]:
-    """Latency waits for the GPU after each call, and throughput only after the last. Inputs stay on the device."""
+    """Measures a model's latency and throughput on inputs that are already on the device.
+
+    For latency it waits for the GPU after each call, and for throughput only after the last.
+    """
     device = model.placement.device
 
     def seconds(calls: int) -> float:

@@ -1,1 +1,1 @@
-"""The one procedure of compiling, for any kind of model: calibrate, build, verify, search, diagnose and tune."""
+"""The compiler, which calibrates, builds, verifies, searches for pins, diagnoses and tunes any kind of model."""

@@ -1,4 +1,4 @@
-"""`Compilation`: the one procedure that takes any source to a verified module."""
+"""`Compilation`, the procedure that turns any `Source` into a verified module."""
 
 import dataclasses
 import functools
@@ -21,9 +21,9 @@ from trtcore._spec.report import Place, Report
 
 
 class Compilation:
-    """Calibrates, builds, verifies, searches for pins, diagnoses and tunes.
+    """One compilation of a model, which calibrates, builds, verifies, searches for pins, diagnoses and tunes.
 
-    A first compile, new weights and a size that is captured late all go through it.
+    A first compilation, an update of the weights and the late capture of a size all go through it.
     """
 
     def __init__(self, source: Source, settings: Settings, step: Step) -> None:
@@ -32,12 +32,12 @@ class Compilation:
         self._step = step
 
     def report(self) -> Report:
-        """The report that `module` would give."""
+        """Returns the report that the compiled module would have."""
         self._source.calibrate(self._settings, self._step)
         return self._source.report(self._settings, self._step)
 
     def module(self) -> tuple[CompiledModule, Settings]:
-        """The module that a user asked for, and the settings that it was built with in the end."""
+        """Returns the verified module, tuned if the options ask for that, and the settings that it was built with."""
         fast, settings = self.verified()
         if settings.options.tune:
             fast, settings = Tuner(settings, self._source.space, self._searched, self._step).fastest(fast)
@@ -45,7 +45,10 @@ class Compilation:
         return fast, settings
 
     def verified(self) -> tuple[CompiledModule, Settings]:
-        """A module that has passed `verify` but is not tuned. An AccuracyError names the operator at fault."""
+        """Returns a verified module that is not tuned, and its settings.
+
+        If verification fails, the AccuracyError names the operator at fault.
+        """
         self._source.calibrate(self._settings, self._step)
         try:
             return self._searched(self._settings)
@@ -53,7 +56,10 @@ class Compilation:
             raise explained(error, functools.partial(self._fault, self._settings.exact())) from None
 
     def diagnosis(self, fast: CompiledModule, tensors: Sequence[torch.Tensor]) -> Diagnosis | None:
-        """The first operator at which a module of this source and these settings is wrong on these tensors."""
+        """Finds the first operator at which `fast` is wrong on these tensors, or returns None if it is right.
+
+        `fast` must have been compiled from this source with these settings.
+        """
         try:
             self._source.check_call(fast, tensors, dataclasses.replace(self._bounds(self._settings), strict=True))
         except AccuracyError as error:
@@ -61,9 +67,12 @@ class Compilation:
         return None
 
     def like(self, fast: CompiledModule) -> "Compilation":
-        """A compilation that builds what the report of a module describes, whose own source is lost."""
+        """Returns a compilation that rebuilds the engines of `fast` with the pins in its report.
+
+        It is for diagnosing a module whose original source is no longer at hand.
+        """
         self._source.calibrate(self._settings, self._step)
-        # Today's inputs must not add pins. Float8 needs some scales, and the first ones are lost.
+        # The current inputs must not add pins. But fp8 needs scales, and the original ones are lost.
         if self._settings.options.quantize != "fp8":
             self._source.forget_calibration()
         settings = dataclasses.replace(self._settings, pinned=frozenset(map(Place.of, fast.report.pins)))
@@ -73,7 +82,7 @@ class Compilation:
         return Bounds.of([*self._source.dtypes(), settings.options.precision], settings.options.quantize)
 
     def _searched(self, settings: Settings) -> tuple[CompiledModule, Settings]:
-        """Builds a module, and builds it again with pins if it passes `verify` only so."""
+        """Builds and verifies a module, and builds it again with more pins if it needs them to pass."""
         source, bounds = self._source, self._bounds(settings)
         check = functools.partial(source.check, step=self._step)
 
@@ -88,7 +97,7 @@ class Compilation:
         return fast, settings
 
     def _fault(self, settings: Settings, tensors: Sequence[torch.Tensor]) -> Diagnosis | None:
-        # An operator that runs in the model's own runtime is one of the remedies.
+        # Fallbacks must be allowed, since the search runs operators in the model's own runtime.
         settings = dataclasses.replace(settings, options=dataclasses.replace(settings.options, fallback=True))
         with torch.no_grad(), private_random_numbers():
             misread = self._source.fault_in_reading(tensors, self._bounds(settings.exact()))

@@ -1,4 +1,8 @@
-"""Bisects with engines that are cut short. Marking every tensor as an output would change what TensorRT fuses."""
+"""Finds the operator at which a compiled module first differs from its model.
+
+It bisects with engines that each hold the model up to one operator. Marking every tensor of one engine as an output
+would be simpler, but would change what TensorRT fuses.
+"""
 
 import bisect
 import dataclasses
@@ -26,9 +30,12 @@ _CAUSES = {
 
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
-    """`cause` is "precision", "converter" or "tensorrt". `error` is the relative one just after the operator.
+    """The first operator at which a compiled module differs from its model, with the cause and a remedy.
 
-    `options` are those of `compile` that avoid it. There are none for a model whose own dtypes are too narrow.
+    - `op`, `module` and `source` are the operator, the path of its submodule, and the line that calls it.
+    - `cause` is "precision" (rounding or overflow), "converter" (trtcore's conversion) or "tensorrt".
+    - `error` is the relative error just after the operator.
+    - `options` holds the options of `compile` that avoid it. It is empty if the model's own dtypes are too narrow.
     """
 
     __module__ = "trtcore"
@@ -53,17 +60,17 @@ class Diagnosis:
 
 
 class CutMode(enum.Enum):
-    """How a cut is compiled and run. All but the first use the reference executor."""
+    """How a cut of the model is compiled and run. Every mode but AS_ASKED uses the reference executor."""
 
     AS_ASKED = enum.auto()
     REFERENCE = enum.auto()
     # In the model's own precision.
     EXACT = enum.auto()
-    # That too, and with all before the last operator left to the model's own runtime.
+    # In the model's own precision, with every operator but the last left to the model's own runtime.
     ALONE = enum.auto()
 
     def applied_to(self, asked: Settings) -> Settings:
-        """The settings for a cut in this mode."""
+        """Returns the settings for compiling a cut in this mode."""
         if self is CutMode.AS_ASKED:
             return dataclasses.replace(asked, builder=asked.builder.uncached())
         settings = dataclasses.replace(asked, builder=asked.builder.on_reference_executor())
@@ -71,12 +78,16 @@ class CutMode(enum.Enum):
 
 
 Measure = Callable[[torch.Tensor, torch.Tensor], float]
-# The second is for what the first does not find: rounding alone often moves single elements further than it allows.
+# The second measure is tried only if the first finds nothing, since rounding alone often moves single elements further
+# than it allows.
 MEASURES: tuple[Measure, ...] = (error_of, local_error_of)
 
 
 class Cuts(Protocol):
-    """The model up to each of `places`, returning all values that the rest of it reads."""
+    """The cuts of a model: for each operator in `places`, the model up to and including that operator.
+
+    A cut returns every value that the rest of the model reads, and `error` compares those with the model's.
+    """
 
     places: list[Place]
     tolerance: float
@@ -84,13 +95,14 @@ class Cuts(Protocol):
     # Whether the options lower the precision, and whether the model itself has half types.
     is_lowered: bool
     is_narrow: bool
-    # How `error` compares two results.
+    # The function with which `error` compares two results.
     measure: Measure
 
     def error(self, index: int, mode: CutMode) -> float: ...
 
 
 def guilty(cuts: Cuts, step: Step) -> Diagnosis | None:
+    """Returns the diagnosis of the first operator whose cut is wrong, or None if no cut is."""
     for measure in MEASURES:
         cuts.measure = measure
         if found := _bisected(cuts, step):
@@ -123,11 +135,12 @@ def _bisected(cuts: Cuts, step: Step) -> Diagnosis | None:
 
 
 def unplaced(difference: AccuracyError) -> NoReturn:
+    """Raises AccuracyError for a difference that none of the cuts shows."""
     raise AccuracyError(f"{difference}. No engine that is cut short shows it, so it has no one place.")
 
 
 def explained(error: AccuracyError, find: Callable[[Any], Diagnosis | None]) -> AccuracyError:
-    """`find` takes the inputs of the call that failed."""
+    """Adds a diagnosis and a remedy to an error, and returns it. `find` diagnoses the inputs of the failed call."""
     try:
         error.diagnosis = find(error.inputs)
     except Error as failure:

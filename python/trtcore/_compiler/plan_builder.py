@@ -1,4 +1,4 @@
-"""Makes plans as the options of one compile ask."""
+"""`PlanBuilder`, which turns networks into plans as the options of one compilation ask."""
 
 import copy
 import dataclasses
@@ -21,7 +21,10 @@ from trtcore._spec.report import Report
 
 
 class PlanBuilder:
-    """`near` is the device that the model is on."""
+    """Builds the plans of one compilation, for its device, executor, targets and cache.
+
+    `near` is the device that the model is on.
+    """
 
     def __init__(self, options: Options, near: torch.device | None) -> None:
         self.placement = place(options.device, options.executor, near)
@@ -61,7 +64,7 @@ class PlanBuilder:
         return self.tensorrt.limits(self.settings.target)
 
     def uncached(self) -> "PlanBuilder":
-        """For engines that are unlikely to be wanted again."""
+        """Returns a builder that uses no cache and makes no probes, for engines unlikely to be wanted again."""
         builder = copy.copy(self)
         builder.cache, builder._makes_probes = Cache.of(False), False
         return builder
@@ -72,6 +75,7 @@ class PlanBuilder:
         return builder
 
     def updating(self, update: Update) -> "PlanBuilder":
+        """Returns an uncached builder that refits the update's old engines where it can."""
         builder = self.uncached()
         builder._update = update
         return builder
@@ -94,7 +98,10 @@ class PlanBuilder:
         return make_plan(self.tensorrt, network, self.settings, self.placement.device, self.cache, facts)
 
     def _check_for(self, network: Network | OnnxNetwork) -> dict[str, Any]:
-        """`verify` cannot run an engine without TensorRT, so that is left to where it is first used."""
+        """Returns the plan's facts about its check at first use.
+
+        Verification cannot run an engine without a GPU, so such an engine is checked where it is first used.
+        """
         if not self._verifies:
             return {"check": NEVER}
         if self.placement.executor == "tensorrt" or not network.outputs:

@@ -1,4 +1,4 @@
-"""`Settings`: all that decides how one module is built, apart from the model."""
+"""`Settings`, which holds everything besides the model that decides how a module is built."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ from trtcore._spec.report import Place
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The user's options, the builder that they ask for, and the compiler's own choices."""
+    """The settings of one build: the user's options, the plan builder for them, and the compiler's own pins."""
 
     options: Options
     builder: PlanBuilder
@@ -20,10 +20,10 @@ class Settings:
 
     @classmethod
     def of(cls, options: Options, near: torch.device | None = None) -> "Settings":
-        """The settings to begin with. `near` is the device that the model is on."""
-        # Calibration data goes to the source, and no module should keep it alive through these.
+        """Returns the initial settings for these options. `near` is the device that the model is on."""
+        # The source holds the calibration data. A module keeps its settings, and must not keep that data alive.
         return cls(dataclasses.replace(options, calibration=None), PlanBuilder(options, near))
 
     def exact(self) -> "Settings":
-        """The same settings, in the model's own precision."""
+        """Returns these settings without lower precision."""
         return dataclasses.replace(self, options=self.options.exact())

@@ -1,4 +1,4 @@
-"""`Source`: what the compiler needs from a model, whichever framework it comes from."""
+"""`Source`, the interface through which the compiler uses a model of any framework."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -20,19 +20,19 @@ class Source(Protocol):
     space: ShapeSpace
 
     def dtypes(self) -> Iterable[torch.dtype | None]:
-        """The dtypes that the model computes in."""
+        """Returns the dtypes that the model computes in."""
 
     def calibrate(self, settings: Settings, step: Step) -> None:
-        """Measures how large the model's values get, as far as these settings need to know."""
+        """Measures how large the model's values become, if these settings need that."""
 
     def forget_calibration(self) -> None:
-        """Makes later builds take every value to be small."""
+        """Discards the calibration, so that later builds assume that every value is small."""
 
     def report(self, settings: Settings, step: Step) -> Report:
-        """The report that `build` would give, without the sizes of the engines."""
+        """Returns the report that `build` would give, without the sizes of the engines."""
 
     def build(self, settings: Settings, step: Step) -> CompiledModule:
-        """A module that has not been verified."""
+        """Builds a compiled module, without verifying it."""
 
     def check(self, fast: CompiledModule, bounds: Bounds, step: Step) -> None:
         """Raises AccuracyError if a module differs from the model on the source's calls, or on variations of them."""
@@ -41,7 +41,7 @@ class Source(Protocol):
         """Raises AccuracyError if a module differs from the model on this one call."""
 
     def fault_in_reading(self, tensors: Sequence[torch.Tensor], bounds: Bounds) -> Diagnosis | None:
-        """The operator at which trtcore's own form of the model is wrong already, before any engine is built."""
+        """Finds an operator at which trtcore's own form of the model is already wrong, before any engine is built."""
 
     def cut(self, settings: Settings, tensors: Sequence[torch.Tensor]) -> Cuts:
-        """The model cut short after each of its operators, for finding the one at fault on these tensors."""
+        """Returns the model's cuts, one ending at each operator, for finding the one at fault on these tensors."""

@@ -1,4 +1,4 @@
-"""Chooses the calls that `verify` makes: the example, and inputs that show the faults that it could hide."""
+"""Chooses the calls that verification makes: the example, and varied inputs that show faults which it could hide."""
 
 import contextlib
 from collections.abc import Callable, Sequence, Set
@@ -8,12 +8,12 @@ import torch
 from trtcore._base.accuracy import is_telling
 from trtcore._base.errors import AccuracyError, InputError
 
-# Compares one call, and gives the model's results. It is told whether the inputs are varied ones.
+# Compares one call with the model, and returns the model's results. The flag says whether the inputs are varied ones.
 Compare = Callable[[Sequence[torch.Tensor], bool], Sequence[torch.Tensor]]
 _Vary = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
-# Not one that an example is likely to come from, whose own numbers would then be squared.
+# An unusual seed. If the example came from the same one, multiplying it by the random numbers would square them.
 _SEED = 0x7E57_5EED
-# How far integers go from the example's values. Each refusal by the model takes a step back.
+# How far integer inputs may move from the example's values. Each time the model refuses them, they move less.
 _SAME, _NEAR, _ANY = range(3)
 
 
@@ -22,15 +22,16 @@ def check_varied(
 ) -> None:
     """Compares on the example, and then on varied inputs until a fault could have shown in every result.
 
-    The inputs at the `fixed` positions stay as they are. A `thorough` check makes a second call whatever the first
-    showed. An engine that is `calibrated` is for inputs of the example's magnitudes, so those come first.
+    The inputs at the `fixed` positions are not varied. A `thorough` check makes a second call whatever the first
+    showed. A `calibrated` engine is meant for inputs of the example's magnitudes, so variations that keep those come
+    first.
     """
     hidden = _blind(_compared(compare, example, False))
     floats = [each for each in example if each.is_floating_point() and each.numel() > 1]
     wants_more = thorough or any(map(_is_constant, floats)) or all(map(_is_constant, example))
     ways = [_alike, _fractions] if calibrated else [_signed, _alike, _fractions, _large]
     generator, calls = torch.Generator().manual_seed(_SEED), 1
-    # Ones beside other inputs are taken for a mask.
+    # A tensor of ones beside other inputs is assumed to be a mask.
     counts = {at for at, each in enumerate(example) if _could_count(each) and (len(example) == 1 or not each.any())}
     reach = _ANY if counts - fixed else _NEAR
     while ways and (wants_more or hidden):
@@ -43,14 +44,14 @@ def check_varied(
         try:
             results = _compared(compare, tensors, True)
         except InputError:
-            # The model's refusal is more often of an index or a divisor than of a float.
+            # A model refuses an index or a divisor more often than a float, so the integers give way first.
             if reach > _SAME and not all(each.is_floating_point() for each in example):
                 reach -= 1
             else:
                 del ways[0]
             continue
         blind = _blind(results)
-        # A first way that leaves the model's domain has shown little.
+        # If the first variation is outside the model's domain, it has shown little, so another follows.
         wants_more, hidden = calls == 1 and not blind <= hidden, hidden & blind
         calls += 1
         del ways[0]
@@ -70,7 +71,10 @@ def _compared(compare: Compare, tensors: Sequence[torch.Tensor], varied: bool) -
 
 
 def _blind(results: Sequence[torch.Tensor]) -> set[int]:
-    """The positions of the results in which no fault could show. Labels beside their scores may well be all alike."""
+    """Returns the positions of the results in which no fault could show.
+
+    If there are float results, only those count, since the labels beside scores may well all be equal.
+    """
     floats = [at for at, each in enumerate(results) if each.is_floating_point()]
     return {at for at in floats or range(len(results)) if not is_telling(results[at])}
 
@@ -80,7 +84,7 @@ def _is_constant(tensor: torch.Tensor) -> bool:
 
 
 def _could_count(tensor: torch.Tensor) -> bool:
-    """Whether it holds one small integer throughout, which says little of the values that the model takes."""
+    """Says whether an integer tensor is all 0 or all 1, which shows little of the values that the model takes."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         return False
     return any(bool((tensor == value).all()) for value in (0, 1))
@@ -94,7 +98,7 @@ def _varied(tensor: torch.Tensor, way: _Vary, reach: int, generator: torch.Gener
     if not tensor.is_floating_point():
         return _integers(tensor, reach, generator)
     wide, limit = tensor.cpu().to(torch.float64 if tensor.element_size() == 8 else torch.float32), _half_range(tensor)
-    # Infinities and the largest numbers are those of a mask.
+    # Infinities and the largest numbers are taken to be a mask's, and are kept.
     extreme = wide.abs() >= limit
     masked = extreme & ~extreme.all()
     varied = way(wide.masked_fill(extreme | wide.isnan(), 0), generator).clamp_(-limit, limit)
@@ -114,18 +118,21 @@ def _uniform(like: torch.Tensor, low: float, high: float, generator: torch.Gener
 
 
 def _signed(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Each element keeps its scale, which may be that of its own feature. Zeros take that of the rest."""
+    """Returns random values of either sign, each on the scale of the element that it replaces.
+
+    Each feature may have a scale of its own. Zeros take the typical scale of the other elements.
+    """
     typical = float(values[values != 0].abs().median()) if values.any() else 1
     return values.masked_fill(values == 0, typical) * _normal(values, generator)
 
 
 def _alike(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Each element keeps its sign and does not grow."""
+    """Returns random values, each with the sign of the element that it replaces and no larger than it."""
     return values * _uniform(values, 0.5, 1, generator) if values.any() else _normal(values, generator)
 
 
 def _fractions(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Logarithms, roots and most inverse functions take these."""
+    """Returns random values between 0 and 1, which logarithms, roots and most inverse functions accept."""
     return _uniform(values, 0.05, 0.95, generator)
 
 
@@ -134,7 +141,10 @@ def _large(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 
 def _integers(tensor: torch.Tensor, reach: int, generator: torch.Generator) -> torch.Tensor:
-    """Near values are those that the example has, or the next one, so that ids stay ids and masks stay masks."""
+    """Returns a variation of an integer tensor, as far from its values as `reach` allows.
+
+    `_NEAR` uses only values that the tensor has, or an adjacent one, so that ids stay ids and masks stay masks.
+    """
     if reach == _SAME:
         return tensor
     values = tensor.cpu().long()
@@ -144,7 +154,7 @@ def _integers(tensor: torch.Tensor, reach: int, generator: torch.Generator) -> t
         return (others if tensor.numel() == 1 else _padded(values, others, generator)).to(tensor.dtype)
     if low == high and tensor.numel() > 1:
         return _padded(values, values - 1 if low > 0 else values + 1, generator).to(tensor.dtype)
-    # A mask with a pattern of its own is a telling one, and another pattern may leave a row with nothing.
+    # A mask that has a pattern is a good test already, and another pattern might hide a whole row.
     if high - low < 2:
         return tensor
     picks = torch.randint(tensor.numel(), tensor.shape, generator=generator, device="cpu")
@@ -152,7 +162,7 @@ def _integers(tensor: torch.Tensor, reach: int, generator: torch.Generator) -> t
 
 
 def _padded(values: torch.Tensor, padding: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Each row keeps a start of its own length, as in a padded batch."""
+    """Returns the values with a random length of each row's end replaced by `padding`, as in a padded batch."""
     rows = values.reshape(-1, [size for size in values.shape if size > 1][-1])
     lengths = torch.randint(1, rows.shape[1], (len(rows), 1), generator=generator, device="cpu")
     return values.where((torch.arange(rows.shape[1], device="cpu") < lengths).view(values.shape), padding)

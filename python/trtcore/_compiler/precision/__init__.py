@@ -1,1 +1,1 @@
-"""The compiler's choices of lower precision."""
+"""Decides which operators compute in lower precision, and which stay in float32."""

@@ -1,4 +1,4 @@
-"""Searches for few places to leave in float32, when lower precision fails `verify`."""
+"""Searches for a small set of operators to pin to float32, when lower precision fails verification."""
 
 import collections
 import dataclasses
@@ -10,10 +10,10 @@ from trtcore._base.progress import Step
 from trtcore._runtime.module import CompiledModule
 from trtcore._spec.report import Place
 
-# Each trial builds engines. What is still undecided after this many stays in float32.
+# Each trial builds engines, so they are limited. Operators that are still undecided at the limit stay in float32.
 _MOST_TRIALS = 40
 
-# Compiles with these places kept.
+# Compiles the model with the operators at these places pinned.
 Attempt = Callable[[Set[Place]], CompiledModule]
 Check = Callable[[CompiledModule, Bounds], None]
 
@@ -21,7 +21,10 @@ Check = Callable[[CompiledModule, Bounds], None]
 def places_to_keep(
     first: CompiledModule, attempt: Attempt, check: Check, bounds: Bounds, step: Step
 ) -> frozenset[Place]:
-    """Verifies `first`, which keeps none. Raises AccuracyError if it fails and precision is not the cause."""
+    """Verifies the module `first`, and returns the places that must be pinned for it to pass.
+
+    `first` has no pins from the search. Raises AccuracyError if it fails and lower precision is not the cause.
+    """
     if not (first.report.precision or first.report.quantize):
         check(first, bounds)
         return frozenset()
@@ -40,7 +43,7 @@ def places_to_keep(
     places = list(dict.fromkeys(map(Place.of, lowered)))
     step("Trying the model's own precision")
     exact = attempt(set(places))
-    # Verify sees few inputs, so a search for a half type aims well within the bound.
+    # Verification sees few inputs, so the search for a half type aims well within the tolerance.
     goals = [strict] if first.report.quantize else [dataclasses.replace(strict, tolerance=strict.tolerance / 2), strict]
     goal = next((each for each in goals if passes(exact, each)), bounds)
     if goal is bounds:
@@ -56,7 +59,11 @@ def places_to_keep(
 
 
 def fewest(places: Sequence[Place], suffices: Callable[[Set[Place]], bool]) -> frozenset[Place]:
-    """All of them suffice, and none do not. Lets go of ever shorter runs, the longest first."""
+    """Returns a small subset of `places` for which `suffices` is true.
+
+    It must be true for all the places together, and false for the empty set. The search tries dropping runs of
+    neighbouring places, and halves each run that it cannot drop, the longest first.
+    """
     kept, needed, trials = frozenset(places), collections.deque([places]), 0
     while needed and trials < _MOST_TRIALS:
         if len(run := needed.popleft()) < 2:
@@ -65,7 +72,7 @@ def fewest(places: Sequence[Place], suffices: Callable[[Set[Place]], bool]) -> f
         for index, half in enumerate(halves):
             trials += 1
             if suffices(kept.difference(half)):
-                # The whole run could not go, so neither can the rest of it.
+                # The whole run could not be dropped, so its other half is needed, and takes no trial.
                 kept = kept.difference(half)
                 needed.extend(halves[index + 1 :])
                 break

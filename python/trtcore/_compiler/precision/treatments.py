@@ -1,4 +1,4 @@
-"""Asks the core how each node is to compute."""
+"""Asks the C++ core for each node's treatment: the types in which it computes, and whether it is quantised."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,17 +14,17 @@ from trtcore._spec.report import ComputedIn
 BY_HAND = "keep_fp32 names it"
 BY_SEARCH = "verify fails unless it keeps its precision"
 _LARGEST_HALF = torch.finfo(torch.float16).max
-# A float16 convolution whose terms' magnitudes add up to this much on the examples is summed in float32.
+# A float16 convolution accumulates in float32 if, on the examples, the magnitudes of its terms add up to this much.
 LARGEST_HALF_SUM = _LARGEST_HALF / 16
 
 
 def overflowing_sum(peak: float) -> str:
-    """The reason for such a convolution's pin."""
+    """Returns the reason, for the report, why a convolution whose terms add up to `peak` is pinned."""
     return f"the magnitudes of its terms add up to {peak:.3g}, and a sum in float16 ends at {_LARGEST_HALF:.0f}"
 
 
 def peak_of(tensor: Any) -> float:
-    """The largest finite magnitude, or 0 for anything but dense floats."""
+    """Returns the largest finite magnitude in a tensor, or 0 for anything but a dense float tensor."""
     if not (isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and tensor.numel()):
         return 0
     if not tensor.is_floating_point() or tensor.element_size() == 1:
@@ -33,14 +33,17 @@ def peak_of(tensor: Any) -> float:
 
 
 def is_telling(tensor: torch.Tensor) -> bool:
-    """Whether an input looks like data rather than like a filler. One value in a vector may be a time step."""
+    """Says whether an input looks like real data rather than a filler such as zeros.
+
+    A vector or scalar may hold one value throughout, as a time step does, provided that the value is not 0.
+    """
     return bool(
         tensor.numel() and (tensor != (tensor.flatten()[0] if tensor.dim() > 1 and tensor.numel() > 1 else 0)).any()
     )
 
 
 def telling_key(name: str) -> str:
-    """The name under which peaks hold 1 for an input that was ever telling, and else 0."""
+    """Returns the key under which the peaks hold 1 if this input ever looked like real data, and 0 otherwise."""
     return f"{name}:telling"
 
 
@@ -52,9 +55,10 @@ def choose_treatments(
     kept: Mapping[int, str],
     telling: Mapping[int, bool] | None = None,
 ) -> dict[int, str]:
-    """The nodes that are pinned, those in `kept` among them, with the reasons.
+    """Chooses the precision of each node in the C++ graph, and returns the pinned nodes with the reason for each.
 
-    `telling` says of each input whether calibration ever gave it a tensor that `is_telling`.
+    The nodes in `kept` are always pinned. `telling` says for each input whether calibration ever gave it real data, as
+    `is_telling` decides.
     """
     narrow, quantized = (
         dtype_name(options.precision or torch.float32),
@@ -70,7 +74,7 @@ def choose_treatments(
 
 
 def treated_dtype(core: Any, node: int, own: str) -> ComputedIn:
-    """The types that a node computes in, whose result has the dtype `own` in the model."""
+    """Returns the types that a node computes in. `own` is the dtype of its result in the model."""
     treatment = _C.treatment(core, node)
     dtype = treatment.narrow if own == "float32" else own
     if not treatment.weight:
