@@ -1,4 +1,4 @@
-"""Times the way from a float16 model to its first result, with no cache and no verifying, beside Torch-TensorRT."""
+"""Times compiling a float16 model and its first call, with no cache and no verification, beside Torch-TensorRT."""
 
 import argparse
 import functools
@@ -12,7 +12,7 @@ import harness
 import models
 import peers
 
-# What each imports, and how it compiles.
+# For each compiler, the package to import and the function that compiles.
 WAYS = {
     "torch-trt": ("torch_tensorrt", peers.torch_trt),
     "trtcore": ("trtcore", functools.partial(peers.ours, verify=False, cache=False)),

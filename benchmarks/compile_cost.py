@@ -1,4 +1,4 @@
-"""Measures a cold compile with verify=False, each in a new process: seconds, and peak host memory beyond the model."""
+"""Measures the time and the peak extra host memory of cold compilations with verify=False, each in a new process."""
 
 import argparse
 import multiprocessing
@@ -18,7 +18,7 @@ GPU = torch.cuda.is_available()
 
 
 def _layers(count: int, width: int) -> models.Case:
-    """Each layer is two operators."""
+    """Returns a model of `count` layers, each of two operators, and its input."""
     layers = [each for _ in range(count) for each in (nn.Linear(width, width), nn.Tanh())]
     return nn.Sequential(*layers).eval(), (torch.randn(1, width),)
 

@@ -19,7 +19,10 @@ from harness import relative_error
 
 
 def seeded(architecture: str, images: list[torch.Tensor]) -> torch.nn.Module:
-    """Batch norms take their statistics from the images, or the untrained features would vanish."""
+    """Returns a detector with seeded weights.
+
+    Its batch norms take their statistics from the images, since the untrained features would otherwise vanish.
+    """
     torch.manual_seed(0)
     model = torchvision.models.get_model(architecture, weights=None, weights_backbone=None).to(images[0].device).eval()
     norms = [each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)]
@@ -35,7 +38,7 @@ def seeded(architecture: str, images: list[torch.Tensor]) -> torch.nn.Module:
 
 
 def milliseconds(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
-    """Medians of synchronised calls, taken in turns so that a busy host slows all alike."""
+    """Returns the median time of each synchronised call. The calls take turns, so that a busy host slows all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats + repeats // 5):
         for name, call in calls.items():
@@ -48,7 +51,7 @@ def milliseconds(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str,
 
 
 def part_errors(model: torch.nn.Module, fast: Any, images: list[torch.Tensor]) -> dict[str, float]:
-    """The largest relative L2 error among the results of each submodule that has an engine."""
+    """Returns, for each submodule that has an engine, the largest relative L2 error among its results."""
     paths = {model.get_submodule(engine.module): engine.module for engine in fast.report.engines}
     errors = {}
 

@@ -32,7 +32,7 @@ def llama(layers: int, width: int = 2048, dtype: torch.dtype = torch.bfloat16) -
 
 
 def seconds(work: Callable[[], Any]) -> float:
-    """The least of three runs."""
+    """Returns the shortest time of three runs."""
     times = []
     for _ in range(3):
         torch.cuda.synchronize()
@@ -44,7 +44,7 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def bandwidth() -> float:
-    """The bytes a second that a large copy reads and writes."""
+    """Measures the GPU's memory bandwidth, as the bytes a second that a large copy reads and writes."""
     source, destination = torch.empty(2, 1 << 31, dtype=torch.uint8, device="cuda")
     return 2 * source.nbytes / seconds(lambda: destination.copy_(source))
 

@@ -1,4 +1,4 @@
-"""Times entries that each have a process of their own.
+"""Measures the entries of a benchmark's table, each in a process of its own.
 
 They compile side by side. While one is timed the others are suspended, so that nothing else uses the GPU or the CPU.
 """
@@ -23,7 +23,7 @@ import torch
 WARM_UP_CALLS = 30
 TIMED_CALLS = 200
 MOST_TIMED_SECONDS = 300
-# A row and a column of a table.
+# One cell of a table, named by its row and its column.
 Entry = tuple[str, str]
 Figures = dict[str, float]
 # Compiles an entry, and gives the function that measures it.
@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def measure(
     prepare: Prepare, rows: Sequence[str], columns: Sequence[str], arguments: argparse.Namespace
 ) -> dict[Entry, Figures]:
-    """An entry that crashes, or is not ready in time, has no result."""
+    """Measures every entry of a table. One that crashes, or is not ready in time, is left out of the results."""
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU.")
     entries = [(row, column) for row in rows for column in columns]
@@ -85,7 +85,7 @@ def _run_entry(prepare: Prepare, entry: Entry, pipe: Connection) -> None:
 
 @contextlib.contextmanager
 def _suspended(pids: Iterable[int]) -> Iterator[None]:
-    """With their children."""
+    """Suspends these processes and their children for the length of the block."""
     stopped, found = [], list(pids)
     try:
         while found:

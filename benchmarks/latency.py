@@ -21,7 +21,7 @@ def prepare(name: str, peer: str) -> Callable[[], harness.Figures]:
 
 
 def print_speedups(results: dict[harness.Entry, harness.Figures], names: list[str], columns: list[str]) -> None:
-    """Where every one of these models has both times."""
+    """Prints trtcore's mean speed-up over each peer, where both have a time for every one of these models."""
     complete = [peer for peer in columns if names and all((name, peer) in results for name in names)]
     ours = [peer for peer in complete if peer.startswith("trtcore")]
     means = {

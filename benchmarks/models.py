@@ -10,7 +10,7 @@ Case = tuple[nn.Module, tuple[torch.Tensor, ...]]
 
 
 class FirstOutput(nn.Module):
-    """Not every peer takes keywords or returns a dict."""
+    """A wrapper that fixes a model's keywords and returns its first output, since not every peer handles more."""
 
     def __init__(self, model: nn.Module, **keywords: Any) -> None:
         super().__init__()
@@ -65,11 +65,12 @@ MODELS: dict[str, Callable[[], Case]] = {
 
 
 def load(name: str) -> Case:
-    """In float32, on the GPU."""
+    """Returns the named model and its inputs, in float32 on the GPU."""
     torch.manual_seed(0)
     model, inputs = MODELS[name]()
     return model.cuda().eval(), tuple(x.cuda() for x in inputs)
 
 
 def halved(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Case:
+    """Converts a model and its float inputs to float16."""
     return model.half(), tuple(x.half() if x.is_floating_point() else x for x in inputs)

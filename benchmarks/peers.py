@@ -1,4 +1,4 @@
-"""The ways to run a model that are compared. Each takes a model and its inputs, and returns a call."""
+"""The runtimes that the benchmarks compare. Each function takes a model and its inputs, and returns a call."""
 
 import functools
 import tempfile
@@ -13,7 +13,7 @@ Inputs = tuple[torch.Tensor, ...]
 
 
 def _replayed(work: Call) -> Call:
-    """A raw CUDA graph replay: no checks, no copies, and a fixed output buffer."""
+    """Returns a call that replays `work` as a raw CUDA graph, with no checks, no copies and a fixed output buffer."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         for _ in range(3):
@@ -60,7 +60,7 @@ def torch_trt_graph(model: torch.nn.Module, inputs: Inputs) -> Call:
 
 
 def bare_engine(model: torch.nn.Module, inputs: Inputs) -> Call:
-    """torch.onnx.export, TensorRT's parser, and a raw replay."""
+    """Builds an engine with torch.onnx.export and TensorRT's parser, and returns a raw CUDA graph replay of it."""
     import tensorrt_rtx as trt
 
     logger = trt.Logger(trt.Logger.ERROR)

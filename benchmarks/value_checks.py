@@ -16,7 +16,7 @@ ROUNDS = 7
 
 
 def until_return(call: Callable[[], Any]) -> float:
-    """The median milliseconds for which a call holds the host, on an idle GPU."""
+    """Returns the median milliseconds until a call returns to the host, starting from an idle GPU."""
     times = []
     for _ in range(harness.TIMED_CALLS):
         torch.cuda.synchronize()

@@ -49,7 +49,7 @@ def _array(data: Any) -> np.ndarray:
 
 
 def _frozen(case: Any) -> tuple[onnx.ModelProto, list[np.ndarray]]:
-    """The model, and the inputs that it still takes."""
+    """Makes a test's small parameters constants, and returns the model and the inputs that it still takes."""
     model, inputs = onnx.ModelProto(), []
     model.CopyFrom(case.model)
     for index, (port, array) in enumerate(zip(model.graph.input, map(_array, case.data_sets[0][0]), strict=True)):
@@ -74,7 +74,10 @@ def _difference(got: np.ndarray, want: np.ndarray, case: Any) -> str | None:
 
 
 def outcome(case: Any) -> tuple[str, str]:
-    """whole, split (right, with nodes in ONNX Runtime), random, refused, wrong or crash; and the detail."""
+    """Compiles and runs one test, and returns its status and a detail.
+
+    The status is whole, split (right, but with nodes in ONNX Runtime), random, refused, wrong or crash.
+    """
     model, arrays = _frozen(case)
     try:
         with warnings.catch_warnings():
@@ -99,7 +102,10 @@ def outcome(case: Any) -> tuple[str, str]:
 
 
 def _outcome_in_time(case: Any) -> tuple[str, str]:
-    """A build that never ends cannot be interrupted, so this ends the sweep and shows where it was."""
+    """Returns a test's outcome, or ends the sweep with a traceback if the test takes too long.
+
+    A build that never ends cannot be interrupted.
+    """
     faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
     try:
         return outcome(case)
@@ -108,7 +114,7 @@ def _outcome_in_time(case: Any) -> tuple[str, str]:
 
 
 def recorded() -> dict[str, str]:
-    """The status of each test that is not whole. The first line of the file says how they were measured."""
+    """Reads the recorded status of each test that is not whole. The file's first line says how they were measured."""
     lines = RESULTS.read_text(encoding="utf-8").splitlines()[1:]
     return {name: status for name, status, *_ in (line.split("\t") for line in lines)}
 

@@ -34,7 +34,7 @@ def new_model(width: int) -> torch.nn.Module:
 
 
 def compiled(model: Any) -> trtcore.CompiledModule:
-    """Dynamic, and two engines with PyTorch between them."""
+    """Compiles the model for a range of shapes, as two engines with a fallback between them."""
     width = model[0].in_features
     spec = trtcore.Input(min_shape=(1, width), opt_shape=(8, width), max_shape=(MOST_ROWS, width))
     executor = "tensorrt" if ON_GPU else "reference"
@@ -51,7 +51,7 @@ def matches(result: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 def memory_mib() -> tuple[float, float]:
-    """Of the host and of the GPU, after the allocators have given back what is free."""
+    """Returns the memory in use on the host and on the GPU, after the allocators have given back what is free."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     torch.cuda.empty_cache()
@@ -72,7 +72,10 @@ def _refuses(fast: trtcore.CompiledModule, x: torch.Tensor) -> bool:
 
 
 def call_from_threads(fast: trtcore.CompiledModule, cases: list[Case], threads: int, calls: int) -> int:
-    """The number of wrong answers. Results are read in batches, so that calls overlap and must not share memory."""
+    """Calls a module from several threads, and returns the number of wrong answers.
+
+    Results are read in batches, so that calls overlap and any memory that they share shows up.
+    """
 
     def work(count: int) -> int:
         wrong = 0
@@ -89,7 +92,10 @@ def call_from_threads(fast: trtcore.CompiledModule, cases: list[Case], threads: 
 
 
 def load_call_and_drop(rounds: int, width: int = 1024) -> int:
-    """The number of wrong answers. One round in ten compiles a new model, and the others load its file."""
+    """Loads, calls and drops modules, and returns the number of wrong answers.
+
+    One round in ten compiles a new model, and the others load its file.
+    """
     wrong = 0
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "soak.trtcore")
@@ -106,7 +112,7 @@ def load_call_and_drop(rounds: int, width: int = 1024) -> int:
 
 
 def replace_while_called(rounds: int, threads: int) -> int:
-    """The number of answers that are of neither set of weights, while weights are swapped and modules dropped."""
+    """Swaps weights and modules while threads call them, and counts the answers that match neither set of weights."""
     models, stop = [new_model(64), new_model(64)], threading.Event()
     x = torch.randn(5, 64).to(DEVICE)
     answers, serving = [each(x).cpu() for each in models], [compiled(models[0])]
