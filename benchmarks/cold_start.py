@@ -13,14 +13,14 @@ import models
 import peers
 
 # For each compiler, the package to import and the function that compiles.
-WAYS = {
+COMPILERS = {
     "torch-trt": ("torch_tensorrt", peers.torch_trt),
     "trtcore": ("trtcore", functools.partial(peers.ours, verify=False, cache=False)),
 }
 
 
-def prepare(name: str, way: str) -> Callable[[], harness.Figures]:
-    package, compile_model = WAYS[way]
+def prepare(name: str, compiler: str) -> Callable[[], harness.Figures]:
+    package, compile_model = COMPILERS[compiler]
     model, inputs = models.load(name)
     expected = harness.in_float32(model, inputs)
     model, inputs = models.halved(model, inputs)
@@ -42,11 +42,11 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=["resnet50-b1", "bert-1x128"])
     harness.add_arguments(parser)
     arguments = parser.parse_args()
-    results = harness.measure(prepare, arguments.models, list(WAYS), arguments)
-    harness.print_table("Seconds", results, arguments.models, list(WAYS), "seconds", ".1f")
+    results = harness.measure(prepare, arguments.models, list(COMPILERS), arguments)
+    harness.print_table("Seconds", results, arguments.models, list(COMPILERS), "seconds", ".1f")
     # Torch-TensorRT imports PyTorch's tracer at once, and trtcore in its first compile.
-    harness.print_table("Seconds, with the import", results, arguments.models, list(WAYS), "whole", ".1f")
-    harness.print_table("Relative L2 error against float32", results, arguments.models, list(WAYS), "error", ".4f")
+    harness.print_table("Seconds, with the import", results, arguments.models, list(COMPILERS), "whole", ".1f")
+    harness.print_table("Relative L2 error against float32", results, arguments.models, list(COMPILERS), "error", ".4f")
 
 
 if __name__ == "__main__":

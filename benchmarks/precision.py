@@ -20,7 +20,7 @@ import models
 import trtcore
 from harness import median_milliseconds
 
-WAYS: dict[str, dict[str, Any]] = {
+PRECISIONS: dict[str, dict[str, Any]] = {
     "float32": {},
     "float16": {"precision": torch.float16},
     "bfloat16": {"precision": torch.bfloat16},
@@ -77,17 +77,17 @@ def accuracy(name: str) -> None:
     want, sizes = model.eval()(unseen), []
     halved = copy.deepcopy(model).half()(unseen.half() if unseen.is_floating_point() else unseen)
     _row(name, "`.half()` in PyTorch", _error(halved, want), "", "")
-    for way, options in WAYS.items():
+    for precision, options in PRECISIONS.items():
         fast = trtcore.compile(model, seen, cache=False, **options)
         sizes.append(sum(each.size_bytes or 0 for each in fast.report.engines))
         error = _error(fast(unseen.to(fast.device)), want)
-        _row(name, way, error, len(fast.report.pins), f"{sizes[-1] / sizes[0]:.2f}")
+        _row(name, precision, error, len(fast.report.pins), f"{sizes[-1] / sizes[0]:.2f}")
 
 
-def prepare_speed(name: str, way: str) -> Callable[[], harness.Figures]:
+def prepare_speed(name: str, precision: str) -> Callable[[], harness.Figures]:
     model, inputs = models.load(name)
-    want, options = harness.in_float32(model, inputs), WAYS.get(way, {})
-    if way == HALVED:
+    want, options = harness.in_float32(model, inputs), PRECISIONS.get(precision, {})
+    if precision == HALVED:
         model, inputs = models.halved(model, inputs)
     if "quantize" in options:
         options = options | {"precision": torch.float16}
@@ -97,10 +97,10 @@ def prepare_speed(name: str, way: str) -> Callable[[], harness.Figures]:
 
 
 def speed(arguments: argparse.Namespace) -> None:
-    names, ways = arguments.models or ["resnet50-b32", "bert-32x128"], [HALVED, *WAYS]
-    results = harness.measure(prepare_speed, names, ways, arguments)
-    harness.print_times_and_errors(results, names, ways)
-    harness.print_table("Pins", results, names, ways, "pins", "d")
+    names, columns = arguments.models or ["resnet50-b32", "bert-32x128"], [HALVED, *PRECISIONS]
+    results = harness.measure(prepare_speed, names, columns, arguments)
+    harness.print_times_and_errors(results, names, columns)
+    harness.print_table("Pins", results, names, columns, "pins", "d")
 
 
 def swap(name: str, refit: bool = False) -> None:

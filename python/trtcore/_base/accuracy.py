@@ -322,8 +322,8 @@ def _typical(magnitudes: torch.Tensor) -> float:
     typical, upper = float(ranked[(len(ranked) - 1) // 2]), float(ranked[len(ranked) * 3 // 4])
     for share in (4, 16, 64, 256):
         # If the values were spread evenly around 0, this quantile would be about `upper / share`.
-        if (lower := float(ranked[len(ranked) // share])) * 16 * share < upper:
-            typical = upper = lower
+        if (quantile := float(ranked[len(ranked) // share])) * 16 * share < upper:
+            typical = upper = quantile
     return typical
 
 

@@ -29,14 +29,16 @@ def check_varied(
     hidden = _blind(_compared(compare, example, False))
     floats = [each for each in example if each.is_floating_point() and each.numel() > 1]
     wants_more = thorough or any(map(_is_constant, floats)) or all(map(_is_constant, example))
-    ways = [_alike, _fractions] if calibrated else [_signed, _alike, _fractions, _large]
+    untried = [_alike, _fractions] if calibrated else [_signed, _alike, _fractions, _large]
     generator, calls = torch.Generator().manual_seed(_SEED), 1
     # A tensor of ones beside other inputs is assumed to be a mask.
     counts = {at for at, each in enumerate(example) if _could_count(each) and (len(example) == 1 or not each.any())}
     reach = _ANY if counts - fixed else _NEAR
-    while ways and (wants_more or hidden):
+    while untried and (wants_more or hidden):
         tensors = [
-            tensor if at in fixed else _varied(tensor, ways[0], reach if at in counts else min(reach, _NEAR), generator)
+            tensor
+            if at in fixed
+            else _varied(tensor, untried[0], reach if at in counts else min(reach, _NEAR), generator)
             for at, tensor in enumerate(example)
         ]
         if all(new is old for new, old in zip(tensors, example, strict=True)):
@@ -48,13 +50,13 @@ def check_varied(
             if reach > _SAME and not all(each.is_floating_point() for each in example):
                 reach -= 1
             else:
-                del ways[0]
+                del untried[0]
             continue
         blind = _blind(results)
         # If the first variation is outside the model's domain, it has shown little, so another follows.
         wants_more, hidden = calls == 1 and not blind <= hidden, hidden & blind
         calls += 1
-        del ways[0]
+        del untried[0]
     if thorough and calls == 1:
         with contextlib.suppress(InputError):
             _compared(compare, example, True)
@@ -90,18 +92,18 @@ def _could_count(tensor: torch.Tensor) -> bool:
     return any(bool((tensor == value).all()) for value in (0, 1))
 
 
-def _varied(tensor: torch.Tensor, way: _Vary, reach: int, generator: torch.Generator) -> torch.Tensor:
+def _varied(tensor: torch.Tensor, vary: _Vary, reach: int, generator: torch.Generator) -> torch.Tensor:
     if tensor.numel() == 0:
         return tensor
     if tensor.is_complex():
-        return torch.view_as_complex(_varied(torch.view_as_real(tensor.resolve_conj()), way, _SAME, generator))
+        return torch.view_as_complex(_varied(torch.view_as_real(tensor.resolve_conj()), vary, _SAME, generator))
     if not tensor.is_floating_point():
         return _integers(tensor, reach, generator)
     wide, limit = tensor.cpu().to(torch.float64 if tensor.element_size() == 8 else torch.float32), _half_range(tensor)
     # Infinities and the largest numbers are taken to be a mask's, and are kept.
     extreme = wide.abs() >= limit
     masked = extreme & ~extreme.all()
-    varied = way(wide.masked_fill(extreme | wide.isnan(), 0), generator).clamp_(-limit, limit)
+    varied = vary(wide.masked_fill(extreme | wide.isnan(), 0), generator).clamp_(-limit, limit)
     return torch.where(masked, wide, varied).to(tensor.dtype)
 
 

@@ -36,7 +36,7 @@ class Session:
         proto = onnx.load_from_string(network.model)
         self._names = [each.name for each in proto.graph.input]
         model = ir.from_proto(proto)
-        _lower_opset(model)
+        _downgrade_opset(model)
         # In an engine a node of a half type computes in float32 and rounds. ONNX Runtime skips the rounding for
         # float16, and has next to no arithmetic in bfloat16.
         for dtype in (T.BFLOAT16, T.FLOAT16) if like_engine else (T.BFLOAT16,):
@@ -92,7 +92,7 @@ class Loop(op_loop.Loop):
         return (*results[: self.N], *(each[:, 0] for each in results[self.N :]))
 
 
-def _lower_opset(model: ir.Model) -> None:
+def _downgrade_opset(model: ir.Model) -> None:
     """Declares the oldest opset, from `_KNOWN_OPSET` on, in which the model's operators mean the same.
 
     ONNX Runtime refuses an opset that is newer than itself, even if none of the model's operators has changed.
