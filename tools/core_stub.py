@@ -1,4 +1,4 @@
-"""Writes python/trtcore/_C.pyi, the type stub of the built C++ module. With --check, fails if it is out of date."""
+"""Writes _C.pyi, the type stub of the built C++ module. With --check, fails if it is out of date."""
 
 import argparse
 import difflib
@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-STUB = Path(__file__).resolve().parents[1] / "python" / "trtcore" / "_C.pyi"
+STUB = Path(__file__).resolve().parents[1] / "python" / "trtcore" / "_base" / "_C.pyi"
 
 
 def generate() -> str:
@@ -15,7 +15,10 @@ def generate() -> str:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "pybind11_stubgen", "trtcore._base._C", "--exit-code", "--output-dir", folder]
         subprocess.run(command, check=True)
-        text = Path(folder, "trtcore", STUB.name).read_text()
+        text = Path(folder, "trtcore", "_base", STUB.name).read_text()
+    # pybind11 takes whatever converts to a number. Plain types read better, and serve as the keys of mappings.
+    for loose, plain in (("typing.SupportsInt", "int"), ("typing.SupportsFloat", "float")):
+        text = text.replace(f"{loose} | typing.SupportsIndex", plain)
     for step in (["check", "--fix-only"], ["format"]):
         command = [sys.executable, "-m", "ruff", *step, "--quiet", "--stdin-filename", str(STUB)]
         text = subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout

@@ -44,6 +44,7 @@ void bind_binding(py::module_& module) {
           },
           "A copy with these changes.", py::kw_only(), "shape"_a = py::none(), "bound"_a = py::none())
       .def("__eq__", equals<Binding>, "other"_a)
+      .def("__hash__", [](const Binding& x) { return py::hash(py::str(x.name)); })
       .def("__repr__", [](const Binding& x) { return text("<Binding ", x.name, ": ", x.dtype, x.shape, ">"); })
       .def(py::pickle([](const Binding& x) { return State{x.name, x.dtype, x.shape, x.bound}; },
                       [](const State& state) {
@@ -64,8 +65,8 @@ void bind_symbol(py::module_& module) {
       .def_property_readonly("low", [](const Symbol& symbol) { return symbol.range.low; })
       .def_property_readonly("high", [](const Symbol& symbol) { return symbol.range.high; })
       .def_readonly("optimal", &Symbol::optimal)
-      .def("__iter__", [=](const Symbol& x) { return py::iter(py::cast(state_of(x))); })
       .def("__eq__", equals<Symbol>, "other"_a)
+      .def("__hash__", [](const Symbol& x) { return py::hash(py::str(x.name)); })
       .def("__repr__",
            [](const Symbol& x) { return text("<Symbol ", x.name, ": ", x.range.low, "..", x.range.high, ">"); })
       .def(py::pickle(state_of, [](State state) { return std::apply(make_symbol, std::move(state)); }));
@@ -147,8 +148,6 @@ void bind_signature(py::module_& module) {
   const py::tuple empty;
   py::class_<Signature>(module, "Signature",
                         "The inputs, outputs and options of a call. csrc/runtime/signature.h explains each field.")
-      .def(py::init(&Signature::parse), "text"_a)
-      .def_readonly("rulers", &Signature::size_inputs)
       .def(py::init(&make_signature), "A signature for the reference executor on the CPU, until it is `placed`.",
            "inputs"_a, "outputs"_a = empty, "symbols"_a = empty, py::kw_only(), "passed"_a = empty, "guards"_a = empty,
            "cast_inputs"_a = false, "host"_a = false)
@@ -197,6 +196,7 @@ void bind_signature(py::module_& module) {
           },
           "Whether tensors of these dtypes and shapes fit.", "tensors"_a)
       .def("__eq__", equals<Signature>, "other"_a)
+      .def("__hash__", [](const Signature& signature) { return py::hash(py::str(signature.str())); })
       .def("__repr__", [](const Signature& signature) { return text("<Signature\n", signature.str(), ">"); })
       .def(py::pickle([](const Signature& signature) { return signature.str(); },
                       [](const std::string& source) { return Signature::parse(source); }));

@@ -273,7 +273,7 @@ def test_a_plain_plan_has_no_flag(tmp_path):
     model, ids = nn.Embedding(5, 3), tensor([4, 1])
     trtcore.save_engine(compile_unchecked(model, (ids,)), tmp_path / "model.engine")
     plain = load_engine(str(tmp_path / "model.engine"), None)
-    assert [each.name for each in parsed(plain._contents.signature).outputs] == ["output"]
+    assert [each.name for each in plain._contents.signature.outputs] == ["output"]
     assert_close(torch.utils._pytree.tree_leaves(plain(on_device(ids))), [model(ids).detach()])
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from support import DEVICE, INF, NAN, assert_close
+from trtcore._base import _C
 from trtcore._base.cache import Cache
 from trtcore._base.dtypes import dtype_name, raw_bytes
 from trtcore._engines import tensorrt as _tensorrt
@@ -19,7 +20,7 @@ from trtcore._engines.plan import make_plan
 from trtcore._runtime.drivers.interpreter import run_network
 from trtcore._runtime.operators import execute
 from trtcore._spec.options import place
-from trtcore._spec.signature import Binding, Signature
+from trtcore._spec.signature import placed
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int32, torch.int64)
@@ -290,12 +291,12 @@ def sketched(write, dtype):
 def run(sketch, executor):
     network, inputs = sketch.network(), list(sketch.inputs.values())
     shapes = [list(result.shape) for result in run_network(network, inputs)]
-    signature = Signature(
-        [Binding(port.name, port.dtype, port.largest) for port in network.inputs],
-        [Binding(port.name, port.dtype, shape) for port, shape in zip(network.outputs, shapes, strict=True)],
+    signature = _C.Signature(
+        [_C.Binding(port.name, port.dtype, port.largest) for port in network.inputs],
+        [_C.Binding(port.name, port.dtype, shape) for port, shape in zip(network.outputs, shapes, strict=True)],
     )
     plan = make_plan(_tensorrt.find(), network, BuildSettings(), DEVICE, Cache(None)).pack(Cache(None))
-    return execute(plan, signature.text(place(None, executor)), [x.to(DEVICE) for x in inputs], [])
+    return execute(plan, placed(signature, place(None, executor)).text(), [x.to(DEVICE) for x in inputs], [])
 
 
 def test_every_kind_of_layer_has_a_case():

@@ -276,7 +276,7 @@ def test_indices_that_are_known_to_be_in_range_are_not_checked():
         **{"zero": 0, "one": 1, "table": randn(8, 2).numpy()},
     )
     fast = trtcore.compile(model, dims={"n": (1, 4, 8)}, cache=False)
-    assert "check" not in fast._contents.programs[0].signature
+    assert not fast._contents.programs[0].signature.checks
     with pytest.warns(UserWarning, match="refuses"):
         fast = trtcore.compile(model, dims={"n": (1, 4, 12)}, cache=False)
     same(fast, model, randn(8, 2))

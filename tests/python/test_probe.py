@@ -206,7 +206,7 @@ def test_an_engine_that_is_rebuilt_wrongly_is_refused(request):
     assert "check" not in plan.facts
     request.getfixturevalue("wrong_tanh")
     stale = plan.with_facts(builder="TensorRT 0.1").pack(Cache(None))
-    signature = fast._contents.programs[0].signature + "\nlane stale"
+    signature = fast._contents.programs[0].signature.replace(lane="stale").text()
     with pytest.warns(match="rebuilding"), pytest.raises(RuntimeError, match="fails its check"):
         torch.ops.trtcore.execute(stale, signature, [randn(4, 16, device=DEVICE)], [])
 

@@ -15,13 +15,12 @@ from support import DEVICE, agree_over, assert_close, compile_unchecked, on_devi
 from trtcore._base import _C
 from trtcore._base.sizes import evaluate, is_equal, is_less
 from trtcore._frontends.pytorch.capture.solver import Solver, opposite
-from trtcore._spec.signature import Symbol
 
 
 def test_the_solver_agrees_with_trying_every_point(monkeypatch):
     monkeypatch.setattr("trtcore._frontends.pytorch.capture.solver._MOST_TRIED_AT_ONCE", 64)
     choose, names = random.Random(0), ["a", "b", "c"]
-    symbols = [Symbol(name, low, 20, [5]) for low, name in enumerate(names)]
+    symbols = [_C.Symbol(name, low, 20, [5]) for low, name in enumerate(names)]
     grid = dict(zip(names, np.meshgrid(*(np.arange(each.low, 21) for each in symbols)), strict=True))
 
     def size(depth):

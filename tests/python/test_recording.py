@@ -12,8 +12,7 @@ from support import DEVICE, assert_close, compile_unchecked, ranged
 from trtcore._base import _C
 from trtcore._runtime import recordable
 from trtcore._runtime.operators import execute
-from trtcore._spec.options import Placement
-from trtcore._spec.signature import moved
+from trtcore._spec.signature import parsed
 
 ENOUGH = _C.CALLS_BEFORE_GRAPH + 3
 
@@ -65,7 +64,7 @@ def rows(count=4):
 def test_only_programs_that_just_launch_kernels_are_recorded(model, options, expected):
     graph = compile_unchecked(model, rows(), **options)._contents.programs[0].graph
     for node in graph.graph.find_nodes(op="call_function", target=execute):
-        node.update_arg(1, moved(node.args[1], Placement(torch.device("cuda", 0), "tensorrt")))
+        node.update_arg(1, parsed(node.args[1]).placed("cuda:0", "tensorrt").text())
     assert recordable.can_record(graph) == expected
 
 

@@ -1,5 +1,604 @@
-"""The C++ core. csrc/bindings defines it."""
+"""
+The C++ core. csrc/bindings defines it, and tools/core_stub.py writes its type stub.
+"""
 
-from typing import Any
+from __future__ import annotations
 
-def __getattr__(name: str) -> Any: ...
+import collections.abc
+import typing
+
+import numpy
+import numpy.typing
+
+__all__: list[str] = [
+    "CALLS_BEFORE_GRAPH",
+    "FLAG_NAME",
+    "MOST_COUNTED",
+    "MOST_GRAPHS",
+    "OPEN_SIZE",
+    "UNCALIBRATED",
+    "Binding",
+    "Cast",
+    "ContextSettings",
+    "Graph",
+    "Lane",
+    "Layer",
+    "Limits",
+    "Network",
+    "Recording",
+    "Segment",
+    "ShapeRange",
+    "Signature",
+    "Symbol",
+    "TensorType",
+    "Treatment",
+    "Use",
+    "activation_scale",
+    "canonical_size",
+    "choose_treatments",
+    "context_settings",
+    "converted_ops",
+    "describe_refused_shapes",
+    "first_accepting",
+    "fits_engine",
+    "is_being_recorded",
+    "optimization_profiles",
+    "plan_header",
+    "quantize",
+    "register_driver",
+    "shape_range",
+    "size_bounds",
+    "size_symbols",
+    "treatment",
+    "unpack_plan",
+    "use_for",
+    "widen_sum",
+]
+
+class Limits:
+    """
+    The layers and dtypes that a release of TensorRT lacks.
+    """
+    def __init__(
+        self, tensorrt: str, missing_layers: collections.abc.Set[str], missing_dtypes: collections.abc.Set[str]
+    ) -> None: ...
+
+class TensorType:
+    """
+    The dtype and shape of a network's tensor.
+    """
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> list[int | str]: ...
+
+class Layer:
+    """
+    One TensorRT layer.
+    """
+    @property
+    def attributes(self) -> dict[str, bool | int | float | str | list[int]]: ...
+    @property
+    def inputs(self) -> list[int]: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def origin(self) -> str: ...
+    @property
+    def outputs(self) -> list[int]: ...
+    @property
+    def weights(self) -> numpy.typing.NDArray[numpy.uint8] | None: ...
+
+class Network:
+    """
+    The layers of one engine, with the messages of its checks.
+    """
+    @property
+    def checks(self) -> list[str]: ...
+    @property
+    def inputs(self) -> list[int]: ...
+    @property
+    def layers(self) -> list[Layer]: ...
+    @property
+    def outputs(self) -> list[int]: ...
+    @property
+    def size_inputs(self) -> list[str]: ...
+    @property
+    def tensors(self) -> list[TensorType]: ...
+
+class Segment:
+    """
+    A run of nodes that goes into one engine, or stays in PyTorch.
+    """
+    @property
+    def engine(self) -> bool: ...
+    @property
+    def inputs(self) -> list[int]: ...
+    @property
+    def nodes(self) -> list[int]: ...
+    @property
+    def outputs(self) -> list[int]: ...
+
+class Graph:
+    """
+    A model's operators and values, each known by its number.
+    """
+    def __init__(self) -> None: ...
+    def add_constant(
+        self,
+        dtype: str,
+        shape: collections.abc.Sequence[int | str],
+        data: typing.Annotated[numpy.typing.ArrayLike, numpy.uint8],
+    ) -> int: ...
+    def add_node(
+        self,
+        op: str,
+        arguments: dict[str, typing.Any],
+        outputs: collections.abc.Sequence[int],
+        origin: str,
+        kept_in_torch: str,
+        ordered: bool,
+    ) -> None:
+        """
+        Adds an operator. `kept_in_torch` is why it must stay in PyTorch, or empty.
+        """
+    def add_opaque(self, why: str) -> int:
+        """
+        Adds a value that no engine can hold.
+        """
+    def add_symbol(self, name: str, low: int, high: int) -> None: ...
+    def add_tensor(self, dtype: str, shape: collections.abc.Sequence[int | str]) -> int: ...
+    def dtype(self, value: int) -> str: ...
+    def is_bound(self, value: int) -> bool:
+        """
+        Whether an engine takes or returns the value. It omits one that is always empty.
+        """
+    def lies_within(self, value: int, low: int | str, high: int | str) -> bool:
+        """
+        Whether the value's elements are known to lie in a range.
+        """
+    def partition(self, converts: collections.abc.Sequence[bool], most_nodes: int | None) -> list[Segment]:
+        """
+        The graph's segments, in the order in which they run.
+        """
+    def refusals(self, limits: Limits) -> list[str]:
+        """
+        The reason why each node cannot go into an engine, which is empty if it can.
+        """
+    def shape(self, value: int) -> list[int | str]: ...
+    def to_network(self, segment: Segment, limits: Limits) -> Network:
+        """
+        The TensorRT layers for a segment.
+        """
+    @property
+    def inputs(self) -> list[int]: ...
+    @inputs.setter
+    def inputs(self, arg0: collections.abc.Sequence[int]) -> None: ...
+    @property
+    def outputs(self) -> list[int]: ...
+    @outputs.setter
+    def outputs(self, arg0: collections.abc.Sequence[int]) -> None: ...
+
+class Cast:
+    """
+    The way in which a model's source made a value float32.
+
+    Members:
+
+      WIDENS
+
+      WIDENS_OR_RESTORES
+
+      RESTORES
+    """
+
+    RESTORES: typing.ClassVar[Cast]
+    WIDENS: typing.ClassVar[Cast]
+    WIDENS_OR_RESTORES: typing.ClassVar[Cast]
+    __members__: typing.ClassVar[dict[str, Cast]]
+    @typing.overload
+    def __eq__(self, other: Cast) -> bool: ...
+    @typing.overload
+    def __eq__(self, other: typing.Any) -> bool: ...
+    def __getstate__(self) -> int: ...
+    def __hash__(self) -> int: ...
+    def __index__(self) -> int: ...
+    def __init__(self, value: int) -> None: ...
+    def __int__(self) -> int: ...
+    @typing.overload
+    def __ne__(self, other: Cast) -> bool: ...
+    @typing.overload
+    def __ne__(self, other: typing.Any) -> bool: ...
+    def __repr__(self) -> str: ...
+    def __setstate__(self, state: int) -> None: ...
+    def __str__(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def value(self) -> int: ...
+
+class Treatment:
+    """
+    The precision that was chosen for a node.
+    """
+    @property
+    def activation(self) -> str: ...
+    @property
+    def activation_peak(self) -> float: ...
+    @property
+    def narrow(self) -> str: ...
+    @property
+    def quantized(self) -> str: ...
+    @property
+    def weight(self) -> str: ...
+    @property
+    def weight_axis(self) -> int: ...
+
+class Binding:
+    """
+    An input or output of a call. `bound` is False if the engine lacks it.
+    """
+    def __eq__(self, other: typing.Any) -> bool: ...
+    def __getstate__(self) -> tuple[str, str, list[int | str], bool]: ...
+    def __hash__(self) -> int: ...
+    def __init__(
+        self, name: str, dtype: str, shape: collections.abc.Sequence[int | str], bound: bool = True
+    ) -> None: ...
+    def __repr__(self) -> str: ...
+    def __setstate__(self, arg0: tuple[str, str, collections.abc.Sequence[int | str], bool]) -> None: ...
+    def replace(
+        self, *, shape: collections.abc.Sequence[int | str] | None = None, bound: bool | None = None
+    ) -> Binding:
+        """
+        A copy with these changes.
+        """
+    @property
+    def bound(self) -> bool: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> list[int | str]: ...
+
+class Symbol:
+    """
+    A size that changes between calls, with its optimal value in each profile.
+    """
+    def __eq__(self, other: typing.Any) -> bool: ...
+    def __getstate__(self) -> tuple[str, int, int, list[int]]: ...
+    def __hash__(self) -> int: ...
+    def __init__(self, name: str, low: int, high: int, optimal: collections.abc.Sequence[int]) -> None: ...
+    def __repr__(self) -> str: ...
+    def __setstate__(self, arg0: tuple[str, int, int, collections.abc.Sequence[int]]) -> None: ...
+    @property
+    def high(self) -> int: ...
+    @property
+    def low(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def optimal(self) -> list[int]: ...
+
+class Signature:
+    """
+    The inputs, outputs and options of a call. csrc/runtime/signature.h explains each field.
+    """
+    @staticmethod
+    def parse(text: str) -> Signature:
+        """
+        The signature that a text of any version describes.
+        """
+    def __eq__(self, other: typing.Any) -> bool: ...
+    def __getstate__(self) -> str: ...
+    def __hash__(self) -> int: ...
+    def __init__(
+        self,
+        inputs: collections.abc.Sequence[Binding],
+        outputs: collections.abc.Sequence[Binding] = (),
+        symbols: collections.abc.Sequence[Symbol] = (),
+        *,
+        passed: collections.abc.Sequence[str] = (),
+        guards: collections.abc.Sequence[int | str] = (),
+        cast_inputs: bool = False,
+        host: bool = False,
+    ) -> None:
+        """
+        A signature for the reference executor on the CPU, until it is `placed`.
+        """
+    def __repr__(self) -> str: ...
+    def __setstate__(self, arg0: str) -> None: ...
+    def accepts(self, tensors: collections.abc.Sequence[tuple[str, collections.abc.Sequence[int]]]) -> bool:
+        """
+        Whether tensors of these dtypes and shapes fit.
+        """
+    def check(self, tensors: collections.abc.Sequence[tuple[str, collections.abc.Sequence[int]]]) -> dict[str, int]:
+        """
+        The symbols' values for tensors of these dtypes and shapes. Raises unless they fit.
+        """
+    def describe(self, binding: Binding) -> str:
+        """
+        A binding's type, such as 'float16[1..8, 3, 224, 224]'.
+        """
+    def describe_engine(self) -> tuple[list[str], list[str]]:
+        """
+        The types of the inputs and of the outputs that the engine has.
+        """
+    def following(self) -> Signature:
+        """
+        A copy for calls that run on the device of one more, last tensor.
+        """
+    def placed(self, device: str, driver: str) -> Signature:
+        """
+        A copy for another device, such as 'cuda:0', and driver.
+        """
+    def profile_of_optimum(self, optimum: int) -> int:
+        """
+        The profile for one of the optima.
+        """
+    def replace(
+        self,
+        *,
+        inputs: collections.abc.Sequence[Binding] | None = None,
+        outputs: collections.abc.Sequence[Binding] | None = None,
+        size_inputs: collections.abc.Sequence[Binding] | None = None,
+        checks: collections.abc.Sequence[str] | None = None,
+        written: collections.abc.Sequence[int] | None = None,
+        cast_inputs: bool | None = None,
+        cuda_graphs: bool | None = None,
+        specialized: bool | None = None,
+        lane: str | None = None,
+    ) -> Signature:
+        """
+        A copy with these changes.
+        """
+    def text(self) -> str:
+        """
+        The text form, which the operators take and files hold. Each call writes it anew.
+        """
+    @property
+    def cast_inputs(self) -> bool: ...
+    @property
+    def checks(self) -> list[str]: ...
+    @property
+    def cuda_graphs(self) -> bool: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def driver(self) -> str: ...
+    @property
+    def follows(self) -> bool: ...
+    @property
+    def gives_flag(self) -> bool: ...
+    @property
+    def host(self) -> bool: ...
+    @property
+    def inputs(self) -> list[Binding]: ...
+    @property
+    def optimal(self) -> list[dict[str, int]]:
+        """
+        The symbols' values at each optimum.
+        """
+    @property
+    def outputs(self) -> list[Binding]: ...
+    @property
+    def passed(self) -> list[str]: ...
+    @property
+    def size_inputs(self) -> list[Binding]: ...
+    @property
+    def sources(self) -> dict[str, tuple[int, int, int, int]]:
+        """
+        The input, axis, scale and offset from which each symbol is found.
+        """
+    @property
+    def specialized(self) -> bool: ...
+    @property
+    def symbols(self) -> list[Symbol]: ...
+    @property
+    def written(self) -> list[int]: ...
+
+class ShapeRange:
+    """
+    The shapes that one tensor of an engine can have.
+    """
+    def __init__(
+        self,
+        smallest: collections.abc.Sequence[int],
+        optimal: collections.abc.Sequence[collections.abc.Sequence[int]],
+        largest: collections.abc.Sequence[int],
+        ceilings: collections.abc.Sequence[collections.abc.Sequence[int]],
+    ) -> None: ...
+    @property
+    def ceilings(self) -> list[list[int]]: ...
+    @property
+    def largest(self) -> list[int]: ...
+    @property
+    def optimal(self) -> list[list[int]]: ...
+    @property
+    def smallest(self) -> list[int]: ...
+
+class Use:
+    """
+    The way in which an execution context is going to be used.
+
+    Members:
+
+      DIRECT
+
+      STAGED
+
+      CAPTURED
+    """
+
+    CAPTURED: typing.ClassVar[Use]
+    DIRECT: typing.ClassVar[Use]
+    STAGED: typing.ClassVar[Use]
+    __members__: typing.ClassVar[dict[str, Use]]
+    @typing.overload
+    def __eq__(self, other: Use) -> bool: ...
+    @typing.overload
+    def __eq__(self, other: typing.Any) -> bool: ...
+    def __getstate__(self) -> int: ...
+    def __hash__(self) -> int: ...
+    def __index__(self) -> int: ...
+    def __init__(self, value: int) -> None: ...
+    def __int__(self) -> int: ...
+    @typing.overload
+    def __ne__(self, other: Use) -> bool: ...
+    @typing.overload
+    def __ne__(self, other: typing.Any) -> bool: ...
+    def __repr__(self) -> str: ...
+    def __setstate__(self, state: int) -> None: ...
+    def __str__(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def value(self) -> int: ...
+
+class ContextSettings:
+    """
+    The settings of a TensorRT execution context.
+    """
+    @property
+    def kernels_per_shape(self) -> bool: ...
+    @property
+    def profile(self) -> int: ...
+
+class Lane:
+    """
+    A stream and scratch memory that engines take turns to use.
+    """
+    def __init__(self, device: int) -> None: ...
+    @property
+    def stream(self) -> int: ...
+
+class Recording:
+    """
+    A CUDA graph of Python work that calls engines.
+    """
+    def __init__(self, lane: Lane) -> None: ...
+    def capture(self, inputs: list[typing.Any], work: collections.abc.Callable[[], list[typing.Any]]) -> None: ...
+    def rehearse(self, work: collections.abc.Callable[[], None]) -> None: ...
+    def replay(self, inputs: collections.abc.Sequence[int], outputs: collections.abc.Sequence[int]) -> None: ...
+
+def activation_scale(peak: float, dtype: str) -> float:
+    """
+    The scale for rounding to float8 a tensor with this largest magnitude.
+    """
+
+def canonical_size(size: int | str) -> int | str:
+    """
+    The form in which equal sizes look alike.
+    """
+
+def choose_treatments(
+    graph: Graph,
+    narrow: str,
+    quantized: str,
+    peaks: collections.abc.Mapping[int, float],
+    casts: collections.abc.Mapping[int, Cast],
+    kept: collections.abc.Set[int],
+    telling: collections.abc.Mapping[int, bool],
+) -> dict[int, str]:
+    """
+    Chooses each node's precision. Gives the reason for each that stays in float32.
+    """
+
+def context_settings(signature: Signature, profile: int, use: Use, engine_profiles: int) -> ContextSettings:
+    """
+    The settings of a context, for an engine with so many profiles.
+    """
+
+def converted_ops() -> set[str]:
+    """
+    The names of the operators that have a converter.
+    """
+
+def describe_refused_shapes(
+    inputs: collections.abc.Sequence[tuple[str, collections.abc.Sequence[int]]], reason: str
+) -> str:
+    """
+    The message for input shapes that TensorRT refuses.
+    """
+
+def first_accepting(
+    signatures: collections.abc.Sequence[Signature],
+    tensors: collections.abc.Sequence[tuple[str, collections.abc.Sequence[int]]],
+) -> int | None:
+    """
+    The index of the first signature whose shapes and guards take such tensors.
+    """
+
+def fits_engine(dtype: str) -> bool:
+    """
+    Whether an engine can take and return tensors of a dtype.
+    """
+
+def is_being_recorded(device: int) -> bool:
+    """
+    Whether this thread's work goes into a CUDA graph.
+    """
+
+def optimization_profiles(
+    inputs: collections.abc.Mapping[str, ShapeRange], specialized: bool
+) -> list[dict[str, typing.Annotated[list[list[int]], "FixedSize(3)"]]]:
+    """
+    The profiles to build. Each has the smallest, optimal and largest shape of every input that changes.
+    """
+
+def plan_header(digest: bytes, lengths: typing.Annotated[collections.abc.Sequence[int], "FixedSize(4)"]) -> bytes:
+    """
+    The bytes that precede four sections of these lengths.
+    """
+
+def quantize(
+    graph: Graph, value: int, axis: int, elements: str, scales: str
+) -> tuple[numpy.typing.NDArray[numpy.uint8], numpy.typing.NDArray[numpy.uint8]]:
+    """
+    The bytes of a constant's rounded elements, and of their scales.
+    """
+
+def register_driver(name: str, factory: typing.Any) -> None:
+    """
+    Adds or replaces a driver. `factory` takes a plan's digest, its sections and a signature.
+    """
+
+def shape_range(shape: collections.abc.Sequence[int | str], symbols: collections.abc.Sequence[Symbol]) -> ShapeRange:
+    """
+    The shapes that a tensor has over the symbols' ranges.
+    """
+
+def size_bounds(size: int | str, ranges: collections.abc.Mapping[str, tuple[int, int]]) -> tuple[int, int]:
+    """
+    A range that holds a size in every call. It may be wider than necessary.
+    """
+
+def size_symbols(size: int | str) -> set[str]:
+    """
+    The symbols that a size depends on.
+    """
+
+def treatment(graph: Graph, node: int) -> Treatment: ...
+def unpack_plan(
+    packed: typing.Annotated[numpy.typing.ArrayLike, numpy.uint8],
+) -> tuple[bytes, list[numpy.typing.NDArray[numpy.uint8]]]:
+    """
+    A plan's digest, and views of its four sections.
+    """
+
+def use_for(signature: Signature, profile: int) -> Use:
+    """
+    The way in which the runtime uses its context for a profile.
+    """
+
+def widen_sum(graph: Graph, node: int) -> None:
+    """
+    Makes a node add up in float32.
+    """
+
+CALLS_BEFORE_GRAPH: int = 8
+FLAG_NAME: str = "%flag"
+MOST_COUNTED: int = 4096
+MOST_GRAPHS: int = 16
+OPEN_SIZE: int = -1
+UNCALIBRATED: str = "calibration gave it only blank inputs, such as zeros"

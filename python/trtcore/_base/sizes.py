@@ -1,7 +1,6 @@
 """Sizes as the C++ core writes them: an int, or text such as "add(mul(2,s0),1)"."""
 
 import functools
-import itertools
 import operator
 import re
 from collections.abc import Callable, Mapping
@@ -14,7 +13,6 @@ from trtcore._base import _C
 
 Size = int | str
 
-_LONGEST_SWEEP = 1 << 23
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "mul": operator.mul,
@@ -41,25 +39,6 @@ def evaluate(size: Size, symbols: Mapping[str, Any], functions: Mapping[str, Cal
 def substituted(size: Size, sizes: Mapping[str, Size]) -> Size:
     """The size with other sizes in the place of some symbols, in its canonical form."""
     return _C.canonical_size(re.sub(r"\w+", lambda word: str(sizes.get(word[0], word[0])), str(size)))
-
-
-def extremes(size: Size, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, int]:
-    """The least and the greatest value of a size. They may lie further out if it does not grow with its symbols."""
-    low, high = _C.size_bounds(size, ranges)
-    names = _C.size_symbols(size)
-    corners = [{name: ranges[name][end] for name in names} for end in (0, 1)]
-    with np.errstate(divide="ignore"):
-        ends = [int(np.min(evaluate(size, {name: np.array([x]) for name, x in each.items()}))) for each in corners]
-        if ends == [low, high]:
-            return low, high
-        # Bounds are too wide where a symbol occurs twice, as in `n - n // 2`.
-        for corner, name in itertools.product(corners, names):
-            first, last = ranges[name]
-            values = evaluate(size, corner | {name: np.arange(first, min(last, first + _LONGEST_SWEEP) + 1)})
-            if last - first > _LONGEST_SWEEP or (np.diff(values) < 0).any():
-                is_whole = len(names) == 1 and last - first <= _LONGEST_SWEEP
-                return (int(values.min()), int(values.max())) if is_whole else (low, high)
-    return ends[0], ends[1]
 
 
 def is_less(a: Size, b: Size) -> Size:

@@ -15,6 +15,7 @@ from trtcore._cli import arrays, flags, sources, timing
 from trtcore._cli.compiled import PLAIN_SUFFIXES, Runnable, open_compiled, save
 from trtcore._cli.destination import require_writable
 from trtcore._cli.output import show
+from trtcore._runtime.program import describe_tensors
 
 _ITERATIONS = 200
 
@@ -72,7 +73,7 @@ def _tensors(model: Runnable, given: argparse.Namespace, may_invent: bool) -> li
             tensors.append(sources.fitted(each.name, values[each.name], dtype, given.cast_inputs))
         else:
             tensors.append(torch.empty(shape, dtype=dtype, device="meta"))
-    model.signature.require(tensors)
+    model.signature.check(describe_tensors(tensors))
     for index, tensor in enumerate(tensors):
         if tensor.is_meta:
             made = (

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 import trtcore
+from trtcore._base import _C
 from trtcore._base.kinds import Kind, kind_of
 from trtcore._files.plain import load_engine
 from trtcore._files.pytorch import save_script
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.torchscript.scripting import entry_of
 from trtcore._spec.options import Placement, place
-from trtcore._spec.signature import Signature, parsed
 from trtcore._spec.structure import describe
 
 PLAIN_SUFFIXES = (".engine", ".plan", ".trt")
@@ -25,7 +25,7 @@ class Runnable:
     """`call` takes the tensors of `signature` in order."""
 
     call: Callable[[Sequence[torch.Tensor]], Any]
-    signature: Signature
+    signature: _C.Signature
     placement: Placement
     module: CompiledModule | None = None
 
@@ -37,12 +37,12 @@ class Runnable:
             args, kwargs = contents.form.unflatten(tensors)
             return module(*args, **kwargs)
 
-        is_flat = list(contents.form.arguments) == [each.name for each in parsed(contents.signature).inputs]
+        is_flat = list(contents.form.arguments) == [each.name for each in contents.signature.inputs]
         is_plain = is_flat and list(contents.form.arguments) == contents.form.positional
         placement = Placement(module.device, module.report.executor)
         return cls(
             (lambda tensors: module(*tensors)) if is_plain else call,
-            Signature.read(contents.signature),
+            contents.signature,
             placement,
             module,
         )
@@ -69,7 +69,7 @@ def open_compiled(path: str, given: argparse.Namespace) -> Runnable | None:
         return None
     placement = place(given.device, given.executor)
     script = torch.jit.load(path, map_location="cpu" if placement.executor == "reference" else placement.device)
-    signature = Signature.read(entry_of(script))
+    signature = entry_of(script)
     names = [each.name for each in signature.inputs]
     if set(names) <= {each.name for each in script.forward.schema.arguments}:
         return Runnable(lambda tensors: script(**dict(zip(names, tensors, strict=True))), signature, placement)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.dtypes import dtype_name
 from trtcore._base.errors import LoadError
 from trtcore._base.kinds import Kind, kind_of
@@ -18,7 +19,6 @@ from trtcore._frontends.pytorch.capture.model import load_model
 from trtcore._runtime.module import contents_of
 from trtcore._runtime.torchscript.scripting import entry_of
 from trtcore._spec.report import Report
-from trtcore._spec.signature import Signature
 
 
 def inspect(given: argparse.Namespace) -> None:
@@ -27,9 +27,8 @@ def inspect(given: argparse.Namespace) -> None:
     show({"format": kind.value, "bytes": os.path.getsize(given.model)} | facts, given.json)
 
 
-def _ports(text: str) -> dict[str, Any]:
+def _ports(call: _C.Signature) -> dict[str, Any]:
     """A call that spans several engines has no outputs in its signature."""
-    call = Signature.read(text)
     sides = {"inputs": call.inputs, "outputs": call.outputs}
     return {side: {each.name: call.describe(each) for each in ports} for side, ports in sides.items() if ports}
 
@@ -45,7 +44,7 @@ def _archive(path: str) -> dict[str, Any]:
     return {
         "written_by": f"trtcore {manifest['writer']}",
         "portable": all("network" in each for each in plans),
-        **_ports(manifest["signature"] if others else first["signature"]),
+        **_ports(_C.Signature.parse(manifest["signature"] if others else first["signature"])),
         "report": Report.from_dict(manifest["report"]),
     }
 

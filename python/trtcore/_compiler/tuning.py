@@ -68,7 +68,7 @@ class Tuner:
                 return json.dumps(_milliseconds({name: each for name, (each, _) in modules.items()}, calls)).encode()
 
         plans = [Plan.unpack(plan).digest for plan, _ in contents.engines()]
-        key = digest_of(__version__, torch.__version__, gpu, contents.signature, *plans, *others)
+        key = digest_of(__version__, torch.__version__, gpu, contents.signature.text(), *plans, *others)
         # Not `fetch`, whose lock the builds in `measure` might need.
         times = json.loads(bytes(cache.read(entry := f"{key.hex()}.tuning") or b"null"))
         if times is None:

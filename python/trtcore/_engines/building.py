@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trtcore._base import _C
 from trtcore._base.errors import BuildError, warn
 from trtcore._base.progress import log
 from trtcore._engines.interruption import interruptible
@@ -207,25 +208,13 @@ def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, se
         config.builder_optimization_level = settings.optimization_level
     if settings.workspace_bytes is not None:
         config.set_memory_pool_limit(tensorrt.api.MemoryPoolType.WORKSPACE, settings.workspace_bytes)
-    for ranges in _profiles(network.inputs, settings.specialize):
+    inputs = {x.name: _C.ShapeRange(x.smallest, x.optimal, x.largest, x.ceilings) for x in network.inputs}
+    for ranges in _C.optimization_profiles(inputs, settings.specialize):
         profile = builder.create_optimization_profile()
         for name, shapes in ranges.items():
             profile.set_shape(name, *shapes)
         config.add_optimization_profile(profile)
     return config
-
-
-def _profiles(inputs: Sequence[Port], specialize: bool) -> list[dict[str, list[list[int]]]]:
-    """For each, the smallest, optimal and largest shape of every input that changes."""
-    dynamic = [port for port in inputs if port.smallest != port.largest]
-    optima = range(len(dynamic[0].optimal) if dynamic else 0)
-    if specialize and dynamic:
-        whole = {x.name: [x.smallest, x.optimal[0], x.largest] for x in dynamic}
-        return [whole, *({x.name: [x.optimal[at]] * 3 for x in dynamic} for at in optima)]
-    return [
-        {x.name: [x.smallest, x.optimal[at], x.ceilings[at] if x.ceilings else x.largest] for x in dynamic}
-        for at in optima
-    ]
 
 
 def _first_failing_layer(tensorrt: TensorRT, network: Network, settings: BuildSettings) -> Layer | None:

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from trtcore._base.sizes import evaluate, extremes
-from trtcore._spec.signature import Binding, Symbol, singles
+from trtcore._base import _C
 
 # In a layer's inputs, an optional one that is not given.
 ABSENT = -1
@@ -58,7 +57,7 @@ class Network:
 
     @classmethod
     def of(
-        cls, core: Any, inputs: Sequence[Binding], outputs: Sequence[Binding], symbols: Sequence[Symbol]
+        cls, core: _C.Network, inputs: Sequence[_C.Binding], outputs: Sequence[_C.Binding], symbols: Sequence[_C.Symbol]
     ) -> "Network":
         """Takes over a network from the C++ core. The bindings are those of its inputs and outputs."""
         types = core.tensors
@@ -66,8 +65,8 @@ class Network:
         for layer in core.layers:
             attributes = layer.attributes
             if (data := layer.weights) is not None:
-                attributes["weights"] = names.setdefault((data.ctypes.data, data.size), str(len(names)))
-                weights[attributes["weights"]] = data
+                name = names.setdefault((data.ctypes.data, data.size), str(len(names)))
+                attributes["weights"], weights[name] = name, data
             dtype = types[layer.outputs[0]].dtype
             layers.append(Layer(layer.kind, layer.inputs, layer.outputs, dtype, attributes, layer.origin))
         return cls(
@@ -125,22 +124,7 @@ def deserialize_structure(description: bytes) -> Network | OnnxNetwork:
     return Network([Layer(**layer) for layer in parts["layers"]], inputs, outputs, {})
 
 
-def port_for(tensor: int, binding: Binding, symbols: Sequence[Symbol]) -> Port:
-    def ceiling(names: Sequence[str]) -> list[int]:
-        return _extremes(binding, [dataclasses.replace(x, high=1) if x.name in names else x for x in symbols])[1]
-
-    smallest, largest = _extremes(binding, symbols)
-    profiles = zip(*(each.optimal for each in symbols), strict=True)
-    optimal = [_shape_at(binding, symbols, profile) for profile in profiles] or [largest]
-    return Port(tensor, binding.name, binding.dtype, smallest, optimal, largest, list(map(ceiling, singles(symbols))))
-
-
-def _shape_at(binding: Binding, symbols: Sequence[Symbol], values: Sequence[int]) -> list[int]:
-    point = {symbol.name: value for symbol, value in zip(symbols, values, strict=True)}
-    return [evaluate(size, point) for size in binding.shape]
-
-
-def _extremes(binding: Binding, symbols: Sequence[Symbol]) -> tuple[list[int], list[int]]:
-    """The smallest and the largest shape."""
-    ends = [extremes(size, {each.name: (each.low, each.high) for each in symbols}) for size in binding.shape]
-    return [max(low, 0) for low, _ in ends], [high for _, high in ends]
+def port_for(tensor: int, binding: _C.Binding, symbols: Sequence[_C.Symbol]) -> Port:
+    """The port for a binding, with the shapes that it has over the symbols' ranges."""
+    shapes = _C.shape_range(binding.shape, symbols)
+    return Port(tensor, binding.name, binding.dtype, shapes.smallest, shapes.optimal, shapes.largest, shapes.ceilings)

@@ -64,7 +64,7 @@ class TensorRT:
     def dtype_name(self, dtype: Any) -> str | None:
         return next((name for name, member in _DTYPES.items() if member == dtype.name), None)
 
-    def limits(self, target: Sequence[int]) -> Any:
+    def limits(self, target: Sequence[int]) -> _C.Limits:
         """What this release lacks when it builds for these compute capabilities."""
         layers = {kind for kind, method in _LATER_LAYERS.items() if not hasattr(self.api.INetworkDefinition, method)}
         if not self.is_rtx:
@@ -147,7 +147,7 @@ class TensorRT:
             self._store_makers.setdefault(device, (engine, engine.create_runtime_config()))
         return self._store_makers[device][1].create_runtime_cache()
 
-    def create_context(self, engine: Any, use: Any, kernel_store: Any) -> tuple[Any, Any]:
+    def create_context(self, engine: Any, settings: _C.ContextSettings, kernel_store: Any) -> tuple[Any, Any]:
         """A context whose memory the caller provides, and an object that must outlive it."""
         user_managed = self.api.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self.is_rtx:
@@ -156,9 +156,8 @@ class TensorRT:
         config.set_execution_context_allocation_strategy(user_managed)
         if kernel_store is not None:
             config.set_runtime_cache(kernel_store)
-        # By default RTX compiles for each shape in the background. 1.6.1 may then use one shape's kernel for all.
         strategies = self.api.DynamicShapesKernelSpecializationStrategy
-        strategy = strategies.EAGER if use == _C.Use.CAPTURED else strategies.NONE
+        strategy = strategies.EAGER if settings.kernels_per_shape else strategies.NONE
         config.dynamic_shapes_kernel_specialization_strategy = strategy
         return engine.create_execution_context(config), config
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.cache import Cache
 from trtcore._base.errors import LoadError
 from trtcore._engines import tensorrt as _tensorrt
@@ -17,7 +18,7 @@ from trtcore._runtime.writer import ProgramWriter
 from trtcore._spec.call import CallForm
 from trtcore._spec.options import place
 from trtcore._spec.report import EngineInfo, Report
-from trtcore._spec.signature import Binding, Signature, Symbol
+from trtcore._spec.signature import placed
 from trtcore._spec.structure import named_results
 
 
@@ -30,31 +31,31 @@ def load_engine(path: str, device: Any) -> CompiledModule:
     with torch.cuda.device(placement.device):
         if (engine := runtime.deserialize_cuda_engine(data)) is None:
             raise LoadError(f"{tensorrt.name} refuses '{path}': it is cut off, or is for another release or GPU")
-        call = signature_of(tensorrt, engine)
+        call = placed(signature_of(tensorrt, engine), placement)
         del engine
 
     plan = Plan.of(json.dumps({"builder": tensorrt.name}).encode(), data, b"", b"")
-    writer, text = ProgramWriter(len(call.inputs), placement), call.text(placement)
+    writer = ProgramWriter(len(call.inputs), placement)
     writer.graph.output(writer.execute(plan.pack(Cache.of(True)), call, writer.arguments))
-    program = writer.finish(text, named_results([each.name for each in call.outputs]))
+    program = writer.finish(call, named_results([each.name for each in call.outputs]))
     report = Report(placement.executor, tensorrt.name, [EngineInfo(0, 0, *call.describe_engine(), len(data))])
     form = CallForm.of_tensors([each.name for each in call.inputs])
-    return CompiledModule(Contents(form, text, (program,), report), {"device": placement.device})
+    return CompiledModule(Contents(form, call, (program,), report), {"device": placement.device})
 
 
-def signature_of(tensorrt: TensorRT, engine: Any) -> Signature:
+def signature_of(tensorrt: TensorRT, engine: Any) -> _C.Signature:
     """For the engine's first profile."""
-    inputs, outputs, symbols = [], [], list[Symbol]()
+    inputs, outputs, symbols = [], [], list[_C.Symbol]()
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
         dtype, shape = tensorrt.dtype_name(engine.get_tensor_dtype(name)), list(engine.get_tensor_shape(name))
         if dtype is None or engine.is_shape_inference_io(name) or engine.get_tensor_format(name).name != "LINEAR":
             raise LoadError(f"the engine's tensor '{name}' is a shape, or has a type or a layout that PyTorch lacks")
         if engine.get_tensor_mode(name).name == "OUTPUT":
-            outputs.append(Binding(name, dtype, shape))
+            outputs.append(_C.Binding(name, dtype, shape))
             continue
         for axis in (axis for axis, size in enumerate(shape) if size < 0):
             low, optimal, high = (each[axis] for each in engine.get_tensor_profile_shape(name, 0))
-            symbols.append(Symbol(f"d{len(symbols)}", low, high, [optimal]))
+            symbols.append(_C.Symbol(f"d{len(symbols)}", low, high, [optimal]))
             shape[axis] = symbols[-1].name
-        inputs.append(Binding(name, dtype, shape))
-    return Signature(inputs, outputs, symbols)
+        inputs.append(_C.Binding(name, dtype, shape))
+    return _C.Signature(inputs, outputs, symbols)

@@ -12,7 +12,7 @@ from trtcore._base.atomic import replacing
 from trtcore._base.errors import warn
 from trtcore._files.saving import require_compiled
 from trtcore._runtime.module import CompiledModule, shipped_contents
-from trtcore._spec.signature import Signature, zeros
+from trtcore._spec.signature import zeros
 
 
 def save_script(module: CompiledModule, path: str | os.PathLike[str]) -> None:
@@ -27,7 +27,7 @@ def save_program(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     first, *others = contents.programs
     if others:
         warn("the model takes several paths over its range, and an exported program holds one. TorchScript holds all.")
-    call = Signature.read(first.signature)
+    call = first.signature
     # Export takes an example's size of 1 for a fixed one.
     point = {each.name: min(max(each.optimal[0], 2), each.high) for each in call.symbols}
     tensors = [zeros(binding, point, module.device) for binding in call.inputs]

@@ -28,7 +28,7 @@ from trtcore._runtime.module import CompiledModule, shipped_contents
 from trtcore._runtime.program import Program
 from trtcore._spec.options import Placement, place
 from trtcore._spec.report import Report, listing
-from trtcore._spec.signature import moved, parsed
+from trtcore._spec.signature import parsed, placed
 from trtcore._spec.structure import describe, rebuild
 
 
@@ -42,7 +42,7 @@ def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = 
     writer, tensors, contents = Writer(), Tensors(), shipped_contents(module, "saved")
     programs = [
         {
-            "signature": program.signature,
+            "signature": program.signature.text(),
             "result": encode_structure(program.result, "output"),
             "graph": encode_graph(program.graph, tensors),
         }
@@ -51,7 +51,7 @@ def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = 
     manifest = {
         "writer": __version__,
         "call": encode_form(contents.form),
-        "signature": contents.signature,
+        "signature": contents.signature.text(),
         "programs": programs,
         "tensors": [
             {"role": role} | (_write_plan(writer, tensor, portable) if role == "plan" else write_tensor(writer, tensor))
@@ -104,14 +104,14 @@ def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     engine = b""
     if program.whole is not None:
         plan = Plan.unpack(program.whole[0])
-        engine = engine_without_checks(plan, program.device) if parsed(program.signature).checks else plan.engine
+        engine = engine_without_checks(plan, program.device) if program.signature.checks else plan.engine
     if len(engine) == 0:
         raise UnsupportedError(
             "a plain plan is one engine, but this model changes a buffer or an input in place, or returns "
             f"something that no engine computes. {remedy}."
         )
-    for ruler in parsed(program.signature).rulers:
-        warn(f"the plan has the extra input '{ruler.name}', whose length stands for a size (see docs/deploying.md)")
+    for each in program.signature.size_inputs:
+        warn(f"the plan has the extra input '{each.name}', whose length stands for a size (see docs/deploying.md)")
     with replacing(path) as file:
         file.write(engine)
 
@@ -187,7 +187,7 @@ class _Loader:
         programs = [
             Program(
                 decode_graph(each["graph"], tensors, placement),
-                moved(each["signature"], placement),
+                placed(parsed(each["signature"]), placement),
                 decode_structure(each["result"]),
             )
             for each in manifest["programs"]
@@ -201,7 +201,7 @@ class _Loader:
         if placement.executor == "reference" and not self.wants_reference:
             slow = "results come from the slow reference executor. Pass executor='reference' to silence this"
             warn(f"there is no GPU, so {slow if all(each.portable for each in plans) else 'this module cannot run'}.")
-        entry = moved(manifest["signature"], placement)
+        entry = placed(parsed(manifest["signature"]), placement)
         attributes["device"] = placement.device
         return CompiledModule(Contents(decode_form(manifest["call"]), entry, tuple(programs), report), attributes)
 

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.errors import InputError, restoring
 from trtcore._runtime.program import Program, describe_tensors
 from trtcore._spec.call import CallForm
 from trtcore._spec.report import Report
-from trtcore._spec.signature import parsed
 
 
 class Rebuilder(Protocol):
@@ -41,7 +41,7 @@ class Contents:
 
     form: CallForm
     # The signature of the whole stated range, of which each program covers a part.
-    signature: str
+    signature: _C.Signature
     programs: tuple[Program, ...]
     report: Report
     rebuilder: Rebuilder | None = None
@@ -67,8 +67,9 @@ class Contents:
     def program_for(self, tensors: Sequence[torch.Tensor]) -> Program | None:
         """The program that takes these tensors, if one does. Raises InputError if they are outside the range."""
         described = describe_tensors(tensors)
-        parsed(self.signature).check(described)
-        return next((each for each in self.programs if parsed(each.signature).accepts(described)), None)
+        self.signature.check(described)
+        index = _C.first_accepting([each.signature for each in self.programs], described)
+        return None if index is None else self.programs[index]
 
     def takes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether some program is for a call like this, whatever the values in its tensors."""

@@ -27,7 +27,7 @@ from trtcore._runtime.torchscript.scripting import scriptable, traced_call
 from trtcore._spec.assignments import Assignments, require_none
 from trtcore._spec.options import Placement
 from trtcore._spec.report import LayerTime, Report
-from trtcore._spec.signature import moved, parsed
+from trtcore._spec.signature import parsed, placed
 from trtcore._spec.structure import Leaf, rebuild
 
 _NOT_PICKLED = ("_signed_forward", "_contents")
@@ -64,7 +64,7 @@ def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(original, InputError):
         # The stated ranges and ties explain a wrong shape better than the guards of one capture.
         with restoring():
-            parsed(contents.signature).check(describe_tensors(tensors))
+            contents.signature.check(describe_tensors(tensors))
     raise original
 
 
@@ -236,14 +236,14 @@ class CompiledModule(NotPretrained, StatefulModule):
         FX pickles a graph by tracing it again, which loses operators and types, so graphs are encoded as in an archive.
         """
         tensors = Tensors()
-        listed = [(encode_graph(each.graph, tensors), each.signature, each.result) for each in contents.programs]
+        listed = [(encode_graph(each.graph, tensors), each.signature.text(), each.result) for each in contents.programs]
         modules = {name: module for name, module in self._modules.items() if name != "_programs"}
         state = {name: value for name, value in super().__getstate__().items() if name not in _NOT_PICKLED}
-        state |= {"_form": contents.form, "_entry": contents.signature, "report": contents.report}
+        state |= {"_form": contents.form, "_entry": contents.signature.text(), "report": contents.report}
         return state | {"_modules": modules, "_listed": listed, "_tensors": tensors.items}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        form, signature, report, listed, roles = map(state.pop, ("_form", "_entry", "report", "_listed", "_tensors"))
+        form, entry, report, listed, roles = map(state.pop, ("_form", "_entry", "report", "_listed", "_tensors"))
         rebuilder = state.pop("_rebuilder", None)
         super().__setstate__(state)
         device = self._home.device
@@ -252,10 +252,10 @@ class CompiledModule(NotPretrained, StatefulModule):
         self.device, placement = device, Placement(device, report.executor)
         tensors = [tensor.to(device if role == "value" else "cpu") for role, tensor in roles]
         programs = tuple(
-            Program(decode_graph(graph, tensors, placement), moved(text, placement), result)
+            Program(decode_graph(graph, tensors, placement), placed(parsed(text), placement), result)
             for graph, text, result in listed
         )
-        self._hold(Contents(form, moved(signature, placement), programs, report, rebuilder))
+        self._hold(Contents(form, placed(parsed(entry), placement), programs, report, rebuilder))
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "CompiledModule":
         return self

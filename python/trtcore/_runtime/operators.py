@@ -1,7 +1,6 @@
 """Completes the C++ operators with what only Python can register: tracing rules and drivers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -29,7 +28,7 @@ def _fake_execute(
 ) -> list[torch.Tensor]:
     call = parsed(signature)
     _fake_check(plan, signature, inputs)
-    symbols = solve(signature, [tensor.shape for tensor in inputs]) | dict(zip(call.passed, sizes, strict=True))
+    symbols = solve(call, [tensor.shape for tensor in inputs]) | dict(zip(call.passed, sizes, strict=True))
     return [zeros(output, symbols, inputs[-1].device if call.follows else call.device) for output in call.outputs]
 
 
@@ -41,7 +40,7 @@ for _name in ("execute", "check", "admits", "check_cast"):
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 
-def _reference_driver(digest: bytes, sections: Sequence[memoryview], signature: Any) -> ReferenceDriver:
+def _reference_driver(digest: bytes, sections: Sequence[memoryview], signature: _C.Signature) -> ReferenceDriver:
     if signature.follows and signature.device == "cpu" and not signature.host and torch.cuda.is_available():
         warn("the module is on the CPU, where the slow reference executor runs it. Load it with map_location='cuda'.")
     return ReferenceDriver(digest, sections, signature)

@@ -5,7 +5,6 @@ import json
 import re
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -36,7 +35,7 @@ def layer_times(packed: torch.Tensor, text: str, index: int, operations: Sequenc
     ]
 
 
-def _measure(driver: TensorRTDriver, signature: Any) -> tuple[dict[str, list[float]], dict[str, str]]:
+def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str, list[float]], dict[str, str]]:
     """By the name of each fused layer: its milliseconds, and its metadata."""
     api, samples = driver.tensorrt.api, collections.defaultdict(list)
 
@@ -48,11 +47,11 @@ def _measure(driver: TensorRTDriver, signature: Any) -> tuple[dict[str, list[flo
     with torch.cuda.stream(stream):
         context = driver.create_context(0, _C.Use.CAPTURED, stream.cuda_stream)
         scratch = torch.empty(context.scratch_bytes() + 1, dtype=torch.uint8, device="cuda")
-        tensors = [zeros(each, symbols, "cuda") for each in (*signature.inputs, *signature.rulers)]
+        tensors = [zeros(each, symbols, "cuda") for each in (*signature.inputs, *signature.size_inputs)]
         # An empty tensor has no address of its own.
         inputs = [
             (each.name, list(x.shape), x.data_ptr() or scratch.data_ptr())
-            for each, x in zip((*signature.inputs, *signature.rulers), tensors, strict=True)
+            for each, x in zip((*signature.inputs, *signature.size_inputs), tensors, strict=True)
             if each.bound
         ]
         results = [each for each in signature.outputs if each.bound]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.dtypes import dtype_name, torch_dtype
 from trtcore._base.errors import InputError, restoring
 from trtcore._runtime.casting import cast_input
@@ -24,24 +25,25 @@ _execute_directly = execute._op
 class Program(torch.nn.Module):
     """`graph` maps the call's flat tensors to the leaves of `result`. `signature` says which calls it takes."""
 
-    def __init__(self, graph: torch.fx.GraphModule, signature: str, result: Structure) -> None:
+    def __init__(self, graph: torch.fx.GraphModule, signature: _C.Signature, result: Structure) -> None:
         super().__init__()
         self.graph = graph
         self.signature = signature
+        # The operator takes text, which a warm call must not have to write.
+        self._signature_text = signature.text()
         self.result = result
-        self.device = torch.device(parsed(signature).device)
+        self.device = torch.device(signature.device)
         engines = self._engine_nodes()
         # A program that is one engine is one operator call, without the graph around it.
         self.whole: tuple[torch.Tensor, list[int]] | None = None
-        if len(engines) == 1 and engines[0].args[1] == signature:
+        if len(engines) == 1 and parsed(engines[0].args[1]) == signature:
             results: Any = graph.graph.output_node().args[0]
             self.whole = getattr(graph, engines[0].args[0].target), [each.args[1] for each in results]
         self.recordable = self.device.type == "cuda" and bool(engines) and can_record(graph)
         self.multiplies = may_use_cublas(graph)
-        call = parsed(signature)
-        self._is_static = not call.symbols
-        self._inputs = [(each.name, torch_dtype(each.dtype)) for each in call.inputs]
-        self._casts, self._written = call.cast_inputs, call.written
+        self._is_static = not signature.symbols
+        self._inputs = [(each.name, torch_dtype(each.dtype)) for each in signature.inputs]
+        self._casts, self._written = signature.cast_inputs, signature.written
         writes = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         targets = (each.args[0] for each in writes)
         # The module's tensors that a call changes.
@@ -62,7 +64,7 @@ class Program(torch.nn.Module):
     def run(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         if self.whole is not None:
             plan, picks = self.whole
-            outputs = _execute_directly(plan, self.signature, tensors, ())
+            outputs = _execute_directly(plan, self._signature_text, tensors, ())
             return outputs if len(picks) == 1 == len(outputs) else [outputs[pick] for pick in picks]
         if not self._turns and not self._written:
             return self._run_split(tensors)
@@ -113,7 +115,7 @@ class Program(torch.nn.Module):
         """Runs each engine on zeros, once for each profile, and records what graphs it can. No state changes."""
         if self._recorder is not None and self._is_static and is_harmless_on_zeros(self.graph):
             with contextlib.suppress(InputError), restoring():
-                self.run([zeros(binding, {}, self.device) for binding in parsed(self.signature).inputs])
+                self.run([zeros(binding, {}, self.device) for binding in self.signature.inputs])
                 return
         engines = self.engines()
         # Engines record their graphs again if a later one has enlarged the scratch memory.

@@ -1,6 +1,5 @@
 """Writes the FX graph of a program."""
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from trtcore._base import _C
 from trtcore._base.cache import digest_of
 from trtcore._base.dtypes import torch_dtype
 from trtcore._engines.plan import Plan
@@ -16,7 +16,7 @@ from trtcore._runtime.encoding.graphs import graph_module
 from trtcore._runtime.operators import check, execute
 from trtcore._runtime.program import Program
 from trtcore._spec.options import Placement
-from trtcore._spec.signature import FLAG, Signature, in_lane, parsed
+from trtcore._spec.signature import FLAG, parsed, placed
 from trtcore._spec.structure import Structure
 
 aten = torch.ops.aten
@@ -45,22 +45,24 @@ class ProgramWriter:
         self._root.add_module(name, module)
         return self.graph.get_attr(name)
 
-    def enter(self, call: Signature) -> tuple[str, list[Node]]:
-        """Checks the call once. Gives its text, and the arguments in its dtypes and on the program's device."""
+    def enter(self, call: _C.Signature) -> list[Node]:
+        """Checks the call once. Gives the arguments in its dtypes and on the program's device."""
         self._is_split = True
-        text = call.text(self._placement)
+        text = placed(call, self._placement).text()
         anchor = self.hold("anchor", torch.zeros(1, dtype=torch.uint8, device="cpu"))
         self.graph.call_function(check, (anchor, text, self.arguments))
-        return text, [
+        return [
             self.graph.call_function(aten.to.device, (argument, self._placement.device, torch_dtype(binding.dtype)))
             for argument, binding in zip(self.arguments, call.inputs, strict=True)
         ]
 
-    def execute(self, plan: torch.Tensor, call: Signature, inputs: list[Node], sizes: Sequence[Any] = ()) -> list[Node]:
+    def execute(
+        self, plan: torch.Tensor, call: _C.Signature, inputs: list[Node], sizes: Sequence[Any] = ()
+    ) -> list[Node]:
         gives_flag = self._is_split and bool(call.checks)
         if gives_flag:
-            call = dataclasses.replace(call, outputs=[*call.outputs, FLAG])
-        arguments = self.hold("plan", plan), call.text(self._placement), inputs, list(sizes)
+            call = call.replace(outputs=[*call.outputs, FLAG])
+        arguments = self.hold("plan", plan), placed(call, self._placement).text(), inputs, list(sizes)
         results = self.unpack(self.graph.call_function(execute, arguments), len(call.outputs))
         if gives_flag:
             self._checked[results.pop()] = results
@@ -95,14 +97,14 @@ class ProgramWriter:
     def unpack(self, call: Node, count: int) -> list[Node]:
         return [self.graph.call_function(operator.getitem, (call, index)) for index in range(count)]
 
-    def finish(self, signature: str, result: Structure) -> Program:
+    def finish(self, signature: _C.Signature, result: Structure) -> Program:
         """Once the graph has its output."""
         self.graph.eliminate_dead_code(_has_effect)
         if len(engines := self.graph.find_nodes(op="call_function", target=execute)) > 1:
             lane = digest_of(*(Plan.unpack(getattr(self._root, each.args[0].target)).digest for each in engines))
             for each in engines:
-                each.update_arg(1, in_lane(each.args[1], lane.hex()[:_LANE_DIGITS]))
-        return Program(graph_module(self._root, self.graph), signature, result)
+                each.update_arg(1, parsed(each.args[1]).replace(lane=lane.hex()[:_LANE_DIGITS]).text())
+        return Program(graph_module(self._root, self.graph), placed(signature, self._placement), result)
 
 
 def _has_effect(node: Node) -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.dtypes import dtype_name
 from trtcore._base.errors import InputError
 from trtcore._base.sizes import Size, evaluate
 from trtcore._spec.input import Input
-from trtcore._spec.signature import Binding, Signature, Symbol, printable
+from trtcore._spec.signature import printable
 
 # A value for every symbol.
 Point = dict[str, int]
@@ -21,16 +22,16 @@ class ShapeSpace:
     """Each axis of `bindings` is a fixed size or the name of one of `symbols`."""
 
     specs: Sequence[Input]
-    bindings: Sequence[Binding]
-    symbols: Sequence[Symbol]
+    bindings: Sequence[_C.Binding]
+    symbols: Sequence[_C.Symbol]
 
     @classmethod
     def of(cls, leaves: Sequence[tuple[str, Any]]) -> "ShapeSpace":
         """From the tensors and Inputs of a call, each with its path."""
         specs = [_spec(path, leaf) for path, leaf in leaves]
         profiles = max((len(spec.opt_shapes) for spec in specs), default=1)
-        named: dict[str, Symbol] = {}
-        symbols: dict[str, Symbol] = {}
+        named: dict[str, _C.Symbol] = {}
+        symbols: dict[str, _C.Symbol] = {}
         bindings = []
         for (path, _), spec in zip(leaves, specs, strict=True):
             if len(spec.opt_shapes) not in (1, profiles):
@@ -38,7 +39,7 @@ class ShapeSpace:
             shape: list[Size] = []
             for axis, name in enumerate(spec.names):
                 optimal = [each[axis] for each in spec.opt_shapes] * (profiles // len(spec.opt_shapes))
-                own = Symbol(f"d{len(symbols)}", spec.min_shape[axis], spec.max_shape[axis], optimal)
+                own = _C.Symbol(f"d{len(symbols)}", spec.min_shape[axis], spec.max_shape[axis], optimal)
                 symbol = own if name is None else named.setdefault(name, own)
                 if (symbol.low, symbol.high) != (own.low, own.high):
                     raise InputError(
@@ -48,7 +49,7 @@ class ShapeSpace:
                 if symbol.low < symbol.high:
                     symbols[symbol.name] = symbol
                 shape.append(symbol.name if symbol.low < symbol.high else symbol.low)
-            bindings.append(Binding(printable(path), dtype_name(spec.dtype), shape))
+            bindings.append(_C.Binding(printable(path), dtype_name(spec.dtype), shape))
         return cls(specs, bindings, list(symbols.values()))
 
     def optimal_points(self) -> list[Point]:
@@ -67,17 +68,14 @@ class ShapeSpace:
     def merged(self, same: Mapping[str, str]) -> "ShapeSpace":
         """The space in which each key of `same` is replaced by its value."""
         bindings = [
-            dataclasses.replace(
-                each, shape=[same.get(size, size) if isinstance(size, str) else size for size in each.shape]
-            )
+            each.replace(shape=[same.get(size, size) if isinstance(size, str) else size for size in each.shape])
             for each in self.bindings
         ]
         return ShapeSpace(self.specs, bindings, [symbol for symbol in self.symbols if symbol.name not in same])
 
-    def within(self, entry: str) -> "ShapeSpace":
+    def within(self, signature: _C.Signature) -> "ShapeSpace":
         """The same examples, with the ranges of a compiled module's signature."""
-        call = Signature.read(entry)
-        return ShapeSpace(self.specs, call.inputs, call.symbols)
+        return ShapeSpace(self.specs, signature.inputs, signature.symbols)
 
     def examples(self, point: Point, device: torch.device) -> list[torch.Tensor]:
         """Fresh contiguous tensors, the same every time."""

@@ -22,4 +22,4 @@ folder.mkdir(exist_ok=True)
 for name, x in {"static": trtcore.Input((2, 3)), "dynamic": rows(2, 32)}.items():
     (program,) = trtcore.compile(model, (x, x), verify=False, cache=False, executor="reference")._contents.programs
     (folder / f"{name}.plan").write_bytes(program.whole[0].numpy())
-    (folder / f"{name}.signature").write_text(program.signature)
+    (folder / f"{name}.signature").write_text(program.signature.text())

@@ -5,22 +5,23 @@ from typing import Any
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.errors import InputError, restoring
+from trtcore._runtime.program import describe_tensors
 from trtcore._spec.call import CallForm
-from trtcore._spec.signature import Signature
 from trtcore._spec.space import ShapeSpace
 
 
 def samples(calibration: Sequence[Any] | None, form: CallForm, space: ShapeSpace) -> list[list[torch.Tensor]]:
     """The flat tensors of each call."""
-    call, found = Signature(space.bindings, symbols=space.symbols), []
+    call, found = _C.Signature(space.bindings, symbols=space.symbols), []
     for index, entry in enumerate(calibration or ()):
         args = () if isinstance(entry, Mapping) else entry if type(entry) in (tuple, list) else (entry,)
         try:
             with restoring():
                 tensors = form.flatten(args, entry if isinstance(entry, Mapping) else {})
                 for batch in _batches([each.detach().to("cpu", copy=True) for each in tensors], space):
-                    call.require(batch)
+                    call.check(describe_tensors(batch))
                     found.append(batch)
         except InputError as error:
             raise InputError(f"calibration[{index}] is not a call of the model: {error}") from None

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 import torch
 
+from trtcore._base import _C
 from trtcore._base.errors import BuildError, UnsupportedError
 from trtcore._base.progress import Step
 from trtcore._compiler.precision.treatments import BY_HAND, BY_SEARCH
@@ -32,7 +33,7 @@ from trtcore._runtime.program import Program
 from trtcore._runtime.writer import ProgramWriter
 from trtcore._spec.call import CallForm
 from trtcore._spec.report import ComputedIn, EngineInfo, Fallback, Place, Repair, Report, listing, operations
-from trtcore._spec.signature import Signature
+from trtcore._spec.signature import built_with, placed
 from trtcore._spec.space import ShapeSpace
 from trtcore._spec.structure import named_results
 
@@ -66,7 +67,9 @@ class Assembly:
         )
         report = self._builder.new_report()
         self._report = dataclasses.replace(report, fallback_runtime="ONNX Runtime", repairs=self._written_out)
-        self._call = Signature(self._space.bindings, symbols=self._space.symbols, cast_inputs=self._options.cast_inputs)
+        self._call = _C.Signature(
+            self._space.bindings, symbols=self._space.symbols, cast_inputs=self._options.cast_inputs
+        )
         # The operators and names of the nodes that run_in_torch keeps out of engines, with those that hold them.
         self._asked_for: set[tuple[str, str]] = set()
         for outer in self.model.graph:
@@ -93,7 +96,7 @@ class Assembly:
         attributes = {"dtype": next(iter(dtypes), torch.float32), "device": placement.device}
         form = CallForm.of_tensors(self._inputs)
         return CompiledModule(
-            Contents(form, self._call.text(placement), (self._program(parts),), self._report), attributes
+            Contents(form, placed(self._call, placement), (self._program(parts),), self._report), attributes
         )
 
     def _kept(self, node: ir.Node) -> str | None:
@@ -159,10 +162,8 @@ class Assembly:
         self._step(f"Building an engine ({len(segment.nodes)} nodes)")
         piece = self._cutter.for_engine(segment.inputs, segment.outputs)
         shapes = output_shapes(self._builder.tensorrt, piece.network, self._builder.placement.device)
-        outputs = [
-            dataclasses.replace(each, shape=shape) for each, shape in zip(piece.signature.outputs, shapes, strict=False)
-        ]
-        signature = dataclasses.replace(piece.signature, outputs=outputs).running_as(self._options)
+        outputs = [each.replace(shape=shape) for each, shape in zip(piece.signature.outputs, shapes, strict=False)]
+        signature = built_with(piece.signature.replace(outputs=outputs), self._options)
         return dataclasses.replace(piece, signature=signature), self._builder.plan(piece.network)
 
     def _describe(
@@ -202,17 +203,14 @@ class Assembly:
             # One engine makes the checks itself.
             (piece, plan), call = parts[0], self._call
             inputs = [
-                dataclasses.replace(each, bound=value in piece.inputs)
-                for each, value in zip(call.inputs, graph.inputs, strict=True)
+                each.replace(bound=value in piece.inputs) for each, value in zip(call.inputs, graph.inputs, strict=True)
             ]
             own = piece.signature
-            call = dataclasses.replace(call, inputs=inputs, outputs=own.outputs, checks=own.checks).running_as(
-                self._options
-            )
+            call = built_with(call.replace(inputs=inputs, outputs=own.outputs, checks=own.checks), self._options)
             parts = [(dataclasses.replace(piece, inputs=graph.inputs, signature=call), plan)]
-            text, arguments = call.text(placement), writer.arguments
+            arguments = writer.arguments
         else:
-            text, arguments = writer.enter(self._call)
+            call, arguments = self._call, writer.enter(self._call)
         nodes = dict(zip(graph.inputs, arguments, strict=True))
         for piece, plan in parts:
             results = writer.execute(
@@ -222,4 +220,4 @@ class Assembly:
         outputs = zip(self._outputs, graph.outputs, strict=True)
         by_name = {name: writer.result(nodes[value], input_dtype(value)) for name, value in outputs}
         writer.graph.output(list(by_name.values()))
-        return writer.finish(text, named_results(list(by_name)))
+        return writer.finish(call, named_results(list(by_name)))

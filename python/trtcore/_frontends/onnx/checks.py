@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from trtcore._base import _C
 from trtcore._engines.onnx.graphs import T, origin, subgraphs
 from trtcore._frontends.onnx.repairs.writing import Expr, Writer
 from trtcore._frontends.onnx.spans import ANY_SIZE, Span, Spans
-from trtcore._spec.signature import Symbol
 
 # In a node's meta, what is wrong if an element of its result is true.
 _PROBLEM = "problem"
@@ -18,7 +18,7 @@ _INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "Scatter
 _CARRIED = {"Loop": (2, 1), "Scan": (0, 0)}
 
 
-def guard_operands(graph: ir.Graph, symbols: Sequence[Symbol]) -> bool:
+def guard_operands(graph: ir.Graph, symbols: Sequence[_C.Symbol]) -> bool:
     """Gives each operator that may meet a bad value a harmless one in its place, and marks the test for `add_flag`.
 
     Gives whether there is any.

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass, NameFixPass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
+from trtcore._base import _C
 from trtcore._engines.network import OnnxNetwork, Port, port_for
 from trtcore._engines.onnx.graphs import downstream, is_sized_by_data, type_name
 from trtcore._engines.onnx.names import renumber_fresh_names
@@ -17,7 +18,7 @@ from trtcore._frontends.onnx.repairs.workarounds import read_elements_of_inputs
 from trtcore._frontends.onnx.spans import Span
 from trtcore._frontends.onnx.sums import part_deconvolutions_from_casts, widen_products
 from trtcore._frontends.onnx.survey import observe
-from trtcore._spec.signature import FLAG, OPEN, Binding, Signature, Symbol, printable
+from trtcore._spec.signature import FLAG, printable
 from trtcore._spec.space import ShapeSpace
 
 _UNBOUNDED = 1 << 40
@@ -30,7 +31,7 @@ class Piece:
     inputs: Sequence[ir.Value]
     outputs: Sequence[ir.Value]
     network: OnnxNetwork
-    signature: Signature
+    signature: _C.Signature
 
 
 class Cutter:
@@ -84,29 +85,30 @@ class Cutter:
             shape: list[int | str] = []
             for axis, sizes in enumerate(self.sizes(value) or ()):
                 name = f"i{index}_{axis}"
-                symbols[name] = Symbol(name, min(sizes), max(sizes), sizes[1:-1])
+                symbols[name] = _C.Symbol(name, min(sizes), max(sizes), sizes[1:-1])
                 shape.append(sizes[0] if min(sizes) == max(sizes) else name)
-            bindings.append(Binding(printable(str(value.name)), type_name(value), shape))
+            bindings.append(_C.Binding(printable(str(value.name)), type_name(value), shape))
         used = [symbol for name, symbol in symbols.items() if any(name in each.shape for each in bindings)]
-        return self._cut(inputs, outputs, Signature(bindings, symbols=used))
+        return self._cut(inputs, outputs, _C.Signature(bindings, symbols=used))
 
     def for_host(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Piece:
         """It takes any sizes."""
         bindings = [
-            Binding(
+            _C.Binding(
                 printable(str(value.name)),
                 type_name(value),
                 [f"i{index}_{axis}" for axis in range(len(value.shape or ()))],
             )
             for index, value in enumerate(inputs)
         ]
-        symbols = [Symbol(str(name), 0, _UNBOUNDED, [1]) for binding in bindings for name in binding.shape]
-        return self._cut(inputs, outputs, Signature(bindings, symbols=symbols, host=True))
+        symbols = [_C.Symbol(str(name), 0, _UNBOUNDED, [1]) for binding in bindings for name in binding.shape]
+        return self._cut(inputs, outputs, _C.Signature(bindings, symbols=symbols, host=True))
 
-    def _cut(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], call: Signature) -> Piece:
+    def _cut(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], call: _C.Signature) -> Piece:
         graph = ir.convenience.extract(self._model.graph, inputs, outputs)
         results = [
-            Binding(printable(str(value.name)), type_name(value), [OPEN] * len(value.shape or ())) for value in outputs
+            _C.Binding(printable(str(value.name)), type_name(value), [_C.OPEN_SIZE] * len(value.shape or ()))
+            for value in outputs
         ]
         if not call.host and graph.opset_imports[""] >= OPSET:
             stack_products(graph)
@@ -141,7 +143,7 @@ class Cutter:
             [port_for(index, binding, call.symbols) for index, binding in enumerate(call.inputs)],
             [Port(index, binding.name, binding.dtype, [], [], []) for index, binding in enumerate(ports)],
         )
-        return Piece(inputs, outputs, network, dataclasses.replace(call, outputs=results, checks=problems))
+        return Piece(inputs, outputs, network, call.replace(outputs=results, checks=list(map(printable, problems))))
 
 
 def _separate_outputs(main: ir.Graph) -> None:

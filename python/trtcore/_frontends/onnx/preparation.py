@@ -8,9 +8,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
+from trtcore._base import _C
 from trtcore._base.progress import log
 from trtcore._engines.onnx.storage import embodied, skeleton
-from trtcore._spec.signature import Binding, printable
+from trtcore._spec.signature import printable
 
 # Repairs are written in this opset, in forms that later ones share.
 OPSET = 18
@@ -21,7 +22,7 @@ _MOST_FOLDED_ELEMENTS = 1 << 18
 logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 
 
-def prepared(model: ir.Model, bindings: Sequence[Binding]) -> ir.Model:
+def prepared(model: ir.Model, bindings: Sequence[_C.Binding]) -> ir.Model:
     """Has no functions of its own, inputs of the bindings' shapes, and for each output a node of its own."""
     common.InlinePass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)

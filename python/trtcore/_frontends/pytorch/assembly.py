@@ -18,7 +18,7 @@ from trtcore._runtime.program import Program
 from trtcore._runtime.writer import ProgramWriter
 from trtcore._spec.options import Options, Placement
 from trtcore._spec.report import EngineInfo, describe_place
-from trtcore._spec.signature import FLAG, Binding, Signature, printable, solve
+from trtcore._spec.signature import FLAG, built_with, printable, solve
 from trtcore._spec.structure import leaf_paths
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ class EnginePart:
     """An engine before it is built. `inputs` and `outputs` are the core's values, in the signature's order."""
 
     network: Network
-    signature: Signature
+    signature: _C.Signature
     inputs: list[int]
     outputs: list[int]
     operators: int
@@ -48,7 +48,7 @@ def is_whole(core_graph: CoreGraph) -> bool:
     return set(core_graph.segments[0].inputs) <= given and all(each in core_graph.values for each in results)
 
 
-def engine_part(core_graph: CoreGraph, segment: Any, options: Options) -> EnginePart:
+def engine_part(core_graph: CoreGraph, segment: _C.Segment, options: Options) -> EnginePart:
     core, capture, call = core_graph.core, core_graph.variant.capture, core_graph.variant.signature
     given = {core_graph.values[node]: binding for node, binding in zip(capture.inputs, call.inputs, strict=True)}
     results = capture.outputs
@@ -58,30 +58,31 @@ def engine_part(core_graph: CoreGraph, segment: Any, options: Options) -> Engine
     }
     taken = {binding.name for binding in call.inputs}
 
-    def binding(value: int) -> Binding:
+    def binding(value: int) -> _C.Binding:
         if value in given:
-            return dataclasses.replace(given[value], bound=value in segment.inputs and core.is_bound(value))
+            return given[value].replace(bound=value in segment.inputs and core.is_bound(value))
         name = names.get(value, f"%{value}")
-        return Binding(
+        return _C.Binding(
             f"{name}%{value}" if name in taken else name, core.dtype(value), core.shape(value), core.is_bound(value)
         )
 
     converted = core.to_network(segment, core_graph.limits)
-    rulers = [Binding(f"%size:{name}", "int32", [name]) for name in converted.size_inputs]
+    size_inputs = [_C.Binding(f"%size:{name}", "int32", [name]) for name in converted.size_inputs]
     whole = is_whole(core_graph)
     values = list(given) if whole else segment.inputs
     inputs, outputs = [binding(each) for each in values], [binding(each) for each in segment.outputs]
     if whole:
-        signature = dataclasses.replace(call, inputs=inputs, cast_inputs=options.cast_inputs)
+        signature = call.replace(inputs=inputs, cast_inputs=options.cast_inputs)
     else:
-        used = {name for each in (*inputs, *rulers, *outputs) for size in each.shape for name in _C.size_symbols(size)}
+        used = {
+            name for each in (*inputs, *size_inputs, *outputs) for size in each.shape for name in _C.size_symbols(size)
+        }
         symbols = [symbol for symbol in call.symbols if symbol.name in used]
-        signature = Signature(inputs, symbols=symbols, passed=[symbol.name for symbol in symbols])
-    signature = dataclasses.replace(signature, outputs=outputs, rulers=rulers, checks=converted.checks).running_as(
-        options
-    )
+        signature = _C.Signature(inputs, symbols=symbols, passed=[symbol.name for symbol in symbols])
+    checks = list(map(printable, converted.checks))
+    signature = built_with(signature.replace(outputs=outputs, size_inputs=size_inputs, checks=checks), options)
     flag = [FLAG] if converted.checks else []
-    ports = [each for each in inputs if each.bound] + rulers, [each for each in outputs if each.bound] + flag
+    ports = [each for each in inputs if each.bound] + size_inputs, [each for each in outputs if each.bound] + flag
     network = Network.of(converted, *ports, signature.symbols)
     return EnginePart(network, signature, values, segment.outputs, len(core_graph.places(segment)))
 
@@ -113,26 +114,25 @@ class Assembly:
         for segment in core_graph.segments:
             if segment.engine:
                 part = engine_part(core_graph, segment, self._options)
-                text = self._add_engine(part, make_plan(part))
-                signature = signature or text
+                self._add_engine(part, make_plan(part))
+                signature = signature or part.signature
             else:
                 for index in segment.nodes:
                     self._add_operator(core_graph.nodes[index])
         self._leave()
-        return self._writer.finish(str(signature), self._capture.result)
+        assert signature is not None
+        return self._writer.finish(signature, self._capture.result)
 
-    def _enter(self) -> str:
+    def _enter(self) -> _C.Signature:
         written = [at for at, node in enumerate(self._capture.inputs) if node in self._capture.mutated]
-        call = dataclasses.replace(
-            self._core_graph.variant.signature, cast_inputs=self._options.cast_inputs, written=written
-        )
-        text, admitted = self._writer.enter(call)
-        self._symbols = solve(text, [_Sizes(argument) for argument in self._arguments])
+        call = self._core_graph.variant.signature.replace(cast_inputs=self._options.cast_inputs, written=written)
+        admitted = self._writer.enter(call)
+        self._symbols = solve(call, [_Sizes(argument) for argument in self._arguments])
         self._nodes = dict(zip((self._core_graph.values[node] for node in self._capture.inputs), admitted, strict=True))
         for node, (name, _) in self._capture.held.items():
             if name in self._state:
                 self._nodes[self._core_graph.values[node]] = self._writer.hold("state", self._state[name])
-        return text
+        return call
 
     def _value(self, value: int) -> Node:
         if value not in self._nodes:
@@ -159,11 +159,10 @@ class Assembly:
     def _unpack(self, call: Node, values: list[int]) -> None:
         self._nodes.update(zip(values, self._writer.unpack(call, len(values)), strict=True))
 
-    def _add_engine(self, part: EnginePart, plan: torch.Tensor) -> str:
+    def _add_engine(self, part: EnginePart, plan: torch.Tensor) -> None:
         inputs = [self._value(value) for value in part.inputs]
         sizes = [self._size(name) for name in part.signature.passed]
         self._nodes.update(zip(part.outputs, self._writer.execute(plan, part.signature, inputs, sizes), strict=True))
-        return part.signature.text(self._placement)
 
     def _add_operator(self, node: Node) -> None:
         # Tensors from engines and callers need not have the strides that were traced, which a view relies on.

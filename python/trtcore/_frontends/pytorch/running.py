@@ -12,7 +12,7 @@ from trtcore._base.sizes import evaluate
 from trtcore._frontends.pytorch.capture.coverage import Variant
 from trtcore._frontends.pytorch.capture.export import Capture
 from trtcore._runtime.program import describe_tensors
-from trtcore._spec.signature import ANYWHERE, parsed, solve
+from trtcore._spec.signature import solve
 from trtcore._spec.structure import rebuild
 
 aten = torch.ops.aten
@@ -34,10 +34,10 @@ class GraphRunner:
         return self.variant.capture
 
     def takes(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return bool(parsed(self.variant.signature.text(ANYWHERE)).accepts(describe_tensors(tensors)))
+        return self.variant.signature.accepts(describe_tensors(tensors))
 
     def symbols(self, tensors: Sequence[torch.Tensor]) -> dict[str, int]:
-        return solve(self.variant.signature.text(ANYWHERE), [tensor.shape for tensor in tensors])
+        return solve(self.variant.signature, [tensor.shape for tensor in tensors])
 
     def run(self, tensors: Sequence[torch.Tensor], watch: Watcher = lambda node, result: result) -> Sequence[Any]:
         """The graph's outputs. It changes no tensor."""

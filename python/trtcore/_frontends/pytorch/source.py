@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 import torch
 from torch.fx import Node
 
+from trtcore._base import _C
 from trtcore._base.accuracy import Bounds
 from trtcore._base.errors import InputError, UnsupportedError
 from trtcore._base.progress import Step, log
@@ -27,7 +28,7 @@ from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import CompiledModule
 from trtcore._runtime.program import Program
 from trtcore._spec.report import Report, listing, operations
-from trtcore._spec.signature import Signature
+from trtcore._spec.signature import placed
 
 _CPU = torch.device("cpu")
 
@@ -76,8 +77,8 @@ class TorchSource:
     def build(self, settings: Settings, step: Step) -> CompiledModule:
         recipe, report, placement = self._recipe, settings.builder.new_report(), settings.builder.placement
         programs = tuple(self._program(variant, settings, report, step) for variant in recipe.variants)
-        call = Signature(self.space.bindings, symbols=self.space.symbols, cast_inputs=settings.options.cast_inputs)
-        contents = Contents(recipe.form, call.text(placement), programs, report)
+        call = _C.Signature(self.space.bindings, symbols=self.space.symbols, cast_inputs=settings.options.cast_inputs)
+        contents = Contents(recipe.form, placed(call, placement), programs, report)
         return CompiledModule(contents, {**recipe.attributes, "device": placement.device})
 
     def check(self, fast: CompiledModule, bounds: Bounds, step: Step) -> None:

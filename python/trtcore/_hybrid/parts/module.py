@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base import tracing as _tracing
 from trtcore._base.dtypes import torch_dtype
@@ -28,7 +29,7 @@ from trtcore._runtime.module import CompiledModule
 from trtcore._spec.assignments import Assignments, observe
 from trtcore._spec.options import Options, place
 from trtcore._spec.report import LayerTime, Report
-from trtcore._spec.signature import Signature
+from trtcore._spec.signature import placed
 from trtcore._spec.structure import mapped
 
 
@@ -37,7 +38,7 @@ class PartialModule(CompiledModule):
 
     def __init__(self, model_call: ModelCall, context: PartsContext, run: Callable[..., Any]) -> None:
         space, device = model_call.space, context.placement.device
-        signature = Signature(space.bindings, symbols=space.symbols).text(context.placement)
+        signature = placed(_C.Signature(space.bindings, symbols=space.symbols), context.placement)
         # The programs belong to the modules of its parts.
         contents = Contents(model_call.flat.form, signature, (), context.report)
         super().__init__(contents, model_call.attributes() | {"device": device})

@@ -4,10 +4,10 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.dtypes import torch_dtype
 from trtcore._base.errors import LoadError
 from trtcore._base.onnx_extra import require_onnx
@@ -19,7 +19,7 @@ _Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 class ReferenceDriver:
-    def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: Any) -> None:
+    def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: _C.Signature) -> None:
         _, _, description, weights = sections
         if not description:
             raise LoadError("the module was saved with portable=False, so only TensorRT on a GPU can run it")
@@ -33,7 +33,7 @@ class ReferenceDriver:
 
             self._run = Session(network, like_engine=not signature.host).run
 
-    def create_context(self, profile: int, use: Any, stream: int) -> "_Context":
+    def create_context(self, profile: int, use: _C.Use, stream: int) -> "_Context":
         return _Context(self._ports, self._run)
 
 

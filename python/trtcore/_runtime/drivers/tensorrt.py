@@ -56,7 +56,7 @@ def _announce_rebuild(mismatch: str) -> None:
 
 
 class TensorRTDriver:
-    def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: Any) -> None:
+    def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: _C.Signature) -> None:
         self._kernels: dict[bool, Kernels] = {}
         self.tensorrt = _tensorrt.find()
         self._device = torch.device(signature.device)
@@ -64,7 +64,7 @@ class TensorRTDriver:
         # `load` has seen to this already, but TorchScript, torch.export and pickle have not.
         if plan.portable and (mismatch := plan.mismatch(self.tensorrt, self._device)):
             plan = plan.rebuilt(self.tensorrt, self._device, cache, lambda: _announce_rebuild(mismatch))
-        self._specialized = signature.specialized
+        self._signature = signature
         self._built_by = plan.facts["builder"]
         self._recorder = _error_recorder(self.tensorrt.api)
         self._runtime = self.tensorrt.api.Runtime(self.tensorrt.runtime_logger)
@@ -77,12 +77,12 @@ class TensorRTDriver:
         if signature.symbols:
             self._kernels[True] = Kernels(self.tensorrt, plan, self._device, cache, "graphs")
         self._recorder.clear()
-        check(plan, cache, functools.partial(self._run_probe, signature))
+        check(plan, cache, self._run_probe)
 
-    def _run_probe(self, signature: Any, call: Call) -> Sequence[torch.Tensor]:
+    def _run_probe(self, call: Call) -> Sequence[torch.Tensor]:
         """With the profile and the kernels that the runtime uses for such a call."""
-        profile = 0 if call.optimum is None else call.optimum + self._specialized
-        use = _C.Use.DIRECT if not signature.cuda_graphs else _C.Use.STAGED if signature.symbols else _C.Use.CAPTURED
+        profile = 0 if call.optimum is None else self._signature.profile_of_optimum(call.optimum)
+        use = _C.use_for(self._signature, profile)
         return run_once(functools.partial(self.create_context, profile, use), call, self._device)
 
     def __del__(self) -> None:
@@ -97,16 +97,14 @@ class TensorRTDriver:
         for kernels in self._kernels.values():
             kernels.keep()
 
-    def create_context(self, profile: int, use: Any, stream: int) -> "_Context":
-        # An engine that reads no tensor of changing shape has just one.
-        profile = profile if self.engine.num_optimization_profiles > 1 else 0
-        if self._specialized and profile > 0:  # its kernels are for one shape too
-            use = _C.Use.CAPTURED
-        kernels = self._kernels.get(use == _C.Use.CAPTURED, self._kernels[False])
+    def create_context(self, profile: int, use: _C.Use, stream: int) -> "_Context":
+        settings = _C.context_settings(self._signature, profile, use, self.engine.num_optimization_profiles)
+        profile, per_shape = settings.profile, settings.kernels_per_shape
+        kernels = self._kernels.get(per_shape, self._kernels[False])
         store, is_first = kernels.store, not kernels.serialized
-        context, config = self.tensorrt.create_context(self.engine, use, store)
+        context, config = self.tensorrt.create_context(self.engine, settings, store)
         self._require_loaded(context)
-        kernels.note((profile, use))
+        kernels.note((profile, per_shape))
         if is_first:
             # So far these serve any shape, and so either purpose.
             kernels.keep()
@@ -121,8 +119,8 @@ class TensorRTDriver:
 
         def note_run(shapes: Shapes) -> None:
             # General kernels meet any number of shapes, so only their magnitudes count.
-            kept = shapes if use == _C.Use.CAPTURED else tuple(size.bit_length() for each in shapes for size in each)
-            kernels.note((profile, use, kept))
+            kept = shapes if per_shape else tuple(size.bit_length() for each in shapes for size in each)
+            kernels.note((profile, per_shape, kept))
 
         scratch_bytes = self.engine.get_device_memory_size_for_profile_v2(profile)
         return _Context(self, context, (store, config), scratch_bytes, note_run)
@@ -189,8 +187,8 @@ class _Context:
         except RuntimeError:  # other releases give a shape of negative length instead
             shapes = None
         if shapes is None or any(shape.__len__() < 0 for shape in shapes):
-            given = ", ".join(f"'{name}' {shape}" for name, shape, _ in inputs)
-            raise InputError(f"the model does not take the shapes {given}: {self._driver.take_errors()}")
+            given = [(name, shape) for name, shape, _ in inputs]
+            raise InputError(_C.describe_refused_shapes(given, self._driver.take_errors()))
         return [list(shape) for shape in shapes]
 
     def enqueue(self, stream: int) -> None:

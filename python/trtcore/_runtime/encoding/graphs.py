@@ -17,7 +17,7 @@ from trtcore._base.errors import LoadError, UnsupportedError
 from trtcore._runtime.encoding.values import decode, encode, spelled_out
 from trtcore._runtime.operators import check, execute
 from trtcore._spec.options import Placement
-from trtcore._spec.signature import moved
+from trtcore._spec.signature import parsed, placed
 
 # All the Python that a graph may call: arithmetic on sizes, and on numbers read from tensors.
 FUNCTIONS: dict[str, Any] = {
@@ -122,7 +122,7 @@ def decode_graph(entries: list[dict[str, Any]], tensors: Sequence[torch.Tensor],
             case "call":
                 target, args = _target(entry["target"]), spelled_out(decode(entry["args"], special))
                 if target in (execute, check):
-                    args[1] = moved(args[1], placement)
+                    args[1] = placed(parsed(args[1]), placement).text()
                 kwargs = {_identifier(key): decode(value, special) for key, value in entry["kwargs"].items()}
                 nodes.append(graph.call_function(target, tuple(args), kwargs))
                 nodes[-1].meta["type"] = entry["type"]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.errors import UnsupportedError, ignoring_warnings, restored
 from trtcore._runtime.program import Program
 from trtcore._runtime.torchscript.interface import Interface
@@ -28,7 +29,7 @@ _SCOPE = {
 }
 
 
-def scriptable(form: CallForm, entry: str, programs: Sequence[Program], home: torch.Tensor) -> torch.nn.Module:
+def scriptable(form: CallForm, entry: _C.Signature, programs: Sequence[Program], home: torch.Tensor) -> torch.nn.Module:
     """A module that does the same and that TorchScript compiles. It shares the programs' tensors."""
     with _refusing("scripted"):
         source = Source(entry, programs)
@@ -42,7 +43,9 @@ def scriptable(form: CallForm, entry: str, programs: Sequence[Program], home: to
     return module
 
 
-def traced_call(entry: str, programs: Sequence[Program], home: torch.Tensor, tensors: list[torch.Tensor]) -> Any:
+def traced_call(
+    entry: _C.Signature, programs: Sequence[Program], home: torch.Tensor, tensors: list[torch.Tensor]
+) -> Any:
     """Calls a scripted function, whose branches and size arithmetic a trace keeps."""
     with _refusing("traced"):
         source, result = Source(entry, programs), _common_result(programs)
@@ -52,11 +55,11 @@ def traced_call(entry: str, programs: Sequence[Program], home: torch.Tensor, ten
     return rebuild(result, iter(function(tensors, source.held, home)))
 
 
-def entry_of(script: Any) -> str:
+def entry_of(script: Any) -> _C.Signature:
     """The signature of the whole call, in a module that was scripted or traced."""
     graph = script.inlined_graph
     checks = [node for node in graph.findAllNodes("trtcore::admits") if node.inputsAt(3).toIValue()]
-    return (checks or graph.findAllNodes("trtcore::execute"))[0].inputsAt(1).toIValue()
+    return _C.Signature.parse((checks or graph.findAllNodes("trtcore::execute"))[0].inputsAt(1).toIValue())
 
 
 def _common_result(programs: Sequence[Program]) -> Structure:

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import UnsupportedError
 from trtcore._runtime.encoding.graphs import FUNCTIONS, Tensors, held, result_type
 from trtcore._runtime.operators import check, execute
 from trtcore._runtime.program import Program
-from trtcore._spec.signature import following
+from trtcore._spec.signature import parsed
 
 aten = torch.ops.aten
 
@@ -69,7 +70,7 @@ class Source:
     `held` is the tensors in `self.held`, and `home` is a tensor on the device to run on.
     """
 
-    def __init__(self, entry: str, programs: Sequence[Program]) -> None:
+    def __init__(self, entry: _C.Signature, programs: Sequence[Program]) -> None:
         self._tensors = Tensors()
         self._lines = [_NO_GRADIENT]
         self._names: dict[Node, str] = {}
@@ -95,9 +96,9 @@ class Source:
     def _emit(self, depth: int, line: str) -> None:
         self._lines.append("    " * depth + line)
 
-    def _dispatch(self, entry: str, programs: Sequence[Program]) -> None:
-        def admits(signature: str, required: bool) -> str:
-            return f"torch.ops.trtcore.admits(home, {following(signature)!r}, inputs + [home], {required})"
+    def _dispatch(self, entry: _C.Signature, programs: Sequence[Program]) -> None:
+        def admits(signature: _C.Signature, required: bool) -> str:
+            return f"torch.ops.trtcore.admits(home, {signature.following().text()!r}, inputs + [home], {required})"
 
         self._emit(0, "def run(inputs: List[Tensor], held: List[Tensor], home: Tensor):")
         if len(programs) == 1 and programs[0].whole:
@@ -163,10 +164,11 @@ class Source:
 
     def _call(self, node: Any) -> str:
         if node.target is execute:
-            plan, signature, inputs, sizes = node.args
+            plan, text, inputs, sizes = node.args
+            following = parsed(str(text)).following().text()
             tensors = ", ".join([*map(self._value, inputs), "home"])
             numbers = f"annotate(List[int], {self._value(list(sizes))})"
-            return f"torch.ops.trtcore.execute({self._value(plan)}, {following(signature)!r}, [{tensors}], {numbers})"
+            return f"torch.ops.trtcore.execute({self._value(plan)}, {following!r}, [{tensors}], {numbers})"
         if node.target in _FORMS:
             return _FORMS[node.target].format(*map(self._value, node.args))
         if not isinstance(node.target, internals.OpOverload):

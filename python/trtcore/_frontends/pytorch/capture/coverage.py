@@ -17,7 +17,6 @@ from trtcore._frontends.pytorch.capture.guards import conditions, own_symbols
 from trtcore._frontends.pytorch.capture.merging import merged
 from trtcore._frontends.pytorch.capture.probing import Probe
 from trtcore._frontends.pytorch.capture.solver import Solver, Undecided, distance, groups, holds, opposite, symbols_in
-from trtcore._spec.signature import Signature, Symbol
 from trtcore._spec.space import Point, ShapeSpace
 
 # Each may cost an engine, so further ones wait for a call that needs them.
@@ -34,7 +33,7 @@ class Variant:
     """A capture, with the signature of the calls that it is right for."""
 
     capture: Capture
-    signature: Signature
+    signature: _C.Signature
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +57,7 @@ class _Served:
 def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture]) -> Coverage:
     first = _first_capture(space, capture_at)
     if not space.symbols:
-        return Coverage(space, [Variant(first, Signature(first.bindings))], [{}], False)
+        return Coverage(space, [Variant(first, _C.Signature(first.bindings))], [{}], False)
     space = _with_ties(space, first)
     solver = Solver(space.symbols)
     served = [_served(space, solver, first)]
@@ -191,11 +190,11 @@ def _variant(space: ShapeSpace, solver: Solver, served: _Served) -> Variant:
     high = {name: max(each[name][1] for each in extents) for name in extents[0]}
     optimal = _distinct([_nearest(solver, [served], point) for point in space.optimal_points()])
     symbols = [
-        Symbol(name, evaluate(size, low), evaluate(size, high), [evaluate(size, each) for each in optimal])
+        _C.Symbol(name, evaluate(size, low), evaluate(size, high), [evaluate(size, each) for each in optimal])
         for name, size in own_symbols(space, capture.bindings).items()
     ]
     guards = Solver(symbols).relevant(capture.guards)
-    return Variant(capture, Signature(capture.bindings, symbols=symbols, guards=guards))
+    return Variant(capture, _C.Signature(capture.bindings, symbols=symbols, guards=guards))
 
 
 def _trials(space: ShapeSpace, solver: Solver, served: Sequence[_Served], recaptured: Sequence[Point]) -> list[Point]:

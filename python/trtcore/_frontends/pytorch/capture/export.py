@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch.fx import Node
 
+from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base import tracing as _tracing
 from trtcore._base.errors import Error, InputError, UnsupportedError, ignoring_warnings
@@ -31,7 +32,6 @@ from trtcore._frontends.pytorch.capture.stand_ins import standing_in
 from trtcore._frontends.pytorch.capture.storage import fix_layouts
 from trtcore._frontends.pytorch.state.study import StateError
 from trtcore._spec import assignments as _assignments
-from trtcore._spec.signature import Binding
 from trtcore._spec.space import Point
 from trtcore._spec.structure import Structure
 
@@ -45,7 +45,7 @@ class Capture:
     point: Point
     # The placeholders of the call's tensors, and their dtypes and shapes.
     inputs: list[Node]
-    bindings: list[Binding]
+    bindings: list[_C.Binding]
     # The other placeholders, with their names in the model and their values.
     held: dict[Node, tuple[str, torch.Tensor]]
     # The placeholders that the model changes in place.

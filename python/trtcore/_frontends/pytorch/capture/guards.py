@@ -1,7 +1,6 @@
 """Reads from a trace the sizes of its inputs, and the conditions on them under which it holds."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from trtcore._base.sizes import Size, evaluate, is_equal, negation, substituted
 from trtcore._frontends.pytorch.capture.assumptions import missed_guards
 from trtcore._frontends.pytorch.capture.expressions import Translator
 from trtcore._frontends.pytorch.capture.solver import holds
-from trtcore._spec.signature import ANYWHERE, Binding, Signature, Symbol, parsed
 from trtcore._spec.space import Point, ShapeSpace
 
 
@@ -23,7 +21,7 @@ class TracedSizes:
     """The sizes of one trace at `point`. After `read`, its graph is right where none of `guards` is 0."""
 
     translator: Translator
-    bindings: list[Binding]
+    bindings: list[_C.Binding]
     guards: list[Size]
 
     def __init__(self, space: ShapeSpace, point: Point) -> None:
@@ -72,7 +70,7 @@ class TracedSizes:
         ranges = {each.name: (each.low, each.high) for each in space.symbols}
         self.translator = Translator(names, ranges | {f"{name}_part": (0, high) for name, (_, high) in ranges.items()})
         self.bindings = [
-            dataclasses.replace(binding, shape=[self._input_size(size) for size in fake.shape])
+            binding.replace(shape=[self._input_size(size) for size in fake.shape])
             for binding, fake in zip(space.bindings, fakes, strict=True)
         ]
         recorded = _recorded_guards(fakes[0].fake_mode.shape_env, names, self.translator) if names else []
@@ -84,17 +82,17 @@ class TracedSizes:
         return translated
 
 
-def own_symbols(space: ShapeSpace, bindings: Sequence[Binding]) -> dict[str, Size]:
+def own_symbols(space: ShapeSpace, bindings: Sequence[_C.Binding]) -> dict[str, Size]:
     """Each symbol of a capture's bindings, as a size in the symbols of the space."""
     names = sorted({name for each in bindings for size in each.shape for name in _C.size_symbols(size)})
-    text = Signature(bindings, symbols=[Symbol(name, 0, 0, [0]) for name in names]).text(ANYWHERE)
+    signature = _C.Signature(bindings, symbols=[_C.Symbol(name, 0, 0, [0]) for name in names])
     return {
         name: _C.canonical_size(f"div(add({space.bindings[index].shape[axis]},{-offset}),{scale})")
-        for name, (index, axis, scale, offset) in parsed(text).sources.items()
+        for name, (index, axis, scale, offset) in signature.sources.items()
     }
 
 
-def conditions(space: ShapeSpace, bindings: Sequence[Binding], guards: Sequence[Size]) -> list[Size]:
+def conditions(space: ShapeSpace, bindings: Sequence[_C.Binding], guards: Sequence[Size]) -> list[Size]:
     """What a capture's bindings and guards ask of the symbols of the space."""
     own = own_symbols(space, bindings)
     fits = [
@@ -121,7 +119,7 @@ def _name_symbols(fakes: Sequence[Any], space: ShapeSpace) -> dict[Any, str]:
     return names
 
 
-def _agreements(space: ShapeSpace, bindings: Sequence[Binding]) -> list[Size]:
+def _agreements(space: ShapeSpace, bindings: Sequence[_C.Binding]) -> list[Size]:
     """Axes that share a name agree, even if export gave them different expressions."""
     first: dict[Size, Size] = {}
     pairs = (

@@ -16,7 +16,6 @@ import numpy as np
 from trtcore._base import _C
 from trtcore._base.errors import Error
 from trtcore._base.sizes import Size, evaluate, negation, substituted
-from trtcore._spec.signature import Symbol
 from trtcore._spec.space import Point
 
 _MOST_TRIED_AT_ONCE = 1 << 16
@@ -70,7 +69,7 @@ def groups(sets: Iterable[Collection[str]]) -> dict[str, frozenset[str]]:
 class Solver:
     """Conditions are canonical sizes that are 0 or 1."""
 
-    def __init__(self, symbols: Sequence[Symbol]) -> None:
+    def __init__(self, symbols: Sequence[_C.Symbol]) -> None:
         self._ranges = {each.name: range(each.low, each.high + 1) for each in symbols}
         self._patience = _PATIENCE
         self._found: dict[Any, Point | None] = {}
