@@ -21,7 +21,7 @@ _ITERATIONS = 200
 
 
 def _through(function: Any, path: str, given: argparse.Namespace) -> Any:
-    """`compile` or `explain`."""
+    """Calls `function`, which is `compile` or `explain`, on a model file with the options from the flags."""
     if kind_of(path) in COMPILED_KINDS:
         raise InputError(f"'{path}' is compiled already; 'trtcore inspect' describes it")
     arguments = sources.arguments(path, given)
@@ -56,7 +56,10 @@ def explain(given: argparse.Namespace) -> None:
 
 
 def _tensors(model: Runnable, given: argparse.Namespace, may_invent: bool) -> list[torch.Tensor]:
-    """Invented floats are random, and other values are 1, which is a valid token, mask and index."""
+    """Returns a model's input tensors from the given files. With `may_invent`, any that are missing are made up.
+
+    Made-up floats are random, and other values are 1, which is a valid token, mask and index.
+    """
     bindings = model.signature.inputs
     names = [each.name for each in bindings]
     values, shapes = arrays.read(given.inputs, names), sources.by_input(given.shapes, names)
@@ -115,7 +118,10 @@ def bench(given: argparse.Namespace) -> None:
 
 
 def like_trtexec(given: argparse.Namespace) -> None:
-    """Builds or loads, and then times. With no GPU a build is timed only if --iterations asks for it."""
+    """Handles trtexec's flags: builds or loads an engine, and then times it.
+
+    With no GPU, a new build is timed only if --iterations asks for that.
+    """
     if given.load_engine is not None:
         if given.output is not None:
             raise InputError("--saveEngine needs --onnx, not --loadEngine")

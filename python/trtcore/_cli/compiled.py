@@ -1,4 +1,4 @@
-"""Opens a compiled model in any of the forms that `build` writes, and saves one."""
+"""Opens and saves compiled models, in any of the formats that `trtcore build` writes."""
 
 import argparse
 import dataclasses
@@ -22,7 +22,7 @@ PLAIN_SUFFIXES = (".engine", ".plan", ".trt")
 
 @dataclasses.dataclass(frozen=True)
 class Runnable:
-    """`call` takes the tensors of `signature` in order."""
+    """A compiled model from any format, whose `call` takes the input tensors of `signature` in order."""
 
     call: Callable[[Sequence[torch.Tensor]], Any]
     signature: _C.Signature
@@ -59,7 +59,7 @@ class Runnable:
 
 
 def open_compiled(path: str, given: argparse.Namespace) -> Runnable | None:
-    """None for a model that has yet to be compiled."""
+    """Opens a file that holds a compiled model, or returns None if the model has yet to be compiled."""
     kind = kind_of(path)
     if kind is Kind.TRTCORE:
         return Runnable.of(trtcore.load(path, given.device, given.executor, cache=not given.no_cache))

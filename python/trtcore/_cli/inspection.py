@@ -1,4 +1,4 @@
-"""`trtcore inspect`, which builds nothing."""
+"""`trtcore inspect`, which describes a model file without building anything."""
 
 import argparse
 import collections
@@ -28,7 +28,7 @@ def inspect(given: argparse.Namespace) -> None:
 
 
 def _ports(call: _C.Signature) -> dict[str, Any]:
-    """A call that spans several engines has no outputs in its signature."""
+    """Describes the inputs and outputs in a signature. That of a call that spans several engines has no outputs."""
     sides = {"inputs": call.inputs, "outputs": call.outputs}
     return {side: {each.name: call.describe(each) for each in ports} for side, ports in sides.items() if ports}
 

@@ -1,4 +1,4 @@
-"""`tune=True`: makes a module with other options too, and keeps the fastest."""
+"""Implements `tune=True`, which builds a module with some other options too and keeps the fastest."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ from trtcore._spec.space import ShapeSpace
 
 _ATTENTION = "aten.scaled_dot_product_attention"
 _AS_GIVEN = "as given"
-# Enough for a shape of a dynamic engine to get its CUDA graph.
+# These are enough calls for one shape of a dynamic engine to get its CUDA graph.
 _WARM_UP_CALLS = 12
 _ROUNDS, _CALLS_IN_A_ROUND = 7, 7
 # A smaller gain may be noise.
@@ -38,7 +38,10 @@ Calls = Sequence[Sequence[torch.Tensor]]
 
 @dataclasses.dataclass(frozen=True)
 class Tuner:
-    """Tries other options beside the given ones. `make` gives a verified module with its final settings."""
+    """Builds and times a module with other options beside the given ones.
+
+    `make` returns a verified module for some settings, with the settings that it ended up with.
+    """
 
     settings: Settings
     space: ShapeSpace
@@ -46,7 +49,7 @@ class Tuner:
     step: Step
 
     def fastest(self, fast: CompiledModule) -> tuple[CompiledModule, Settings]:
-        """The fastest of this module and its alternatives. Its report lists the times."""
+        """Returns the fastest of this module and its alternatives, with its settings. Its report lists the times."""
         made, contents, cache = self.settings, contents_of(fast), self.settings.builder.cache
         if (gpu := _timed_gpu(made.builder)) is None:
             warn("tune=True has no effect, since only engines on a GPU can be timed.")
@@ -69,7 +72,7 @@ class Tuner:
 
         plans = [Plan.unpack(plan).digest for plan, _ in contents.engines()]
         key = digest_of(__version__, torch.__version__, gpu, contents.signature.text(), *plans, *others)
-        # Not `fetch`, whose lock the builds in `measure` might need.
+        # `Cache.fetch` is not used, since the builds in `measure` might need the lock that it holds.
         times = json.loads(bytes(cache.read(entry := f"{key.hex()}.tuning") or b"null"))
         if times is None:
             cache.write(entry, measured := measure())
@@ -84,7 +87,7 @@ class Tuner:
         return self.make(dataclasses.replace(self.settings, options=options, builder=builder))
 
     def _alternatives(self, fast: CompiledModule) -> dict[str, Options]:
-        """Each is named by the options that would ask for it."""
+        """Returns the other sets of options to try, each under the text that a user would write to ask for it."""
         given, changes = self.settings.options, dict[str, dict[str, Any]]()
         if self.space.symbols and not given.specialize:
             changes["specialize=True"] = {"specialize": True}
@@ -105,7 +108,10 @@ def _timed_gpu(builder: PlanBuilder) -> str | None:
 
 
 def _milliseconds(modules: dict[str, CompiledModule], calls: Calls) -> dict[str, float]:
-    """The median time of making all the calls. The modules take turns, so that a busy machine slows all alike."""
+    """Returns each module's median time for making all the calls.
+
+    The modules take turns, so that a busy machine slows all of them alike.
+    """
 
     def seconds(fast: CompiledModule) -> float:
         start = time.perf_counter()

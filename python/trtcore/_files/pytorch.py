@@ -21,14 +21,17 @@ def save_script(module: CompiledModule, path: str | os.PathLike[str]) -> None:
 
 
 def save_program(module: CompiledModule, path: str | os.PathLike[str]) -> None:
-    """An exported program for the module's whole range, or for the path that its optimal sizes take."""
+    """Saves a module as an exported program.
+
+    The program covers the module's whole range, or only the path of its optimal sizes if the model takes several.
+    """
     require_compiled(module, path, "save")
     contents = shipped_contents(module, "exported")
     first, *others = contents.programs
     if others:
         warn("the model takes several paths over its range, and an exported program holds one. TorchScript holds all.")
     call = first.signature
-    # Export takes an example's size of 1 for a fixed one.
+    # torch.export treats a size of 1 in the example as fixed.
     point = {each.name: min(max(each.optimal[0], 2), each.high) for each in call.symbols}
     tensors = [zeros(binding, point, module.device) for binding in call.inputs]
     shapes = torch.export.ShapesCollection()
@@ -43,7 +46,7 @@ def save_program(module: CompiledModule, path: str | os.PathLike[str]) -> None:
 
 
 def _write(save: Callable[..., Any], value: Any, path: str | os.PathLike[str]) -> None:
-    """Through memory, since PyTorch's archive writer aborts the process when a write fails."""
+    """Saves a value through a buffer in memory, since PyTorch's archive writer aborts the process if a write fails."""
     save(value, held := io.BytesIO())
     with replacing(path) as file:
         file.write(held.getbuffer())

@@ -1,4 +1,4 @@
-"""`save`, `load` and `save_engine`."""
+"""The public functions `save`, `load` and `save_engine`."""
 
 import dataclasses
 import json
@@ -33,10 +33,10 @@ from trtcore._spec.structure import describe, rebuild
 
 
 def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = True) -> None:
-    """Writes a compiled module to one file, atomically.
+    """Writes a compiled module to one file, which `trtcore.load` reads.
 
-    With `portable`, the file also holds the networks, from which `load` builds the engines again under another
-    TensorRT release or GPU.
+    The write is atomic, so a failure leaves any earlier file at `path` as it was. With `portable`, the file also holds
+    the networks, from which `load` rebuilds the engines for another TensorRT release or GPU.
     """
     require_compiled(module, path, "save")
     writer, tensors, contents = Writer(), Tensors(), shipped_contents(module, "saved")
@@ -70,10 +70,13 @@ def load(
     *,
     cache: CacheOption = True,
 ) -> CompiledModule:
-    """Reads a file from `save`. An engine is GPU code, so load only files that you would trust as code.
+    """Reads a file that `trtcore.save` wrote, and returns the compiled module.
 
-    `device` is the current GPU by default, whichever the file was compiled on. `executor` and `cache` are as in
-    `compile`.
+    An engine is GPU code, so load only files that you would trust as code.
+
+    `device` is the current GPU by default, whichever one the module was compiled on. `executor` and `cache` are as in
+    `compile`. The engines of a portable file are rebuilt, with a warning, if they do not suit this TensorRT or GPU.
+    Raises LoadError if the file is damaged or cannot be used here.
     """
     _require_path(path)
     loader = _Loader(os.fspath(path), place(device, executor), executor == "reference", Cache.of(cache))
@@ -87,7 +90,10 @@ def load(
 
 
 def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
-    """Writes the module's one engine as a plain plan, which TensorRT's own runtime loads."""
+    """Writes the module's engine as a plain plan, which TensorRT's own runtime can load without trtcore.
+
+    The module must be exactly one engine, or UnsupportedError is raised. The plan has no value checks.
+    """
     require_compiled(module, path, "save_engine")
     program, *others = shipped_contents(module, "saved").programs
     remedy = "Use trtcore.save or TorchScript, which keep all of it"
@@ -164,6 +170,8 @@ def _write_plan(writer: Writer, tensor: torch.Tensor, portable: bool) -> dict[st
 
 @dataclasses.dataclass
 class _Loader:
+    """Turns one archive into a compiled module, and rebuilds the engines that do not suit this machine."""
+
     path: str
     placement: Placement
     wants_reference: bool
@@ -176,7 +184,7 @@ class _Loader:
         for entry in manifest["tensors"]:
             if entry["role"] == "plan":
                 plan = _read_plan(reader, entry)
-                # In the first release's files only the report tells that an engine has never run.
+                # In the first release's files, only the report shows that an engine has never run.
                 if manifest["report"]["executor"] == "reference" and plan.facts.keys().isdisjoint({"check", "probe"}):
                     plan = plan.with_facts(check=DUE)
                 plan = self._refreshed(plan)

@@ -1,4 +1,4 @@
-"""`Contents`: the one immutable value that a compiled module holds."""
+"""`Contents`, the one immutable value that a compiled module holds."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -14,11 +14,14 @@ from trtcore._spec.report import Report
 
 
 class Rebuilder(Protocol):
-    """What can compile further programs for a module. Only a whole PyTorch model has one, and files do not keep it."""
+    """An object that compiles further programs for a module, for new sizes or new weights.
+
+    Only a module made from a whole PyTorch model has one, and saved files do not keep it.
+    """
 
     @property
     def captures_late(self) -> bool:
-        """Whether sizes remain that are captured only when a call has them."""
+        """Whether some sizes of the range will be captured only when a call first has them."""
 
     @property
     def state(self) -> Mapping[str, torch.Tensor]:
@@ -26,18 +29,21 @@ class Rebuilder(Protocol):
 
     @property
     def weights(self) -> Any:
-        """The host's copy of the model's weights."""
+        """The copy of the model's weights in host memory."""
 
     def with_sizes(self, contents: "Contents", tensors: Sequence[torch.Tensor]) -> "Contents":
-        """The contents with one more program, which takes these tensors."""
+        """Returns the contents with one more program, which takes these tensors."""
 
     def with_weights(self, contents: "Contents", weights: Mapping[str, torch.Tensor], refit: bool) -> "Contents":
-        """The contents with new weights and the same state."""
+        """Returns the contents with new weights and the same state."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contents:
-    """All that a call of a module uses. It is replaced whole, so a call runs on either the old or the new."""
+    """Everything that a call of a compiled module uses.
+
+    It is replaced as a whole, so a call runs entirely on the old contents or entirely on the new.
+    """
 
     form: CallForm
     # The signature of the whole stated range, of which each program covers a part.
@@ -45,7 +51,7 @@ class Contents:
     programs: tuple[Program, ...]
     report: Report
     rebuilder: Rebuilder | None = None
-    # The program that serves every call, if one does. It checks the call itself.
+    # The program that serves every call, if there is just one. It checks the call's shapes itself.
     only: Program | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -57,22 +63,22 @@ class Contents:
         return self.rebuilder is not None and self.rebuilder.captures_late
 
     def engines(self) -> list[tuple[torch.Tensor, str]]:
-        """The plan and the signature of each engine, in the report's order."""
+        """Returns the plan and the signature of each engine, in the report's order."""
         return [engine for program in self.programs for engine in program.engines()]
 
     def state(self) -> list[torch.Tensor]:
-        """The tensors that calls change."""
+        """Returns the state tensors of all the programs, each once."""
         return list({id(each): each for program in self.programs for each in program.state}.values())
 
     def program_for(self, tensors: Sequence[torch.Tensor]) -> Program | None:
-        """The program that takes these tensors, if one does. Raises InputError if they are outside the range."""
+        """Returns the program that takes these tensors, or None. Raises InputError if they are outside the range."""
         described = describe_tensors(tensors)
         self.signature.check(described)
         index = _C.first_accepting([each.signature for each in self.programs], described)
         return None if index is None else self.programs[index]
 
     def takes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether some program is for a call like this, whatever the values in its tensors."""
+        """Says whether some program accepts these arguments, whatever the values in their tensors."""
         try:
             with restoring():
                 return self.program_for(self.form.flatten(args, kwargs)) is not None

@@ -62,30 +62,37 @@ def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
         if original is error:
             raise
     if isinstance(original, InputError):
-        # The stated ranges and ties explain a wrong shape better than the guards of one capture.
+        # The declared ranges and named axes explain a wrong shape better than the guards of one capture.
         with restoring():
             contents.signature.check(describe_tensors(tensors))
     raise original
 
 
 def _exported_call(module: "CompiledModule", tensors: list[torch.Tensor]) -> Any:
-    """An exported graph has no branches, so it holds the program for its example's sizes."""
+    """Makes a call while PyTorch exports or compiles the module.
+
+    An exported graph has no branches, so it gets only the program for its example's sizes.
+    """
     program = module._contents.only or program_for(module, tensors)
     return rebuild(require_none(program.result), iter(program.graph(*tensors)))
 
 
 def contents_of(module: "CompiledModule") -> Contents:
-    """All that a module holds at this moment."""
+    """Returns the contents that a module holds at this moment."""
     return module._contents
 
 
 def shipped_contents(module: "CompiledModule", participle: str) -> Contents:
-    """What a module can be saved with. Raises if it cannot be, and warns if the saved one will do less."""
+    """Returns the contents with which a module is saved or exported.
+
+    It raises if the module cannot be, and warns if the copy will accept fewer sizes. `participle` is the word for those
+    messages, such as "saved".
+    """
     return module._shipped(participle)
 
 
 def program_for(module: "CompiledModule", tensors: Sequence[torch.Tensor]) -> Program:
-    """The module's program for these tensors, which is compiled now if their sizes are captured late."""
+    """Returns the module's program for these tensors, and compiles it first if their sizes are captured late."""
     if (program := module._contents.program_for(tensors)) is None and module._contents.captures_late:
         with _tracing.lock, _changing, _rebuilding("compiling for new sizes"):
             if (contents := module._contents).rebuilder and contents.program_for(tensors) is None:
@@ -100,7 +107,7 @@ def program_for(module: "CompiledModule", tensors: Sequence[torch.Tensor]) -> Pr
 
 
 def call_flat(module: "CompiledModule", tensors: Sequence[torch.Tensor]) -> Any:
-    """Calls a module with flat tensors. Assignments to arguments come back in the result, and are not made."""
+    """Calls a module with flat tensors. Assignments to arguments are returned in the result, and are not made."""
     with restoring():
         program = module._contents.only or program_for(module, tensors)
         return rebuild(program.result, iter(program.run(tensors)))
@@ -112,32 +119,38 @@ def _rebuilding(work: str) -> Iterator[None]:
         yield
 
 
-# It runs before the hook of the C++ module, which releases the engines.
+# This runs before the C++ module's exit hook, which releases the engines.
 atexit.register(shutdown.wait_for_calls, _call.__code__)
 
 
 class _Forward:
-    """`_call` as a method that shows `inspect` the model's signature, to which torch.export binds arguments.
+    """The descriptor for `forward`, which binds `_call` as a method that has the model's own signature.
 
-    A bound method kept in the module would do so too, but its cycle would delay the freeing of the engines.
+    torch.export binds arguments to that signature. Storing a bound method in the module would do the same, but its
+    reference cycle would delay freeing the engines.
     """
 
     def __get__(self, module: Any, owner: type | None = None) -> Callable[..., Any]:
         if module is None:
             return _call
-        if _is_dynamo_compiling():  # which cannot trace the making of a method
+        if _is_dynamo_compiling():  # Dynamo cannot trace the creation of a method
             return functools.partial(_call, module)
         return types.MethodType(module._signed_forward, module)
 
 
 class CompiledModule(NotPretrained, StatefulModule):
-    """Runs a compiled model. It is called like the original, and `report` says what was compiled.
+    """A compiled model, which is called like the original and runs it through TensorRT engines.
 
-    Its device and dtypes are fixed, so `.to()`, `.cuda()` and `.half()` leave it as it is.
+    `trtcore.compile` and `trtcore.load` return one. A call takes the model's arguments and returns results of the same
+    structure, as new tensors on `device` without gradients. A call that does not fit raises InputError. Any thread may
+    make a call, which runs on the current CUDA stream.
+
+    `report` says what was compiled. The device and dtypes are fixed, so `.to()`, `.cuda()` and `.half()` have no
+    effect.
     """
 
     __module__ = "trtcore"
-    # What pipelines read from a model besides its device. Files keep these.
+    # The attributes besides `device` that pipelines read from a model. Saved files keep them.
     ATTRIBUTES = ("dtype", "config")
 
     device: torch.device
@@ -158,7 +171,7 @@ class CompiledModule(NotPretrained, StatefulModule):
 
     @property
     def report(self) -> Report:
-        """What was compiled into engines, and what was not."""
+        """The report of what was compiled into engines, and what was not."""
         return self._contents.report
 
     @functools.cached_property
@@ -170,13 +183,16 @@ class CompiledModule(NotPretrained, StatefulModule):
     forward = _Forward()
 
     def warmup(self) -> "CompiledModule":
-        """Loads every engine and compiles its kernels now, so that the first real call is fast."""
+        """Loads every engine and compiles its kernels now, so that the first real call is fast. Returns the module."""
         for program in self._contents.programs:
             program.warm_up()
         return self
 
     def profile(self) -> Report:
-        """Times each layer of the engines on the GPU, at their optimal shapes. Gives `report`, now with `times`."""
+        """Times each layer of the engines at their optimal shapes, and returns `report` with `times` filled in.
+
+        It needs TensorRT on a GPU.
+        """
         if self.report.executor != "tensorrt":
             raise UnsupportedError("times are those of TensorRT on a GPU, and this module uses the reference executor")
         with restoring():
@@ -188,10 +204,11 @@ class CompiledModule(NotPretrained, StatefulModule):
         return [time for at, (plan, text) in engines for time in layer_times(plan, text, at, self.report.operations)]
 
     def update_weights(self, state_dict: Mapping[str, torch.Tensor], *, refit: bool = False) -> "CompiledModule":
-        """Takes new values for all or some entries of the model's `state_dict`. Other threads may call meanwhile.
+        """Replaces all or some of the model's weights, and returns the module.
 
-        `refit` makes this update slower and later ones faster. After an error the module is as it was.
-        docs/weights.md has the rules.
+        `state_dict` holds the new values under the model's own keys. `refit` makes this update slower and later ones
+        faster. Other threads may call the module meanwhile, and after an error it is as it was. docs/weights.md has the
+        rules.
         """
         given = self._rebuilder_for("update_weights").weights.checked(state_dict)
         with _changing, _rebuilding("updating weights"):
@@ -202,6 +219,7 @@ class CompiledModule(NotPretrained, StatefulModule):
         return self
 
     def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raises UnsupportedError, since generating text needs `trtcore.compile_generator`."""
         raise UnsupportedError(
             "this module is one call of the model. To generate text through engines, use "
             "trtcore.compile_generator(model, max_length=1024).generate(...)."
@@ -231,7 +249,7 @@ class CompiledModule(NotPretrained, StatefulModule):
         return clone
 
     def _state(self, contents: Contents) -> dict[str, Any]:
-        """The state of a pickle, whose keys are a file format.
+        """Returns the state to pickle. Its keys are part of a file format, and must not change.
 
         FX pickles a graph by tracing it again, which loses operators and types, so graphs are encoded as in an archive.
         """

@@ -1,4 +1,4 @@
-"""Brings the entries of `calibration` to the form of the compiled call."""
+"""Converts the entries of the option `calibration` to the form of the compiled call."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from trtcore._spec.space import ShapeSpace
 
 
 def samples(calibration: Sequence[Any] | None, form: CallForm, space: ShapeSpace) -> list[list[torch.Tensor]]:
-    """The flat tensors of each call."""
+    """Returns the flat tensors of each calibration call."""
     call, found = _C.Signature(space.bindings, symbols=space.symbols), []
     for index, entry in enumerate(calibration or ()):
         args = () if isinstance(entry, Mapping) else entry if type(entry) in (tuple, list) else (entry,)
@@ -29,7 +29,10 @@ def samples(calibration: Sequence[Any] | None, form: CallForm, space: ShapeSpace
 
 
 def _batches(tensors: list[torch.Tensor], space: ShapeSpace) -> Iterator[list[torch.Tensor]]:
-    """A loader's batches need not have the compiled size, least of all its last one."""
+    """Splits or repeats the rows of a batch so that its size is in the compiled range.
+
+    A data loader's batches need not have the compiled size, least of all its last one.
+    """
     counts = {tensor.shape[0] if tensor.dim() else 0 for tensor in tensors}
     ranges = {(spec.min_shape[:1], spec.max_shape[:1]) for spec in space.specs}
     if len(counts) != 1 or len(ranges) != 1 or 0 in counts or ((), ()) in ranges:

@@ -19,6 +19,8 @@ _Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 class ReferenceDriver:
+    """The driver that runs a plan's network on the CPU: layer by layer, or in ONNX Runtime if it is ONNX."""
+
     def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: _C.Signature) -> None:
         _, _, description, weights = sections
         if not description:
@@ -38,7 +40,7 @@ class ReferenceDriver:
 
 
 class _Context:
-    """Serves one call. It computes in the first `bind`, since that is how it learns the outputs' shapes."""
+    """The context for one call. It computes the results in the first `bind`, since that must return their shapes."""
 
     def __init__(self, ports: Sequence[Port], run: _Run) -> None:
         self._ports = ports

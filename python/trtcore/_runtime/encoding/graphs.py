@@ -1,4 +1,4 @@
-"""Writes the FX graph of a program as JSON with a list of tensors, and builds it again for any placement."""
+"""Encodes the FX graph of a program as JSON and a list of tensors, and rebuilds it for any device and executor."""
 
 import contextlib
 import keyword
@@ -19,7 +19,7 @@ from trtcore._runtime.operators import check, execute
 from trtcore._spec.options import Placement
 from trtcore._spec.signature import parsed, placed
 
-# All the Python that a graph may call: arithmetic on sizes, and on numbers read from tensors.
+# The only Python functions that a graph may call: arithmetic on sizes, and on numbers read from tensors.
 FUNCTIONS: dict[str, Any] = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module, names in {
@@ -38,7 +38,7 @@ _WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "wrap_with_autocas
 
 
 class Tensors:
-    """The tensors of a module's graphs, each once, with its role: "plan", "anchor" or "value"."""
+    """The tensors of a module's graphs, each listed once with its role: "plan", "anchor" or "value"."""
 
     def __init__(self) -> None:
         self.items: list[tuple[str, torch.Tensor]] = []
@@ -53,11 +53,12 @@ class Tensors:
 
 
 def held(module: GraphModule, node: Node) -> Any:
+    """Returns the tensor or subgraph that a `get_attr` node refers to."""
     return operator.attrgetter(str(node.target))(module)
 
 
 def result_type(node: Node) -> str | None:
-    """The dtype of a tensor, or "int", "float" or "truth" for a number, where it is known."""
+    """Returns the dtype of a node's tensor, "int", "float" or "truth" for a number, or None if it is unknown."""
     example = node.meta.get("val")
     if isinstance(example, torch.Tensor):
         return str(example.dtype).removeprefix("torch.")
@@ -102,7 +103,10 @@ def encode_graph(module: GraphModule, tensors: Tensors) -> list[dict[str, Any]]:
 
 
 def decode_graph(entries: list[dict[str, Any]], tensors: Sequence[torch.Tensor], placement: Placement) -> GraphModule:
-    """FX turns a graph into Python source, so no name in it is taken from the entries unchecked."""
+    """Rebuilds a graph from the result of `encode_graph`.
+
+    FX turns a graph into Python source, so every name that comes from the entries is checked first.
+    """
     root, graph, nodes = torch.nn.Module(), torch.fx.Graph(), list[Node]()
     special: Any = {"node": nodes.__getitem__, "placement": lambda _: placement.device, "operator": _target}
     special |= dict.fromkeys(("enum", "named", "unavailable", "numpy", "path"), _refuse)

@@ -1,4 +1,4 @@
-"""Gives TorchScript's compiler and tracer a form of a compiled module that they take."""
+"""Gives TorchScript's compiler and tracer a form of a compiled module that they accept."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ _SCOPE = {
 
 
 def scriptable(form: CallForm, entry: _C.Signature, programs: Sequence[Program], home: torch.Tensor) -> torch.nn.Module:
-    """A module that does the same and that TorchScript compiles. It shares the programs' tensors."""
+    """Returns an equivalent module that TorchScript can compile. It shares the programs' tensors."""
     with _refusing("scripted"):
         source = Source(entry, programs)
         interface = Interface(form, _common_result(programs), len(source.held))
@@ -46,7 +46,7 @@ def scriptable(form: CallForm, entry: _C.Signature, programs: Sequence[Program],
 def traced_call(
     entry: _C.Signature, programs: Sequence[Program], home: torch.Tensor, tensors: list[torch.Tensor]
 ) -> Any:
-    """Calls a scripted function, whose branches and size arithmetic a trace keeps."""
+    """Makes a call under `torch.jit.trace` through a scripted function, whose branches and sizes the trace keeps."""
     with _refusing("traced"):
         source, result = Source(entry, programs), _common_result(programs)
         function = _scripted_function(source.text)
@@ -56,7 +56,7 @@ def traced_call(
 
 
 def entry_of(script: Any) -> _C.Signature:
-    """The signature of the whole call, in a module that was scripted or traced."""
+    """Returns the signature of the whole call from a module that was scripted or traced."""
     graph = script.inlined_graph
     checks = [node for node in graph.findAllNodes("trtcore::admits") if node.inputsAt(3).toIValue()]
     return _C.Signature.parse((checks or graph.findAllNodes("trtcore::execute"))[0].inputsAt(1).toIValue())
@@ -74,7 +74,7 @@ def _scripted_function(text: str) -> Any:
 
 
 def _define(text: str, classes: dict[str, type]) -> dict[str, Any]:
-    """Runs source that `inspect` can find again, as TorchScript needs."""
+    """Executes generated source and returns its globals. It registers the text so that TorchScript can read it."""
     name = f"trtcore_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
     linecache.cache[f"<{name}>"] = (len(text), None, text.splitlines(keepends=True), f"<{name}>")
     scope: dict[str, Any] = _SCOPE | classes | {"__name__": name}

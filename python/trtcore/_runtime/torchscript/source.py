@@ -51,10 +51,10 @@ _FORMS: dict[Any, str] = {
     aten.sym_numel.default: "{0}.numel()",
     aten._local_scalar_dense.default: "{0}.item()",
 }
-# They speak to the compiler only.
+# These operators only inform the compiler, and do nothing in a call.
 _SKIPPED = (check, aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 _NUMBERS = {"int": "int", "float": "float", "truth": "bool"}
-# `backward` raises at `heaviside`, which has no derivative. It would otherwise pass the engines by without a word.
+# `heaviside` has no derivative, so `backward` raises there. Otherwise it would silently skip the engines.
 _NO_GRADIENT = """def no_gradient(result: Tensor, inputs: List[Tensor]):
     tied = result
     for x in inputs:
@@ -65,9 +65,9 @@ _NO_GRADIENT = """def no_gradient(result: Tensor, inputs: List[Tensor]):
 
 
 class Source:
-    """The function `run(inputs, held, home)`, which gives a tuple of the result's leaves.
+    """The TorchScript source of the function `run(inputs, held, home)`, which returns the result's leaves as a tuple.
 
-    `held` is the tensors in `self.held`, and `home` is a tensor on the device to run on.
+    Its argument `held` is the tensors in `self.held`, and `home` is a tensor on the device to run on.
     """
 
     def __init__(self, entry: _C.Signature, programs: Sequence[Program]) -> None:
@@ -117,7 +117,7 @@ class Source:
         return name
 
     def _graph(self, module: GraphModule, arguments: Sequence[str], depth: int) -> list[str]:
-        """Writes the graph's statements, and gives the expressions of its results."""
+        """Writes a graph's statements, and returns the expressions for its results."""
         for node, argument in zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True):
             self._names[node] = self._assign(depth, argument)
         for node in module.graph.nodes:

@@ -1,4 +1,4 @@
-"""Makes the trials of a probe, by running a network on the reference executor. It never sees the user's examples."""
+"""Makes the trials of a probe by running a network on the reference executor. It never sees the user's examples."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,23 +20,26 @@ from trtcore._spec.signature import FLAG
 MOST_WORK = 1 << 40
 # The reference executor holds all the scores of an attention at once.
 _MOST_SCORES = 1 << 28
-# A probe keeps one noisy run where `verify` has many, so its noise is this many times as strong.
+# A probe keeps one noisy run where verification makes many, so its noise is this many times as strong.
 _LOUDNESS = 2
-# TensorRT may add up a float16 product in float16, and the parts of a sum may exceed the whole.
+# TensorRT may accumulate a float16 matrix multiplication in float16, and a partial sum may exceed the total.
 _LARGEST_HALF_SUM = 2048
 _PRODUCTS = ("matmul", "convolution", "deconvolution", "attention")
 _MOVEMENTS = ("concat", "constant", "gather", "identity", "permute", "reshape", "select", "slice")
 
-# Gives a network's results for these inputs, with noise if asked.
+# Returns a network's results for these inputs, with noise if the flag is set.
 _Reference = Callable[[Sequence[torch.Tensor], bool], Sequence[torch.Tensor]]
 
 
 class _TooMuchWork(Exception):
-    """The CPU would take too long, or too much memory."""
+    """Raised when a call would take the CPU too long, or need too much memory."""
 
 
 def make_trial(network: Network | OnnxNetwork, number: int, most_work: int = MOST_WORK) -> list[Call]:
-    """A call for each of the optimal shapes that can be checked. Those of every trial but the first know the noise."""
+    """Returns the trial with this number: a call for each of the optimal shapes that can be checked.
+
+    Every trial but the first also holds the results of a run with noise.
+    """
     try:
         reference, bounds = (
             _onnx_reference(network) if isinstance(network, OnnxNetwork) else _reference(network, most_work)
@@ -56,7 +59,10 @@ def make_trial(network: Network | OnnxNetwork, number: int, most_work: int = MOS
 def _call(
     network: Network | OnnxNetwork, reference: _Reference, bounds: Bounds, optimum: int | None, seed: int
 ) -> list[Call]:
-    """With the first filling that gives mostly numbers, or else with any that the network takes."""
+    """Returns a list of at most one call for these shapes.
+
+    It uses the first filling whose results are mostly not NaN, or else the first that the network accepts.
+    """
     names, found = [each.name for each in network.outputs], list[Call]()
     inputs = [Slot(x.name, x.dtype, x.smallest if optimum is None else x.optimal[optimum]) for x in network.inputs]
     for filling in FILLINGS:
@@ -124,7 +130,10 @@ def _work_of(layer: Layer, inputs: list[Any]) -> float:
 
 
 def _in_another_order(layer: Layer, inputs: list[Any]) -> list[Any]:
-    """Of two writes to one place either may win, so the noisy run lets the other."""
+    """Returns a layer's inputs, with the writes of a scatter reversed.
+
+    Of two writes to one element either may win on a GPU, so the noisy run lets the other one win.
+    """
     if layer.kind == "scatter_elements":
         return [inputs[0], *(each.flip(layer.attributes["axis"]) for each in inputs[1:])]
     if layer.kind == "scatter_nd":
@@ -133,7 +142,7 @@ def _in_another_order(layer: Layer, inputs: list[Any]) -> list[Any]:
 
 
 def _counts(tensor: torch.Tensor) -> bool:
-    """Whether it holds whole numbers, such as positions, which are computed exactly."""
+    """Says whether a float tensor seems to hold whole numbers, such as positions, which are computed exactly."""
     some = tensor.reshape(-1)[:: tensor.numel() // 1021 + 1].float()
     return torch.equal(some, some.round())
 
