@@ -37,7 +37,7 @@ def contents_of(box: Any) -> Any:
 
 
 def refill(box: Any, contents: Any) -> None:
-    """Gives the object an earlier state. Generators that all threads share are never rewound."""
+    """Restores the object to an earlier state. Generators that all threads share are never rewound."""
     shared = (random._inst, np.random.mtrand._rand, torch.default_generator, *torch.cuda.default_generators)  # type: ignore[attr-defined]
     if any(box is each for each in shared):
         return
