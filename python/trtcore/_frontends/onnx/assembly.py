@@ -1,4 +1,4 @@
-"""Makes a module of an ONNX model: repaired, divided between engines and ONNX Runtime, and built."""
+"""Builds a compiled module from an ONNX model: repairs it, divides it between engines and ONNX Runtime, builds it."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,11 @@ from trtcore._spec.structure import named_results
 
 
 class Assembly:
-    """A prepared copy of a model, which serves one call of `report` or `module`. `peaks` come from calibration."""
+    """A prepared copy of an ONNX model, from which one report or one compiled module is made.
+
+    Both `report` and `module` change the copy, so each instance serves one call. `peaks` are the largest magnitudes
+    that calibration measured.
+    """
 
     def __init__(self, model: ir.Model, space: ShapeSpace, peaks: Mapping[str, float]) -> None:
         self._space = space
@@ -70,7 +74,7 @@ class Assembly:
         self._call = _C.Signature(
             self._space.bindings, symbols=self._space.symbols, cast_inputs=self._options.cast_inputs
         )
-        # The operators and names of the nodes that run_in_torch keeps out of engines, with those that hold them.
+        # The operator and name of each top-level node that run_in_torch names, or that contains one that it names.
         self._asked_for: set[tuple[str, str]] = set()
         for outer in self.model.graph:
             for node in (each for each in within(outer) if is_named(each, self._options.run_in_torch)):
@@ -78,16 +82,19 @@ class Assembly:
                 self._asked_for.add(origin(outer))
 
     def dtypes(self) -> set[torch.dtype | None]:
+        """Returns the dtypes of all values in the model, with None for a type that PyTorch lacks."""
         return {
             torch_dtype_of(value) for node in self.model.graph.all_nodes() for value in (*operands(node), *node.outputs)
         }
 
     def report(self, settings: Settings, step: Step) -> Report:
+        """Builds the engines and returns only the report."""
         self._begin(settings, step)
         self._divide()
         return self._report
 
     def module(self, settings: Settings, step: Step) -> CompiledModule:
+        """Builds the engines and returns the compiled module."""
         self._begin(settings, step)
         parts = self._divide()
         self._require_fallbacks([piece for piece, plan in parts if plan.host])
@@ -100,6 +107,7 @@ class Assembly:
         )
 
     def _kept(self, node: ir.Node) -> str | None:
+        """Returns the reason why a node stays in float32, if there is one."""
         if is_named(node, self._options.keep_fp32):
             return BY_HAND
         if Place(*origin(node), "") in self._pinned:
@@ -107,7 +115,10 @@ class Assembly:
         return overflow(node, self._options.precision, self._peaks)
 
     def _divide(self) -> list[tuple[Piece, Plan]]:
-        """Builds the largest engines that it can. Where one fails, it finds the nodes at fault and starts again."""
+        """Divides the model into the largest engines that build, and returns each piece with its plan.
+
+        When an engine fails to build, this finds the nodes at fault and starts again.
+        """
         graph, found = self.model.graph, Refusals()
         pins = widen_convolutions(self.model, self._kept)
         self._dtypes |= {(each.op, each.module): ComputedIn("float32") for each in pins}
@@ -135,7 +146,7 @@ class Assembly:
                 self._repair()
 
     def _blame(self, trials: Trials, segment: Segment, error: BuildError) -> Refusals:
-        """For a segment in which no node fails alone."""
+        """Chooses the nodes to take out of a segment that fails to build although none of its nodes fails alone."""
         unknown = {value for value in segment.inputs if not self._is_known(value)}
         readers = [node for node in segment.nodes if unknown.intersection(trials.needs.of([node]))]
         return {node: "the shape of an input is unknown" for node in readers} or trials.first_failure(segment, error)
@@ -200,7 +211,7 @@ class Assembly:
         graph, placement = self.model.graph, self._builder.placement
         writer = ProgramWriter(len(graph.inputs), placement)
         if len(parts) == 1 and not parts[0][1].host:
-            # One engine makes the checks itself.
+            # A single engine checks the call's inputs itself.
             (piece, plan), call = parts[0], self._call
             inputs = [
                 each.replace(bound=value in piece.inputs) for each, value in zip(call.inputs, graph.inputs, strict=True)

@@ -1,4 +1,4 @@
-"""Makes an ONNX model tell of the indices and divisors that ONNX Runtime refuses, since TensorRT runs on."""
+"""Adds value checks to an ONNX model, for the indices and divisors that ONNX Runtime refuses and TensorRT does not."""
 
 import functools
 from collections.abc import Sequence
@@ -11,17 +11,17 @@ from trtcore._engines.onnx.graphs import T, origin, subgraphs
 from trtcore._frontends.onnx.repairs.writing import Expr, Writer
 from trtcore._frontends.onnx.spans import ANY_SIZE, Span, Spans
 
-# In a node's meta, what is wrong if an element of its result is true.
+# The key, in a check node's `meta`, of the error message for when any element of its result is true.
 _PROBLEM = "problem"
 _INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
-# Where one more value that is carried through the steps goes: among the node's inputs, and the body's outputs.
+# The position of an extra loop-carried value: among the node's inputs, and among its body's outputs.
 _CARRIED = {"Loop": (2, 1), "Scan": (0, 0)}
 
 
 def guard_operands(graph: ir.Graph, symbols: Sequence[_C.Symbol]) -> bool:
-    """Gives each operator that may meet a bad value a harmless one in its place, and marks the test for `add_flag`.
+    """Adds a value check before each operator that may get a bad index or divisor, and returns whether there is any.
 
-    Gives whether there is any.
+    The operator gets a harmless value in place of a bad one. The checks are marked for `add_flag`.
     """
     named = {each.name: (each.low, each.high) for each in symbols}
     unnamed = min([1, *(each.low for each in symbols)]), ANY_SIZE[1]
@@ -58,7 +58,8 @@ def guard_operands(graph: ir.Graph, symbols: Sequence[_C.Symbol]) -> bool:
         else:
             wrong, problem = Expr(writer, operand).cast(T.INT64).equals(0), "an integer is divided by zero."
         if operand.const_value is not None and (node.op_type not in _INDEXING or is_fixed):
-            node.meta.setdefault("refusal", problem)  # The test would be folded away, and ONNX Runtime makes it anyway.
+            # The check would be folded away, and ONNX Runtime makes it anyway.
+            node.meta.setdefault("refusal", problem)
             continue
         writer.nodes[-1].meta[_PROBLEM] = "{} in '{}': {}".format(*origin(node), problem)
         safe = writer.Where(wrong, int(node.op_type not in _INDEXING), Expr(writer, operand))
@@ -78,7 +79,10 @@ def _indexed_axes(node: ir.Node, indices: ir.Value) -> list[int] | None:
 
 
 def add_flag(graph: ir.Graph) -> list[str]:
-    """Gives a graph with marked tests a last output, as `FLAG` describes it, and says what each number stands for."""
+    """Adds the error flag as the last output of a graph that has value checks, and returns each check's message.
+
+    `FLAG` describes the output. Its value n stands for the n-th message, counting from 1.
+    """
     problems: list[str] = []
     if _has_tests(graph):
         _add_flag(graph, problems, None)
@@ -109,7 +113,7 @@ def _add_flag(graph: ir.Graph, problems: list[str], earlier: ir.Value | None) ->
 
 
 def _passed_out(node: ir.Node, problems: list[str]) -> ir.Value:
-    """The flag of a node's branches or body, as a new first output."""
+    """Passes the error flag of a node's branches or body out as the node's new first output, and returns that."""
     writer, inputs, (given, returned) = Writer(), list(node.inputs), _CARRIED.get(node.op_type, (None, 0))
     for body in subgraphs(node):
         earlier = None if given is None else writer.parameter(T.INT32, []).value

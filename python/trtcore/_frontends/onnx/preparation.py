@@ -18,12 +18,15 @@ OPSET = 18
 _DROPPED_MODE = "tf_half_pixel_for_nn"
 _MOST_FOLDED_ELEMENTS = 1 << 18
 
-# It warns of each node that it does not fold, which Python would print for want of a handler.
+# onnxscript warns of each node that it does not fold, and Python prints those warnings if there is no handler.
 logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 
 
 def prepared(model: ir.Model, bindings: Sequence[_C.Binding]) -> ir.Model:
-    """Has no functions of its own, inputs of the bindings' shapes, and for each output a node of its own."""
+    """Returns the model with its functions inlined, its inputs shaped as `bindings`, and its constants folded.
+
+    The model is changed in place, and upgraded to `OPSET` where that is possible.
+    """
     common.InlinePass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     # Declared shapes go stale when a model is edited, and folding would trust them.
@@ -39,7 +42,7 @@ def prepared(model: ir.Model, bindings: Sequence[_C.Binding]) -> ir.Model:
 
 
 def _name_cast_types(model: ir.Model) -> None:
-    """Folding would make each CastLike a Cast too, but without its attributes."""
+    """Turns each CastLike that has attributes into a Cast, since folding would do so and lose the attributes."""
     nodes = [node for node in model.graph.all_nodes() if node.op_type == "CastLike" and node.attributes]
     if nodes:
         common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
@@ -69,7 +72,7 @@ def simplify(model: ir.Model) -> None:
 
 
 def unname_outputs(graph: ir.Graph) -> None:
-    """Undoes `name_ports`."""
+    """Removes the output nodes that `name_ports` added."""
     for index, value in enumerate(graph.outputs):
         if (node := value.producer()) is not None and node.meta.get("output") and node.inputs[0] is not None:
             graph.outputs[index] = node.inputs[0]
@@ -118,7 +121,7 @@ def _upgraded(model: ir.Model) -> ir.Model:
     except Exception as error:  # it raises several unrelated classes
         log.info("The model stays at opset %d, without repairs: %s", version, error)
         return model
-    # It drops the batch axis of opset 8's Scan from the model's own inputs.
+    # The converter drops the batch axis of opset 8's Scan from the model's own inputs.
     if [value.shape for value in upgraded.graph.inputs] != [value.shape for value in model.graph.inputs]:
         return model
     for node in upgraded.graph.all_nodes():

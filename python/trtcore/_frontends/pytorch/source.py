@@ -1,4 +1,4 @@
-"""`TorchSource`: a captured PyTorch model, as the compiler sees it."""
+"""Defines `TorchSource`, which presents a captured PyTorch model to the compiler."""
 
 import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -34,9 +34,10 @@ _CPU = torch.device("cpu")
 
 
 class TorchSource:
-    """The source for a recipe. Modules are compared with `original`, or with the captured graphs if there is none.
+    """The compiler's `Source` for a captured PyTorch model.
 
-    `state` has the tensors that calls change, by their names in the captures. All modules that it builds share them.
+    Verification compares with `original`, or with the captured graphs if that is None. `state` has the tensors that
+    calls change, by their names in the captures. All modules that this source builds share them.
     """
 
     def __init__(self, recipe: Recipe, original: Original | None, state: Mapping[str, torch.Tensor]) -> None:
@@ -47,7 +48,7 @@ class TorchSource:
 
     @classmethod
     def starting(cls, recipe: Recipe, original: Original | None, settings: Settings) -> "TorchSource":
-        """A source whose modules begin with a copy of the state that the model was captured in."""
+        """Returns a source whose modules begin with a copy of the state that the model was captured in."""
         changed = {name: value for each in recipe.captures for name, value in each.changed_buffers.items()}
         device = settings.builder.placement.device
         return cls(recipe, original, {name: value.to(device, copy=True) for name, value in changed.items()})

@@ -1,4 +1,4 @@
-"""`compile` for a model that torch.export cannot capture whole."""
+"""Implements `compile` for a model that torch.export cannot capture whole."""
 
 import contextlib
 import functools
@@ -34,7 +34,7 @@ from trtcore._spec.structure import mapped
 
 
 class PartialModule(CompiledModule):
-    """Runs the model's own Python around engines. It takes any call that the model takes."""
+    """A compiled module that runs the model's own Python around engines. It takes any call that the model takes."""
 
     def __init__(self, model_call: ModelCall, context: PartsContext, run: Callable[..., Any]) -> None:
         space, device = model_call.space, context.placement.device
@@ -79,7 +79,7 @@ class PartialModule(CompiledModule):
 
     @contextlib.contextmanager
     def _model(self, work: str) -> Iterator[torch.nn.Module]:
-        """The copy of the model that calls run."""
+        """Yields the copy of the model that calls run. `work` names what needs it, for the error if there is none."""
         if not isinstance(self._run, ModuleTree):
             raise UnsupportedError(f"{work} needs a module, and this was compiled from a function")
         with self._run.changing() as model:
@@ -124,6 +124,7 @@ class PartialModule(CompiledModule):
         return self._context.times()
 
     def _shipped(self, participle: str) -> NoReturn:
+        """Raises UnsupportedError, since a module compiled in parts cannot be saved, traced or copied."""
         raise UnsupportedError(
             f"this module cannot be {participle}, because part of it is the model's own Python "
             f"({self.report.fallbacks[0]}). Compile the submodules that its report lists, and save those."
@@ -134,14 +135,14 @@ class PartialModule(CompiledModule):
 
 
 def _version(tensor: torch.Tensor) -> object:
-    """It differs once the tensor may have been written to."""
+    """Returns a value that differs from an earlier one if the tensor may have been written to since."""
     return object() if tensor.is_inference() else tensor._version
 
 
 def compile_in_parts(
     model_call: ModelCall, options: Options, step: Step, refusal: Exception, explaining: bool = False
 ) -> PartialModule:
-    """`refusal` is why the whole model was not captured."""
+    """Compiles the parts of a model that the examples reach. `refusal` is why it was not captured whole."""
     placement = place(options.device, options.executor, model_call.device)
     context = PartsContext(options, placement, Report(placement.executor, _tensorrt.find().name), step, explaining)
     model, function = model_call.flat.model, model_call.flat._function
@@ -175,7 +176,7 @@ def compile_in_parts(
 def _through_dynamo(
     context: PartsContext, model_call: ModelCall, calls: Sequence[tuple[Any, Any]]
 ) -> Callable[..., Any]:
-    """A function has no submodules to divide it by, so torch.compile divides it at its graph breaks."""
+    """Compiles a function with torch.compile, which divides it at graph breaks, since it has no submodules."""
     function = model_call.flat.target
     run = torch.compile(function, backend=functools.partial(DynamoGraph, context))
     for call in calls:
@@ -187,7 +188,7 @@ def _through_dynamo(
                     function(*args, **kwargs)
             except Exception as error:
                 raise InputError(f"the model itself fails on the example inputs: {first_line(error)}") from error
-            # Dynamo compiles nothing under the watch, which by now knows what a call writes to.
+            # Dynamo compiles nothing under the watch, so it runs outside. The watch already knows what to undo.
             watch.undo()
             state.restore_objects()
             with _tracing.lock, without_rewinding():

@@ -19,12 +19,12 @@ from trtcore._frontends.pytorch.capture.probing import Probe
 from trtcore._frontends.pytorch.capture.solver import Solver, Undecided, distance, groups, holds, opposite, symbols_in
 from trtcore._spec.space import Point, ShapeSpace
 
-# Each may cost an engine, so further ones wait for a call that needs them.
+# Each further capture may cost an engine, so those beyond this number wait for a call that needs them.
 _MOST_RECAPTURES = 8
 _MOST_SPLITS = 256
 _MOST_RETREATS = 6
 
-# The points that meet all of these conditions on the symbols of a space.
+# A region is the set of points that meet all of a list of conditions on the symbols of a space.
 _Region = list[Size]
 
 
@@ -38,6 +38,8 @@ class Variant:
 
 @dataclasses.dataclass(frozen=True)
 class Coverage:
+    """The captures that together cover a model's range of shapes."""
+
     space: ShapeSpace
     variants: list[Variant]
     # Covered points worth verifying: where each capture was made, the smallest, the largest and an odd one.
@@ -48,13 +50,14 @@ class Coverage:
 
 @dataclasses.dataclass
 class _Served:
-    """A capture and the regions that it serves, each with a point in it."""
+    """A capture and the regions that it is right for, each with one point in it."""
 
     capture: Capture
     regions: list[tuple[_Region, Point]]
 
 
 def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture]) -> Coverage:
+    """Captures the model at more and more points, until the space is covered or `_MOST_RECAPTURES` is reached."""
     first = _first_capture(space, capture_at)
     if not space.symbols:
         return Coverage(space, [Variant(first, _C.Signature(first.bindings))], [{}], False)
@@ -68,7 +71,7 @@ def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture])
             another = _served(space, solver, capture_at(space, point))
         except CaptureError as error:
             failures.append(f"{space.shapes(point)} ({error})")
-            # If the trace does not tell, sizes that break the same conditions are taken to fail alike.
+            # If the trace gives no region, sizes that break the same conditions are taken to fail in the same way.
             broken = [opposite(each) for each in served[0].regions[0][0] if not holds(each, point)]
             rest.remove(solver.relevant(error.region or broken))
         else:
@@ -83,7 +86,7 @@ def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture])
 
 
 def variant_at(space: ShapeSpace, capture: Capture) -> Variant:
-    """For a capture that is made later, when a call needs it."""
+    """Returns the variant for a capture that is made later, when a call needs it."""
     solver = Solver(space.symbols)
     return _variant(space, solver, _served(space, solver, capture))
 
@@ -114,9 +117,10 @@ def _add_or_merge(served: list[_Served], another: _Served) -> None:
 
 
 def _with_ties(space: ShapeSpace, capture: Capture) -> ShapeSpace:
-    """Makes one symbol of axes that the model ties, such as those of ids and their mask.
+    """Gives one symbol to axes that the model requires to be equal, such as those of token ids and their mask.
 
-    They are axes of different inputs, with one range, that the capture lets change together but not apart.
+    Such axes belong to different inputs and have the same range. The capture lets them change together but not
+    apart.
     """
     point, region = capture.point, conditions(space, capture.bindings, capture.guards)
     alike = collections.defaultdict(list)
@@ -137,7 +141,10 @@ def _with_ties(space: ShapeSpace, capture: Capture) -> ShapeSpace:
 
 
 class _Remainder:
-    """The points that no removed region holds. With `is_unsure`, there may be more than `nearest` finds."""
+    """The points of a space that lie in none of the removed regions.
+
+    If `is_unsure` is set, there may be points that `nearest` does not find.
+    """
 
     def __init__(self, solver: Solver, first: _Region, target: Point) -> None:
         self.is_unsure = False
@@ -176,7 +183,7 @@ class _Remainder:
 
 
 def _nearest(solver: Solver, served: Sequence[_Served], target: Point, also: Sequence[Size] = ()) -> Point:
-    """A served point near the target, which meets `also` too if such a one is found."""
+    """Returns a covered point near the target, and prefers one that also meets the conditions `also`."""
     regions, found = [pair for each in served for pair in each.regions], list[Point]()
     for region, _ in regions:
         with contextlib.suppress(Undecided):
@@ -208,9 +215,10 @@ def _trials(space: ShapeSpace, solver: Solver, served: Sequence[_Served], recapt
 def _passable(
     space: ShapeSpace, solver: Solver, served: Sequence[_Served], trials: Sequence[Point], failures: list[str]
 ) -> list[Point]:
-    """The trials, of which each whose examples fail has moved towards the first, and is added to `failures`.
+    """Returns the points to verify at, with each whose examples fail moved towards the first point.
 
-    Engines check such lookups in every call, so the sizes stay in range.
+    Each failure is added to `failures`. The failing sizes stay in range, since engines check such lookups in every
+    call.
     """
     probes = [(region, Probe(space, each.capture)) for each in served for region, _ in each.regions]
 

@@ -38,7 +38,10 @@ from trtcore._spec.structure import Structure
 
 @dataclasses.dataclass
 class Capture:
-    """A graph whose outputs are first the new values of `mutated`, then the leaves of `result`."""
+    """A model recorded as a graph at one point of its shape space, with the guards under which it is right.
+
+    The graph's outputs are first the new values of `mutated`, then the leaves of `result`.
+    """
 
     module: torch.fx.GraphModule
     result: Structure
@@ -53,7 +56,7 @@ class Capture:
     # The graph is right where each of these is not 0.
     guards: list[Size]
     translator: Translator
-    # By the name of a node, the largest finite magnitude that calibration saw in each of its results.
+    # For each node's name, the largest finite magnitude that calibration saw in each of its results.
     peaks: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
@@ -67,7 +70,10 @@ class Capture:
 
 
 class CaptureError(UnsupportedError):
-    """torch.export cannot trace the model. It fails alike at all sizes that meet the conditions in `region`."""
+    """Raised when torch.export cannot trace the model.
+
+    It fails in the same way at all sizes that meet the conditions in `region`.
+    """
 
     def __init__(self, message: str, region: Sequence[Size] | None = None) -> None:
         super().__init__(message)
@@ -76,6 +82,7 @@ class CaptureError(UnsupportedError):
 
 @with_symbolic_numbers
 def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
+    """Captures the model at the sizes of `point`. The operators in `in_torch` are not decomposed."""
     space, flat = call.space, call.flat
     flat.trace.reset()
     examples = space.examples(point, call.device)
@@ -122,7 +129,7 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Export warns and logs about its own internals, which a user of trtcore cannot act on."""
+    """Silences export's warnings and logs about its own internals, which a user of trtcore cannot act on."""
     logs = silenced("torch._export", "torch.export", "torch.fx", "torch._subclasses")
     # When it fails on data, it also prints the graph so far.
     with logs, ignoring_warnings(r"(?!trtcore: )"), mock.patch.object(internals.export_trace, "print", create=True):
@@ -131,7 +138,7 @@ def _quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_gc() -> Iterator[None]:
-    """Tracing makes millions of objects, and Python's collector would spend a third of the time looking at them."""
+    """Turns off Python's garbage collector, which would spend a third of the time on tracing's millions of objects."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -143,7 +150,7 @@ def _without_gc() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """So that a model gives the same operators on every device."""
+    """Turns off cuDNN, so that a model gives the same operators on every device."""
     # The public attribute refuses assignment once PyTorch's test tools have frozen its flags.
     enabled = torch.backends.cudnn.enabled
     internals.set_cudnn_enabled(False)
@@ -175,7 +182,7 @@ def _label(target: Any) -> str:
 
 
 def _require_layouts(call: ModelCall, traced: torch.export.ExportedProgram) -> None:
-    """Examples are traced as contiguous, so inputs whose layout matters must be."""
+    """Requires the inputs whose memory layout matters to be contiguous, since examples are traced as contiguous."""
     sensitive = {node.name for node in inputs_read_by_layout(traced.graph)}
     indices = [at for at, name in enumerate(traced.graph_signature.user_inputs) if name in sensitive]
     carried = [at for at, name in traced.graph_signature.inputs_to_buffers.items() if name.startswith("carried.")]

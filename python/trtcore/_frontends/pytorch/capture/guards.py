@@ -18,7 +18,10 @@ from trtcore._spec.space import Point, ShapeSpace
 
 
 class TracedSizes:
-    """The sizes of one trace at `point`. After `read`, its graph is right where none of `guards` is 0."""
+    """The input sizes and guards of one trace at `point`.
+
+    After `read`, the trace's graph is right wherever none of `guards` is 0.
+    """
 
     translator: Translator
     bindings: list[_C.Binding]
@@ -32,16 +35,16 @@ class TracedSizes:
 
     @contextlib.contextmanager
     def watching(self, flat: torch.nn.Module) -> Iterator[None]:
-        """Keeps the tensors that are traced, since a trace that fails returns nothing."""
+        """Remembers the fake input tensors while tracing, since a trace that fails returns nothing."""
         with flat.register_forward_pre_hook(lambda _, fakes: setattr(self, "_fakes", fakes)):
             yield
 
     def read(
         self, inputs: Sequence[Node], graphs: Sequence[torch.fx.Graph], constants: Mapping[Node, torch.Tensor]
     ) -> str | None:
-        """Gives what the model does wrong at the traced sizes, if tracing has missed something.
+        """Reads the sizes and guards, and returns what the model does wrong at the traced sizes, if anything.
 
-        `graphs` are the one that was traced and its functional form.
+        It finds only the faults that tracing misses. `graphs` are the traced graph and its functional form.
         """
         self._read_recorded([node.meta["val"] for node in inputs])
         here = {name: evaluate(size, self._point) for name, size in own_symbols(self._space, self.bindings).items()}
@@ -55,7 +58,7 @@ class TracedSizes:
         return None
 
     def region(self) -> list[Size] | None:
-        """The conditions on the space's symbols under which a trace takes the same way, to the same failure."""
+        """Returns the conditions on the space's symbols under which a trace takes the same path and fails alike."""
         if self._faulty is not None or self._fakes is None:
             return self._faulty
         try:
@@ -83,7 +86,7 @@ class TracedSizes:
 
 
 def own_symbols(space: ShapeSpace, bindings: Sequence[_C.Binding]) -> dict[str, Size]:
-    """Each symbol of a capture's bindings, as a size in the symbols of the space."""
+    """Returns each symbol of a capture's bindings as an expression in the symbols of the space."""
     names = sorted({name for each in bindings for size in each.shape for name in _C.size_symbols(size)})
     signature = _C.Signature(bindings, symbols=[_C.Symbol(name, 0, 0, [0]) for name in names])
     return {
@@ -93,7 +96,7 @@ def own_symbols(space: ShapeSpace, bindings: Sequence[_C.Binding]) -> dict[str, 
 
 
 def conditions(space: ShapeSpace, bindings: Sequence[_C.Binding], guards: Sequence[Size]) -> list[Size]:
-    """What a capture's bindings and guards ask of the symbols of the space."""
+    """Returns the conditions that a capture's bindings and guards put on the symbols of the space."""
     own = own_symbols(space, bindings)
     fits = [
         is_equal(substituted(size, own), stated)
@@ -120,7 +123,7 @@ def _name_symbols(fakes: Sequence[Any], space: ShapeSpace) -> dict[Any, str]:
 
 
 def _agreements(space: ShapeSpace, bindings: Sequence[_C.Binding]) -> list[Size]:
-    """Axes that share a name agree, even if export gave them different expressions."""
+    """Returns guards that axes with the same name are equal, where export gave them different expressions."""
     first: dict[Size, Size] = {}
     pairs = (
         zip(stated.shape, found.shape, strict=True) for stated, found in zip(space.bindings, bindings, strict=True)
@@ -131,7 +134,7 @@ def _agreements(space: ShapeSpace, bindings: Sequence[_C.Binding]) -> list[Size]
 
 
 def _recorded_guards(environment: Any, names: dict[Any, str], translator: Translator) -> list[Size]:
-    """Everything that tracing assumed about the sizes. An ExportedProgram's range constraints omit most of it."""
+    """Returns all that tracing assumed about the sizes. An ExportedProgram's range constraints omit most of it."""
     assumed = [guard.expr for guard in environment.guards]
     assumed += [each.expr for asserts in environment.deferred_runtime_asserts.values() for each in asserts]
     for symbol in names:
@@ -145,7 +148,9 @@ def _recorded_guards(environment: Any, names: dict[Any, str], translator: Transl
             continue  # It is about data, and stays in the graph as an assertion.
         guard = translator.size(expression)
         hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
-        # One that cannot be expressed is only known to hold at the sizes that were traced.
-        pins = [translator.size(sympy.Eq(symbol, hints[symbol])) for symbol in expression.free_symbols if guard is None]
-        guards += pins or [guard]
+        # A guard that cannot be expressed is known to hold only at the sizes that were traced.
+        exact = [
+            translator.size(sympy.Eq(symbol, hints[symbol])) for symbol in expression.free_symbols if guard is None
+        ]
+        guards += exact or [guard]
     return [guard for guard in dict.fromkeys(guards) if guard is not None and guard != 1]

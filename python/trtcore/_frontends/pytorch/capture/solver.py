@@ -1,7 +1,8 @@
 """Finds sizes that meet conditions, or proves that there are none.
 
-Symbols that share no condition are solved apart, so the work grows with their number and not with the number of shapes.
-The others' box of sizes is halved until bounds decide a part, or it is small enough to try every point.
+Symbols that share no condition are solved separately, so the work grows with the number of symbols and not with the
+number of shapes. For linked symbols, the box of their sizes is halved until bounds decide a part, or until it is
+small enough to try every point.
 """
 
 import bisect
@@ -21,15 +22,15 @@ from trtcore._spec.space import Point
 _MOST_TRIED_AT_ONCE = 1 << 16
 _LONGEST_FILTERED_AXIS = 1 << 18
 _DIAGONAL_STEPS = 64
-# For one search, in boxes times symbols.
+# The budget of one search: the number of boxes that it visits, times the number of symbols.
 _PATIENCE = 4096
 
-# For each symbol, its sizes in order: a range or an array.
+# A box gives each symbol its possible sizes in ascending order, as a range or an array.
 _Box = dict[str, Any]
 
 
 class Undecided(Exception):
-    """The search was given up, so a point may or may not exist."""
+    """Raised when a search gives up, so that a point may or may not exist."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,13 +44,16 @@ def opposite(condition: Size) -> Size:
 
 
 def holds(condition: Size, values: Mapping[str, Any]) -> Any:
-    """Whether the condition is met, at each point of the arrays."""
+    """Returns whether the condition is met, at each point of the arrays in `values`."""
     with np.errstate(divide="ignore"):
         return evaluate(condition, {name: np.atleast_1d(values[name]) for name in symbols_in(condition)}) != 0
 
 
 def distance(point: Mapping[str, Any], target: Point) -> Any:
-    """A capture at size 0 or 1 covers that size alone, so those count as far away."""
+    """Returns how far a point is from the target, on a logarithmic scale.
+
+    Sizes 0 and 1 count as far away, since a capture at such a size covers that size alone.
+    """
     return sum(
         np.abs(np.log1p(size) - math.log1p(target[name])) + 1000 * (size < min(2, target[name]))
         for name, size in point.items()
@@ -57,7 +61,7 @@ def distance(point: Mapping[str, Any], target: Point) -> Any:
 
 
 def groups(sets: Iterable[Collection[str]]) -> dict[str, frozenset[str]]:
-    """For each name, all those that the sets link it with."""
+    """Returns, for each name, all the names that overlapping sets link it with."""
     linked: dict[str, frozenset[str]] = {}
     for names in sets:
         if len(known := {linked.setdefault(name, frozenset([name])) for name in names}) > 1:
@@ -67,7 +71,10 @@ def groups(sets: Iterable[Collection[str]]) -> dict[str, frozenset[str]]:
 
 
 class Solver:
-    """Conditions are canonical sizes that are 0 or 1."""
+    """Searches the ranges of symbols for points that meet conditions.
+
+    A condition is a canonical size expression whose value is 0 or 1.
+    """
 
     def __init__(self, symbols: Sequence[_C.Symbol]) -> None:
         self._ranges = {each.name: range(each.low, each.high + 1) for each in symbols}
@@ -75,11 +82,11 @@ class Solver:
         self._found: dict[Any, Point | None] = {}
 
     def relevant(self, conditions: Iterable[Size]) -> list[Size]:
-        """The conditions without those that plainly hold for every size."""
+        """Returns the conditions without those that plainly hold for every size."""
         return [each for each in conditions if _bounds(each, self._ranges)[0] < 1]
 
     def nearest(self, conditions: Collection[Size], target: Point) -> Point | None:
-        """A point near `target` that meets all conditions, or None if there is none. Raises Undecided."""
+        """Returns a point near `target` that meets all conditions, or None if there is none. May raise Undecided."""
         listed = dict.fromkeys(conditions)
         if 0 in listed or any(opposite(each) in listed for each in listed):
             return None
@@ -94,7 +101,10 @@ class Solver:
         return point
 
     def extents(self, conditions: Collection[Size]) -> dict[str, tuple[int, int]]:
-        """The ends of each symbol's sizes, under conditions that can be met. Undecided ends lie further out."""
+        """Returns each symbol's smallest and largest size under the conditions, which must have a solution.
+
+        Where the search gives up, the bounds may be too wide.
+        """
         ends = {name: (sizes[0], sizes[-1]) for name, sizes in self._ranges.items()}
         for names, part in _parts(conditions).items():
             for name in names:
@@ -103,7 +113,7 @@ class Solver:
         return ends
 
     def _end(self, names: Sequence[str], conditions: list[Size], name: str, sizes: range) -> int:
-        """The last of `sizes` that the symbol can have, by bisection."""
+        """Returns the last of `sizes` that the symbol can have, found by bisection."""
         target = {each: self._ranges[each][0] for each in names} | {name: sizes[-1]}
         reached, beyond, first = 0, len(sizes), 0
         with contextlib.suppress(Undecided):
@@ -151,13 +161,13 @@ class Solver:
             return None
         if (point := _on_diagonals(whole, conditions, target)) is not None:
             return point
-        # So that many hard searches together take little longer than one.
+        # Each search that gives up halves the budget, so that many hard ones take little longer than one.
         self._patience //= 2
         raise Undecided
 
 
 def _parts(conditions: Collection[Size]) -> dict[tuple[str, ...], list[Size]]:
-    """The conditions of each group of symbols, the smallest groups first."""
+    """Returns the conditions of each group of linked symbols, the smallest groups first."""
     linked, parts = groups(map(symbols_in, conditions)), dict[frozenset[str], list[Size]]()
     for each in filter(symbols_in, conditions):
         parts.setdefault(linked[min(symbols_in(each))], []).append(each)
@@ -176,12 +186,12 @@ def _closest(sizes: Any, target: int) -> int:
 
 
 def _shrunk(box: _Box, target: Point) -> _Box:
-    """The box of just the point that is nearest to the target."""
+    """Returns a box that holds only the point nearest to the target."""
     return {name: [_closest(sizes, target[name])] for name, sizes in box.items()}
 
 
 def _tried(box: _Box, conditions: Sequence[Size], target: Point) -> Point | None:
-    """The nearest of all points of the box that meet the conditions."""
+    """Tries every point of the box, and returns the nearest one that meets the conditions."""
     varying = [name for name, sizes in box.items() if len(sizes) > 1]
     axes = dict(zip(varying, np.ix_(*(_array(box[name]) for name in varying)), strict=True))
     values, met = box | axes, np.ones([len(box[name]) for name in varying] or 1, bool)
@@ -195,7 +205,10 @@ def _tried(box: _Box, conditions: Sequence[Size], target: Point) -> Point | None
 
 
 def _on_diagonals(box: _Box, conditions: Sequence[Size], target: Point) -> Point | None:
-    """A point on the way from the target to the smallest or the largest sizes, where many symbols change at once."""
+    """Looks for a solution on the lines from the target to the smallest and the largest sizes.
+
+    Along those lines many symbols change at once.
+    """
     values = {}
     for name, sizes in box.items():
         at = min(bisect.bisect_left(sizes, target[name]), len(sizes) - 1)
@@ -216,7 +229,7 @@ def _bounds(condition: Size, box: _Box) -> tuple[int, int]:
 
 
 def _halves(box: _Box, target: Point) -> list[_Box]:
-    """The box, cut across the symbol that varies by the largest factor. The nearer half is last."""
+    """Splits the box in two across the symbol that varies by the largest factor. The nearer half comes last."""
     name = max(box, key=lambda each: (box[each][-1] + 1) / (box[each][0] + 1))
     sizes = box[name]
     middle = max(bisect.bisect_left(sizes, math.sqrt((sizes[0] + 1) * (sizes[-1] + 1)) - 1), 1)

@@ -118,7 +118,7 @@ class Snapshot:
         return set(map(storage_of, self._tracked))
 
     def iterators(self) -> list[Path]:
-        """The places of Python's own iterators and generators, whose position can be neither read nor set."""
+        """Returns the paths of Python's own iterators and generators, whose position can be neither read nor set."""
         found = (path for path, value in self.places.items() if isinstance(value, Iterator))
         return [path for path in found if type(self.places[path]).__module__ in ("builtins", "itertools")]
 
@@ -298,7 +298,7 @@ class Snapshot:
 
 
 def global_hooks() -> list[Any]:
-    """The hooks that PyTorch runs around every module."""
+    """Returns the hooks that PyTorch runs around every module."""
     return [*internals.global_forward_pre_hooks.values(), *internals.global_forward_hooks.values()]
 
 
@@ -308,7 +308,7 @@ def name_of(path: Path) -> str:
 
 
 def is_plain_data(value: Any) -> bool:
-    """Whether a value is a long container of numbers and text, such as a vocabulary. Its items get no paths."""
+    """Returns whether a value is a long container of numbers and text, like a vocabulary. Its items get no paths."""
     if type(value) not in (dict, tuple, *_COLLECTIONS) or len(value) < _LONG:
         return False
     return set(map(type, value.values() if type(value) is dict else value)).issubset(_ATOMS)
