@@ -1,4 +1,4 @@
-"""Sizes as the C++ core writes them: an int, or text such as "add(mul(2,s0),1)"."""
+"""Size expressions in the form that the C++ core writes: an int, or text such as "add(mul(2,s0),1)"."""
 
 import functools
 import operator
@@ -24,7 +24,7 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def evaluate(size: Size, symbols: Mapping[str, Any], functions: Mapping[str, Callable[..., Any]] = _FUNCTIONS) -> Any:
-    """Works the size out from symbols that are ints, arrays of them, SymInts or FX proxies."""
+    """The value of a size, given its symbols as ints, arrays of ints, SymInts or FX proxies."""
     if isinstance(size, int):
         return size
     stack: list[Any] = []
@@ -42,11 +42,12 @@ def substituted(size: Size, sizes: Mapping[str, Size]) -> Size:
 
 
 def is_less(a: Size, b: Size) -> Size:
-    """1 where a < b, else 0."""
+    """A size that is 1 where a < b, and 0 elsewhere."""
     return f"min(max(add({b},mul(-1,{a})),0),1)"
 
 
 def negation(condition: Size) -> Size:
+    """A size that is 1 where the condition is 0, and 0 where it is 1."""
     return f"add(1,mul(-1,{condition}))"
 
 
@@ -64,7 +65,7 @@ def _has_array(*values: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _steps(text: str) -> list[Any]:
-    """The size in postfix order, with functions as tuples. A sum over many inputs nests too deeply to recurse."""
+    """The tokens of a size in postfix order, with functions as tuples. A long sum nests too deeply to recurse."""
     steps: list[Any] = []
     waiting = []
     for token in re.findall(r"[-\w]+\(?|\)", text):

@@ -30,7 +30,7 @@ FROM_DATA = "it has a size that depends on data"
 
 @dataclasses.dataclass(frozen=True)
 class BuildSettings:
-    """Everything but the network and the TensorRT release that an engine depends on."""
+    """The settings that an engine depends on, besides its network and the TensorRT release."""
 
     target: Sequence[int] = ()
     optimization_level: int | None = None
@@ -40,11 +40,11 @@ class BuildSettings:
 
 @dataclasses.dataclass(frozen=True)
 class RefittableSettings(BuildSettings):
-    """For an engine whose weights can be replaced."""
+    """The settings for an engine whose weights can be replaced after it is built."""
 
 
 class _Refused(Exception):
-    """TensorRT's errors, and the layer that caused them if that is known."""
+    """A failed build, with TensorRT's errors and the layer that caused them if that is known."""
 
     def __init__(self, errors: list[str], layer: Layer | None) -> None:
         related = [error for error in errors if _UNRELATED not in error] or errors
@@ -55,7 +55,10 @@ class _Refused(Exception):
 def build_engine(
     tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device
 ) -> np.ndarray:
-    """The engine's bytes. Raises BuildError; for a converted network, with the operator and source line at fault."""
+    """Builds a network, and returns the engine's bytes.
+
+    Raises BuildError. For a network converted from PyTorch, the error names the operator and source line at fault.
+    """
     with _on(device):
         try:
             return _attempt(tensorrt, network, settings)
@@ -79,7 +82,10 @@ def try_refittable(tensorrt: TensorRT, network: Network, settings: BuildSettings
 
 
 def output_shapes(tensorrt: TensorRT, network: OnnxNetwork, device: torch.device) -> list[list[int]]:
-    """As the parser works them out, with -1 for a size that changes. Raises BuildError if it refuses the network."""
+    """The shapes of a network's outputs, as TensorRT's ONNX parser works them out, with -1 for a size that changes.
+
+    Raises BuildError if the parser refuses the network.
+    """
     with _on(device):
         try:
             return _Draft(tensorrt).parse(network)
@@ -92,7 +98,7 @@ def _on(device: torch.device) -> Any:
 
 
 def _logged_builder(api: Any, errors: list[str]) -> tuple[Any, Any]:
-    """A builder, and its logger."""
+    """A TensorRT builder and its logger, which appends each error to `errors`."""
 
     def record(severity: Any, message: str) -> None:
         if int(severity) <= int(api.ILogger.ERROR):
@@ -123,6 +129,7 @@ class _Draft:
         self._source: Any = None
 
     def replay(self, network: Network) -> None:
+        """Adds the layers of a network that was converted from PyTorch."""
         replay = self._source = Replay(self._tensorrt, self._definition, network)
         for port in network.inputs:
             shape = [low if low == high else -1 for low, high in zip(port.smallest, port.largest, strict=True)]
@@ -141,7 +148,7 @@ class _Draft:
             self._definition.mark_output(replay.tensors[port.tensor])
 
     def parse(self, network: OnnxNetwork) -> list[list[int]]:
-        """Gives the shapes of the outputs."""
+        """Adds the layers of an ONNX network, and returns the shapes of its outputs."""
         parser = self._source = self._tensorrt.api.OnnxParser(self._definition, self._logger)
         with network.on_disk() as path:
             parsed = parser.parse_from_file(path)
@@ -159,7 +166,7 @@ class _Draft:
         return [list(output.shape) for output in outputs]
 
     def compute_outputs_again(self) -> None:
-        """As the larger of each and itself, which gives it a layout of its own."""
+        """Replaces each float output x with max(x, x), which gives it a memory layout of its own."""
         definition, api = self._definition, self._tensorrt.api
         for output in [definition.get_output(index) for index in range(definition.num_outputs)]:
             definition.unmark_output(output)
@@ -218,7 +225,10 @@ def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, se
 
 
 def _first_failing_layer(tensorrt: TensorRT, network: Network, settings: BuildSettings) -> Layer | None:
-    """TensorRT's messages name fused regions at best, so this bisects with networks that are cut short."""
+    """The first layer with which the network no longer builds.
+
+    TensorRT's messages name fused regions at best, so this bisects with networks that are cut short.
+    """
 
     def fails(last: int) -> bool:
         layers = network.layers[: last + 1]

@@ -22,7 +22,7 @@ WRITTEN_FOR = "/trtcore:"
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """The kinds and their attributes are those of csrc/network/layers.h. A constant names its weights."""
+    """One TensorRT layer. csrc/network/layers.h lists the kinds and their attributes. A constant names its weights."""
 
     kind: str
     inputs: list[int]
@@ -49,6 +49,8 @@ class Port:
 
 @dataclasses.dataclass(frozen=True)
 class Network:
+    """The TensorRT layers and the weights of one engine, as converted from PyTorch."""
+
     layers: list[Layer]
     inputs: list[Port]
     outputs: list[Port]
@@ -59,7 +61,7 @@ class Network:
     def of(
         cls, core: _C.Network, inputs: Sequence[_C.Binding], outputs: Sequence[_C.Binding], symbols: Sequence[_C.Symbol]
     ) -> "Network":
-        """Takes over a network from the C++ core. The bindings are those of its inputs and outputs."""
+        """The Python form of a network from the C++ core. The bindings are those of its inputs and outputs."""
         types = core.tensors
         layers, weights, names = [], {}, dict[tuple[int, int], str]()
         for layer in core.layers:
@@ -77,19 +79,19 @@ class Network:
         )
 
     def description(self) -> bytes:
-        """All but the weights, as JSON."""
+        """The network without its weights, as JSON."""
         parts = {name: [vars(each) for each in getattr(self, name)] for name in ("layers", "inputs", "outputs")}
         return json.dumps(parts, separators=(",", ":")).encode()
 
     def structure(self) -> bytes:
-        """All but the weights that the engine depends on. Where in the source a layer came from has no effect."""
+        """The description without the layers' places in the source, which have no effect on the engine."""
         layers = [dataclasses.replace(layer, origin="") for layer in self.layers]
         return dataclasses.replace(self, layers=layers).description()
 
 
 @dataclasses.dataclass(frozen=True)
 class OnnxNetwork:
-    """`model` is a ModelProto's bytes. Its external data are `weights`, whose names are numbers."""
+    """The ONNX model of one engine, as a ModelProto's bytes. `weights` are its external data, named by numbers."""
 
     model: bytes
     inputs: list[Port]
@@ -104,7 +106,7 @@ class OnnxNetwork:
 
     @contextlib.contextmanager
     def on_disk(self) -> Iterator[str]:
-        """The path of the model. A file is the one way in which every parser takes more than 2 GB."""
+        """Writes the model to a temporary file and yields its path. Only from a file does every parser take 2 GB."""
         with tempfile.TemporaryDirectory(prefix="trtcore-") as folder:
             for name, data in self.weights.items():
                 Path(folder, str(int(name))).write_bytes(data.data)
@@ -113,10 +115,12 @@ class OnnxNetwork:
 
 
 def deserialize(description: bytes, weights: bytes) -> Network | OnnxNetwork:
+    """The network that a plan's description and weights stand for."""
     return dataclasses.replace(deserialize_structure(description), weights=safetensors.numpy.load(weights))
 
 
 def deserialize_structure(description: bytes) -> Network | OnnxNetwork:
+    """The network that a plan's description stands for, without its weights."""
     parts = json.loads(description)
     inputs, outputs = ([Port(**port) for port in parts[side]] for side in ("inputs", "outputs"))
     if "onnx" in parts:

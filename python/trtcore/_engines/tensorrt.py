@@ -38,7 +38,7 @@ INSTALL_HINT = (
 
 
 class TensorRT:
-    """One of NVIDIA's two Python modules, as `api`."""
+    """One interface to TensorRT-RTX and classic TensorRT. `api` is NVIDIA's Python module."""
 
     def __init__(self, api: Any) -> None:
         self.api = api
@@ -54,7 +54,7 @@ class TensorRT:
 
     @property
     def name(self) -> str:
-        """What an engine is tied to. That includes NVIDIA's switch for TF32, which a plan records."""
+        """The name of the release that an engine is tied to. It includes NVIDIA's switch for TF32."""
         tf32 = " without TF32" if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" else ""
         return f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.api.__version__}{tf32}"
 
@@ -65,7 +65,7 @@ class TensorRT:
         return next((name for name, member in _DTYPES.items() if member == dtype.name), None)
 
     def limits(self, target: Sequence[int]) -> _C.Limits:
-        """What this release lacks when it builds for these compute capabilities."""
+        """The layers and dtypes that this release lacks when it builds for these compute capabilities."""
         layers = {kind for kind, method in _LATER_LAYERS.items() if not hasattr(self.api.INetworkDefinition, method)}
         if not self.is_rtx:
             layers.add("grid_sample_3d")
@@ -75,14 +75,14 @@ class TensorRT:
         return _C.Limits(self.name + "".join(f" for SM{each}" for each in sorted(target)[:1]), layers, dtypes)
 
     def default_target(self, device: torch.device) -> tuple[int, ...]:
-        """No target gives RTX engines for Ampere and later, so only an older GPU needs one."""
+        """The compute capabilities to build for by default. None are needed for Ampere and later."""
         if device.type != "cuda":
             return ()
         capability = capability_of(device)
         return (capability,) if capability < _FIRST_WITH_BFLOAT16 else ()
 
     def tied_gpu(self, device: torch.device) -> str | None:
-        """Classic TensorRT builds for the model of GPU that is present."""
+        """The model of GPU that an engine built here needs. Only classic TensorRT ties an engine to one."""
         return None if self.is_rtx or device.type != "cuda" else torch.cuda.get_device_name(device)
 
     def suits(self, device: torch.device, target: Sequence[int], gpu: str | None) -> bool:
@@ -134,7 +134,7 @@ class TensorRT:
         return network.add_attention_v2(query, key, value, softmax, kinds.UPPER_LEFT if causal else kinds.NONE)
 
     def create_kernel_store(self, device: torch.device) -> Any:
-        """RTX's runtime cache, on the current device. Classic engines hold their kernels."""
+        """A new runtime cache for RTX's compiled kernels, on the current device. Classic engines need none."""
         if not self.is_rtx:
             return None
         if device not in self._store_makers:
@@ -148,7 +148,7 @@ class TensorRT:
         return self._store_makers[device][1].create_runtime_cache()
 
     def create_context(self, engine: Any, settings: _C.ContextSettings, kernel_store: Any) -> tuple[Any, Any]:
-        """A context whose memory the caller provides, and an object that must outlive it."""
+        """An execution context whose memory the caller provides, and an object that must outlive it."""
         user_managed = self.api.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self.is_rtx:
             return engine.create_execution_context(user_managed), None
@@ -166,13 +166,13 @@ class TensorRT:
 
 
 def capability_of(device: torch.device) -> int:
-    """Such as 89 for compute capability 8.9."""
+    """A GPU's compute capability as one number, such as 89 for 8.9."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
 
 def find() -> TensorRT:
-    """The module that TRTCORE_TENSORRT names; else classic TensorRT if it imports and there is a GPU; else RTX."""
+    """The TensorRT to use: the one that TRTCORE_TENSORRT names, else classic if it imports and has a GPU, else RTX."""
     chosen = os.environ.get("TRTCORE_TENSORRT")
     failures = []
     for name in [chosen] if chosen else ["tensorrt"] * torch.cuda.is_available() + ["tensorrt_rtx"]:

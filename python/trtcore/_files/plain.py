@@ -23,6 +23,7 @@ from trtcore._spec.structure import named_results
 
 
 def load_engine(path: str, device: Any) -> CompiledModule:
+    """A compiled module that runs the plain TensorRT plan in a file."""
     placement, tensorrt = place(device, "auto"), _tensorrt.find()
     if placement.executor != "tensorrt":
         raise LoadError(f"'{path}' is a plain engine, which TensorRT opens on a GPU only; a .trtcore file needs none")
@@ -44,7 +45,7 @@ def load_engine(path: str, device: Any) -> CompiledModule:
 
 
 def signature_of(tensorrt: TensorRT, engine: Any) -> _C.Signature:
-    """For the engine's first profile."""
+    """The signature of a plain engine, with the ranges of its first optimisation profile."""
     inputs, outputs, symbols = [], [], list[_C.Symbol]()
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
         dtype, shape = tensorrt.dtype_name(engine.get_tensor_dtype(name)), list(engine.get_tensor_shape(name))

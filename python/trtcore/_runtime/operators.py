@@ -1,4 +1,4 @@
-"""Completes the C++ operators with what only Python can register: tracing rules and drivers."""
+"""The parts of trtcore's PyTorch operators that only Python can register: their tracing rules and their drivers."""
 
 from collections.abc import Sequence
 

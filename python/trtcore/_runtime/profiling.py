@@ -21,7 +21,10 @@ _RUNS = 21
 
 
 def layer_times(packed: torch.Tensor, text: str, index: int, operations: Sequence[Operation]) -> list[LayerTime]:
-    """Of the report's engine `index`, on zeros of its first optimal shapes. A copy runs, so calls may go on."""
+    """The time that each layer of one engine takes, on zeros of its first optimal shapes.
+
+    `index` is the engine's place in the report. A copy of the engine runs, so calls may go on meanwhile.
+    """
     plan, signature = Plan.unpack(packed), parsed(text)
     if not len(plan.engine):
         return []
@@ -36,7 +39,7 @@ def layer_times(packed: torch.Tensor, text: str, index: int, operations: Sequenc
 
 
 def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str, list[float]], dict[str, str]]:
-    """By the name of each fused layer: its milliseconds, and its metadata."""
+    """The milliseconds of each run of each fused layer, and each layer's metadata, both by the layer's name."""
     api, samples = driver.tensorrt.api, collections.defaultdict(list)
 
     class Profiler(api.IProfiler):  # type: ignore[name-defined]
@@ -73,7 +76,7 @@ def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str,
 
 
 def _modules_by_layer(plan: Plan, operations: Sequence[Operation]) -> dict[str, str]:
-    """By the metadata of the network's layers. ONNX's parser writes the name of the node there."""
+    """The model's module that each layer came from, by the layer's metadata. For ONNX that holds the node's name."""
     network = deserialize_structure(bytes(plan.network)) if plan.portable else None
     if not isinstance(network, Network):
         return {f"[ONNX Layer: {each.module}]": each.module for each in operations}

@@ -1,4 +1,4 @@
-"""A program: engines, and the PyTorch operators between them, for one capture of a model."""
+"""`Program`: the engines for one capture of a model, with the PyTorch operators that run between them."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,10 @@ _execute_directly = execute._op
 
 
 class Program(torch.nn.Module):
-    """`graph` maps the call's flat tensors to the leaves of `result`. `signature` says which calls it takes."""
+    """A runnable graph of engines and PyTorch operators, for one capture of a model.
+
+    `graph` maps a call's flat tensors to the leaves of `result`. `signature` says which calls the program takes.
+    """
 
     def __init__(self, graph: torch.fx.GraphModule, signature: _C.Signature, result: Structure) -> None:
         super().__init__()
@@ -57,11 +60,12 @@ class Program(torch.nn.Module):
         return self.graph.graph.find_nodes(op="call_function", target=execute)
 
     def engines(self) -> list[tuple[torch.Tensor, str]]:
-        """The plan and the signature of each, in the report's order. Parts for ONNX Runtime are left out."""
+        """The plan and the signature's text of each engine, in the report's order. ONNX Runtime's parts are omitted."""
         calls = [node.args for node in self._engine_nodes()]
         return [(getattr(self.graph, plan.target), text) for plan, text, *_ in calls if not parsed(text).host]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        """Runs the program on a call's flat tensors, and returns the flat results."""
         if self.whole is not None:
             plan, picks = self.whole
             outputs = _execute_directly(plan, self._signature_text, tensors, ())
@@ -73,7 +77,7 @@ class Program(torch.nn.Module):
             return self._run_split(tensors)
 
     def turn(self) -> contextlib.AbstractContextManager[Any]:
-        """Keeps other threads and streams from changing the state, from now until the block ends."""
+        """A context manager that keeps other threads and streams from changing the state, from this call on."""
         if len(self._turns) == 1:
             return self._turns[0].take()
         with contextlib.ExitStack() as stack:
@@ -82,7 +86,10 @@ class Program(torch.nn.Module):
             return stack.pop_all()
 
     def _require_writable(self, tensors: Sequence[torch.Tensor]) -> None:
-        """The graph's own check sees to how the inputs lie, each alone and beside the others."""
+        """Refuses an input that shares memory with the state, or that PyTorch forbids changing in place.
+
+        Overlap within and between the inputs is left to the graph's own check.
+        """
         state = {each.untyped_storage()._cdata for each in self.state}
         for at, ((name, _), x) in enumerate(zip(self._inputs, tensors, strict=False)):
             if state and x.layout == torch.strided and x.untyped_storage()._cdata in state:
@@ -129,7 +136,10 @@ class Program(torch.nn.Module):
 
 
 def describe_tensors(tensors: Sequence[torch.Tensor]) -> list[tuple[str, list[int]]]:
-    """What a signature checks. A symbolic size gives its example, without being fixed to it."""
+    """The dtype and shape of each tensor, in the form that a signature checks.
+
+    A symbolic size gives its example value, without being fixed to it.
+    """
     return [
         (dtype_name(tensor.dtype), [size.node.hint if type(size) is torch.SymInt else size for size in tensor.shape])
         for tensor in tensors
@@ -138,7 +148,7 @@ def describe_tensors(tensors: Sequence[torch.Tensor]) -> list[tuple[str, list[in
 
 @contextlib.contextmanager
 def preserving(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Puts the tensors' values back afterwards."""
+    """Restores the tensors' values when the block ends."""
     saved = [tensor.detach().clone() for tensor in tensors]
     try:
         yield

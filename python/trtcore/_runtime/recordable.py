@@ -1,4 +1,7 @@
-"""Which programs a CUDA graph can stand for: those that only launch kernels, the same ones for the same shapes."""
+"""Decides which programs can be recorded as a CUDA graph.
+
+Such a program only launches kernels, and launches the same ones whenever the shapes are the same.
+"""
 
 import torch
 from torch.fx import GraphModule, Node
@@ -15,12 +18,16 @@ _PLUMBING = (check, execute, aten.to.device, aten.reshape.default, aten.sym_size
 
 
 def can_record(program: GraphModule) -> bool:
-    """An operator that turns out to wait for the GPU makes the recording fail, which does no harm."""
+    """Whether every operator of the program is fit for a CUDA graph.
+
+    If one turns out to wait for the GPU after all, the recording fails, which does no harm.
+    """
     converted = _C.converted_ops()
     return all(_is_recordable(node, converted) for node in program.graph.nodes if node.op == "call_function")
 
 
 def may_use_cublas(program: GraphModule) -> bool:
+    """Whether the program has a PyTorch operator that may call cuBLAS."""
     return not all(each in _PLUMBING or _is_simple(each) for each in _operators(program))
 
 

@@ -26,6 +26,8 @@ _WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.i
 
 
 class ProgramWriter:
+    """A program's FX graph while it is being written. Both front ends build their programs with it."""
+
     def __init__(self, input_count: int, placement: Placement) -> None:
         self.graph = torch.fx.Graph()
         self.arguments = [self.graph.placeholder(f"input_{index}") for index in range(input_count)]
@@ -36,17 +38,19 @@ class ProgramWriter:
         self._checked: dict[Node, list[Node]] = {}
 
     def hold(self, kind: str, tensor: torch.Tensor) -> Node:
+        """A node for a tensor that the program keeps, such as a plan or a constant."""
         name = f"{kind}_{len(self._root._buffers)}"
         self._root.register_buffer(name, tensor, persistent=False)
         return self.graph.get_attr(name)
 
     def hold_graph(self, module: torch.nn.Module) -> Node:
+        """A node for a subgraph that the program keeps, such as a branch of torch.cond."""
         name = f"subgraph_{len(self._root._modules)}"
         self._root.add_module(name, module)
         return self.graph.get_attr(name)
 
     def enter(self, call: _C.Signature) -> list[Node]:
-        """Checks the call once. Gives the arguments in its dtypes and on the program's device."""
+        """Adds the check of the whole call. Returns the arguments, in its dtypes and on the program's device."""
         self._is_split = True
         text = placed(call, self._placement).text()
         anchor = self.hold("anchor", torch.zeros(1, dtype=torch.uint8, device="cpu"))
@@ -59,6 +63,7 @@ class ProgramWriter:
     def execute(
         self, plan: torch.Tensor, call: _C.Signature, inputs: list[Node], sizes: Sequence[Any] = ()
     ) -> list[Node]:
+        """Adds a call of an engine, and returns a node for each of its results."""
         gives_flag = self._is_split and bool(call.checks)
         if gives_flag:
             call = call.replace(outputs=[*call.outputs, FLAG])
@@ -72,7 +77,7 @@ class ProgramWriter:
     # what leaves the program goes through one of the next two. They come after the last engine.
 
     def result(self, value: Node, dtype: torch.dtype) -> Node:
-        """The value as the caller gets it. A float is NaN if the call was refused."""
+        """The node to return to the caller for a value. Its floats are NaN if an engine refused the call."""
         # The runtime does this for an engine's own results.
         if all(value in results for results in self._checked.values()):
             return value
@@ -84,7 +89,10 @@ class ProgramWriter:
         return value
 
     def write(self, destination: Node, value: Node, old: Node) -> None:
-        """Changes an input or the state, unless the call was refused. `old` is its value, on the program's device."""
+        """Adds a write to an input or to the state, which changes nothing if an engine refused the call.
+
+        `old` is the destination's present value, on the program's device.
+        """
         if self._checked:
             value = self.graph.call_function(aten.where.self, (self._refused, old, value))
         self.graph.call_function(aten.copy_.default, (destination, value))
@@ -98,7 +106,7 @@ class ProgramWriter:
         return [self.graph.call_function(operator.getitem, (call, index)) for index in range(count)]
 
     def finish(self, signature: _C.Signature, result: Structure) -> Program:
-        """Once the graph has its output."""
+        """The finished program. The graph must have its output by now."""
         self.graph.eliminate_dead_code(_has_effect)
         if len(engines := self.graph.find_nodes(op="call_function", target=execute)) > 1:
             lane = digest_of(*(Plan.unpack(getattr(self._root, each.args[0].target)).digest for each in engines))

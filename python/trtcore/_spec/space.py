@@ -19,7 +19,7 @@ Point = dict[str, int]
 
 @dataclasses.dataclass(frozen=True)
 class ShapeSpace:
-    """Each axis of `bindings` is a fixed size or the name of one of `symbols`."""
+    """All the input shapes that a module must take. Each axis in `bindings` is a fixed size or a symbol's name."""
 
     specs: Sequence[Input]
     bindings: Sequence[_C.Binding]
@@ -27,7 +27,7 @@ class ShapeSpace:
 
     @classmethod
     def of(cls, leaves: Sequence[tuple[str, Any]]) -> "ShapeSpace":
-        """From the tensors and Inputs of a call, each with its path."""
+        """The space for the tensors and Inputs of a call, each given with its path in the arguments."""
         specs = [_spec(path, leaf) for path, leaf in leaves]
         profiles = max((len(spec.opt_shapes) for spec in specs), default=1)
         named: dict[str, _C.Symbol] = {}
@@ -53,20 +53,23 @@ class ShapeSpace:
         return cls(specs, bindings, list(symbols.values()))
 
     def optimal_points(self) -> list[Point]:
+        """The symbols' values in each optimisation profile."""
         count = len(self.symbols[0].optimal) if self.symbols else 1
         return [{symbol.name: symbol.optimal[index] for symbol in self.symbols} for index in range(count)]
 
     def shapes(self, point: Mapping[str, Any]) -> list[list[Any]]:
+        """The shape of each input when the symbols have these values."""
         return [[evaluate(size, point) for size in binding.shape] for binding in self.bindings]
 
     def point_of(self, tensors: Sequence[torch.Tensor]) -> Point:
+        """The symbols' values in a call with these tensors."""
         pairs = (
             zip(each.shape, tensor.shape, strict=True) for each, tensor in zip(self.bindings, tensors, strict=True)
         )
         return {name: size for pair in pairs for name, size in pair if isinstance(name, str)}
 
     def merged(self, same: Mapping[str, str]) -> "ShapeSpace":
-        """The space in which each key of `same` is replaced by its value."""
+        """The space in which each symbol that is a key of `same` is replaced by the symbol that it maps to."""
         bindings = [
             each.replace(shape=[same.get(size, size) if isinstance(size, str) else size for size in each.shape])
             for each in self.bindings
@@ -74,11 +77,11 @@ class ShapeSpace:
         return ShapeSpace(self.specs, bindings, [symbol for symbol in self.symbols if symbol.name not in same])
 
     def within(self, signature: _C.Signature) -> "ShapeSpace":
-        """The same examples, with the ranges of a compiled module's signature."""
+        """The space with the same examples, and the ranges of a compiled module's signature."""
         return ShapeSpace(self.specs, signature.inputs, signature.symbols)
 
     def examples(self, point: Point, device: torch.device) -> list[torch.Tensor]:
-        """Fresh contiguous tensors, the same every time."""
+        """Example inputs for these values of the symbols: new contiguous tensors, with the same values every time."""
         generator = torch.Generator().manual_seed(0)
         shapes = self.shapes(point)
         return [_example(spec, shape, generator).to(device) for spec, shape in zip(self.specs, shapes, strict=True)]

@@ -1,4 +1,4 @@
-"""Cuts parts out of a prepared model, each with the signature of its call."""
+"""Cuts pieces out of a prepared ONNX model, each with the signature of its call."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,10 @@ _UNBOUNDED = 1 << 40
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """`inputs` and `outputs` are values of the whole model. The signature's outputs have open sizes."""
+    """A part of an ONNX model that runs as one engine, or in ONNX Runtime.
+
+    `inputs` and `outputs` are values of the whole model. The signature's outputs have open sizes.
+    """
 
     inputs: Sequence[ir.Value]
     outputs: Sequence[ir.Value]
@@ -35,6 +38,8 @@ class Piece:
 
 
 class Cutter:
+    """The maker of one model's pieces. It knows the sizes of the values at which they are cut."""
+
     def __init__(self, model: ir.Model, space: ShapeSpace) -> None:
         self._model = model
         self._space = space
@@ -43,7 +48,7 @@ class Cutter:
         self._seen: Mapping[ir.Value, list[list[int]]] | None = None
 
     def sizes(self, value: ir.Value) -> list[tuple[int, ...]] | None:
-        """For each axis, its size with the smallest inputs, in each profile and with the largest, where known."""
+        """The sizes of each axis, if known: with the smallest inputs, in each profile, and with the largest inputs."""
         if (inferred := self._inferred(value)) is not None:
             return inferred
         if self._seen is None:
@@ -58,7 +63,7 @@ class Cutter:
         return None if shapes is None or len({len(each) for each in shapes}) > 1 else list(zip(*shapes, strict=True))
 
     def bounds(self, value: ir.Value) -> list[Span] | None:
-        """The least and the greatest size of each axis. Runs of the model tell nothing of sizes that data decides."""
+        """The least and the greatest size of each axis, or None if they are unknown or depend on data."""
         graph = self._model.graph
         if self._inferred(value) is None and value.producer() in downstream(graph, filter(is_sized_by_data, graph)):
             return None
@@ -75,6 +80,7 @@ class Cutter:
         ]
 
     def for_engine(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Piece:
+        """The piece between these values, for TensorRT to build."""
         own = dict(zip(self._model.graph.inputs, self._space.bindings, strict=True))
         symbols = {symbol.name: symbol for symbol in self._space.symbols}
         bindings = []
@@ -92,7 +98,7 @@ class Cutter:
         return self._cut(inputs, outputs, _C.Signature(bindings, symbols=used))
 
     def for_host(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Piece:
-        """It takes any sizes."""
+        """The piece between these values, for ONNX Runtime on the CPU. It takes any sizes."""
         bindings = [
             _C.Binding(
                 printable(str(value.name)),
@@ -147,7 +153,10 @@ class Cutter:
 
 
 def _separate_outputs(main: ir.Graph) -> None:
-    """With onnx-ir 1.0, removing identities may make one value two outputs, of which only one would be written."""
+    """Gives each output of a graph a value of its own.
+
+    With onnx-ir 1.0, removing identities may make one value two outputs, of which only one would be written.
+    """
     for graph in (main, *main.subgraphs()):
         for index, value in enumerate(graph.outputs):
             if value in graph.outputs[:index]:

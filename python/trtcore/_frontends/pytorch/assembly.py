@@ -1,4 +1,4 @@
-"""Turns the segments of a core_graph graph into a program: an FX graph of engines and PyTorch operators."""
+"""Turns the segments of a `CoreGraph` into a program: an FX graph of engines and PyTorch operators."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -26,7 +26,10 @@ aten = torch.ops.aten
 
 @dataclasses.dataclass(frozen=True)
 class EnginePart:
-    """An engine before it is built. `inputs` and `outputs` are the core's values, in the signature's order."""
+    """The network and signature of an engine that is yet to be built.
+
+    `inputs` and `outputs` are the numbers of the core graph's values, in the signature's order.
+    """
 
     network: Network
     signature: _C.Signature
@@ -49,6 +52,7 @@ def is_whole(core_graph: CoreGraph) -> bool:
 
 
 def engine_part(core_graph: CoreGraph, segment: _C.Segment, options: Options) -> EnginePart:
+    """Converts one segment of the graph to TensorRT's layers, and works out its signature."""
     core, capture, call = core_graph.core, core_graph.variant.capture, core_graph.variant.signature
     given = {core_graph.values[node]: binding for node, binding in zip(capture.inputs, call.inputs, strict=True)}
     results = capture.outputs
@@ -88,7 +92,7 @@ def engine_part(core_graph: CoreGraph, segment: _C.Segment, options: Options) ->
 
 
 class Assembly:
-    """Writes the FX graph. `state` holds the buffers that calls change, shared by all programs of a module."""
+    """The writer of one capture's program. `state` has the buffers that calls change, which all programs share."""
 
     def __init__(
         self, core_graph: CoreGraph, options: Options, placement: Placement, state: Mapping[str, torch.Tensor]
@@ -105,6 +109,7 @@ class Assembly:
         self._views: set[int] = set()
 
     def program(self, make_plan: Callable[[EnginePart], torch.Tensor]) -> Program:
+        """Writes the program. `make_plan` builds each engine."""
         core_graph = self._core_graph
         signature = self._enter() if not is_whole(core_graph) else None
         if signature is None:
@@ -203,7 +208,7 @@ class Assembly:
 
 
 class _Sizes:
-    """Indexes the shape of a tensor in an FX graph."""
+    """The shape of a tensor in an FX graph. Indexing it adds a node that reads that size."""
 
     def __init__(self, tensor: Node) -> None:
         self._tensor = tensor

@@ -1,4 +1,7 @@
-"""The runtime's driver on NVIDIA's Python bindings. A call that replays a CUDA graph does not reach it."""
+"""The driver that runs engines through NVIDIA's Python bindings. A call that replays a CUDA graph bypasses it.
+
+csrc/runtime/driver_policy.h holds the decisions that it shares with the native driver.
+"""
 
 import functools
 import sys
@@ -56,6 +59,8 @@ def _announce_rebuild(mismatch: str) -> None:
 
 
 class TensorRTDriver:
+    """A loaded TensorRT engine. Loading builds it again if it does not suit this machine, and runs its probe if due."""
+
     def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: _C.Signature) -> None:
         self._kernels: dict[bool, Kernels] = {}
         self.tensorrt = _tensorrt.find()
@@ -80,7 +85,7 @@ class TensorRTDriver:
         check(plan, cache, self._run_probe)
 
     def _run_probe(self, call: Call) -> Sequence[torch.Tensor]:
-        """With the profile and the kernels that the runtime uses for such a call."""
+        """Runs one call of the engine's probe, with the profile and the kernels that a real call would use."""
         profile = 0 if call.optimum is None else self._signature.profile_of_optimum(call.optimum)
         use = _C.use_for(self._signature, profile)
         return run_once(functools.partial(self.create_context, profile, use), call, self._device)
@@ -98,6 +103,7 @@ class TensorRTDriver:
             kernels.keep()
 
     def create_context(self, profile: int, use: _C.Use, stream: int) -> "_Context":
+        """A new execution context for one of the signature's profiles."""
         settings = _C.context_settings(self._signature, profile, use, self.engine.num_optimization_profiles)
         profile, per_shape = settings.profile, settings.kernels_per_shape
         kernels = self._kernels.get(per_shape, self._kernels[False])
@@ -126,6 +132,7 @@ class TensorRTDriver:
         return _Context(self, context, (store, config), scratch_bytes, note_run)
 
     def take_errors(self) -> str:
+        """The errors that TensorRT has reported, which are then forgotten. Raises if it ran out of GPU memory."""
         reasons = "; ".join(description for _, description in self._recorder.errors) or "it gave no reason"
         self._recorder.clear()
         if "out of memory" in reasons.lower() or "OutOfMemory" in reasons:
@@ -144,11 +151,14 @@ class TensorRTDriver:
         )
 
     def require(self, succeeded: bool, action: str) -> None:
+        """Raises an error with TensorRT's reasons, unless the action succeeded."""
         if not succeeded:
             raise Error(f"TensorRT failed to {action}: {self.take_errors()}")
 
 
 class _Context:
+    """A TensorRT execution context, with the methods of `DriverContext` in csrc/runtime/driver.h."""
+
     def __init__(
         self,
         driver: TensorRTDriver,
