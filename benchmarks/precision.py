@@ -118,7 +118,7 @@ def swap(name: str, refit: bool = False) -> None:
 
 SWAP_COLUMNS = "Cold compile, s", "Swap, s", "Call before, ms", "Call after, ms"
 TABLES: dict[str, tuple[Callable[[str], None], list[str], tuple[str, ...]]] = {
-    "accuracy": (accuracy, list(PRETRAINED), ("CutMode", "Error", "Pins", "Engine size")),
+    "accuracy": (accuracy, list(PRETRAINED), ("Precision", "Error", "Pins", "Engine size")),
     "swap": (swap, ["bert-1x128"], SWAP_COLUMNS),
     "refit": (functools.partial(swap, refit=True), ["bert-1x128"], SWAP_COLUMNS),
 }

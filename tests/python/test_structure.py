@@ -42,3 +42,9 @@ def test_running_a_saved_module_needs_no_front_end_and_none_of_the_tracers_names
         assert not {"FakeTensor", "decomposition_table", "export_trace", "fx_config"} & vars(torch_internals).keys()
     """
     finish(start_python(code, SAVED / "v2-rtx1.6.1-portable.trtcore"))
+
+
+def test_a_warning_from_any_layer_points_at_the_users_line():
+    with pytest.warns(UserWarning, match="matches nothing") as caught:
+        trtcore.explain(torch.nn.ReLU(), torch.ones(2), run_in_torch="aten.erf")
+    assert {each.filename for each in caught if "trtcore:" in str(each.message)} == {__file__}

@@ -106,7 +106,7 @@ def local_error_of(got: torch.Tensor, want: torch.Tensor) -> float:
     return Comparison(got, want, Bounds.of([want.dtype])).local_error if _is_float(want) else 1
 
 
-def is_telling(result: torch.Tensor) -> bool:
+def can_show_fault(result: torch.Tensor) -> bool:
     """Says whether a fault could show in this result, which it could not if that is mostly NaN or all one value."""
     numbers = _numbers(result)
     finite = numbers if numbers.sum().isfinite() else numbers[numbers.isfinite()]

@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -66,7 +66,7 @@ _CLASSES: dict[str, type[BaseException]] = {
     "OutOfMemoryError": torch.OutOfMemoryError,
     "KeyboardInterrupt": KeyboardInterrupt,
 }
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_LIBRARY_FOLDERS = tuple(os.path.dirname(each) + os.sep for each in (os.path.dirname(__file__), torch.__file__))
 
 
 def restored(error: RuntimeError) -> BaseException:
@@ -116,6 +116,12 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
 
 
+def failed_on_examples(error: Exception, tensors: Iterable[torch.Tensor], hint: str = "") -> InputError:
+    """Returns the error to raise when the model itself, run in PyTorch, refuses its example inputs."""
+    shapes = [tuple(each.shape) for each in tensors]
+    return InputError(f"the model itself fails on the example inputs, of shapes {shapes}: {first_line(error)}.{hint}")
+
+
 def is_library_file(path: str) -> bool:
     """Says whether a source file belongs to trtcore or PyTorch, or was generated, and so is not the user's."""
     return path.startswith((*_LIBRARY_FOLDERS, "<eval_with_key>", contextlib.__file__))
@@ -157,6 +163,7 @@ def ignoring_warnings(message: str) -> Iterator[None]:
         yield
     finally:
         pattern.thread = None
-        for each in (filters, warnings.filters):
+        current: Any = warnings.filters
+        for each in (filters, current):
             with contextlib.suppress(ValueError):
                 each.remove(entry)

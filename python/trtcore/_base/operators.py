@@ -1,5 +1,6 @@
 """Helpers that describe the operator that a node of an FX graph calls."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -30,3 +31,19 @@ def is_random(node: Node) -> bool:
         return False
     arguments = named_arguments(node)
     return all(arguments.get(name, True) not in (0, False) for name in ("train", "training", "dropout_p", "dropout"))
+
+
+def aten_name(node: Any) -> str:
+    """Returns the name of a node's ATen operator without its overload, or "" for any other node."""
+    namespace, _, name = op_name(getattr(node, "target", "")).partition(".")
+    return name.partition(".")[0] if namespace == "aten" else ""
+
+
+def closure(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """Returns the nodes, and all that `step` leads to from them."""
+    found, pending = set[Node](), list(start)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending.extend(step(node))
+    return found

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence, Set
 
 import torch
 
-from trtcore._base.accuracy import is_telling
+from trtcore._base.accuracy import can_show_fault
 from trtcore._base.errors import AccuracyError, InputError
 
 # Compares one call with the model, and returns the model's results. The flag says whether the inputs are varied ones.
@@ -78,11 +78,11 @@ def _blind(results: Sequence[torch.Tensor]) -> set[int]:
     If there are float results, only those count, since the labels beside scores may well all be equal.
     """
     floats = [at for at, each in enumerate(results) if each.is_floating_point()]
-    return {at for at in floats or range(len(results)) if not is_telling(results[at])}
+    return {at for at in floats or range(len(results)) if not can_show_fault(results[at])}
 
 
 def _is_constant(tensor: torch.Tensor) -> bool:
-    return tensor.numel() < 2 or not is_telling(tensor)
+    return tensor.numel() < 2 or not can_show_fault(tensor)
 
 
 def _could_count(tensor: torch.Tensor) -> bool:

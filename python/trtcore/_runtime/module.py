@@ -241,7 +241,8 @@ class CompiledModule(NotPretrained, StatefulModule):
         return self._state(self._shipped("pickled"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
-        state = self._state(contents := self._contents) | {"_rebuilder": contents.rebuilder}
+        state = self._state(contents := self._contents)
+        state["_rebuilder"] = contents.rebuilder
         # Plans never change, so the copy shares them.
         memo.update({id(tensor): tensor for role, tensor in state["_tensors"] if role == "plan"})
         clone = memo[id(self)] = type(self).__new__(type(self))

@@ -59,7 +59,7 @@ class StatefulModule(torch.nn.Module):
             entries |= {key: each.to("cpu", copy=True) for key, each in rebuilder.state.items() if key in entries}
         destination.update({prefix + key: value for key, value in entries.items()})
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: Any, prefix: str, _: Any, __: bool, missing: list[str], unexpected: list[str], ___: Any
     ) -> None:
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}

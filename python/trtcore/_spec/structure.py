@@ -58,9 +58,13 @@ def named_results(names: list[str]) -> Structure:
     return Leaf() if len(names) == 1 else Container("mapping", dict, dict.fromkeys(names, Leaf()))
 
 
-@functools.lru_cache(maxsize=1024)
 def slots_of(cls: type) -> list[str]:
     """Returns the names of the attributes that a class keeps in `__slots__`."""
+    return _slots_of(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(cls: Any) -> list[str]:
     owners = (each for each in cls.__mro__ if "__slots__" in vars(each))
     return [name for each in owners for name, item in vars(each).items() if type(item) is types.MemberDescriptorType]
 

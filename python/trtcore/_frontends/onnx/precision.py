@@ -30,7 +30,7 @@ from trtcore._frontends.onnx.repairs.writing import Expr, Writer
 from trtcore._frontends.onnx.sums import sums_of_magnitudes
 from trtcore._runtime.drivers.onnx_runtime import Session
 from trtcore._spec.options import Options
-from trtcore._spec.report import Pin
+from trtcore._spec.report import ComputedIn, Pin
 
 _FIRST_OPSET_WITH_FLOAT8, _FIRST_IR_WITH_FLOAT8 = 19, 9
 _SUMS = (
@@ -115,7 +115,7 @@ def _kin(node: ir.Node) -> tuple[str, list[str]]:
 
 def lower(
     model: ir.Model, options: Options, peaks: Mapping[str, float], kept: Callable[[ir.Node], str | None]
-) -> tuple[list[Pin], dict[tuple[str, str], str]]:
+) -> tuple[list[Pin], dict[tuple[str, str], ComputedIn]]:
     """Lowers the model's precision in place, and returns the pins and the type that each original node computes in.
 
     `kept` gives the reason why a node must stay in float32, if there is one.

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from trtcore._base import torch_internals as internals
-from trtcore._base.errors import Error, InputError
+from trtcore._base.errors import Error, failed_on_examples
 from trtcore._compiler.precision.treatments import is_telling, peak_of, telling_key
 from trtcore._frontends.pytorch.capture.export import Capture
 from trtcore._frontends.pytorch.running import GraphRunner
@@ -38,11 +38,7 @@ def calibrate(calls: Iterable[tuple[GraphRunner, Sequence[torch.Tensor]]], optio
         except (Error, torch.OutOfMemoryError):
             raise
         except (IndexError, RuntimeError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"the model itself fails on the example inputs, at the shapes {[tuple(x.shape) for x in tensors]}: "
-                f"{type(error).__name__}: {cause}"
-            ) from error
+            raise failed_on_examples(error, tensors) from error
 
 
 def _half_convolutions(capture: Capture, options: Options) -> list[Node]:

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate, map_arg
 from trtcore._base import torch_internals as internals
 from trtcore._base.operators import is_random, op_name
 from trtcore._frontends.pytorch.capture.export import Capture
-from trtcore._frontends.pytorch.capture.requirements import lower_assertions
+from trtcore._frontends.pytorch.capture.requirements import rewrite_assertions
 from trtcore._frontends.pytorch.capture.storage import address_row_major
 
 aten = torch.ops.aten
@@ -49,7 +49,7 @@ def _tidy(capture: Capture) -> None:
         if is_settled or (node.target in _SIZE_ASSERTIONS and _is_guarded(capture, node.args[0])):
             graph.erase_node(node)
     _drop_false_bounds(graph)
-    lower_assertions(graph)
+    rewrite_assertions(graph)
     graph.eliminate_dead_code()
     address_row_major(graph)
     capture.module.meta[_TIDY] = True

@@ -13,7 +13,7 @@ from torch.fx import Node
 from trtcore._base import torch_internals as internals
 from trtcore._base.accuracy import TF32_ROUNDING, Bounds, Comparison, Results, disturbed, first_objection, require_dtype
 from trtcore._base.dtypes import torch_dtype
-from trtcore._base.errors import AccuracyError, Error, InputError
+from trtcore._base.errors import AccuracyError, Error, InputError, failed_on_examples
 from trtcore._base.modes import Drawing, Rehearsing
 from trtcore._base.operators import is_random, named_arguments
 from trtcore._base.progress import log
@@ -146,10 +146,7 @@ class _Pair:
         except (Error, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            raise InputError(
-                f"the model itself fails on the example inputs, at the shapes {[tuple(x.shape) for x in tensors]}: "
-                f"{type(error).__name__}: {error}"
-            ) from error
+            raise failed_on_examples(error, tensors) from error
         return self._outcomes(given, returned, 0), drawing
 
     def _call_compiled(self, tensors: Sequence[torch.Tensor]) -> tuple[dict[str, torch.Tensor], Drawing]:

@@ -221,7 +221,7 @@ class Adaptive:
             self.compiles += 1  # The same call missed again, so count it towards giving up.
         with torch.inference_mode(False), torch.no_grad(), naming_errors("compiling"):
             for family, members in grouped.values():
-                behaviour = self._probe(members[0])
+                behaviour = self._behaviour_on(members[0])
                 specs = family.ranges(members[0], smallest, roomy)
                 if not self._compile_range(family, members[0], specs, behaviour):
                     for member in members:
@@ -264,7 +264,7 @@ class Adaptive:
             context.parts.append((fast, self._path))
         context.report.include(report, self._path)
 
-    def _probe(self, sample: Sample) -> _Behaviour:
+    def _behaviour_on(self, sample: Sample) -> _Behaviour:
         """Runs the function on copies, to find what a compiled one would do differently."""
         device = self._context.placement.device
         tensors = [each.detach().clone() for each in sample.tensors]

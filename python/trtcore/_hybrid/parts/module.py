@@ -11,7 +11,7 @@ from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base import tracing as _tracing
 from trtcore._base.dtypes import torch_dtype
-from trtcore._base.errors import InputError, UnsupportedError, first_line, warn
+from trtcore._base.errors import UnsupportedError, failed_on_examples, warn
 from trtcore._base.progress import Step, log
 from trtcore._base.randomness import without_rewinding
 from trtcore._compiler.plan_builder import warn_of_reference_executor
@@ -90,7 +90,7 @@ class PartialModule(CompiledModule):
             with self._model("state_dict") as model:
                 model.state_dict(destination=destination, prefix=prefix)
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: Any, prefix: str, _: Any, __: bool, missing: list[str], unexpected: list[str], ___: Any
     ) -> None:
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
@@ -187,7 +187,7 @@ def _through_dynamo(
                 with trial_run(), watch:
                     function(*args, **kwargs)
             except Exception as error:
-                raise InputError(f"the model itself fails on the example inputs: {first_line(error)}") from error
+                raise failed_on_examples(error, Sample.of(args, kwargs).tensors) from error
             # Dynamo compiles nothing under the watch, so it runs outside. The watch already knows what to undo.
             watch.undo()
             state.restore_objects()

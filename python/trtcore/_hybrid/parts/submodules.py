@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from trtcore._base import torch_internals as internals
-from trtcore._base.errors import InputError, UnsupportedError
+from trtcore._base.errors import InputError, UnsupportedError, failed_on_examples
 from trtcore._frontends.pytorch.state.snapshot import Opaque, Snapshot, global_hooks
 from trtcore._frontends.pytorch.state.watch import Watch, trial_run
 from trtcore._hybrid.parts.adaptive import MISSED, MOST_COMPILES, Adaptive, PartsContext, Sample
@@ -171,16 +171,12 @@ class ModuleTree:
         for path, module in self._model.named_modules():
             if module.training and isinstance(module, _ACTIVE_IN_TRAINING) and getattr(module, "p", 1):
                 raise InputError(f"'{path}' is in training mode; call `.eval()` on the model before compiling")
-        shapes = [tuple(each.shape) for each in Sample.of(args, kwargs).tensors]
         try:
             with self.watch:
                 self._entry(*args, **kwargs)
         except Exception as error:
             hint = " It is in training mode; call `.eval()` on it first." if self._model.training else ""
-            raise InputError(
-                f"the model itself fails on the example inputs, of shapes {shapes}: "
-                f"{type(error).__name__}: {str(error).rstrip('.')}.{hint}"
-            ) from error
+            raise failed_on_examples(error, Sample.of(args, kwargs).tensors, hint) from error
 
     @contextlib.contextmanager
     def recording(self, call: _Call) -> Iterator[None]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtcore._base.operators import named_arguments
+from trtcore._base.operators import aten_name, named_arguments
 from trtcore._base.sizes import Size, is_at_most, is_equal, is_less, negation
-from trtcore._frontends.pytorch.capture.counts import Counts, Span, kind_of
+from trtcore._frontends.pytorch.capture.counts import Counts, Span
 from trtcore._frontends.pytorch.capture.expressions import Translator
 
 _ALONG_AN_AXIS = {"gather", "index_add", "index_copy", "index_reduce", "index_select"}
@@ -22,7 +22,7 @@ def missed_guards(
 ) -> Iterator[tuple[Size, str]]:
     """Yields each missing guard, with a description of what the model does wrong where the guard is 0."""
     for node in (*traced.nodes, *functional.nodes):
-        if (kind := kind_of(node)) in ("squeeze", "squeeze_"):
+        if (kind := aten_name(node)) in ("squeeze", "squeeze_"):
             open_sizes = (size for size in _sizes(node, translator) if isinstance(size, str))
             yield from ((negation(is_equal(size, 1)), "squeezes an open axis") for size in open_sizes)
         elif kind in _CHOOSING and "other" not in named_arguments(node):
@@ -47,7 +47,7 @@ def _sizes(node: Node, translator: Translator) -> Iterator[Size]:
 
 def lookups(node: Node) -> Iterator[tuple[Any, Any, bool]]:
     """Yields each index of the operator, the length of what it indexes, and whether it may count from the end."""
-    arguments = named_arguments(node) if (kind := kind_of(node)) else {}
+    arguments = named_arguments(node) if (kind := aten_name(node)) else {}
     if kind in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
         yield arguments["indices"], arguments["weight"].meta["val"].shape[0], False
     elif kind == "select":

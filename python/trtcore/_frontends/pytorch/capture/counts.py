@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from trtcore._base import _C
 from trtcore._base.errors import Error
-from trtcore._base.operators import named_arguments, op_name
+from trtcore._base.operators import aten_name, named_arguments, op_name
 from trtcore._base.sizes import Size
 from trtcore._frontends.pytorch.capture.expressions import Translator
 
@@ -46,12 +46,6 @@ class Span:
     length: Any = None
 
 
-def kind_of(node: Any) -> str:
-    """Returns an ATen operator's name without its overload, or "" for any other node."""
-    namespace, _, name = op_name(getattr(node, "target", "")).partition(".")
-    return name.partition(".")[0] if namespace == "aten" else ""
-
-
 class Counts:
     """The spans of the tensors in a functional graph.
 
@@ -84,7 +78,7 @@ class Counts:
         return None if size is None else Span(size, size)
 
     def _of_result(self, node: Node) -> Span | None:
-        kind = kind_of(node)
+        kind = aten_name(node)
         arguments = named_arguments(node) if kind else {}
         if kind == "arange":
             return self._counting(
@@ -138,7 +132,7 @@ class Counts:
         return self._counting(Span(first, first), source.step * stride, after)
 
     def _combined(self, node: Node, a: Span, b: Span, arguments: Mapping[str, Any]) -> Span | None:
-        kind = kind_of(node)
+        kind = aten_name(node)
         if kind == "mul":
             a, b = (b, a) if a.low == a.high else (a, b)
             return _scaled(a, b.low) if b.low == b.high else None

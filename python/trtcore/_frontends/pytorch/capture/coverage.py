@@ -14,8 +14,8 @@ from trtcore._base.errors import warn
 from trtcore._base.sizes import Size, evaluate
 from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
 from trtcore._frontends.pytorch.capture.guards import conditions, own_symbols
+from trtcore._frontends.pytorch.capture.lookups import LookupTrial
 from trtcore._frontends.pytorch.capture.merging import merged
-from trtcore._frontends.pytorch.capture.probing import Probe
 from trtcore._frontends.pytorch.capture.solver import Solver, Undecided, distance, groups, holds, opposite, symbols_in
 from trtcore._spec.space import Point, ShapeSpace
 
@@ -220,10 +220,12 @@ def _passable(
     Each failure is added to `failures`. The failing sizes stay in range, since engines check such lookups in every
     call.
     """
-    probes = [(region, Probe(space, each.capture)) for each in served for region, _ in each.regions]
+    lookup_trials = [(region, LookupTrial(space, each.capture)) for each in served for region, _ in each.regions]
 
     def failure(point: Point) -> str | None:
-        return next(probe for region, probe in probes if all(holds(each, point) for each in region)).failure(point)
+        return next(trial for region, trial in lookup_trials if all(holds(each, point) for each in region)).failure(
+            point
+        )
 
     found = [trials[0]]
     for point in trials[1:]:

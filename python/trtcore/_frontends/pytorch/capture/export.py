@@ -97,7 +97,7 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
     )
     sizes = TracedSizes(space, point)
     try:
-        oblivious = internals.fx_config.patch(backed_size_oblivious=any(dynamic))  # type: ignore[attr-defined]
+        oblivious = internals.fx_config.patch(backed_size_oblivious=any(dynamic))
         with _tracing.lock, _without_gc(), torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
             shapes = (dynamic,) if any(dynamic) else None
             with flat.snapshot().undoing(), standing_in(), sizes.watching(flat):

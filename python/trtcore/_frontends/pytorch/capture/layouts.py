@@ -4,13 +4,14 @@
 or the result is written to.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.fx import Graph, Node
 
 from trtcore._base import torch_internals as internals
-from trtcore._base.operators import named_arguments, op_name
+from trtcore._base.operators import aten_name, closure, named_arguments
 from trtcore._frontends.pytorch.capture.model import MAY_COPY_KEY
 from trtcore._frontends.pytorch.capture.storage import addresses_storage
 
@@ -28,7 +29,7 @@ def inputs_read_by_layout(graph: Graph) -> set[Node]:
     writes = [(node, target) for node in graph.nodes for target in _written_by(node)]
     deciding = [node for node in graph.nodes if addresses_storage(node)]
     deciding += [node for node in graph.nodes if writes and _may_copy(node) and _shows(node, writes, order)]
-    sources = _closure([node.all_input_nodes[0] for node in deciding], _layout_sources)
+    sources = closure([node.all_input_nodes[0] for node in deciding], _layout_sources)
     returned = set(graph.output_node().all_input_nodes)
     for mark in [node for node in graph.nodes if _is_mark(node) and node not in returned]:
         mark.replace_all_uses_with(mark.all_input_nodes[0])
@@ -37,7 +38,7 @@ def inputs_read_by_layout(graph: Graph) -> set[Node]:
 
 
 def _name(node: Node) -> str:
-    return "contiguous" if _is_mark(node) else op_name(node.target).removeprefix("aten.").partition(".")[0]
+    return "contiguous" if _is_mark(node) else aten_name(node)
 
 
 def _is_mark(node: Node) -> bool:
@@ -62,7 +63,7 @@ def _written_by(node: Node) -> Iterator[Node]:
 def _viewed(node: Node) -> list[Node]:
     """Returns a list of the node that this one may be a view of, or an empty list."""
     returns = getattr(getattr(node.target, "_schema", None), "returns", ())
-    is_view = any(each.alias_info is not None for each in returns) or _name(node) == "getitem"
+    is_view = any(each.alias_info is not None for each in returns) or node.target is operator.getitem
     return node.all_input_nodes[:1] if is_view else []
 
 
@@ -72,8 +73,8 @@ def _shows(split: Node, writes: list[tuple[Node, Node]], order: dict[Node, int])
     def views(node: Node) -> list[Node]:
         return [user for user in node.users if user is not split and _viewed(user) == [node]]
 
-    after = _closure([split], views)
-    before = _closure(split.all_input_nodes[:1], lambda node: [*_viewed(node), *views(node)])
+    after = closure([split], views)
+    before = closure(split.all_input_nodes[:1], lambda node: [*_viewed(node), *views(node)])
     for write, target in writes:
         if order[write] > order[split] and (target in after or target in before):
             other = before if target in after else after
@@ -82,12 +83,3 @@ def _shows(split: Node, writes: list[tuple[Node, Node]], order: dict[Node, int])
             ):
                 return True
     return False
-
-
-def _closure(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found, pending = set[Node](), list(start)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending.extend(step(node))
-    return found

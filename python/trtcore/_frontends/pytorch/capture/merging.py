@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from trtcore._base import _C
-from trtcore._base.operators import is_random, op_name
+from trtcore._base.operators import aten_name, is_random, op_name
 from trtcore._base.sizes import Size, is_equal, substituted
 from trtcore._frontends.pytorch.capture.export import Capture
 
@@ -89,9 +89,7 @@ class _Fingerprint:
         return self._numbers.setdefault(key, len(self._numbers))
 
     def _only_reshapes(self, node: Node) -> bool:
-        namespace, _, name = op_name(node.target).partition(".")
-        kind = name.partition(".")[0]
-        if namespace != "aten" or kind not in _RESHAPES | _CUTS or name == "view.dtype":
+        if (kind := aten_name(node)) not in _RESHAPES | _CUTS or node.target is torch.ops.aten.view.dtype:
             return False
         return kind in _RESHAPES or self._type(node.meta["val"]) == self._type(node.all_input_nodes[0].meta["val"])
 

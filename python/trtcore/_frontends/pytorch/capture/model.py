@@ -90,7 +90,8 @@ class FlatModel(torch.nn.Module):
 
     def observe(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Calls the model once, without carrying its state or undoing its changes."""
-        return self.form.observe(self.model if self._function is None else rebound(self._function), tensors)
+        target: Any = self.model if self._function is None else rebound(self._function)
+        return self.form.observe(target, tensors)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         def traced(start: Snapshot) -> Any:

@@ -45,7 +45,7 @@ def _place(node: Node, op: str | None = None) -> str:
     return describe_place(op or op_name(node.target), module_of(node), source_of(node))
 
 
-def lower_assertions(graph: torch.fx.Graph) -> None:
+def rewrite_assertions(graph: torch.fx.Graph) -> None:
     """Rewrites each assertion in the graph so that it raises InputError and names its source line."""
     for node in list(graph.nodes):
         if node.target is aten._assert_scalar.default:

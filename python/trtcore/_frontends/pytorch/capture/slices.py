@@ -20,7 +20,7 @@ def sized_slices() -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        with internals.fx_config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
+        with internals.fx_config.patch(backed_size_oblivious=False):
             return internals.fake_impls.slice_forward(*args, **kwargs)
 
     return mock.patch.dict(internals.fake_impls.op_implementations_dict, {torch.ops.aten.slice.Tensor: guarded})

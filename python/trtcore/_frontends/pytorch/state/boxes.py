@@ -16,7 +16,7 @@ MEMOIZED = type(functools.cache(len))
 BOXES = (np.ndarray, bytearray, MEMOIZED, *GENERATORS)
 
 
-def contents_of(box: Any) -> Any:
+def state_of(box: Any) -> Any:
     """Returns a copy of the object's state, in a form that `==` compares."""
     if isinstance(box, MEMOIZED):
         return box.cache_info().misses
@@ -38,7 +38,7 @@ def contents_of(box: Any) -> Any:
 
 def refill(box: Any, contents: Any) -> None:
     """Restores the object to an earlier state. Generators that all threads share are never rewound."""
-    shared = (random._inst, np.random.mtrand._rand, torch.default_generator, *torch.cuda.default_generators)  # type: ignore[attr-defined]
+    shared = (random._inst, np.random.mtrand._rand, torch.default_generator, *torch.cuda.default_generators)
     if any(box is each for each in shared):
         return
     if isinstance(box, MEMOIZED):

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdRef
 
 from trtcore._base import torch_internals as internals
-from trtcore._frontends.pytorch.state.boxes import BOXES, contents_of
+from trtcore._frontends.pytorch.state.boxes import BOXES, state_of
 from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, is_plain_data
 from trtcore._frontends.pytorch.state.watch import written_by
 
@@ -75,7 +75,7 @@ class Lineage(internals.TorchDispatchMode):
         if isinstance(value, torch.Tensor):
             return self._of(value)
         if isinstance(value, BOXES):
-            return contents_of(value)
+            return state_of(value)
         if is_plain_data(value):
             return copy.copy(value)
         holds_others = isinstance(value, tuple | list | set | dict | collections.deque | weakref.ref)

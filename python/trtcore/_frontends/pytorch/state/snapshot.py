@@ -17,7 +17,7 @@ import torch
 
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import UnsupportedError
-from trtcore._frontends.pytorch.state.boxes import BOXES, GENERATORS, MEMOIZED, contents_of, refill
+from trtcore._frontends.pytorch.state.boxes import BOXES, GENERATORS, MEMOIZED, refill, state_of
 from trtcore._frontends.pytorch.state.code import is_installed, names_in
 from trtcore._spec.structure import slots_of
 
@@ -133,7 +133,7 @@ class Snapshot:
             return
         self._seen[id(value)] = path
         if isinstance(value, BOXES):
-            self._boxes.append((value, contents_of(value)))
+            self._boxes.append((value, state_of(value)))
             self._follow(path, [("__wrapped__", _own(value, "__wrapped__"))], reach)
         elif isinstance(value, _CODE):
             self._visit_code(path, value, reach)
@@ -237,7 +237,7 @@ class Snapshot:
         """Returns the paths of the objects whose contents have changed. Writes to tensors do not count."""
         holders = [live for live, saved in zip(self._containers, self._contents, strict=True) if _differ(live, saved)]
         holders += [holder for holder, name, value in self._attributes if _own(holder, name) is not value]
-        holders += [box for box, contents in self._boxes if contents_of(box) != contents]
+        holders += [box for box, contents in self._boxes if state_of(box) != contents]
         return [self._seen[id(each)] or () for each in holders]
 
     def unchanged(self) -> bool:
@@ -245,7 +245,7 @@ class Snapshot:
         return (
             _equal(self._containers, self._contents)
             and all(_own(holder, name) is value for holder, name, value in self._attributes)
-            and all(contents_of(box) == contents for box, contents in self._boxes)
+            and all(state_of(box) == contents for box, contents in self._boxes)
             and self._stamp() == self._stamps
         )
 
@@ -258,7 +258,7 @@ class Snapshot:
             if _differ(live, saved):
                 _refill(live, saved)
         for box, contents in self._boxes:
-            if contents_of(box) != contents:
+            if state_of(box) != contents:
                 refill(box, contents)
 
     @contextlib.contextmanager

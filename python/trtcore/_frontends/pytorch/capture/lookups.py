@@ -10,16 +10,17 @@ from torch.fx.node import map_arg
 
 from trtcore._base.errors import first_line
 from trtcore._base.modes import Rehearsing
+from trtcore._base.operators import aten_name, closure
 from trtcore._base.randomness import private_random_numbers
 from trtcore._frontends.pytorch.capture.assumptions import lookups
-from trtcore._frontends.pytorch.capture.counts import Counts, kind_of
+from trtcore._frontends.pytorch.capture.counts import Counts
 from trtcore._frontends.pytorch.capture.export import Capture
 from trtcore._spec.space import Point, ShapeSpace
 
 _COUNTING = {"arange", "cumsum", "sum"}
 
 
-class Probe:
+class LookupTrial:
     """The part of a graph that leads to lookups whose indices no guard can bound.
 
     An example is positions that skip padding. Most graphs have no such lookups.
@@ -58,12 +59,12 @@ class Probe:
         return None
 
     def _is_doubtful(self, node: Node) -> bool:
-        operands = [(node.args[0], 0, False)] if kind_of(node) == "_assert_async" else lookups(node)
+        operands = [(node.args[0], 0, False)] if aten_name(node) == "_assert_async" else lookups(node)
         for index, length, _ in operands:
             if isinstance(index, Node) and self._counts.get(index) is None:
                 whole = [each for each in _sources([index], _is_whole) if _is_whole(each)]
                 is_given = isinstance(length, torch.SymInt) and any(each.op == "placeholder" for each in whole)
-                if is_given or any(kind_of(each) in _COUNTING for each in whole):
+                if is_given or any(aten_name(each) in _COUNTING for each in whole):
                     return True
         return False
 
@@ -75,9 +76,4 @@ def _is_whole(node: Node) -> bool:
 
 def _sources(nodes: Iterable[Node], follows: Callable[[Node], bool]) -> set[Node]:
     """Returns the nodes and all that they are computed from, going back only through nodes that `follows` accepts."""
-    found = set(waiting := list(nodes))
-    while waiting:
-        if follows(node := waiting.pop()):
-            waiting += (fresh := [each for each in node.all_input_nodes if each not in found])
-            found.update(fresh)
-    return found
+    return closure(nodes, lambda node: node.all_input_nodes if follows(node) else ())
