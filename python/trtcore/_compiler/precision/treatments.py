@@ -48,7 +48,7 @@ def telling_key(name: str) -> str:
 
 
 def choose_treatments(
-    core: Any,
+    core: _C.Graph,
     options: Options,
     peaks: Mapping[int, float],
     casts: Mapping[int, Any],
@@ -73,7 +73,7 @@ def choose_treatments(
     return dict(sorted({**found, **kept}.items()))
 
 
-def treated_dtype(core: Any, node: int, own: str) -> ComputedIn:
+def treated_dtype(core: _C.Graph, node: int, own: str) -> ComputedIn:
     """Returns the types that a node computes in. `own` is the dtype of its result in the model."""
     treatment = _C.treatment(core, node)
     dtype = treatment.narrow if own == "float32" else own

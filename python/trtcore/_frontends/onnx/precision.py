@@ -170,7 +170,7 @@ def lower(
 class _Quantizer:
     """Inserts the QuantizeLinear and DequantizeLinear nodes that the core chose, once for each value and axis."""
 
-    def __init__(self, core: Any, ids: Mapping[ir.Value, int], model: ir.Model) -> None:
+    def __init__(self, core: _C.Graph, ids: Mapping[ir.Value, int], model: ir.Model) -> None:
         self._core = core
         self._ids = ids
         self._graph = model.graph

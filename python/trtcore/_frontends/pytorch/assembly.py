@@ -188,7 +188,7 @@ class Assembly:
     def _leave(self) -> None:
         def owned(result: Any) -> Any:
             node = self._argument(result)
-            # A view may show an input, a constant or the state.
+            # A view may share memory with an input, a constant or the state.
             borrowed = isinstance(result, Node) and self._core_graph.values.get(result) in self._views
             return self._graph.call_function(aten.clone.default, (node,)) if borrowed else node
 

@@ -29,7 +29,12 @@ class CoreGraph:
     """The C++ core's graph for one variant, with its segments and the mapping back to FX nodes."""
 
     def __init__(
-        self, variant: Variant, state: Set[str], in_torch: Container[Node], limits: Any, most_operators: int | None
+        self,
+        variant: Variant,
+        state: Set[str],
+        in_torch: Container[Node],
+        limits: _C.Limits,
+        most_operators: int | None,
     ) -> None:
         self.variant = variant
         self.limits = limits
@@ -58,8 +63,10 @@ class CoreGraph:
         self._refusals = self.core.refusals(self.limits)
 
     def _is_within(self, node: Node, *ends: Any) -> bool:
-        sizes = [self._translator.size(each) for each in ends]
-        return node in self.values and None not in sizes and self.core.lies_within(self.values[node], *sizes)
+        low, high = map(self._translator.size, ends)
+        if low is None or high is None or node not in self.values:
+            return False
+        return self.core.lies_within(self.values[node], low, high)
 
     def fallbacks(self, asked_for: bool = True) -> list[Fallback]:
         """Returns the operators that run in PyTorch.
@@ -107,7 +114,7 @@ class CoreGraph:
         telling = {self.values[x]: any(capture.peaks.get(telling_key(x.name), [1])) for x in capture.inputs}
         return choose_treatments(self.core, options, peaks, casts, reasons, telling)
 
-    def places(self, segment: Any) -> list[tuple[Place, ComputedIn]]:
+    def places(self, segment: _C.Segment) -> list[tuple[Place, ComputedIn]]:
         """Returns the place of each of the segment's nodes, with the dtype that it computes in."""
         return [(place_of(self.nodes[at]), self._dtype(at)) for at in segment.nodes if not cast_of(self.nodes[at])]
 
@@ -153,7 +160,7 @@ class CoreGraph:
         shape = [self._translator.size(size) for size in example.shape]
         if None in shape:
             return self._add_value(example.shape[shape.index(None)])
-        return self.core.add_tensor(dtype_name(example.dtype), shape)
+        return self.core.add_tensor(dtype_name(example.dtype), [size for size in shape if size is not None])
 
     def _add_node(self, node: Node, example: Any) -> None:
         several = isinstance(example, tuple | list)
