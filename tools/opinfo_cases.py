@@ -130,6 +130,8 @@ def _judge(samples: list[Sample]) -> Outcome:
     def inputs() -> tuple[list[torch.Tensor], ...]:
         return tuple([_fresh(each) for each in sample.tensors] for sample in samples)
 
+    # Dynamo gives up on a function that it has compiled often, so one case would change what the next one tries.
+    torch.compiler.reset()
     try:
         fast = trtcore.compile(every_sample, inputs(), verify=False, cache=False)
     except (trtcore.UnsupportedError, trtcore.InputError) as error:
