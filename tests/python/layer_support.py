@@ -64,17 +64,15 @@ class Layers:
 
     def kernels(self):
         """Builds an engine. For each kernel in the builder's verbose log, gives the names of the layers in it."""
-        tensorrt, messages, logged_builder = find(), [], building._logged_builder
+        tensorrt, messages = find(), []
         if not tensorrt.is_rtx:
             pytest.skip("only TensorRT-RTX fuses in the same way for every GPU")
 
-        def listened_to(*arguments):
-            builder, logger = logged_builder(*arguments)
-            log = logger.log
-            logger.log = lambda severity, message: messages.append(message) or log(severity, message)
-            return builder, logger
+        class Listener(tensorrt.api.ILogger):
+            def log(self, severity, message):
+                messages.append(message)
 
-        with mock.patch.object(building, "_logged_builder", listened_to):
+        with mock.patch.object(tensorrt, "logger", Listener()):
             building.build_engine(tensorrt, self.network, building.BuildSettings(), torch.device("cpu"))
         # A shape call runs on the host.
         labels = re.findall(r"LayerType: (?!shape_call).*Metadata: (.*)", "\n".join(messages))

@@ -400,7 +400,7 @@ def test_tensorrt_itself_runs_a_saved_engine(tmp_path):
     image, bias = torch.randn(2, 4, device=DEVICE), torch.randn(4, device=DEVICE)
     trtcore.save_engine(compile_unchecked(lambda image, bias: (image + bias).relu(), (image, bias)), tmp_path / "m")
     tensorrt = _tensorrt.find()
-    runtime = tensorrt.api.Runtime(tensorrt.runtime_logger)
+    runtime = tensorrt.api.Runtime(tensorrt.logger)
     engine = runtime.deserialize_cuda_engine((tmp_path / "m").read_bytes())
     tensors = {"image": image, "bias": bias, "output": torch.empty_like(image)}
     assert [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)] == list(tensors)

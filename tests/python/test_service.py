@@ -67,12 +67,35 @@ def test_an_engine_may_be_freed_at_any_step_of_a_build():
 
         def free_a_runtime(frame, event, argument):
             if event == "call" and frame.f_code.co_filename == trtcore._engines.building.__file__:
-                tensorrt.api.Runtime(tensorrt.runtime_logger)
+                tensorrt.api.Runtime(tensorrt.logger)
 
         sys.setprofile(free_a_runtime)
         print(len(trtcore.compile(torch.sin, torch.ones(3), cache=False).report.engines))
     """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=150).stdout == "1\n"
+
+
+@pytest.mark.gpu
+def test_first_calls_go_on_while_another_thread_builds():
+    """A first call selects a profile, which logs while it holds the GIL. A deadlock ends the process after a time."""
+    script = """if True:
+        import copy, faulthandler, torch, trtcore
+        from concurrent.futures import ThreadPoolExecutor
+        faulthandler.dump_traceback_later(150, exit=True)
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(30))).cuda().eval()
+        spec = trtcore.Input(min_shape=(1, 8), opt_shape=(4, 8), max_shape=(64, 8))
+        build = lambda: trtcore.compile(model, spec, cache=False, verify=False, specialize=True)
+        fast, worst = build(), 0
+        with ThreadPoolExecutor(1) as pool, torch.no_grad():
+            builds = pool.submit(lambda: [build() for _ in range(3)])
+            while not builds.done():
+                fresh = copy.deepcopy(fast)
+                for x in torch.ones(13, 8).cuda().split([1, 4, 8]):
+                    worst = max(worst, (fresh(x) - model(x)).abs().max().item())
+        print(len(builds.result()), worst < 1e-3)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "3 True\n", done.stderr
 
 
 def test_weights_are_swapped_and_modules_dropped_while_others_call():

@@ -1,11 +1,10 @@
-"""Builds a network into a serialised engine. Any error that TensorRT logs fails the build."""
+"""Builds a network into a serialised engine. Any error that TensorRT reports fails the build."""
 
 import bisect
 import contextlib
 import dataclasses
-import functools
-import operator
 from collections.abc import Sequence
+from logging import DEBUG
 from typing import Any
 
 import numpy as np
@@ -97,24 +96,15 @@ def _on(device: torch.device) -> Any:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _logged_builder(api: Any, errors: list[str]) -> tuple[Any, Any]:
-    """A TensorRT builder and its logger, which appends each error to `errors`."""
-
-    def record(severity: Any, message: str) -> None:
-        if int(severity) <= int(api.ILogger.ERROR):
-            errors.append(message.strip())
-        if int(severity) <= int(api.ILogger.WARNING):
-            log.debug("TensorRT: %s", message)
+def _parser_logger(api: Any, errors: list[str]) -> Any:
+    """A logger that appends each error to `errors`. It may be a Python one, since the parser logs without a lock."""
 
     class Logger(api.ILogger):
-        # A new builder warns of its logger while it holds a lock that making or freeing a runtime takes. Any Python
-        # code here could let that happen, in this thread or another, so until then this does nothing, in C.
-        log = staticmethod(functools.partial(operator.is_))
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(api.ILogger.ERROR):
+                errors.append(message.strip())
 
-    logger = Logger()
-    builder = api.Builder(logger)
-    logger.log = record  # type: ignore[assignment]
-    return builder, logger
+    return Logger()
 
 
 class _Draft:
@@ -122,14 +112,17 @@ class _Draft:
 
     def __init__(self, tensorrt: TensorRT) -> None:
         self._tensorrt = tensorrt
-        self._errors: list[str] = []
-        self._builder, self._logger = _logged_builder(tensorrt.api, self._errors)
+        self._builder = tensorrt.api.Builder(tensorrt.warning_logger if log.isEnabledFor(DEBUG) else tensorrt.logger)
         self._definition = tensorrt.create_network(self._builder)
+        # Set afterwards, so that the network does not inherit it. The ONNX parser crashes with a network that has one.
+        self._builder.error_recorder = self._recorder = tensorrt.error_recorder()
+        self._errors: list[str] = self._recorder.errors
         # It owns the weights.
         self._source: Any = None
 
     def replay(self, network: Network) -> None:
         """Adds the layers of a network that was converted from PyTorch."""
+        self._definition.error_recorder = self._recorder
         replay = self._source = Replay(self._tensorrt, self._definition, network)
         for port in network.inputs:
             shape = [low if low == high else -1 for low, high in zip(port.smallest, port.largest, strict=True)]
@@ -149,6 +142,7 @@ class _Draft:
 
     def parse(self, network: OnnxNetwork) -> list[list[int]]:
         """Adds the layers of an ONNX network, and returns the shapes of its outputs."""
+        self._logger = _parser_logger(self._tensorrt.api, self._errors)
         parser = self._source = self._tensorrt.api.OnnxParser(self._definition, self._logger)
         with network.on_disk() as path:
             parsed = parser.parse_from_file(path)

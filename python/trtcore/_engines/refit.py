@@ -55,10 +55,10 @@ def _refitted(tensorrt: TensorRT, old: Plan, network: Network, device: torch.dev
     """
     api = tensorrt.api
     with torch.cuda.device(device):
-        runtime = api.Runtime(tensorrt.runtime_logger)
+        runtime = api.Runtime(tensorrt.logger)
         if (engine := runtime.deserialize_cuda_engine(old.engine)) is None:
             return None
-        refitter = api.Refitter(engine, tensorrt.runtime_logger)
+        refitter = api.Refitter(engine, tensorrt.logger)
         names = network.weights.keys() & refitter.get_all_weights()
         if baked := network.weights.keys() - names:
             before = views_in(old.weights)

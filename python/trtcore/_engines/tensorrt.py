@@ -43,10 +43,11 @@ class TensorRT:
     def __init__(self, api: Any) -> None:
         self.api = api
         self.is_rtx = hasattr(api, "ComputeCapability")
-        # Runtimes log from threads of their own, which must not wait for the GIL, so their logger is not a
-        # Python one. TensorRT also keeps the first logger it sees for good; this runtime makes it this one.
-        self.runtime_logger = api.Logger(api.Logger.INTERNAL_ERROR)
-        self._first_runtime = api.Runtime(self.runtime_logger)
+        # These are not Python loggers. TensorRT logs while it holds a lock that other calls take while they hold the
+        # GIL, so two threads would wait for each other. It also keeps the first logger that it sees for good.
+        self.logger = api.Logger(api.Logger.INTERNAL_ERROR)
+        self.warning_logger = api.Logger(api.Logger.WARNING)
+        self._first_runtime = api.Runtime(self.logger)
         self._store_makers: dict[torch.device, tuple[Any, Any]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorRT":
@@ -57,6 +58,36 @@ class TensorRT:
         """The name of the release that an engine is tied to. It includes NVIDIA's switch for TF32."""
         tf32 = " without TF32" if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" else ""
         return f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.api.__version__}{tf32}"
+
+    def error_recorder(self) -> Any:
+        """A new error recorder. Its `errors` lists what TensorRT has reported to it."""
+        api: Any = self.api
+
+        class ErrorRecorder(api.IErrorRecorder):
+            def __init__(self) -> None:
+                api.IErrorRecorder.__init__(self)
+                self.errors: list[str] = []
+
+            def report_error(self, code: Any, description: str) -> bool:
+                self.errors.append(description.strip())
+                return False
+
+            def num_errors(self) -> int:
+                return len(self.errors)
+
+            def get_error_code(self, index: int) -> Any:
+                return api.ErrorCodeTRT.UNSPECIFIED_ERROR
+
+            def get_error_desc(self, index: int) -> str:
+                return self.errors[index]
+
+            def has_overflowed(self) -> bool:
+                return False
+
+            def clear(self) -> None:
+                self.errors.clear()
+
+        return ErrorRecorder()
 
     def dtype(self, name: str) -> Any:
         return getattr(self.api.DataType, _DTYPES[name])
@@ -99,9 +130,9 @@ class TensorRT:
 
     def parses(self, op_type: str) -> bool:
         """Whether the ONNX parser knows the operator at all."""
-        builder = self.api.Builder(self.runtime_logger)
+        builder = self.api.Builder(self.logger)
         network = self.create_network(builder)
-        return bool(self.api.OnnxParser(network, self.runtime_logger).supports_operator(op_type))
+        return bool(self.api.OnnxParser(network, self.logger).supports_operator(op_type))
 
     def configure(self, config: Any, target: Sequence[int]) -> None:
         if hasattr(self.api.BuilderFlag, "STRICT_NANS"):
@@ -139,7 +170,7 @@ class TensorRT:
             return None
         if device not in self._store_makers:
             # A store comes from an engine, and should not keep a model's in memory.
-            builder = self.api.Builder(self.runtime_logger)
+            builder = self.api.Builder(self.logger)
             network, config = self.create_network(builder), builder.create_builder_config()
             network.mark_output(network.add_identity(network.add_input("x", self.api.float32, [1])).get_output(0))
             self.configure(config, self.default_target(device))

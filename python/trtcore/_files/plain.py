@@ -28,7 +28,7 @@ def load_engine(path: str, device: Any) -> CompiledModule:
     if placement.executor != "tensorrt":
         raise LoadError(f"'{path}' is a plain engine, which TensorRT opens on a GPU only; a .trtcore file needs none")
     data = Path(path).read_bytes()
-    runtime = tensorrt.api.Runtime(tensorrt.runtime_logger)
+    runtime = tensorrt.api.Runtime(tensorrt.logger)
     with torch.cuda.device(placement.device):
         if (engine := runtime.deserialize_cuda_engine(data)) is None:
             raise LoadError(f"{tensorrt.name} refuses '{path}': it is cut off, or is for another release or GPU")

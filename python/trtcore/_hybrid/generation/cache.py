@@ -16,9 +16,6 @@ from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.recorder import Recorder
 
 _MOST_SPARE = 4
-# This lock is held while a generator builds, first runs or frees its engines. Old and new engines share TensorRT's
-# store of kernels, so they must take turns at that. Warm steps do not wait.
-cold_work = threading.RLock()
 # A function that lends the slots for a batch of a given size.
 Lender = Callable[[int], contextlib.AbstractContextManager["Slots"]]
 
@@ -34,7 +31,6 @@ class Slots:
     def __init__(self, run: Any, like: Tensor, batch: int, device: torch.device, recorder: Recorder | None) -> None:
         self._run = run
         self._recorder = recorder
-        self._is_cold = recorder is not None
         # The tensors may be made under inference_mode, and used again outside it.
         with torch.inference_mode(False):
             self.rows = torch.zeros(len(like), batch, *like.shape[2:], dtype=like.dtype, device=device)
@@ -48,14 +44,6 @@ class Slots:
 
     def advance(self, ids: Tensor, positions: Tensor, real: Tensor) -> Tensor:
         """Adds new tokens to the cache, and returns the logits of the last one."""
-        if not self._is_cold:
-            return self._advance_in_pieces(ids, positions, real)
-        with cold_work:
-            logits = self._advance_in_pieces(ids, positions, real)
-        self._is_cold = ids.shape[1] > 1
-        return logits
-
-    def _advance_in_pieces(self, ids: Tensor, positions: Tensor, real: Tensor) -> Tensor:
         if ids.shape[1] == 1 and self._recorder is not None:
             return self._recorder.call(self._advance, (ids, positions, real))[0]
         if ids.shape[1] <= step.LONGEST_PIECE:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import threading
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ from trtcore._base.progress import Step, progress
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.entry import compile_whole
 from trtcore._frontends.pytorch.isolation import private_copy
-from trtcore._hybrid.generation.cache import CachePool, cold_work
+from trtcore._hybrid.generation.cache import CachePool
 from trtcore._hybrid.generation.decoding import Decoder, most_positions, settings_of
 from trtcore._hybrid.generation.rotary import settle_rotary_embeddings
 from trtcore._hybrid.generation.step import cache_like, step, step_inputs
@@ -25,6 +26,8 @@ from trtcore._hybrid.generation.trial import require_same_text
 from trtcore._runtime.module import CompiledModule
 from trtcore._spec.options import Options
 
+# Held while a generator takes new weights, so that no update is lost to another.
+_updating = threading.RLock()
 # Engines have a cache of their own, whatever the model's settings ask for.
 _CACHE_SETTINGS = {"cache_implementation": None, "use_cache": True}
 
@@ -69,13 +72,7 @@ class _Generator:
         return self._engines.pool.fast.report
 
     def generate(self, *args: Any, **keywords: Any) -> Any:
-        engines = self._engines
-        try:
-            return engines.decoder.generate(vars(self) | {"_engines": None}, args, keywords)
-        finally:
-            if engines is not self._engines:
-                with cold_work:
-                    del engines  # This call may be their last user.
+        return self._engines.decoder.generate(vars(self), args, keywords)
 
     def forward(self, *args: Any, **keywords: Any) -> NoReturn:
         raise UnsupportedError("this model gives one token at a time, so call its generate(input_ids, ...)")
@@ -88,7 +85,7 @@ class _Generator:
 
     def _change(self, change: Callable[[CompiledModule], Any]) -> Any:
         """Applies a change to a copy of the compiled module, since recorded steps go on using the old engines."""
-        with cold_work:
+        with _updating:
             result = change(fast := copy.deepcopy(self._engines.pool.fast))
             self._engines = self._engines.running(fast)
         return result

@@ -25,34 +25,6 @@ Buffer = tuple[str, list[int], int]
 Shapes = tuple[tuple[int, ...], ...]
 
 
-def _error_recorder(api: Any) -> Any:
-    class Recorder(api.IErrorRecorder):
-        def __init__(self) -> None:
-            api.IErrorRecorder.__init__(self)
-            self.errors: list[tuple[Any, str]] = []
-
-        def report_error(self, code: Any, description: str) -> bool:
-            self.errors.append((code, description))
-            return False
-
-        def num_errors(self) -> int:
-            return len(self.errors)
-
-        def get_error_code(self, index: int) -> Any:
-            return self.errors[index][0]
-
-        def get_error_desc(self, index: int) -> str:
-            return self.errors[index][1]
-
-        def has_overflowed(self) -> bool:
-            return False
-
-        def clear(self) -> None:
-            self.errors.clear()
-
-    return Recorder()
-
-
 @functools.cache
 def _announce_rebuild(mismatch: str) -> None:
     warn(f"the module {mismatch}; rebuilding its engines.")
@@ -71,8 +43,8 @@ class TensorRTDriver:
             plan = plan.rebuilt(self.tensorrt, self._device, cache, lambda: _announce_rebuild(mismatch))
         self._signature = signature
         self._built_by = plan.facts["builder"]
-        self._recorder = _error_recorder(self.tensorrt.api)
-        self._runtime = self.tensorrt.api.Runtime(self.tensorrt.runtime_logger)
+        self._recorder = self.tensorrt.error_recorder()
+        self._runtime = self.tensorrt.api.Runtime(self.tensorrt.logger)
         self._runtime.error_recorder = self._recorder
         self.engine = self._runtime.deserialize_cuda_engine(plan.engine)
         self._require_loaded(self.engine)
@@ -133,7 +105,7 @@ class TensorRTDriver:
 
     def take_errors(self) -> str:
         """The errors that TensorRT has reported, which are then forgotten. Raises if it ran out of GPU memory."""
-        reasons = "; ".join(description for _, description in self._recorder.errors) or "it gave no reason"
+        reasons = "; ".join(self._recorder.errors) or "it gave no reason"
         self._recorder.clear()
         if "out of memory" in reasons.lower() or "OutOfMemory" in reasons:
             raise torch.OutOfMemoryError(f"TensorRT ran out of GPU memory: {reasons}")
