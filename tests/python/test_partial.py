@@ -252,3 +252,16 @@ def test_a_function_is_divided_at_its_graph_breaks():
     fast = trtcore.compile(function, (torch.ones(2, 4),), cache=False)
     assert len(fast.report.engines) == 2
     follows(fast, function, torch.ones(2, 4), -torch.ones(2, 4))
+
+
+def test_a_function_that_dynamo_cannot_trace_either_is_refused():
+    @torch.library.custom_op("partial_test::untraceable", mutates_args=())
+    def untraceable(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    @untraceable.register_fake
+    def _(x):
+        raise RuntimeError("it needs real tensors")
+
+    with pytest.raises(trtcore.UnsupportedError, match=r"neither torch\.export nor torch\.compile"):
+        trtcore.compile(lambda x: untraceable(x) if x.sum() > 0 else x, torch.ones(3))

@@ -27,6 +27,7 @@ _HOMES = {
     "torch": {"check": "_check"},
     "torch._decomp": {name: name for name in ("decomposition_table", "get_decompositions")},
     "torch._decomp.decompositions": {"decompositions": ""},
+    "torch._dynamo.exc": {"DynamoTracingError": "TorchRuntimeError"},
     "torch._guards": {"active_fake_mode": "active_fake_mode"},
     "torch._ops": {name: name for name in ("HigherOrderOperator", "OperatorBase", "OpOverload", "OpOverloadPacket")},
     "torch._subclasses.fake_impls": {"fake_impls": ""},

@@ -11,7 +11,7 @@ from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base import tracing as _tracing
 from trtcore._base.dtypes import torch_dtype
-from trtcore._base.errors import UnsupportedError, failed_on_examples, warn
+from trtcore._base.errors import UnsupportedError, failed_on_examples, first_line, warn
 from trtcore._base.progress import Step, log
 from trtcore._base.randomness import without_rewinding
 from trtcore._compiler.plan_builder import warn_of_reference_executor
@@ -192,5 +192,11 @@ def _through_dynamo(
             watch.undo()
             state.restore_objects()
             with _tracing.lock, without_rewinding():
-                run(*call[0], **call[1])
+                try:
+                    run(*call[0], **call[1])
+                except internals.DynamoTracingError as error:
+                    raise UnsupportedError(
+                        f"neither torch.export nor torch.compile can trace this function ({first_line(error)}). "
+                        "Make it an nn.Module, whose submodules are then compiled, or compile only a part of it."
+                    ) from error
     return run
