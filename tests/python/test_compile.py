@@ -51,6 +51,7 @@ def test_builder_options_are_taken_as_people_type_them(target):
         ((nn.Linear(2, 2), [randn(2), randn(2)]), r"\(\[a, b\],\)"),
         ((nn.Linear(2, 2, device="meta"), randn(2)), "meta"),
         ((nn.Linear(2, 2), randn(2).to_sparse()), "dense"),
+        ((torch.clone, randn(2).to(torch.float8_e5m2fnuz)), "float8_e5m2fnuz"),
     ],
 )
 def test_bad_arguments_are_explained(arguments, fragment):

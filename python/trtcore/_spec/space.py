@@ -50,6 +50,8 @@ class ShapeSpace:
                     symbols[symbol.name] = symbol
                 shape.append(symbol.name if symbol.low < symbol.high else symbol.low)
             bindings.append(_C.Binding(printable(path), dtype_name(spec.dtype), shape))
+            if bindings[-1].dtype != dtype_name(spec.dtype):
+                raise InputError(f"input '{path}' is {spec.dtype}, which trtcore does not take. Cast it first.")
         return cls(specs, bindings, list(symbols.values()))
 
     def optimal_points(self) -> list[Point]:
