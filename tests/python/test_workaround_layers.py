@@ -12,7 +12,6 @@ from torch import nn, randn
 
 from layer_support import Layers
 from support import ranged
-from trtcore._base import _C
 from trtcore._engines.tensorrt import find
 
 ROWS = ranged((1, 8), (3, 8), (9, 8))
@@ -210,10 +209,10 @@ def test_the_builder_is_told_to_keep_nan():
     config.set_flag.assert_called_once_with(tensorrt.api.BuilderFlag.STRICT_NANS)
 
 
-@pytest.mark.parametrize("use", _C.Use.__members__.values(), ids=str)
-def test_no_context_compiles_kernels_in_the_background(use):
+@pytest.mark.parametrize(("per_shape", "strategy"), [(True, "EAGER"), (False, "NONE")])
+def test_no_context_compiles_kernels_in_the_background(per_shape, strategy):
     tensorrt = find()
     if not tensorrt.is_rtx:
         pytest.skip("only TensorRT-RTX compiles kernels as it runs")
-    _, config = tensorrt.create_context(mock.Mock(), use, None)
-    assert config.dynamic_shapes_kernel_specialization_strategy.name == ("EAGER" if use == _C.Use.CAPTURED else "NONE")
+    _, config = tensorrt.create_context(mock.Mock(), mock.Mock(kernels_per_shape=per_shape), None)
+    assert config.dynamic_shapes_kernel_specialization_strategy.name == strategy
