@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from logging import DEBUG
 from typing import Any
 
 import numpy as np
@@ -103,6 +102,8 @@ def _parser_logger(api: Any, errors: list[str]) -> Any:
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(api.ILogger.ERROR):
                 errors.append(message.strip())
+            if int(severity) <= int(api.ILogger.WARNING):
+                log.debug("TensorRT: %s", message)
 
     return Logger()
 
@@ -112,7 +113,7 @@ class _Draft:
 
     def __init__(self, tensorrt: TensorRT) -> None:
         self._tensorrt = tensorrt
-        self._builder = tensorrt.api.Builder(tensorrt.warning_logger if log.isEnabledFor(DEBUG) else tensorrt.logger)
+        self._builder = tensorrt.api.Builder(tensorrt.logger)
         self._definition = tensorrt.create_network(self._builder)
         # Set afterwards, so that the network does not inherit it. The ONNX parser crashes with a network that has one.
         self._builder.error_recorder = self._recorder = tensorrt.error_recorder()

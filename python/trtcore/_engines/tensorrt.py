@@ -43,10 +43,9 @@ class TensorRT:
     def __init__(self, api: Any) -> None:
         self.api = api
         self.is_rtx = hasattr(api, "ComputeCapability")
-        # These are not Python loggers. TensorRT logs while it holds a lock that other calls take while they hold the
+        # This is not a Python logger. TensorRT logs while it holds a lock that other calls take while they hold the
         # GIL, so two threads would wait for each other. It also keeps the first logger that it sees for good.
         self.logger = api.Logger(api.Logger.INTERNAL_ERROR)
-        self.warning_logger = api.Logger(api.Logger.WARNING)
         self._first_runtime = api.Runtime(self.logger)
         self._store_makers: dict[torch.device, tuple[Any, Any]] = {}
 
