@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import trtcore
+from layer_support import Layers
 from support import DEVICE, agree, agree_over, compile_unchecked, on_device, ranged, relative_error
 from trtcore._engines.network import deserialize_structure
 from trtcore._engines.plan import Plan
@@ -62,6 +63,14 @@ def test_weights_stay_in_float16():
     model = nn.Sequential(nn.Linear(512, 1024), nn.GELU(), nn.Linear(1024, 512, bias=False)).half()
     (engine,) = compile_unchecked(model, randn(8, 512).half()).report.engines
     assert engine.size_bytes < 1.25 * sum(each.nbytes for each in model.parameters())
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 1), (3, 4, 1)], ids=str)
+def test_products_with_one_column_beyond_the_type(shape):
+    a, b = torch.tensor([300.0, -300, 1, 2]).repeat(3, 5, 1).half(), torch.full(shape, 400).half()
+    fast = compile_unchecked(torch.matmul, (a, b))
+    assert (fast(a.to(fast.device), b.to(fast.device)) == 1200).all()
+    assert "matmul" not in Layers(torch.matmul, a, b).names
 
 
 @pytest.mark.parametrize("rows", [1, 256])
