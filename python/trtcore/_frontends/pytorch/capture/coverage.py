@@ -130,8 +130,13 @@ def _with_ties(space: ShapeSpace, capture: Capture) -> ShapeSpace:
     for (low, high, size), names in alike.items():
         steps = np.array([each for each in range(max(low, size - 32), min(high, size + 32) + 1) if each != size])
         shared = {each: among for each in region if len(among := symbols_in(each).intersection(names)) > 1}
-        stuck = ([x for x in among if not holds(each, point | {x: steps}).any()] for each, among in shared.items())
-        for group in set(groups(stuck).values()):
+        # The conditions count together, since an equality may come as two inequalities.
+        free = {
+            x
+            for x in names
+            if np.all([holds(each, point | {x: steps}) for each in shared if x in shared[each]], 0).any()
+        }
+        for group in set(groups([*among - free] for among in shared.values()).values()):
             if len(group) == 1 or any(len(group & {*each.shape}) > 1 for each in space.bindings):
                 continue
             moved = point | dict.fromkeys(group, steps)
