@@ -169,13 +169,17 @@ class ModuleTree:
 
     def _try_example(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         for path, module in self._model.named_modules():
-            if module.training and isinstance(module, _ACTIVE_IN_TRAINING) and getattr(module, "p", 1):
+            if isinstance(module, _ACTIVE_IN_TRAINING) and module.training and getattr(module, "p", 1):
                 raise InputError(f"'{path}' is in training mode; call `.eval()` on the model before compiling")
         try:
             with self.watch:
                 self._entry(*args, **kwargs)
         except Exception as error:
-            hint = " It is in training mode; call `.eval()` on it first." if self._model.training else ""
+            hint = (
+                " It is in training mode; call `.eval()` on it first."
+                if getattr(self._model, "training", False)
+                else ""
+            )
             raise failed_on_examples(error, Sample.of(args, kwargs).tensors, hint) from error
 
     @contextlib.contextmanager

@@ -161,7 +161,8 @@ def _without_cudnn() -> Iterator[None]:
 
 
 def _refuse_training(flat: FlatModel, graph: torch.fx.Graph) -> None:
-    if not any(module.training for module in flat.snapshot().each(torch.nn.Module)):
+    # A frozen TorchScript module has no such attribute.
+    if not any(getattr(module, "training", False) for module in flat.snapshot().each(torch.nn.Module)):
         return
     for node in graph.nodes:
         if node.op != "call_function":
