@@ -278,3 +278,10 @@ def test_a_sound_onnx_model_passes(text):
     from onnx_support import model_of
 
     assert trtcore.compile(model_of(text)).report.engines
+
+
+def test_no_whole_row_of_a_mask_is_hidden():
+    masks = []
+    example = [torch.tensor([[5], [9]]), torch.ones(2, 1, dtype=torch.int64)]
+    check_varied(lambda tensors, _: masks.append(tensors[1]) or [], example, set(), thorough=True, calibrated=False)
+    assert len(masks) > 1 and all(mask.all() for mask in masks)

@@ -154,7 +154,8 @@ def _integers(tensor: torch.Tensor, reach: int, generator: torch.Generator) -> t
     if reach == _ANY:
         others = torch.empty_like(values).random_(2, 256 if tensor.dtype == torch.uint8 else 8, generator=generator)
         return (others if tensor.numel() == 1 else _padded(values, others, generator)).to(tensor.dtype)
-    if low == high and tensor.numel() > 1:
+    # Padding along a batch's axis would hide a whole row, and PyTorch's own kernels disagree on what that gives.
+    if low == high and tensor.numel() > (len(tensor) if tensor.dim() > 1 else 1):
         return _padded(values, values - 1 if low > 0 else values + 1, generator).to(tensor.dtype)
     # A mask that has a pattern is a good test already, and another pattern might hide a whole row.
     if high - low < 2:
