@@ -15,6 +15,7 @@ import contextlib
 import fnmatch
 import gc
 import multiprocessing
+import os
 import queue
 import random
 import sys
@@ -32,6 +33,8 @@ def _serve(connection: Connection, samples: int, seed: int) -> None:
 
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
+    if torch.cuda.is_available():
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tolerances are those of float32
     # Importing OpInfo freezes PyTorch's flags, so it comes last.
     import opinfo_cases
 

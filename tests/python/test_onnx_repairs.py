@@ -2,6 +2,7 @@ import itertools
 import re
 
 import numpy as np
+import onnx
 import onnx_sweep
 import pytest
 import torch
@@ -115,9 +116,11 @@ def test_a_slice_of_the_node_tests_is_as_recorded(part):
     """`python tools/onnx_sweep.py` runs them all."""
     cases, recorded = onnx_sweep.cases(), onnx_sweep.recorded()
     names = sorted(cases)[part * 5 :: 20]
-    assert {name: onnx_sweep.outcome(cases[name])[0] for name in names} == {
-        name: recorded.get(name, "whole") for name in names
-    }
+    found = {name: onnx_sweep.outcome(cases[name])[0] for name in names}
+    assert [name for name in names if found[name] == "wrong" != recorded.get(name)] == []
+    # Each release of onnx can write out other operators, which decides what reaches an engine.
+    if onnx_sweep.RESULTS.read_text(encoding="utf-8").startswith(f"onnx {onnx.__version__},"):
+        assert found == {name: recorded.get(name, "whole") for name in names}
 
 
 def test_an_empty_input_of_bytes_does_not_hang_the_builder():
