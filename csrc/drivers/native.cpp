@@ -85,10 +85,17 @@ std::unique_ptr<T> loaded(T* object, const std::string& about) {
                   "it again.");
 }
 
+// TensorRT-RTX 1.6.1 can crash in an enqueue while another thread makes or enqueues a context, even of another engine.
+std::unique_lock<std::mutex> take_turn() {
+  static auto* const mutex = new std::mutex;
+  return std::unique_lock(*mutex);
+}
+
 class NativeContext final : public runtime::DriverContext {
  public:
   NativeContext(nvinfer1::ICudaEngine& engine, const std::string& about, ContextSettings settings, Stream stream)
       : scratch_bytes_(engine.getDeviceMemorySizeForProfileV2(settings.profile)) {
+    const auto turn = take_turn();
     create(engine, about, settings);
     // Engines describe their layers in full, which would slow each enqueue.
     if (context_->getNvtxVerbosity() == nvinfer1::ProfilingVerbosity::kDETAILED) {
@@ -103,6 +110,7 @@ class NativeContext final : public runtime::DriverContext {
 
   std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
                          void* scratch) override {
+    const auto turn = take_turn();
     if (scratch != nullptr) context_->setDeviceMemoryV2(scratch, scratch_bytes_);
     for (const Buffer& input : inputs) {
       nvinfer1::Dims shape{static_cast<std::int32_t>(input.shape.size()), {}};
@@ -122,6 +130,7 @@ class NativeContext final : public runtime::DriverContext {
   }
 
   void enqueue(Stream stream) override {
+    const auto turn = take_turn();
     require_success(context_->enqueueV3(static_cast<cudaStream_t>(stream)), "run the engine");
   }
 

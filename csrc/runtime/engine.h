@@ -27,8 +27,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
                 const SymbolValues& symbols, Stream stream);
   // A context that is the caller's alone. The engine must outlive it.
   std::unique_ptr<DriverContext> context_for_recording(std::size_t profile, Stream stream);
-  // Held while such a context is bound and enqueued. TensorRT-RTX can crash if two contexts of an engine do so at once.
-  std::mutex& mutex() { return mutex_; }
   // Throws InputError, once, if a launch of a caller's own CUDA graph has failed a check. Nothing could be thrown then.
   void report_earlier_refusal();
 

@@ -96,7 +96,6 @@ void Recording::run(Engine& engine, const Call& call, std::size_t profile, const
         buffer.address = borrowed.emplace_back(allocate(std::max(buffer.bytes(), kAlignment))).get();
     }
   }
-  const std::scoped_lock lock(engine.mutex());
   bind_checked(driver, placed, borrowed.front().get());
   copy_in(call, placed, stream);
   if (capturing_) {

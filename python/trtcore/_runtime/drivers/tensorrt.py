@@ -5,6 +5,7 @@ csrc/runtime/driver_policy.h holds the decisions that it shares with the native 
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,17 @@ from trtcore._runtime.drivers.single_run import run_once
 # A tensor's name in the engine, its shape and its address.
 Buffer = tuple[str, list[int], int]
 Shapes = tuple[tuple[int, ...], ...]
+# TensorRT-RTX 1.6.1 can crash in an enqueue while another thread makes or enqueues a context, even of another engine.
+_turn = threading.RLock()
+
+
+def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def locked(*args: Any) -> Any:
+        with _turn:
+            return method(*args)
+
+    return locked
 
 
 @functools.cache
@@ -46,7 +58,8 @@ class TensorRTDriver:
         self._recorder = self.tensorrt.error_recorder()
         self._runtime = self.tensorrt.api.Runtime(self.tensorrt.logger)
         self._runtime.error_recorder = self._recorder
-        self.engine = self._runtime.deserialize_cuda_engine(plan.engine)
+        with _turn:
+            self.engine = self._runtime.deserialize_cuda_engine(plan.engine)
         self._require_loaded(self.engine)
         # By whether they are for CUDA graphs of changing shapes. Those are compiled for one shape each, and the others
         # serve any shape. Out of one store, TensorRT may give a context the other kind.
@@ -62,6 +75,7 @@ class TensorRTDriver:
         use = _C.use_for(self._signature, profile)
         return run_once(functools.partial(self.create_context, profile, use), call, self._device)
 
+    @_in_turn
     def __del__(self) -> None:
         # Calls may have added kernels for the shapes that they had.
         if not sys.is_finalizing():
@@ -74,6 +88,7 @@ class TensorRTDriver:
         for kernels in self._kernels.values():
             kernels.keep()
 
+    @_in_turn
     def create_context(self, profile: int, use: _C.Use, stream: int) -> "_Context":
         """A new execution context for one of the signature's profiles."""
         settings = _C.context_settings(self._signature, profile, use, self.engine.num_optimization_profiles)
@@ -147,6 +162,7 @@ class _Context:
         # Those that are bound, until they have run.
         self._shapes: Shapes | None = None
 
+    @_in_turn
     def __del__(self) -> None:
         self._context = None
         self._outliving = None
@@ -154,6 +170,7 @@ class _Context:
     def scratch_bytes(self) -> int:
         return self._scratch_bytes
 
+    @_in_turn
     def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scratch: int) -> list[list[int]]:
         context, require = self._context, self._driver.require
         if scratch:
@@ -173,6 +190,7 @@ class _Context:
             raise InputError(_C.describe_refused_shapes(given, self._driver.take_errors()))
         return [list(shape) for shape in shapes]
 
+    @_in_turn
     def enqueue(self, stream: int) -> None:
         self._driver.require(self._context.execute_async_v3(stream), "run the engine")
         if self._shapes is not None:
@@ -182,5 +200,6 @@ class _Context:
     def report_to(self, profiler: Any) -> None:
         self._context.profiler = profiler
 
+    @_in_turn
     def capturable(self, stream: int) -> bool:
         return self._driver.tensorrt.capturable(self._context, stream)
