@@ -190,12 +190,7 @@ Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
   if (const auto rows = b.rank() == 2 ? as_permuted_rows(a) : std::nullopt) {
     return permute(matmul(rows->source, b, transpose_b), rows->order);
   }
-  // With a single column, TensorRT-RTX 1.6.1 rounds to float16 on the way, in spite of the casts below.
-  if (a.dtype == DType::Float16 && shape.back() == Size(1)) {
-    const Tensor row = transpose_b ? b : transpose(b, b.rank() - 2, b.rank() - 1);
-    const Tensor terms = elementwise("PROD", cast(a, DType::Float32), cast(row, DType::Float32));
-    return cast(reduce("SUM", terms, {terms.rank() - 1}, true), a.dtype);
-  }
+  if (const auto safe = workaround::thin_half_product(a, b, transpose_b)) return *safe;
   if (const auto safe = workaround::product_of_squares(a, b, transpose_b)) return *safe;
   if (const auto safe = workaround::product_of_plain_matrices(a, b, transpose_b)) return *safe;
   const int rank = static_cast<int>(shape.size());

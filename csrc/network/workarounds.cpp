@@ -98,6 +98,24 @@ std::optional<Tensor> sum_of_convolutions(const Tensor& a, const Tensor& b) {
   return reduce("SUM", concat({unsqueeze(a, 0), unsqueeze(b, 0)}, 0), {0}, false);
 }
 
+std::optional<Tensor> thin_half_product(const Tensor& a, const Tensor& b, bool transpose_b) {
+  // These cover the sizes at which the builder's log shows no matrix kernel.
+  constexpr std::int64_t kMostTerms = 4;
+  constexpr std::int64_t kMostTermsOfOneRow = 64;
+  constexpr std::int64_t kMostColumnsOfOneRow = 512;
+  const auto at_most = [](const Size& size, std::int64_t most) { return size.known() && size.value() <= most; };
+  const Size columns = b.size(transpose_b ? -2 : -1);
+  const bool is_stack = volume({b.shape.begin(), b.shape.end() - 2}) != 1;
+  const bool is_one_row = is_stack ? a.size(-2) == 1 : volume({a.shape.begin(), a.shape.end() - 1}) == 1;
+  const bool is_small = at_most(a.size(-1), kMostTermsOfOneRow) || at_most(columns, kMostColumnsOfOneRow);
+  const bool is_thin = columns == 1 || at_most(a.size(-1), kMostTerms) || (is_one_row && (is_stack || is_small));
+  if (a.dtype != DType::Float16 || !is_thin || std::max(a.rank(), b.rank()) >= kMaxRank) return std::nullopt;
+  const Tensor left = unsqueeze(a, a.rank() - 1);
+  const Tensor right = unsqueeze(transpose_b ? b : transpose(b, b.rank() - 2, b.rank() - 1), b.rank() - 2);
+  const Tensor terms = cast(left, DType::Float32) * cast(right, DType::Float32);
+  return cast(reduce("SUM", terms, {terms.rank() - 1}, false), a.dtype);
+}
+
 std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool transpose_b) {
   // Spare columns make the operands differ, and this many keep the rows aligned.
   constexpr int kSpare = 8;

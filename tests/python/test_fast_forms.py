@@ -95,7 +95,8 @@ PROJECTIONS = {
     "with one bias missing": (Attention(apart, [True, False, True]), 3),
     "across two inputs": (Attention(lambda self, x: (self.q(x), self.k(-x), self.v(-x))), 3),
     "with one that is also returned": (Attention(lambda self, x: (*(flat := apart(self, x)), flat[0])), 3),
-    "by vectors": (Attention(by_vectors), 3),
+    # Merged, they would be one matrix product. Apart, each is a sum of terms.
+    "by vectors": (Attention(by_vectors), 0),
     "with keys as values": (Attention(lambda self, x: (self.q(x), key := self.k(x), key)), 2),
 }
 

@@ -40,7 +40,6 @@ class Products(nn.Module):
             torch.bmm(x.mT, x),
             torch.addmm(self.linear.bias, rows, weight),
             torch.einsum("bik,bjk->bij", x, x.sin()),
-            weight @ rows[0],
             self.gru(x)[0],
         )
 
@@ -52,7 +51,7 @@ def test_casts_touch_each_product_on_every_side(halved):
     found = layers(fast)
     producers = {tensor: layer for layer in found for tensor in layer.outputs}
     products = [layer for layer in found if layer.kind == "matmul"]
-    assert len(products) == 8
+    assert len(products) == 7
     for product in products:
         assert product.dtype == "float32"
         assert [producers[each].kind for each in product.inputs] == ["cast", "cast"]
@@ -65,11 +64,21 @@ def test_weights_stay_in_float16():
     assert engine.size_bytes < 1.25 * sum(each.nbytes for each in model.parameters())
 
 
-@pytest.mark.parametrize("shape", [(4,), (4, 1), (3, 4, 1)], ids=str)
-def test_products_with_one_column_beyond_the_type(shape):
-    a, b = torch.tensor([300.0, -300, 1, 2]).repeat(3, 5, 1).half(), torch.full(shape, 400).half()
-    fast = compile_unchecked(torch.matmul, (a, b))
-    assert (fast(a.to(fast.device), b.to(fast.device)) == 1200).all()
+THIN = {
+    "vector": ((3, 5, 128), (128,)),
+    "columns": ((3, 5, 128), (3, 128, 1)),
+    "few terms": ((6, 4), (4, 8)),
+    "short row": ((1, 64), (64, 1024)),
+    "few columns": ((1, 128), (128, 512)),
+    "stack of rows": ((2, 1, 128), (2, 128, 600)),
+}
+
+
+@pytest.mark.parametrize(("left", "right"), THIN.values(), ids=THIN)
+def test_thin_products_with_terms_beyond_the_type(left, right):
+    a, b = torch.zeros(left).half(), torch.full(right, 400).half()
+    a[..., :4] = torch.tensor([300, -300, 1, 2])
+    assert (compile_unchecked(torch.matmul, (a, b))(*on_device((a, b))) == 1200).all()
     assert "matmul" not in Layers(torch.matmul, a, b).names
 
 
