@@ -3,6 +3,8 @@
 test_workarounds.py checks the results, which go wrong only on a GPU. test_half_sums.py has the sums in float32.
 """
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ from torch import nn, randn
 from layer_support import Layers
 from support import ranged
 from trtcore._engines.tensorrt import find
+from trtcore._runtime.drivers.tensorrt import _Context
 
 ROWS = ranged((1, 8), (3, 8), (9, 8))
 
@@ -216,3 +219,20 @@ def test_no_context_compiles_kernels_in_the_background(per_shape, strategy):
         pytest.skip("only TensorRT-RTX compiles kernels as it runs")
     _, config = tensorrt.create_context(mock.Mock(), mock.Mock(kernels_per_shape=per_shape), None)
     assert config.dynamic_shapes_kernel_specialization_strategy.name == strategy
+
+
+def test_contexts_of_different_engines_are_enqueued_one_at_a_time():
+    inside, seen = [], []
+
+    def execute(stream):
+        inside.append(stream)
+        time.sleep(0.01)
+        seen.append(len(inside))
+        inside.remove(stream)
+
+    def enqueue(stream):
+        _Context(mock.Mock(), mock.Mock(execute_async_v3=execute), None, 0, mock.Mock()).enqueue(stream)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(enqueue, range(8)))
+    assert seen == [1] * 8

@@ -31,6 +31,9 @@ _turn = threading.RLock()
 def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def locked(*args: Any) -> Any:
+        # At exit, a daemon thread may have been stopped while it held the lock.
+        if sys.is_finalizing():
+            return method(*args)
         with _turn:
             return method(*args)
 
