@@ -104,7 +104,7 @@ std::optional<Tensor> thin_half_product(const Tensor& a, const Tensor& b, bool t
   constexpr std::int64_t kMostTermsOfOneRow = 64;
   constexpr std::int64_t kMostColumnsOfOneRow = 512;
   const auto at_most = [](const Size& size, std::int64_t most) { return size.known() && size.value() <= most; };
-  const Size columns = b.size(transpose_b ? -2 : -1);
+  const Size& columns = b.size(transpose_b ? -2 : -1);
   const bool is_stack = volume({b.shape.begin(), b.shape.end() - 2}) != 1;
   const bool is_one_row = is_stack ? a.size(-2) == 1 : volume({a.shape.begin(), a.shape.end() - 1}) == 1;
   const bool is_small = at_most(a.size(-1), kMostTermsOfOneRow) || at_most(columns, kMostColumnsOfOneRow);
