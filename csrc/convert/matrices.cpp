@@ -17,10 +17,7 @@ Tensor product(const Tensor& a, const Tensor& b, bool transpose_b = false) {
     const Tensor result = product(unsqueeze(a, 0), b, transpose_b);
     return squeeze(result, result.rank() - 2);
   }
-  if (is_float(a.dtype)) return matmul(a, b, transpose_b);
-  const Tensor columns = transpose_b ? b : transpose(b, b.rank() - 2, b.rank() - 1);
-  const Tensor terms = unsqueeze(a, a.rank() - 1) * unsqueeze(columns, b.rank() - 2);
-  return reduce("SUM", terms, {terms.rank() - 1}, false);
+  return is_float(a.dtype) ? matmul(a, b, transpose_b) : matmul_by_terms(a, b, transpose_b, a.dtype);
 }
 
 Converter multiply(const std::string& second) {

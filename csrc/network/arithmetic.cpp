@@ -206,6 +206,13 @@ Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
   return cast_layer(product, a.dtype);
 }
 
+Tensor matmul_by_terms(const Tensor& a, const Tensor& b, bool transpose_b, DType dtype) {
+  const Tensor left = unsqueeze(a, a.rank() - 1);
+  const Tensor right = unsqueeze(transpose_b ? b : transpose(b, b.rank() - 2, b.rank() - 1), b.rank() - 2);
+  const Tensor terms = cast(left, dtype) * cast(right, dtype);
+  return reduce("SUM", terms, {terms.rank() - 1}, false);
+}
+
 Tensor iota(Builder& builder, const Size& length) {
   if (length.known() && length.value() <= kSmallConstant) {
     Ints steps(length.value());

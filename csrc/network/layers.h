@@ -34,6 +34,8 @@ Tensor cumulative_sum(const Tensor& x, int axis);
 std::pair<Tensor, Tensor> top_k(const Tensor& x, const Size& k, int axis, bool largest);
 // Both operands have rank 2 or more; the leading axes broadcast.
 Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b = false);
+// The same product from elementwise terms and their sum, both in `dtype`.
+Tensor matmul_by_terms(const Tensor& a, const Tensor& b, bool transpose_b, DType dtype);
 // 0, 1, ..., length - 1 as int64.
 Tensor iota(Builder& builder, const Size& length);
 

@@ -110,10 +110,7 @@ std::optional<Tensor> thin_half_product(const Tensor& a, const Tensor& b, bool t
   const bool is_small = at_most(a.size(-1), kMostTermsOfOneRow) || at_most(columns, kMostColumnsOfOneRow);
   const bool is_thin = columns == 1 || at_most(a.size(-1), kMostTerms) || (is_one_row && (is_stack || is_small));
   if (a.dtype != DType::Float16 || !is_thin || std::max(a.rank(), b.rank()) >= kMaxRank) return std::nullopt;
-  const Tensor left = unsqueeze(a, a.rank() - 1);
-  const Tensor right = unsqueeze(transpose_b ? b : transpose(b, b.rank() - 2, b.rank() - 1), b.rank() - 2);
-  const Tensor terms = cast(left, DType::Float32) * cast(right, DType::Float32);
-  return cast(reduce("SUM", terms, {terms.rank() - 1}, false), a.dtype);
+  return cast(matmul_by_terms(a, b, transpose_b, DType::Float32), a.dtype);
 }
 
 std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool transpose_b) {
