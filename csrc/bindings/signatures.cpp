@@ -157,9 +157,9 @@ void bind_signature(py::module_& module) {
            "size_inputs"_a = same, "checks"_a = same, "written"_a = same, "cast_inputs"_a = same,
            "cuda_graphs"_a = same, "specialized"_a = same, "lane"_a = same)
       .def(
-          "placed",
+          "located",
           [](const Signature& signature, const std::string& device, const std::string& driver) {
-            return signature.placed(runtime::Device::parse(device), driver);
+            return signature.located(runtime::Device::parse(device), driver);
           },
           "A copy for another device, such as 'cuda:0', and driver.", "device"_a, "driver"_a)
       .def("following", &Signature::following, "A copy for calls that run on the device of one more, last tensor.")

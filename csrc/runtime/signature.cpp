@@ -107,7 +107,7 @@ void Signature::complete() {
   find_open(*this);
 }
 
-Signature Signature::placed(Device new_device, std::string new_driver) const {
+Signature Signature::located(Device new_device, std::string new_driver) const {
   Signature copy = *this;
   copy.device = new_device;
   copy.driver = std::move(new_driver);
@@ -118,7 +118,7 @@ Signature Signature::placed(Device new_device, std::string new_driver) const {
 
 Signature Signature::following() const {
   // On the CPU the reference executor runs every call, so there it was not necessarily chosen.
-  Signature copy = placed({}, device.type == Device::Type::Cpu ? std::string(kTensorRTDriver) : actual_driver());
+  Signature copy = located({}, device.type == Device::Type::Cpu ? std::string(kTensorRTDriver) : actual_driver());
   copy.follows = true;
   return copy;
 }

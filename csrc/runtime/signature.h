@@ -87,7 +87,7 @@ struct Signature {
   bool operator==(const Signature&) const = default;
 
   // A copy for another device and driver.
-  Signature placed(Device new_device, std::string new_driver) const;
+  Signature located(Device new_device, std::string new_driver) const;
   // A copy for calls that end with one more tensor, and run on that tensor's device.
   Signature following() const;
   // The driver that runs the plan. One that has no engine goes to the reference executor on every device.

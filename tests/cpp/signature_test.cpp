@@ -39,13 +39,13 @@ TEST(SignatureText, OfAnEarlierVersionKeepsItsMeaning) {
     // The engine was built with no profile for n = 1 alone, so the signature must not gain one.
     const Signature old = Signature::parse(text("trtcore ", version, "\nsymbol n 1 8 1 8\ninput bool 1 1 n x"));
     EXPECT_EQ(Signature::parse(old.str()), old);
-    EXPECT_EQ(old.placed({}, "reference").profile_for({{"n", 2}}), 0);
+    EXPECT_EQ(old.located({}, "reference").profile_for({{"n", 2}}), 0);
   }
 }
 
 TEST(SignatureText, CannotGainEntriesThroughAField) {
   Signature signature = Signature::parse(kWhole);
-  EXPECT_THROW(signature.placed({}, "two words"), LoadError);
+  EXPECT_THROW(signature.located({}, "two words"), LoadError);
   signature.inputs.front().name = "x\nhost 0";
   EXPECT_THROW(signature.complete(), LoadError);
 }
@@ -63,11 +63,11 @@ TEST(Signature, WorksOutItsDerivedFieldsAgainAfterAChange) {
 
 TEST(Signature, MovesToAnotherDevice) {
   const Signature on_cpu = Signature::parse("trtcore 3\ndevice cpu\ndriver reference");
-  const Signature on_gpu = on_cpu.placed(Device::parse("cuda:2"), "reference");
+  const Signature on_gpu = on_cpu.located(Device::parse("cuda:2"), "reference");
   EXPECT_TRUE(on_gpu.str().starts_with("trtcore 3\ndevice cuda 2\ndriver reference\n"));
   EXPECT_TRUE(on_gpu.following().str().starts_with("trtcore 3\ndevice follow\ndriver reference\n"));
   EXPECT_TRUE(on_cpu.following().str().starts_with("trtcore 3\ndevice follow\ndriver tensorrt\n"));
-  EXPECT_EQ(on_gpu.following().placed(Device::parse("cpu"), "reference"), on_cpu);
+  EXPECT_EQ(on_gpu.following().located(Device::parse("cpu"), "reference"), on_cpu);
   EXPECT_TRUE(fails_with<LoadError>([] { Device::parse("meta"); }, {"'meta'"}));
 }
 

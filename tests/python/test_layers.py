@@ -19,8 +19,8 @@ from trtcore._engines.network import ABSENT, Layer, Network, Port
 from trtcore._engines.plan import make_plan
 from trtcore._runtime.drivers.interpreter import run_network
 from trtcore._runtime.operators import execute
-from trtcore._spec.options import place
-from trtcore._spec.signature import placed
+from trtcore._spec.options import locate
+from trtcore._spec.signature import located
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int32, torch.int64)
@@ -296,7 +296,7 @@ def run(sketch, executor):
         [_C.Binding(port.name, port.dtype, shape) for port, shape in zip(network.outputs, shapes, strict=True)],
     )
     plan = make_plan(_tensorrt.find(), network, BuildSettings(), DEVICE, Cache(None)).pack(Cache(None))
-    return execute(plan, placed(signature, place(None, executor)).text(), [x.to(DEVICE) for x in inputs], [])
+    return execute(plan, located(signature, locate(None, executor)).text(), [x.to(DEVICE) for x in inputs], [])
 
 
 def test_every_kind_of_layer_has_a_case():

@@ -64,7 +64,7 @@ def rows(count=4):
 def test_only_programs_that_just_launch_kernels_are_recorded(model, options, expected):
     graph = compile_unchecked(model, rows(), **options)._contents.programs[0].graph
     for node in graph.graph.find_nodes(op="call_function", target=execute):
-        node.update_arg(1, parsed(node.args[1]).placed("cuda:0", "tensorrt").text())
+        node.update_arg(1, parsed(node.args[1]).located("cuda:0", "tensorrt").text())
     assert recordable.can_record(graph) == expected
 
 

@@ -16,7 +16,7 @@ def signature():
 
 
 def test_a_new_signature_has_the_documented_text(signature):
-    assert signature.placed("cuda:1", "tensorrt").text().splitlines() == [
+    assert signature.located("cuda:1", "tensorrt").text().splitlines() == [
         "trtcore 3",
         "device cuda 1",
         "driver tensorrt",

@@ -328,7 +328,7 @@ class Signature:
         """
         A copy for calls that run on the device of one more, last tensor.
         """
-    def placed(self, device: str, driver: str) -> Signature:
+    def located(self, device: str, driver: str) -> Signature:
         """
         A copy for another device, such as 'cuda:0', and driver.
         """

@@ -85,7 +85,7 @@ def _tensors(model: Runnable, given: argparse.Namespace, may_invent: bool) -> li
                 else torch.ones(tensor.shape)
             )
             tensors[index] = made.to(tensor.dtype)
-    return [tensor.to(model.placement.device) for tensor in tensors]
+    return [tensor.to(model.location.device) for tensor in tensors]
 
 
 def run(given: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ from trtcore._files.plain import load_engine
 from trtcore._files.pytorch import save_script
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.torchscript.scripting import entry_of
-from trtcore._spec.options import Placement, place
+from trtcore._spec.options import Location, locate
 from trtcore._spec.structure import describe
 
 PLAIN_SUFFIXES = (".engine", ".plan", ".trt")
@@ -26,7 +26,7 @@ class Runnable:
 
     call: Callable[[Sequence[torch.Tensor]], Any]
     signature: _C.Signature
-    placement: Placement
+    location: Location
     module: CompiledModule | None = None
 
     @classmethod
@@ -39,11 +39,11 @@ class Runnable:
 
         is_flat = list(contents.form.arguments) == [each.name for each in contents.signature.inputs]
         is_plain = is_flat and list(contents.form.arguments) == contents.form.positional
-        placement = Placement(module.device, module.report.executor)
+        location = Location(module.device, module.report.executor)
         return cls(
             (lambda tensors: module(*tensors)) if is_plain else call,
             contents.signature,
-            placement,
+            location,
             module,
         )
 
@@ -67,13 +67,13 @@ def open_compiled(path: str, given: argparse.Namespace) -> Runnable | None:
         return Runnable.of(load_engine(path, given.device))
     if kind is not Kind.COMPILED_SCRIPT:
         return None
-    placement = place(given.device, given.executor)
-    script = torch.jit.load(path, map_location="cpu" if placement.executor == "reference" else placement.device)
+    location = locate(given.device, given.executor)
+    script = torch.jit.load(path, map_location="cpu" if location.executor == "reference" else location.device)
     signature = entry_of(script)
     names = [each.name for each in signature.inputs]
     if set(names) <= {each.name for each in script.forward.schema.arguments}:
-        return Runnable(lambda tensors: script(**dict(zip(names, tensors, strict=True))), signature, placement)
-    return Runnable(lambda tensors: script(*tensors), signature, placement)
+        return Runnable(lambda tensors: script(**dict(zip(names, tensors, strict=True))), signature, location)
+    return Runnable(lambda tensors: script(*tensors), signature, location)
 
 
 def save(module: CompiledModule, path: str, portable: bool = True) -> None:

@@ -17,7 +17,7 @@ def measure(model: Runnable, tensors: Sequence[torch.Tensor], iterations: int, w
 
     For latency it waits for the GPU after each call, and for throughput only after the last.
     """
-    device = model.placement.device
+    device = model.location.device
 
     def seconds(calls: int) -> float:
         start = time.perf_counter()
@@ -33,7 +33,7 @@ def measure(model: Runnable, tensors: Sequence[torch.Tensor], iterations: int, w
     latencies = [1e3 * seconds(1) for _ in range(iterations)]
     percentiles = {name: float(np.percentile(latencies, rank)) for name, rank in _PERCENTILES.items()}
     return {
-        "executor": model.placement.executor,
+        "executor": model.location.executor,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "shapes": {each.name: list(tensor.shape) for each, tensor in zip(model.signature.inputs, tensors, strict=True)},
         "iterations": iterations,

@@ -41,7 +41,7 @@ class Compilation:
         fast, settings = self.verified()
         if settings.options.tune:
             fast, settings = Tuner(settings, self._source.space, self._searched, self._step).fastest(fast)
-        warn_of_reference_executor(settings.options, settings.builder.placement)
+        warn_of_reference_executor(settings.options, settings.builder.location)
         return fast, settings
 
     def verified(self) -> tuple[CompiledModule, Settings]:

@@ -16,7 +16,7 @@ from trtcore._engines.plan import DUE, NEVER, Plan, make_plan
 from trtcore._engines.refit import Update
 from trtcore._runtime.drivers.probes.checking import encoded
 from trtcore._runtime.drivers.probes.making import make_trial
-from trtcore._spec.options import QUANTIZED_TYPES, Options, Placement, place
+from trtcore._spec.options import QUANTIZED_TYPES, Location, Options, locate
 from trtcore._spec.report import Report
 
 
@@ -27,11 +27,11 @@ class PlanBuilder:
     """
 
     def __init__(self, options: Options, near: torch.device | None) -> None:
-        self.placement = place(options.device, options.executor, near)
+        self.location = locate(options.device, options.executor, near)
         self.tensorrt = _tensorrt.find()
         self.tensorrt.check_target(options.target)
         self.settings = BuildSettings(
-            options.target or self.tensorrt.default_target(self.placement.device),
+            options.target or self.tensorrt.default_target(self.location.device),
             options.optimization_level,
             options.workspace_bytes,
             options.specialize,
@@ -46,8 +46,8 @@ class PlanBuilder:
 
     def _require_types(self, options: Options) -> None:
         targets = {f"the target SM{each}": each for each in options.target}
-        if self.placement.executor == "tensorrt":
-            targets[torch.cuda.get_device_name(self.placement.device)] = _tensorrt.capability_of(self.placement.device)
+        if self.location.executor == "tensorrt":
+            targets[torch.cuda.get_device_name(self.location.device)] = _tensorrt.capability_of(self.location.device)
         wanted = {
             f"precision={options.precision}": options.precision_name,
             f"quantize={options.quantize!r}": QUANTIZED_TYPES.get(options.quantize or ""),
@@ -82,20 +82,20 @@ class PlanBuilder:
 
     def on_reference_executor(self) -> "PlanBuilder":
         builder = self.uncached()
-        builder.placement = Placement(self.placement.device, "reference")
+        builder.location = Location(self.location.device, "reference")
         return builder
 
     def new_report(self) -> Report:
-        return Report(self.placement.executor, self.tensorrt.name, precision=self._precision, quantize=self._quantize)
+        return Report(self.location.executor, self.tensorrt.name, precision=self._precision, quantize=self._quantize)
 
     def plan(self, network: Network | OnnxNetwork) -> Plan:
         facts = self._check_for(network)
-        refits = self._update if self.placement.executor == "tensorrt" else None
+        refits = self._update if self.location.executor == "tensorrt" else None
         if refits and isinstance(network, Network) and network.outputs:
-            plan = refits.plan(self.tensorrt, network, self.settings, self.placement.device, **facts)
+            plan = refits.plan(self.tensorrt, network, self.settings, self.location.device, **facts)
             if plan is not None:
                 return plan
-        return make_plan(self.tensorrt, network, self.settings, self.placement.device, self.cache, facts)
+        return make_plan(self.tensorrt, network, self.settings, self.location.device, self.cache, facts)
 
     def _check_for(self, network: Network | OnnxNetwork) -> dict[str, Any]:
         """Returns the plan's facts about its check at first use.
@@ -104,13 +104,13 @@ class PlanBuilder:
         """
         if not self._verifies:
             return {"check": NEVER}
-        if self.placement.executor == "tensorrt" or not network.outputs:
+        if self.location.executor == "tensorrt" or not network.outputs:
             return {}
         return {"check": DUE, "probe": [encoded(make_trial(network, 0))] if self._makes_probes else []}
 
 
-def warn_of_reference_executor(options: Options, placement: Placement) -> None:
-    if placement.executor == "reference" and options.executor == "auto":
+def warn_of_reference_executor(options: Options, location: Location) -> None:
+    if location.executor == "reference" and options.executor == "auto":
         warn(
             "there is no GPU, so the engines were built but results come from the slow reference executor. "
             "Pass executor='reference' to silence this."

@@ -104,7 +104,7 @@ class Tuner:
 
 
 def _timed_gpu(builder: PlanBuilder) -> str | None:
-    return torch.cuda.get_device_name(builder.placement.device) if builder.placement.executor == "tensorrt" else None
+    return torch.cuda.get_device_name(builder.location.device) if builder.location.executor == "tensorrt" else None
 
 
 def _milliseconds(modules: dict[str, CompiledModule], calls: Calls) -> dict[str, float]:

@@ -16,32 +16,32 @@ from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import CompiledModule
 from trtcore._runtime.writer import ProgramWriter
 from trtcore._spec.call import CallForm
-from trtcore._spec.options import place
+from trtcore._spec.options import locate
 from trtcore._spec.report import EngineInfo, Report
-from trtcore._spec.signature import placed
+from trtcore._spec.signature import located
 from trtcore._spec.structure import named_results
 
 
 def load_engine(path: str, device: Any) -> CompiledModule:
     """A compiled module that runs the plain TensorRT plan in a file."""
-    placement, tensorrt = place(device, "auto"), _tensorrt.find()
-    if placement.executor != "tensorrt":
+    location, tensorrt = locate(device, "auto"), _tensorrt.find()
+    if location.executor != "tensorrt":
         raise LoadError(f"'{path}' is a plain engine, which TensorRT opens on a GPU only; a .trtcore file needs none")
     data = Path(path).read_bytes()
     runtime = tensorrt.api.Runtime(tensorrt.logger)
-    with torch.cuda.device(placement.device):
+    with torch.cuda.device(location.device):
         if (engine := runtime.deserialize_cuda_engine(data)) is None:
             raise LoadError(f"{tensorrt.name} refuses '{path}': it is cut off, or is for another release or GPU")
-        call = placed(signature_of(tensorrt, engine), placement)
+        call = located(signature_of(tensorrt, engine), location)
         del engine
 
     plan = Plan.of(json.dumps({"builder": tensorrt.name}).encode(), data, b"", b"")
-    writer = ProgramWriter(len(call.inputs), placement)
+    writer = ProgramWriter(len(call.inputs), location)
     writer.graph.output(writer.execute(plan.pack(Cache.of(True)), call, writer.arguments))
     program = writer.finish(call, named_results([each.name for each in call.outputs]))
-    report = Report(placement.executor, tensorrt.name, [EngineInfo(0, 0, *call.describe_engine(), len(data))])
+    report = Report(location.executor, tensorrt.name, [EngineInfo(0, 0, *call.describe_engine(), len(data))])
     form = CallForm.of_tensors([each.name for each in call.inputs])
-    return CompiledModule(Contents(form, call, (program,), report), {"device": placement.device})
+    return CompiledModule(Contents(form, call, (program,), report), {"device": location.device})
 
 
 def signature_of(tensorrt: TensorRT, engine: Any) -> _C.Signature:

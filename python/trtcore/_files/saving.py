@@ -26,9 +26,9 @@ from trtcore._runtime.encoding.graphs import Tensors, decode_graph, encode_graph
 from trtcore._runtime.encoding.values import decode_form, decode_structure, encode_form, encode_structure
 from trtcore._runtime.module import CompiledModule, shipped_contents
 from trtcore._runtime.program import Program
-from trtcore._spec.options import Placement, place
+from trtcore._spec.options import Location, locate
 from trtcore._spec.report import Report, listing
-from trtcore._spec.signature import parsed, placed
+from trtcore._spec.signature import located, parsed
 from trtcore._spec.structure import describe, rebuild
 
 
@@ -79,7 +79,7 @@ def load(
     Raises LoadError if the file is damaged or cannot be used here.
     """
     _require_path(path)
-    loader = _Loader(os.fspath(path), place(device, executor), executor == "reference", Cache.of(cache))
+    loader = _Loader(os.fspath(path), locate(device, executor), executor == "reference", Cache.of(cache))
     try:
         with reading(path) as reader, torch.inference_mode(False):
             return loader.module(reader)
@@ -173,13 +173,13 @@ class _Loader:
     """Turns one archive into a compiled module, and rebuilds the engines that do not suit this machine."""
 
     path: str
-    placement: Placement
+    location: Location
     wants_reference: bool
     cache: Cache
     announced: bool = False
 
     def module(self, reader: Reader) -> CompiledModule:
-        manifest, placement = reader.manifest, self.placement
+        manifest, location = reader.manifest, self.location
         tensors, plans = [], []
         for entry in manifest["tensors"]:
             if entry["role"] == "plan":
@@ -191,11 +191,11 @@ class _Loader:
                 plans += [] if plan.host else [plan]
                 tensors.append(plan.pack(self.cache))
             else:
-                tensors.append(read_tensor(reader, entry).to(placement.device if entry["role"] == "value" else "cpu"))
+                tensors.append(read_tensor(reader, entry).to(location.device if entry["role"] == "value" else "cpu"))
         programs = [
             Program(
-                decode_graph(each["graph"], tensors, placement),
-                placed(parsed(each["signature"]), placement),
+                decode_graph(each["graph"], tensors, location),
+                located(parsed(each["signature"]), location),
                 decode_structure(each["result"]),
             )
             for each in manifest["programs"]
@@ -206,15 +206,15 @@ class _Loader:
             if name in manifest["attributes"]
         }
         report = self._report(manifest["report"], plans)
-        if placement.executor == "reference" and not self.wants_reference:
+        if location.executor == "reference" and not self.wants_reference:
             slow = "results come from the slow reference executor. Pass executor='reference' to silence this"
             warn(f"there is no GPU, so {slow if all(each.portable for each in plans) else 'this module cannot run'}.")
-        entry = placed(parsed(manifest["signature"]), placement)
-        attributes["device"] = placement.device
+        entry = located(parsed(manifest["signature"]), location)
+        attributes["device"] = location.device
         return CompiledModule(Contents(decode_form(manifest["call"]), entry, tuple(programs), report), attributes)
 
     def _report(self, saved: dict[str, Any], plans: list[Plan]) -> Report:
-        report = dataclasses.replace(Report.from_dict(saved), executor=self.placement.executor)
+        report = dataclasses.replace(Report.from_dict(saved), executor=self.location.executor)
         if len(report.engines) == len(plans):
             pairs = zip(report.engines, plans, strict=True)
             report.engines = [dataclasses.replace(info, size_bytes=len(plan.engine)) for info, plan in pairs]
@@ -229,7 +229,7 @@ class _Loader:
                 raise LoadError(f"the reference executor runs networks, which portable=False left out. {remedy}.")
             return plan
         tensorrt = _tensorrt.find()
-        mismatch = plan.mismatch(tensorrt, self.placement.device)
+        mismatch = plan.mismatch(tensorrt, self.location.device)
         if mismatch is None:
             return plan
         if not plan.portable:
@@ -240,7 +240,7 @@ class _Loader:
                 warn(f"'{self.path}' {mismatch}; rebuilding its engines. Save it again to keep them.")
             self.announced = True
 
-        return plan.rebuilt(tensorrt, self.placement.device, self.cache, announce)
+        return plan.rebuilt(tensorrt, self.location.device, self.cache, announce)
 
 
 def _read_plan(reader: Reader, entry: dict[str, Any]) -> Plan:

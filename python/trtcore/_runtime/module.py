@@ -25,9 +25,9 @@ from trtcore._runtime.profiling import layer_times
 from trtcore._runtime.program import Program, describe_tensors
 from trtcore._runtime.torchscript.scripting import scriptable, traced_call
 from trtcore._spec.assignments import Assignments, require_none
-from trtcore._spec.options import Placement
+from trtcore._spec.options import Location
 from trtcore._spec.report import LayerTime, Report
-from trtcore._spec.signature import parsed, placed
+from trtcore._spec.signature import located, parsed
 from trtcore._spec.structure import Leaf, rebuild
 
 _NOT_PICKLED = ("_signed_forward", "_contents")
@@ -268,13 +268,13 @@ class CompiledModule(NotPretrained, StatefulModule):
         device = self._home.device
         if device.type != self.device.type:
             report = dataclasses.replace(report, executor="reference" if device.type == "cpu" else "tensorrt")
-        self.device, placement = device, Placement(device, report.executor)
+        self.device, location = device, Location(device, report.executor)
         tensors = [tensor.to(device if role == "value" else "cpu") for role, tensor in roles]
         programs = tuple(
-            Program(decode_graph(graph, tensors, placement), placed(parsed(text), placement), result)
+            Program(decode_graph(graph, tensors, location), located(parsed(text), location), result)
             for graph, text, result in listed
         )
-        self._hold(Contents(form, placed(parsed(entry), placement), programs, report, rebuilder))
+        self._hold(Contents(form, located(parsed(entry), location), programs, report, rebuilder))
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "CompiledModule":
         return self

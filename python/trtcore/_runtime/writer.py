@@ -15,8 +15,8 @@ from trtcore._engines.plan import Plan
 from trtcore._runtime.encoding.graphs import graph_module
 from trtcore._runtime.operators import check, execute
 from trtcore._runtime.program import Program
-from trtcore._spec.options import Placement
-from trtcore._spec.signature import FLAG, parsed, placed
+from trtcore._spec.options import Location
+from trtcore._spec.signature import FLAG, located, parsed
 from trtcore._spec.structure import Structure
 
 aten = torch.ops.aten
@@ -28,11 +28,11 @@ _WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.i
 class ProgramWriter:
     """A program's FX graph while it is being written. Both front ends build their programs with it."""
 
-    def __init__(self, input_count: int, placement: Placement) -> None:
+    def __init__(self, input_count: int, location: Location) -> None:
         self.graph = torch.fx.Graph()
         self.arguments = [self.graph.placeholder(f"input_{index}") for index in range(input_count)]
         self._root = torch.nn.Module()
-        self._placement = placement
+        self._location = location
         self._is_split = False
         # For each engine with checks, its flag and its results.
         self._checked: dict[Node, list[Node]] = {}
@@ -52,11 +52,11 @@ class ProgramWriter:
     def enter(self, call: _C.Signature) -> list[Node]:
         """Adds the check of the whole call. Returns the arguments, in its dtypes and on the program's device."""
         self._is_split = True
-        text = placed(call, self._placement).text()
+        text = located(call, self._location).text()
         anchor = self.hold("anchor", torch.zeros(1, dtype=torch.uint8, device="cpu"))
         self.graph.call_function(check, (anchor, text, self.arguments))
         return [
-            self.graph.call_function(aten.to.device, (argument, self._placement.device, torch_dtype(binding.dtype)))
+            self.graph.call_function(aten.to.device, (argument, self._location.device, torch_dtype(binding.dtype)))
             for argument, binding in zip(self.arguments, call.inputs, strict=True)
         ]
 
@@ -67,7 +67,7 @@ class ProgramWriter:
         gives_flag = self._is_split and bool(call.checks)
         if gives_flag:
             call = call.replace(outputs=[*call.outputs, FLAG])
-        arguments = self.hold("plan", plan), placed(call, self._placement).text(), inputs, list(sizes)
+        arguments = self.hold("plan", plan), located(call, self._location).text(), inputs, list(sizes)
         results = self.unpack(self.graph.call_function(execute, arguments), len(call.outputs))
         if gives_flag:
             self._checked[results.pop()] = results
@@ -112,7 +112,7 @@ class ProgramWriter:
             lane = digest_of(*(Plan.unpack(getattr(self._root, each.args[0].target)).digest for each in engines))
             for each in engines:
                 each.update_arg(1, parsed(each.args[1]).replace(lane=lane.hex()[:_LANE_DIGITS]).text())
-        return Program(graph_module(self._root, self.graph), placed(signature, self._placement), result)
+        return Program(graph_module(self._root, self.graph), located(signature, self._location), result)
 
 
 def _has_effect(node: Node) -> bool:

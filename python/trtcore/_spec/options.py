@@ -130,14 +130,14 @@ def _capabilities(target: Any) -> tuple[int, ...]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class Location:
     """The device that holds a module's results, and its executor: "tensorrt" or "reference"."""
 
     device: torch.device
     executor: str
 
 
-def place(device: torch.device | str | int | None, executor: str, near: torch.device | None = None) -> Placement:
+def locate(device: torch.device | str | int | None, executor: str, near: torch.device | None = None) -> Location:
     """Resolves the options `device` and `executor`. `near` is the device that the model is on."""
     if executor not in _EXECUTORS:
         raise InputError(f"executor must be one of {_EXECUTORS}, not {executor!r}")
@@ -151,7 +151,7 @@ def place(device: torch.device | str | int | None, executor: str, near: torch.de
 
     if chosen.type == "cuda" and (chosen.index or 0) < gpus:
         index = torch.cuda.current_device() if chosen.index is None else chosen.index
-        return Placement(torch.device("cuda", index), "reference" if executor == "reference" else "tensorrt")
+        return Location(torch.device("cuda", index), "reference" if executor == "reference" else "tensorrt")
     if chosen.type != "cpu":
         raise InputError(f"device is '{chosen}', but PyTorch sees {gpus} NVIDIA GPUs here")
     if executor == "tensorrt" and gpus == 0:
@@ -159,4 +159,4 @@ def place(device: torch.device | str | int | None, executor: str, near: torch.de
         raise BuildError(f"executor='tensorrt' needs a GPU, and PyTorch sees none. {remedy}, or use executor='auto'.")
     if executor != "reference" and gpus > 0:
         raise InputError("TensorRT runs on a GPU only; with device='cpu' also pass executor='reference'")
-    return Placement(torch.device("cpu"), "reference")
+    return Location(torch.device("cpu"), "reference")

@@ -9,7 +9,7 @@ import torch
 from trtcore._base import _C
 from trtcore._base.dtypes import torch_dtype
 from trtcore._base.sizes import evaluate
-from trtcore._spec.options import Options, Placement
+from trtcore._spec.options import Location, Options
 
 # The last output of an engine with checks: the number of the first that failed, counted from 1, or else -1.
 FLAG = _C.Binding(_C.FLAG_NAME, "int32", ())
@@ -21,9 +21,9 @@ def parsed(text: str) -> _C.Signature:
     return _C.Signature.parse(text)
 
 
-def placed(signature: _C.Signature, placement: Placement) -> _C.Signature:
+def located(signature: _C.Signature, location: Location) -> _C.Signature:
     """A copy of the signature for this device and executor."""
-    return signature.placed(str(placement.device), placement.executor)
+    return signature.located(str(location.device), location.executor)
 
 
 def built_with(signature: _C.Signature, options: Options) -> _C.Signature:

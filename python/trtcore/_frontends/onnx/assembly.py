@@ -33,7 +33,7 @@ from trtcore._runtime.program import Program
 from trtcore._runtime.writer import ProgramWriter
 from trtcore._spec.call import CallForm
 from trtcore._spec.report import ComputedIn, EngineInfo, Fallback, Place, Repair, Report, listing, operations
-from trtcore._spec.signature import built_with, placed
+from trtcore._spec.signature import built_with, located
 from trtcore._spec.space import ShapeSpace
 from trtcore._spec.structure import named_results
 
@@ -98,12 +98,12 @@ class Assembly:
         self._begin(settings, step)
         parts = self._divide()
         self._require_fallbacks([piece for piece, plan in parts if plan.host])
-        placement, graph = self._builder.placement, self.model.graph
+        location, graph = self._builder.location, self.model.graph
         dtypes = [dtype for value in (*graph.inputs, *graph.outputs) if (dtype := input_dtype(value)).is_floating_point]
-        attributes = {"dtype": next(iter(dtypes), torch.float32), "device": placement.device}
+        attributes = {"dtype": next(iter(dtypes), torch.float32), "device": location.device}
         form = CallForm.of_tensors(self._inputs)
         return CompiledModule(
-            Contents(form, placed(self._call, placement), (self._program(parts),), self._report), attributes
+            Contents(form, located(self._call, location), (self._program(parts),), self._report), attributes
         )
 
     def _kept(self, node: ir.Node) -> str | None:
@@ -172,7 +172,7 @@ class Assembly:
             raise BuildError("the shapes of its inputs are unknown")
         self._step(f"Building an engine ({len(segment.nodes)} nodes)")
         piece = self._cutter.for_engine(segment.inputs, segment.outputs)
-        shapes = output_shapes(self._builder.tensorrt, piece.network, self._builder.placement.device)
+        shapes = output_shapes(self._builder.tensorrt, piece.network, self._builder.location.device)
         outputs = [each.replace(shape=shape) for each, shape in zip(piece.signature.outputs, shapes, strict=False)]
         signature = built_with(piece.signature.replace(outputs=outputs), self._options)
         return dataclasses.replace(piece, signature=signature), self._builder.plan(piece.network)
@@ -208,8 +208,8 @@ class Assembly:
             raise UnsupportedError(f"{problem}:{listing(refused, None)}\n{error}") from None
 
     def _program(self, parts: Sequence[tuple[Piece, Plan]]) -> Program:
-        graph, placement = self.model.graph, self._builder.placement
-        writer = ProgramWriter(len(graph.inputs), placement)
+        graph, location = self.model.graph, self._builder.location
+        writer = ProgramWriter(len(graph.inputs), location)
         if len(parts) == 1 and not parts[0][1].host:
             # A single engine checks the call's inputs itself.
             (piece, plan), call = parts[0], self._call

@@ -46,7 +46,7 @@ class OnnxCuts:
         self.places = [Place(*origin(model.graph[index]), "") for index in self._ends]
         self.tolerance = Bounds.of([*prepared.dtypes(), options.precision], options.quantize).tolerance
         self.measure: Measure = error_of
-        self.on_tensorrt = settings.builder.placement.executor == "tensorrt"
+        self.on_tensorrt = settings.builder.location.executor == "tensorrt"
         self.is_lowered = options.lowers
         self.is_narrow = not prepared.dtypes().isdisjoint({torch.float16, torch.bfloat16})
 

@@ -109,7 +109,7 @@ class Trials:
         return self._cutter.for_engine(inputs, outputs) if is_whole else None
 
     def _reason(self, piece: Piece | None, settings: Any) -> str | None:
-        tensorrt, device = self._builder.tensorrt, self._builder.placement.device
+        tensorrt, device = self._builder.tensorrt, self._builder.location.device
         try:
             if piece is not None:
                 build_engine(tensorrt, piece.network, settings, device)

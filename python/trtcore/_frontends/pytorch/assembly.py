@@ -16,7 +16,7 @@ from trtcore._frontends.pytorch.core_graph import CoreGraph
 from trtcore._runtime.encoding.graphs import result_type
 from trtcore._runtime.program import Program
 from trtcore._runtime.writer import ProgramWriter
-from trtcore._spec.options import Options, Placement
+from trtcore._spec.options import Location, Options
 from trtcore._spec.report import EngineInfo, describe_place
 from trtcore._spec.signature import FLAG, built_with, printable, solve
 from trtcore._spec.structure import leaf_paths
@@ -95,14 +95,14 @@ class Assembly:
     """The writer of one capture's program. `state` has the buffers that calls change, which all programs share."""
 
     def __init__(
-        self, core_graph: CoreGraph, options: Options, placement: Placement, state: Mapping[str, torch.Tensor]
+        self, core_graph: CoreGraph, options: Options, location: Location, state: Mapping[str, torch.Tensor]
     ) -> None:
         self._core_graph = core_graph
         self._options = options
-        self._placement = placement
+        self._location = location
         self._state = state
         self._capture = core_graph.variant.capture
-        self._writer = ProgramWriter(len(self._capture.inputs), placement)
+        self._writer = ProgramWriter(len(self._capture.inputs), location)
         self._graph, self._arguments = self._writer.graph, self._writer.arguments
         self._nodes: dict[int, Node] = {}
         self._symbols: dict[str, Proxy] = {}
@@ -141,7 +141,7 @@ class Assembly:
 
     def _value(self, value: int) -> Node:
         if value not in self._nodes:
-            constant = self._core_graph.constants[value].to(self._placement.device, copy=True)
+            constant = self._core_graph.constants[value].to(self._location.device, copy=True)
             self._nodes[value] = self._writer.hold("constant", constant)
         return self._nodes[value]
 
@@ -151,7 +151,7 @@ class Assembly:
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, torch.device):
-            return self._placement.device
+            return self._location.device
         if not isinstance(value, Node):
             return value
         if value in self._core_graph.sizes:

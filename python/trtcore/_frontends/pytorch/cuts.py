@@ -59,7 +59,7 @@ class TorchCuts:
         self.places = [place_of(_operator(self._nodes[at])) for at in self._ends]
         self.tolerance = Bounds.of([*dtypes, settings.options.precision], settings.options.quantize).tolerance
         self.measure: Measure = error_of
-        self.on_tensorrt = settings.builder.placement.executor == "tensorrt"
+        self.on_tensorrt = settings.builder.location.executor == "tensorrt"
         self.is_lowered = settings.options.lowers
         self.is_narrow = not dtypes_in(graph.capture).isdisjoint({torch.float16, torch.bfloat16})
 
@@ -72,7 +72,7 @@ class TorchCuts:
         settings = mode.applied_to(self._settings)
         in_torch = set(cut.capture.module.graph.nodes) - {last} if mode is CutMode.ALONE else None
         program = self._build(cut.variant, settings, in_torch)
-        results = program.run([each.to(settings.builder.placement.device) for each in self._tensors])
+        results = program.run([each.to(settings.builder.location.device) for each in self._tensors])
         return max(
             self.measure(got.cpu(), want.cpu()) for got, want in zip(results, cut.run(self._tensors), strict=True)
         )

@@ -28,7 +28,7 @@ from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import CompiledModule
 from trtcore._runtime.program import Program
 from trtcore._spec.report import Report, listing, operations
-from trtcore._spec.signature import placed
+from trtcore._spec.signature import located
 
 _CPU = torch.device("cpu")
 
@@ -50,7 +50,7 @@ class TorchSource:
     def starting(cls, recipe: Recipe, original: Original | None, settings: Settings) -> "TorchSource":
         """Returns a source whose modules begin with a copy of the state that the model was captured in."""
         changed = {name: value for each in recipe.captures for name, value in each.changed_buffers.items()}
-        device = settings.builder.placement.device
+        device = settings.builder.location.device
         return cls(recipe, original, {name: value.to(device, copy=True) for name, value in changed.items()})
 
     def dtypes(self) -> set[torch.dtype]:
@@ -76,11 +76,11 @@ class TorchSource:
         return report
 
     def build(self, settings: Settings, step: Step) -> CompiledModule:
-        recipe, report, placement = self._recipe, settings.builder.new_report(), settings.builder.placement
+        recipe, report, location = self._recipe, settings.builder.new_report(), settings.builder.location
         programs = tuple(self._program(variant, settings, report, step) for variant in recipe.variants)
         call = _C.Signature(self.space.bindings, symbols=self.space.symbols, cast_inputs=settings.options.cast_inputs)
-        contents = Contents(recipe.form, placed(call, placement), programs, report)
-        return CompiledModule(contents, {**recipe.attributes, "device": placement.device})
+        contents = Contents(recipe.form, located(call, location), programs, report)
+        return CompiledModule(contents, {**recipe.attributes, "device": location.device})
 
     def check(self, fast: CompiledModule, bounds: Bounds, step: Step) -> None:
         for runner, tensors in self._calls(self._recipe.samples[:1]):
@@ -149,4 +149,4 @@ class TorchSource:
                 f"fallback=False, but {len(refused)} of the model's operators cannot run in TensorRT "
                 f"(trtcore.explain lists them all):{listing(refused)}"
             )
-        return Assembly(graph, settings.options, settings.builder.placement, self.state).program(plan)
+        return Assembly(graph, settings.options, settings.builder.location, self.state).program(plan)

@@ -26,7 +26,7 @@ from trtcore._frontends.pytorch.state.snapshot import storage_of
 from trtcore._frontends.pytorch.state.watch import trial_run
 from trtcore._runtime.module import contents_of
 from trtcore._spec.input import Input
-from trtcore._spec.options import Options, Placement
+from trtcore._spec.options import Location, Options
 from trtcore._spec.report import Fallback, LayerTime, Report, joined_path
 from trtcore._spec.structure import Structure, describe, match, rebuild
 
@@ -43,10 +43,10 @@ Axis = tuple[int, int]
 
 @dataclasses.dataclass
 class PartsContext:
-    """The options, placement and report that all parts of one model share. With `explaining`, nothing is built."""
+    """The options, location and report that all parts of one model share. With `explaining`, nothing is built."""
 
     options: Options
-    placement: Placement
+    location: Location
     report: Report
     step: Step = log.info
     explaining: bool = False
@@ -185,7 +185,7 @@ class Adaptive:
         self._held = held
         self._path = path
         self._options = dataclasses.replace(
-            options, executor=context.placement.executor, device=context.placement.device, calibration=None
+            options, executor=context.location.executor, device=context.location.device, calibration=None
         )
         self._families: list[_Family] = []
         self._compiled: list[tuple[Any, _Behaviour]] = []
@@ -266,7 +266,7 @@ class Adaptive:
 
     def _behaviour_on(self, sample: Sample) -> _Behaviour:
         """Runs the function on copies, to find what a compiled one would do differently."""
-        device = self._context.placement.device
+        device = self._context.location.device
         tensors = [each.detach().clone() for each in sample.tensors]
         args, kwargs = sample.call(tensors)
         leaves: list[tuple[str, Any]] = []

@@ -17,7 +17,7 @@ from trtcore._frontends.pytorch.state.snapshot import storage_of
 from trtcore._frontends.pytorch.state.watch import trial_run
 from trtcore._hybrid.parts.adaptive import MISSED, MOST_COMPILES, Adaptive, Axis, PartsContext, Sample
 from trtcore._runtime.gradients import marked
-from trtcore._spec.options import Options, place
+from trtcore._spec.options import Options, locate
 from trtcore._spec.report import Report
 
 # Dynamo traces sizes 0 and 1 separately.
@@ -34,9 +34,9 @@ def backend(
         raise TypeError(f"mode={mode!r} belongs to Inductor; trtcore takes options={{...}}")
     settings = Options.parse(options or {})
     devices = [each.device for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda]
-    placement = place(settings.device, settings.executor, next(iter(devices), None))
-    warn_of_reference_executor(settings, placement)
-    context = PartsContext(settings, placement, Report(placement.executor, _tensorrt.find().name))
+    location = locate(settings.device, settings.executor, next(iter(devices), None))
+    warn_of_reference_executor(settings, location)
+    context = PartsContext(settings, location, Report(location.executor, _tensorrt.find().name))
     context.tally = Tally.shared(options, settings)
     # Unless this graph ends at a graph break, no later graph will match the options' entries that are left.
     return DynamoGraph(context, module, inputs, is_last=not module.compile_subgraph_reason.graph_break)  # type: ignore[union-attr]
@@ -88,7 +88,7 @@ class DynamoGraph:
             for position, value in enumerate(inputs)
             if isinstance(value, torch.Tensor)
             and (isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type"))
-            and value.device == context.placement.device
+            and value.device == context.location.device
             and value.numel() > 0
             and all(isinstance(size, int) for size in examples[position].shape)
         ]
@@ -137,8 +137,8 @@ class DynamoGraph:
             sample = Sample.of(args, {})
             tensors = [at for at, value in zip(self._passed, args, strict=True) if isinstance(value, torch.Tensor)]
             sample.open_axes = {(tensors.index(at), axis): symbol for (at, axis), symbol in self._symbols.items()}
-            if any(each.device != self._context.placement.device for each in sample.tensors):
-                raise UnsupportedError(f"it takes a tensor that is not on {self._context.placement.device}")
+            if any(each.device != self._context.location.device for each in sample.tensors):
+                raise UnsupportedError(f"it takes a tensor that is not on {self._context.location.device}")
             self._engines.extend([sample], _SMALLEST_SIZE)
             if self._is_last:
                 self._context.tally.warn()
@@ -152,7 +152,7 @@ class DynamoGraph:
             return MISSED
 
     def _start(self, inputs: Sequence[Any]) -> Adaptive:
-        device = self._context.placement.device
+        device = self._context.location.device
         if torch.is_autocast_enabled(device.type):
             raise UnsupportedError("it runs under autocast; cast the model instead")
         if sum(inputs[position].nbytes for position in self._fixed) > _MOST_BAKED_BYTES:

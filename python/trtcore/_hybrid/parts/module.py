@@ -27,9 +27,9 @@ from trtcore._runtime.contents import Contents
 from trtcore._runtime.gradients import refusing_gradients
 from trtcore._runtime.module import CompiledModule
 from trtcore._spec.assignments import Assignments, observe
-from trtcore._spec.options import Options, place
+from trtcore._spec.options import Options, locate
 from trtcore._spec.report import LayerTime, Report
-from trtcore._spec.signature import placed
+from trtcore._spec.signature import located
 from trtcore._spec.structure import mapped
 
 
@@ -37,8 +37,8 @@ class PartialModule(CompiledModule):
     """A compiled module that runs the model's own Python around engines. It takes any call that the model takes."""
 
     def __init__(self, model_call: ModelCall, context: PartsContext, run: Callable[..., Any]) -> None:
-        space, device = model_call.space, context.placement.device
-        signature = placed(_C.Signature(space.bindings, symbols=space.symbols), context.placement)
+        space, device = model_call.space, context.location.device
+        signature = located(_C.Signature(space.bindings, symbols=space.symbols), context.location)
         # The programs belong to the modules of its parts.
         contents = Contents(model_call.flat.form, signature, (), context.report)
         super().__init__(contents, model_call.attributes() | {"device": device})
@@ -143,8 +143,8 @@ def compile_in_parts(
     model_call: ModelCall, options: Options, step: Step, refusal: Exception, explaining: bool = False
 ) -> PartialModule:
     """Compiles the parts of a model that the examples reach. `refusal` is why it was not captured whole."""
-    placement = place(options.device, options.executor, model_call.device)
-    context = PartsContext(options, placement, Report(placement.executor, _tensorrt.find().name), step, explaining)
+    location = locate(options.device, options.executor, model_call.device)
+    context = PartsContext(options, location, Report(location.executor, _tensorrt.find().name), step, explaining)
     model, function = model_call.flat.model, model_call.flat._function
     name = getattr(function, "__qualname__", None) or f"{type(model or function).__name__}.forward"
     context.leave_in_python(name, "", refusal)
@@ -152,15 +152,14 @@ def compile_in_parts(
     space = model_call.space
     ends = [{each.name: getattr(each, end) for each in space.symbols} for end in ("low", "high") if space.symbols]
     calls = [
-        model_call.flat.form.unflatten(model_call.examples(at, placement.device))
-        for at in space.optimal_points() + ends
+        model_call.flat.form.unflatten(model_call.examples(at, location.device)) for at in space.optimal_points() + ends
     ]
     run: Callable[..., Any]
     if model is None:
         run = _through_dynamo(context, model_call, calls)
     else:
-        target = private_copy(model_call.flat.target, parameters=True, move=(model_call.device, placement.device))
-        model = (target if function is None else target.__self__).to(placement.device)
+        target = private_copy(model_call.flat.target, parameters=True, move=(model_call.device, location.device))
+        model = (target if function is None else target.__self__).to(location.device)
         run = ModuleTree(context, model, target)
         run.prepare(calls)
     context.step = log.info
@@ -169,7 +168,7 @@ def compile_in_parts(
     if not context.report.engines and not explaining:
         warn(f"no part of the model was compiled, so it all runs in PyTorch: {context.report.fallbacks[0]}")
     elif not explaining:
-        warn_of_reference_executor(options, placement)
+        warn_of_reference_executor(options, location)
     return PartialModule(model_call, context, run)
 
 

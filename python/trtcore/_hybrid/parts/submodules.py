@@ -108,7 +108,7 @@ class ModuleTree:
 
     def __init__(self, context: PartsContext, model: torch.nn.Module, entry: Any) -> None:
         self.context = context
-        self.device = context.placement.device
+        self.device = context.location.device
         self.compiling = False
         self.watch = Watch(Snapshot(model).storages())
         self._model = model

@@ -16,8 +16,8 @@ from trtcore._base import torch_internals as internals
 from trtcore._base.errors import LoadError, UnsupportedError
 from trtcore._runtime.encoding.values import decode, encode, spelled_out
 from trtcore._runtime.operators import check, execute
-from trtcore._spec.options import Placement
-from trtcore._spec.signature import parsed, placed
+from trtcore._spec.options import Location
+from trtcore._spec.signature import located, parsed
 
 # The only Python functions that a graph may call: arithmetic on sizes, and on numbers read from tensors.
 FUNCTIONS: dict[str, Any] = {
@@ -102,13 +102,13 @@ def encode_graph(module: GraphModule, tensors: Tensors) -> list[dict[str, Any]]:
     return [entry(node) for node in module.graph.nodes]
 
 
-def decode_graph(entries: list[dict[str, Any]], tensors: Sequence[torch.Tensor], placement: Placement) -> GraphModule:
+def decode_graph(entries: list[dict[str, Any]], tensors: Sequence[torch.Tensor], location: Location) -> GraphModule:
     """Rebuilds a graph from the result of `encode_graph`.
 
     FX turns a graph into Python source, so every name that comes from the entries is checked first.
     """
     root, graph, nodes = torch.nn.Module(), torch.fx.Graph(), list[Node]()
-    special: Any = {"node": nodes.__getitem__, "placement": lambda _: placement.device, "operator": _target}
+    special: Any = {"node": nodes.__getitem__, "placement": lambda _: location.device, "operator": _target}
     special |= dict.fromkeys(("enum", "named", "unavailable", "numpy", "path"), _refuse)
     for index, entry in enumerate(entries):
         name = f"{entry['op']}_{index}"
@@ -118,7 +118,7 @@ def decode_graph(entries: list[dict[str, Any]], tensors: Sequence[torch.Tensor],
             case "output":
                 nodes.append(graph.output(decode(entry["value"], special)))
             case "graph":
-                root.add_module(name, decode_graph(entry["nodes"], tensors, placement))
+                root.add_module(name, decode_graph(entry["nodes"], tensors, location))
                 nodes.append(graph.get_attr(name))
             case "tensor":
                 root.register_buffer(name, tensors[entry["index"]], persistent=False)
@@ -126,7 +126,7 @@ def decode_graph(entries: list[dict[str, Any]], tensors: Sequence[torch.Tensor],
             case "call":
                 target, args = _target(entry["target"]), spelled_out(decode(entry["args"], special))
                 if target in (execute, check):
-                    args[1] = placed(parsed(args[1]), placement).text()
+                    args[1] = located(parsed(args[1]), location).text()
                 kwargs = {_identifier(key): decode(value, special) for key, value in entry["kwargs"].items()}
                 nodes.append(graph.call_function(target, tuple(args), kwargs))
                 nodes[-1].meta["type"] = entry["type"]
