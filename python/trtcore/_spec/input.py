@@ -1,7 +1,9 @@
 """`Input`, which describes a tensor argument by its shape or its range of shapes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
 
 import torch
 
@@ -22,6 +24,8 @@ class Input:
     - `example` is a tensor of real values, and is required for integers and booleans. Its shape is used if you give
       neither `shape` nor `opt_shape`.
     - `names` gives each axis a name, or None. Axes of the same name must have the same size in every call.
+    - `multiple_of` gives each axis a number that its size is a multiple of, as in (1, 1, 8, 8). One number stands for
+      every axis that has a range. A model that halves its sizes compiles much sooner with it.
 
     docs/shapes.md has examples.
     """
@@ -38,6 +42,7 @@ class Input:
         dtype: torch.dtype | None = None,
         example: torch.Tensor | None = None,
         names: Sequence[str | None] | None = None,
+        multiple_of: int | Sequence[int | None] | None = None,
     ) -> None:
         if example is not None and not isinstance(example, torch.Tensor):
             raise InputError(f"example must be a tensor, not {type(example).__name__}")
@@ -60,6 +65,7 @@ class Input:
         self._dtype_is_default = dtype is None and example is None
         self.names = (None,) * len(self.min_shape) if names is None else tuple(names)
         self._validate()
+        self.multiple_of = self._multiples(multiple_of)
 
     def _validate(self) -> None:
         rank = len(self.min_shape)
@@ -79,11 +85,32 @@ class Input:
         elif self.example.dim() != rank or (self.example.numel() == 0 and 0 not in self.max_shape):
             raise InputError(f"an example of shape {tuple(self.example.shape)} cannot fill {self.max_shape}")
 
+    def _multiples(self, given: Any) -> _Shape:
+        if not isinstance(given, Iterable):
+            given = [given if low < high else 1 for low, high in zip(self.min_shape, self.max_shape, strict=True)]
+        multiples = tuple(1 if each is None else each for each in given)
+        if len(multiples) != len(self.min_shape) or not all(isinstance(x, Integral) and x > 0 for x in multiples):
+            raise InputError(
+                f"multiple_of needs a whole number above 0 for each of the {len(self.min_shape)} axes, "
+                f"but is {multiples}"
+            )
+        shapes = [("min_shape", self.min_shape), ("max_shape", self.max_shape)]
+        for name, shape in [*shapes, *(("opt_shape", each) for each in self.opt_shapes)]:
+            for axis, (size, multiple) in enumerate(zip(shape, multiples, strict=True)):
+                if size % multiple:
+                    raise InputError(
+                        f"multiple_of is {multiples}, but {name} {shape} has the size {size} on axis {axis}. Make "
+                        f"that size a multiple of {multiple}, such as {size + -size % multiple}, or give that axis 1."
+                    )
+        return tuple(map(int, multiples))
+
     def __repr__(self) -> str:
         if self.min_shape == self.max_shape:
             return f"Input({self.min_shape}, dtype={self.dtype})"
         optimal = self.opt_shapes if len(self.opt_shapes) > 1 else self.opt_shapes[0]
-        return f"Input(min_shape={self.min_shape}, opt_shape={optimal}, max_shape={self.max_shape}, dtype={self.dtype})"
+        shapes = f"min_shape={self.min_shape}, opt_shape={optimal}, max_shape={self.max_shape}"
+        multiples = f", multiple_of={self.multiple_of}" if max(self.multiple_of) > 1 else ""
+        return f"Input({shapes}{multiples}, dtype={self.dtype})"
 
 
 def _shape(name: str, sizes: object) -> _Shape:

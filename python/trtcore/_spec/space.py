@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from trtcore._base import _C
 from trtcore._base.dtypes import dtype_name
 from trtcore._base.errors import InputError
-from trtcore._base.sizes import Size, evaluate
+from trtcore._base.sizes import Size, evaluate, substituted
 from trtcore._spec.input import Input
 from trtcore._spec.signature import printable
 
@@ -17,9 +17,22 @@ from trtcore._spec.signature import printable
 Point = dict[str, int]
 
 
+class Axis(NamedTuple):
+    """An axis with a range: axis `index` of the input at position `input`, whose size is `multiple * symbol`."""
+
+    input: int
+    index: int  # type: ignore[assignment]
+    symbol: str
+    multiple: int
+
+
 @dataclasses.dataclass(frozen=True)
 class ShapeSpace:
-    """All the input shapes that a module must take. Each axis in `bindings` is a fixed size or a symbol's name."""
+    """All the input shapes that a module must take.
+
+    Each axis in `bindings` is a fixed size, a symbol's name, or a multiple of a symbol. In the last case the symbol
+    counts the steps, so every value in its range stands for a valid size.
+    """
 
     specs: Sequence[Input]
     bindings: Sequence[_C.Binding]
@@ -30,7 +43,7 @@ class ShapeSpace:
         """The space for the tensors and Inputs of a call, each given with its path in the arguments."""
         specs = [_spec(path, leaf) for path, leaf in leaves]
         profiles = max((len(spec.opt_shapes) for spec in specs), default=1)
-        named: dict[str, _C.Symbol] = {}
+        named: dict[str, tuple[_C.Symbol, str]] = {}
         symbols: dict[str, _C.Symbol] = {}
         bindings = []
         for (path, _), spec in zip(leaves, specs, strict=True):
@@ -38,17 +51,19 @@ class ShapeSpace:
                 raise InputError(f"'{path}' has {len(spec.opt_shapes)} opt_shapes, where another input has {profiles}")
             shape: list[Size] = []
             for axis, name in enumerate(spec.names):
-                optimal = [each[axis] for each in spec.opt_shapes] * (profiles // len(spec.opt_shapes))
-                own = _C.Symbol(f"d{len(symbols)}", spec.min_shape[axis], spec.max_shape[axis], optimal)
-                symbol = own if name is None else named.setdefault(name, own)
-                if (symbol.low, symbol.high) != (own.low, own.high):
+                low, high, step = spec.min_shape[axis], spec.max_shape[axis], spec.multiple_of[axis]
+                optimal = [each[axis] // step for each in spec.opt_shapes] * (profiles // len(spec.opt_shapes))
+                own = _C.Symbol(f"d{len(symbols)}", low // step, high // step, optimal)
+                sizes = f"{low}..{high}" + (f" in steps of {step}" if step > 1 and low < high else "")
+                symbol, others = (own, sizes) if name is None else named.setdefault(name, (own, sizes))
+                if others != sizes:
                     raise InputError(
-                        f"axis {axis} of '{path}' is named '{name}' and has the range {own.low}..{own.high}, but "
-                        f"another axis of that name has {symbol.low}..{symbol.high}. Give them one range."
+                        f"axis {axis} of '{path}' is named '{name}' and has the range {sizes}, but "
+                        f"another axis of that name has {others}. Give them one range."
                     )
-                if symbol.low < symbol.high:
+                if low < high:
                     symbols[symbol.name] = symbol
-                shape.append(symbol.name if symbol.low < symbol.high else symbol.low)
+                shape.append(f"mul({step},{symbol.name})" if low < high else low)
             bindings.append(_C.Binding(printable(path), dtype_name(spec.dtype), shape))
             if bindings[-1].dtype != dtype_name(spec.dtype):
                 raise InputError(f"input '{path}' is {spec.dtype}, which trtcore does not take. Cast it first.")
@@ -63,19 +78,22 @@ class ShapeSpace:
         """The shape of each input when the symbols have these values."""
         return [[evaluate(size, point) for size in binding.shape] for binding in self.bindings]
 
+    def axes(self) -> list[Axis]:
+        """The axes that have a range, in the order of the inputs."""
+        return [
+            Axis(at, index, name, evaluate(size, {name: 1}))
+            for at, binding in enumerate(self.bindings)
+            for index, size in enumerate(binding.shape)
+            for name in _C.size_symbols(size)
+        ]
+
     def point_of(self, tensors: Sequence[torch.Tensor]) -> Point:
         """The symbols' values in a call with these tensors."""
-        pairs = (
-            zip(each.shape, tensor.shape, strict=True) for each, tensor in zip(self.bindings, tensors, strict=True)
-        )
-        return {name: size for pair in pairs for name, size in pair if isinstance(name, str)}
+        return {each.symbol: tensors[each.input].shape[each.index] // each.multiple for each in self.axes()}
 
     def merged(self, same: Mapping[str, str]) -> "ShapeSpace":
         """The space in which each symbol that is a key of `same` is replaced by the symbol that it maps to."""
-        bindings = [
-            each.replace(shape=[same.get(size, size) if isinstance(size, str) else size for size in each.shape])
-            for each in self.bindings
-        ]
+        bindings = [each.replace(shape=[substituted(size, same) for size in each.shape]) for each in self.bindings]
         return ShapeSpace(self.specs, bindings, [symbol for symbol in self.symbols if symbol.name not in same])
 
     def within(self, signature: _C.Signature) -> "ShapeSpace":

@@ -34,11 +34,12 @@ def _batches(tensors: list[torch.Tensor], space: ShapeSpace) -> Iterator[list[to
     A data loader's batches need not have the compiled size, least of all its last one.
     """
     counts = {tensor.shape[0] if tensor.dim() else 0 for tensor in tensors}
-    ranges = {(spec.min_shape[:1], spec.max_shape[:1]) for spec in space.specs}
-    if len(counts) != 1 or len(ranges) != 1 or 0 in counts or ((), ()) in ranges:
+    ranges = {(spec.min_shape[:1], spec.max_shape[:1], spec.multiple_of[:1]) for spec in space.specs}
+    if len(counts) != 1 or len(ranges) != 1 or 0 in counts or ((), (), ()) in ranges:
         yield tensors
         return
-    (count,), (((low,), (high,)),) = counts, ranges
+    (count,), (((low,), (high,), (step,)),) = counts, ranges
     for start in range(0, count, max(high, 1)):
-        rows = torch.arange(start, start + max(low, min(high, count - start))) % count
+        size = max(low, min(high, count - start))
+        rows = torch.arange(start, start + size + -size % step) % count
         yield [tensor[rows] for tensor in tensors]

@@ -135,12 +135,12 @@ def _suggested_input(shape: Sequence[int | str | None] | None) -> str:
     return f"trtcore.Input(min_shape={low}, opt_shape={optimal}, max_shape={high})"
 
 
-def _spec(value: ir.Value, low: Any, optimal: Any, high: Any, example: torch.Tensor | None, names: Any = None) -> Input:
+def _spec(value: ir.Value, low: Any, optimal: Any, high: Any, example: torch.Tensor | None, **axes: Any) -> Input:
     dtype = input_dtype(value)
     if example is None and not dtype.is_floating_point:
         # The number 1 is valid as a token, a mask, an index and a divisor.
         example = torch.ones([1] * len(low), dtype=dtype, device="cpu")
-    return Input(min_shape=low, opt_shape=optimal, max_shape=high, dtype=dtype, example=example, names=names)
+    return Input(min_shape=low, opt_shape=optimal, max_shape=high, dtype=dtype, example=example, **axes)
 
 
 def _own_spec(value: ir.Value, ranges: Mapping[str, _Range]) -> Input:
@@ -168,7 +168,7 @@ def _given_spec(value: ir.Value, given: Any, ranges: Mapping[str, _Range]) -> In
     for axis, size in enumerate(() if isinstance(given, Input) else declared or ()):
         if isinstance(size, str) and size in ranges:
             low[axis], optimal[0][axis], high[axis] = ranges[size]
-    return _spec(value, low, optimal if low else (), high, spec.example, spec.names)
+    return _spec(value, low, optimal if low else (), high, spec.example, names=spec.names, multiple_of=spec.multiple_of)
 
 
 def _tied(value: ir.Value, spec: Input) -> Input:

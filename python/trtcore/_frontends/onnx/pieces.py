@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass, NameFixPass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
 from trtcore._base import _C
+from trtcore._base.sizes import evaluate
 from trtcore._engines.network import OnnxNetwork, Port, port_for
 from trtcore._engines.onnx.graphs import downstream, is_sized_by_data, type_name
 from trtcore._engines.onnx.names import renumber_fresh_names
@@ -45,6 +46,7 @@ class Cutter:
         self._space = space
         ends = [{symbol.name: getattr(symbol, end) for symbol in space.symbols} for end in ("low", "high")]
         self._points = [ends[0], *space.optimal_points(), ends[1]] if space.symbols else [{}]
+        self._named = {size for each in space.bindings for size in each.shape}
         self._seen: Mapping[ir.Value, list[list[int]]] | None = None
 
     def sizes(self, value: ir.Value) -> list[tuple[int, ...]] | None:
@@ -71,13 +73,10 @@ class Cutter:
         return None if sizes is None else [(min(each), max(each)) for each in sizes]
 
     def _inferred(self, value: ir.Value) -> list[tuple[int, ...]] | None:
-        if value.shape is None or not all(
-            isinstance(size, int) or size.value in self._points[0] for size in value.shape
-        ):
+        if value.shape is None or not all(isinstance(size, int) or size.value in self._named for size in value.shape):
             return None
-        return [
-            tuple(size if isinstance(size, int) else at[str(size.value)] for at in self._points) for size in value.shape
-        ]
+        shape = [size if isinstance(size, int) else str(size.value) for size in value.shape]
+        return [tuple(evaluate(size, at) for at in self._points) for size in shape]
 
     def for_engine(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Piece:
         """The piece between these values, for TensorRT to build."""
@@ -94,7 +93,8 @@ class Cutter:
                 symbols[name] = _C.Symbol(name, min(sizes), max(sizes), sizes[1:-1])
                 shape.append(sizes[0] if min(sizes) == max(sizes) else name)
             bindings.append(_C.Binding(printable(str(value.name)), type_name(value), shape))
-        used = [symbol for name, symbol in symbols.items() if any(name in each.shape for each in bindings)]
+        names = {name for each in bindings for size in each.shape for name in _C.size_symbols(size)}
+        used = [symbol for name, symbol in symbols.items() if name in names]
         return self._cut(inputs, outputs, _C.Signature(bindings, symbols=used))
 
     def for_host(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Piece:

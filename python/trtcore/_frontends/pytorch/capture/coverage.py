@@ -127,6 +127,7 @@ def _with_ties(space: ShapeSpace, capture: Capture) -> ShapeSpace:
     for symbol in space.symbols:
         alike[symbol.low, symbol.high, point[symbol.name]].append(symbol.name)
     same: dict[str, str] = {}
+    of_inputs = [{name for size in each.shape for name in symbols_in(size)} for each in space.bindings]
     for (low, high, size), names in alike.items():
         steps = np.array([each for each in range(max(low, size - 32), min(high, size + 32) + 1) if each != size])
         shared = {each: among for each in region if len(among := symbols_in(each).intersection(names)) > 1}
@@ -137,7 +138,7 @@ def _with_ties(space: ShapeSpace, capture: Capture) -> ShapeSpace:
             if np.all([holds(each, point | {x: steps}) for each in shared if x in shared[each]], 0).any()
         }
         for group in set(groups([*among - free] for among in shared.values()).values()):
-            if len(group) == 1 or any(len(group & {*each.shape}) > 1 for each in space.bindings):
+            if len(group) == 1 or any(len(group & each) > 1 for each in of_inputs):
                 continue
             moved = point | dict.fromkeys(group, steps)
             if np.all([holds(each, moved) for each in region if symbols_in(each) & group], 0).any():

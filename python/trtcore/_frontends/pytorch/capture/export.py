@@ -23,6 +23,7 @@ from trtcore._frontends.pytorch.capture.expressions import Translator
 from trtcore._frontends.pytorch.capture.guards import TracedSizes
 from trtcore._frontends.pytorch.capture.layouts import inputs_read_by_layout
 from trtcore._frontends.pytorch.capture.model import FlatModel, ModelCall
+from trtcore._frontends.pytorch.capture.multiples import Counters
 from trtcore._frontends.pytorch.capture.nodes import module_of
 from trtcore._frontends.pytorch.capture.python_numbers import with_symbolic_numbers
 from trtcore._frontends.pytorch.capture.recurrent import restore_operators
@@ -87,21 +88,17 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
     flat.trace.reset()
     examples = space.examples(point, call.device)
     # Sizes 0 and 1 broadcast and squeeze differently, so a capture made at one of them is for it alone.
-    dynamic = tuple(
-        {
-            axis: torch.export.Dim.AUTO
-            for axis, size in enumerate(each.shape)
-            if isinstance(size, str) and point[size] > 1
-        }
-        for each in space.bindings
-    )
-    sizes = TracedSizes(space, point)
+    dynamic: list[dict[int, Any]] = [{} for _ in examples]
+    for axis in space.axes():
+        dynamic[axis.input] |= {axis.index: torch.export.Dim.AUTO} if point[axis.symbol] > 1 else {}
+    sizes, counters = TracedSizes(space, point), Counters(space, point)
+    dynamic += [{0: torch.export.Dim.AUTO} for _ in counters.examples]
     try:
         oblivious = internals.fx_config.patch(backed_size_oblivious=any(dynamic))
         with _tracing.lock, _without_gc(), torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
-            shapes = (dynamic,) if any(dynamic) else None
-            with flat.snapshot().undoing(), standing_in(), sizes.watching(flat):
-                traced = torch.export.export(flat, tuple(examples), dynamic_shapes=shapes, strict=False)
+            shapes = (tuple(dynamic),) if any(dynamic) else None
+            with flat.snapshot().undoing(), standing_in(), counters.tying(flat), sizes.watching(flat):
+                traced = torch.export.export(flat, (*examples, *counters.examples), dynamic_shapes=shapes, strict=False)
             _refuse_training(flat, traced.graph)
             _require_layouts(call, traced)
             fix_layouts(traced.graph_module)
@@ -118,6 +115,7 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
 
     restore_operators(program.graph_module)
     inputs, held = _placeholders(program, flat)
+    inputs = counters.remove(inputs)
     mutated = _mutated(program, inputs, held)
     constants = {node: value for node, (_, value) in held.items() if node not in mutated}
     if (fault := sizes.read(inputs, [traced.graph, program.graph], constants)) is not None:

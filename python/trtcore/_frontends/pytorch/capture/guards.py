@@ -110,15 +110,14 @@ def conditions(space: ShapeSpace, bindings: Sequence[_C.Binding], guards: Sequen
 def _name_symbols(fakes: Sequence[Any], space: ShapeSpace) -> dict[Any, str]:
     """Names each of export's symbols after the first axis that has it."""
     axes = [
-        (size.node.expr, name)
-        for fake, binding in zip(fakes, space.bindings, strict=True)
-        for size, name in zip(fake.shape, binding.shape, strict=True)
-        if isinstance(size, torch.SymInt)
+        (size.node.expr / axis.multiple, axis.symbol)
+        for axis in space.axes()
+        if isinstance(size := fakes[axis.input].shape[axis.index], torch.SymInt)
     ]
     names: dict[Any, str] = {}
     for expression, name in sorted(axes, key=lambda axis: not axis[0].is_Symbol):
         for symbol in expression.free_symbols:
-            names.setdefault(symbol, str(name) if expression.is_Symbol else f"{name}_part")
+            names.setdefault(symbol, name if expression.is_Symbol else f"{name}_part")
     return names
 
 
