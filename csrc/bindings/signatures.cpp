@@ -16,6 +16,8 @@ using Bindings = std::vector<Binding>;
 using Names = std::vector<std::string>;
 // The dtype and the shape of each tensor of a call.
 using Described = std::vector<std::pair<DType, Ints>>;
+// The cost and the slack.
+using Padding = std::optional<std::pair<Size, std::int64_t>>;
 
 template <class T>
 void set_if_given(T& field, std::optional<T>& value) {
@@ -91,7 +93,8 @@ Signature make_signature(Bindings inputs, Bindings outputs, std::vector<Symbol> 
 Signature replace(Signature signature, std::optional<Bindings> inputs, std::optional<Bindings> outputs,
                   std::optional<Bindings> size_inputs, std::optional<Names> checks,
                   std::optional<std::vector<std::size_t>> written, std::optional<bool> cast_inputs,
-                  std::optional<bool> cuda_graphs, std::optional<bool> specialized, std::optional<std::string> lane) {
+                  std::optional<bool> cuda_graphs, std::optional<bool> specialized, std::optional<std::string> lane,
+                  std::optional<std::vector<Symbol>> symbols, const Padding& padding) {
   set_if_given(signature.inputs, inputs);
   set_if_given(signature.outputs, outputs);
   set_if_given(signature.size_inputs, size_inputs);
@@ -101,7 +104,10 @@ Signature replace(Signature signature, std::optional<Bindings> inputs, std::opti
   set_if_given(signature.cuda_graphs, cuda_graphs);
   set_if_given(signature.specialized, specialized);
   set_if_given(signature.lane, lane);
+  set_if_given(signature.symbols, symbols);
+  if (padding) signature.padding = runtime::Padding{padding->first, padding->second};
   signature.complete();
+  if (symbols) signature.singles = runtime::find_singles(signature.symbols);
   return signature;
 }
 
@@ -114,10 +120,12 @@ std::vector<runtime::Argument> arguments_of(const Described& tensors) {
 
 std::vector<SymbolValues> optimal(const Signature& signature) {
   std::vector<SymbolValues> profiles(signature.optimum_count());
-  for (const Symbol& symbol : signature.symbols) {
-    for (std::size_t index = 0; index < profiles.size(); ++index) profiles[index][symbol.name] = symbol.optimal[index];
-  }
+  for (std::size_t index = 0; index < profiles.size(); ++index) profiles[index] = signature.optimum(index);
   return profiles;
+}
+
+Padding padding_of(const Signature& signature) {
+  return signature.padding ? Padding({signature.padding->cost, signature.padding->slack}) : std::nullopt;
 }
 
 auto sources(const Signature& signature) {
@@ -155,7 +163,7 @@ void bind_signature(py::module_& module) {
       .def("text", &Signature::str, "The text form, which the operators take and files hold. Each call writes it anew.")
       .def("replace", replace, "A copy with these changes.", py::kw_only(), "inputs"_a = same, "outputs"_a = same,
            "size_inputs"_a = same, "checks"_a = same, "written"_a = same, "cast_inputs"_a = same,
-           "cuda_graphs"_a = same, "specialized"_a = same, "lane"_a = same)
+           "cuda_graphs"_a = same, "specialized"_a = same, "lane"_a = same, "symbols"_a = same, "padding"_a = same)
       .def(
           "located",
           [](const Signature& signature, const std::string& device, const std::string& driver) {
@@ -180,6 +188,9 @@ void bind_signature(py::module_& module) {
       .def_property_readonly("device", [](const Signature& signature) { return text(signature.device); })
       .def_property_readonly("sources", sources, "The input, axis, scale and offset from which each symbol is found.")
       .def_property_readonly("optimal", optimal, "The symbols' values at each optimum.")
+      .def_property_readonly("padding", padding_of, "The cost and the slack, if calls are padded to the optima.")
+      .def("admits", &Signature::admits, "Whether the guards hold for these values of the symbols.", "values"_a)
+      .def("profile_for", &Signature::profile_for, "The profile that runs a call with these values.", "values"_a)
       .def("profile_of_optimum", &Signature::profile_of_optimum, "The profile for one of the optima.", "optimum"_a)
       .def("describe", describe, "A binding's type, such as 'float16[1..8, 3, 224, 224]'.", "binding"_a)
       .def("describe_engine", describe_engine, "The types of the inputs and of the outputs that the engine has.")
@@ -231,6 +242,7 @@ void bind_profiles(py::module_& module) {
 
 void bind_signatures(py::module_& module) {
   module.attr("FLAG_NAME") = runtime::kFlagName;
+  module.attr("SIZES_NAME") = runtime::kSizesName;
   module.attr("OPEN_SIZE") = runtime::kOpenSize;
   bind_binding(module);
   bind_symbol(module);

@@ -6,19 +6,6 @@
 #include "runtime/recording.h"
 
 namespace trtcore::runtime {
-namespace {
-
-// What is copied of the buffers that are `bound` in the place of those `given`.
-std::vector<Region> staged(const std::vector<Buffer>& given, const std::vector<Buffer>& bound) {
-  std::vector<Region> regions;
-  regions.reserve(bound.size());
-  for (std::size_t at = 0; at < bound.size(); ++at) {
-    regions.push_back({bound[at].address, given[at].address != nullptr ? bound[at].bytes() : 0});
-  }
-  return regions;
-}
-
-}  // namespace
 
 Context::Context(Driver& driver, std::size_t profile, Use use, std::shared_ptr<Lane> lane, Allocator allocate)
     : engine_(driver),
@@ -42,7 +29,7 @@ void Context::follow_scratch() {
 
 // The address that the engine uses for a buffer: the caller's where it may, else that of a block of its own.
 void* Context::place(const Buffer& buffer, std::size_t slot) {
-  if (use_ == Use::Direct && is_aligned(buffer)) return buffer.address;
+  if (use_ == Use::Direct && is_usable_in_place(buffer)) return buffer.address;
   Block& block = blocks_[slot];
   if (!block.memory || block.bytes < buffer.bytes()) {
     if (block.memory) drain();
@@ -61,9 +48,9 @@ void Context::bind(const Call& call) {
   Call placed = call;
   blocks_.resize(call.inputs.size() + call.outputs.size());
   std::size_t slot = 0;
-  for (Buffer& input : placed.inputs) input.address = place(input, slot++);
+  for (Buffer& input : placed.inputs) relocate(input, place(input, slot++));
   for (Buffer& output : placed.outputs) {
-    output.address = flag_ && &output == &placed.outputs.back() ? flag_->address() : place(output, slot++);
+    relocate(output, flag_ && &output == &placed.outputs.back() ? flag_->address() : place(output, slot++));
   }
   if (!previous || previous->inputs != placed.inputs || previous->outputs != placed.outputs) {
     bind_checked(*driver_, placed, scratch_.get());
@@ -100,11 +87,13 @@ void Context::enqueue(const Call& call, Stream stream) {
     follow_scratch();
     const auto replay =
         std::ranges::find_if(replays_, [&](const Replay& each) { return have_same_shapes(each.bound, call); });
-    if (replay != replays_.end()) return replay->graph.launch(call.inputs, call.outputs, stream, &Buffer::address);
+    if (replay != replays_.end()) {
+      return replay->graph.launch(copies_in(call, replay->bound), copies_out(call, replay->bound), stream);
+    }
     bind(call);
-    copy_in(call, *bound_, stream);
+    enqueue_copies(copies_in(call, *bound_), stream);
     lane_->enqueue(*driver_, stream);
-    copy_out(call, *bound_, stream);
+    enqueue_copies(copies_out(call, *bound_), stream);
     if (has_earned_replay(call)) add_replay(call, stream);
   });
 }
@@ -133,9 +122,9 @@ void Context::add_replay(const Call& call, Stream stream) {
   }
   DriverContext& driver = specialized ? *specialized : *driver_;
   if (!driver.capturable(own)) return;
-  StagedGraph graph(own, staged(call.inputs, bound_->inputs), [&] {
+  StagedGraph graph(own, copies_in(call, *bound_), [&] {
     driver.enqueue(own);
-    return staged(call.outputs, bound_->outputs);
+    return copies_out(call, *bound_);
   });
   replays_.push_back({blocks_, *bound_, std::move(specialized), std::move(graph)});
 }
@@ -153,21 +142,24 @@ void Context::warm_up(const Call& call) {
     follow_scratch();
     bind(call);
     for (const Block& block : blocks_) cuda::zero(block.memory.get(), block.bytes, own);
+    // A padded engine is not made for sizes of zero.
+    enqueue_copies(copies_in({{}, {}, false, call.sizes}, *bound_), own);
     driver_->enqueue(own);
   });
 }
 
 void Context::record(const Call& call, const Flag* refusal, Stream stream) {
-  copy_in(call, *bound_, stream);
+  enqueue_copies(copies_in(call, *bound_), stream);
   enqueue_into_capture(*driver_, stream);
-  copy_out(call, *bound_, stream);
+  const std::vector<cuda::Copy> results = copies_out(call, *bound_);
+  enqueue_copies(results, stream);
   if (!call.has_flag) return;
   const auto spoil = [&](void* address, std::size_t bytes) {
     cuda::spoil_if_refused(bound_->outputs.back().address, refusal->address(), address, bytes, stream);
   };
   const auto holds_floats = [](const Buffer& output) { return is_float(output.binding->dtype); };
-  for (const Buffer& output : call.outputs) {
-    if (holds_floats(output)) spoil(output.address, output.bytes());
+  for (std::size_t at = 0; at < results.size(); ++at) {
+    if (holds_floats(call.outputs[at])) spoil(results[at].destination, results[at].bytes());
   }
   if (std::ranges::none_of(call.outputs, holds_floats)) spoil(nullptr, 0);
 }

@@ -142,12 +142,23 @@ const Kernels& kernels() {
   return loaded;
 }
 
-unsigned blocks_for(const Copy& copy) {
-  return static_cast<unsigned>(((copy.bytes - 1) / (kCopyThreadsPerBlock * kBytesPerCopyThread)) + 1);
-}
+// The arguments of the kernel that copies.
+struct CopyArguments {
+  explicit CopyArguments(const Copy& given)
+      : copy(given), threads(copy.rows() * ((copy.row_bytes + kBytesPerCopyThread - 1) / kBytesPerCopyThread)) {}
 
-std::array<void*, 3> arguments_of(Copy& copy) {
-  return {static_cast<void*>(&copy.destination), static_cast<void*>(&copy.source), &copy.bytes};
+  unsigned blocks() const { return static_cast<unsigned>((threads / kCopyThreadsPerBlock) + 1); }
+  std::array<void*, 2> addresses() { return {&copy, &threads}; }
+
+  Copy copy;
+  std::size_t threads;
+};
+static_assert(sizeof(Copy) == 208 && offsetof(Copy, axes) == 40);
+
+void launch_copy(const Copy& copy, Stream stream) {
+  CopyArguments arguments(copy);
+  api().kernel_launch(kernels().copy, arguments.blocks(), 1, 1, kCopyThreadsPerBlock, 1, 1, 0, stream,
+                      arguments.addresses().data(), nullptr);
 }
 
 struct InstantiatedGraph {
@@ -239,8 +250,9 @@ void spoil_if_refused(const void* flag, void* note, void* destination, std::size
                       nullptr);
 }
 
-void copy(void* destination, const void* source, std::size_t bytes, Stream stream) {
-  if (bytes > 0) api().copy(destination, source, bytes, stream);
+void copy(const Copy& copy, Stream stream) {
+  if (copy.source == nullptr || copy.axis_count > 0) return launch_copy(copy, stream);
+  api().copy(copy.destination, copy.source, copy.row_bytes, stream);
 }
 
 void zero(void* destination, std::size_t bytes, Stream stream) { api().fill(destination, 0, bytes, stream); }
@@ -268,10 +280,8 @@ Handle capture(Stream stream, const std::function<void()>& work) {
 
 void launch(const Handle& graph, Stream stream) { api().graph_launch(executable_of(graph), stream); }
 
-Node capture_copy(Copy copy, Stream stream) {
-  auto arguments = arguments_of(copy);
-  api().kernel_launch(kernels().copy, blocks_for(copy), 1, 1, kCopyThreadsPerBlock, 1, 1, 0, stream, arguments.data(),
-                      nullptr);
+Node capture_copy(const Copy& copy, Stream stream) {
+  launch_copy(copy, stream);
   int status = 0;
   const Node* last = nullptr;
   std::size_t count = 0;
@@ -280,9 +290,10 @@ Node capture_copy(Copy copy, Stream stream) {
   return *last;
 }
 
-void redirect(const Handle& graph, Node node, Copy copy) {
-  auto arguments = arguments_of(copy);
-  const KernelCall call{kernels().copy, {blocks_for(copy), 1, 1}, {kCopyThreadsPerBlock, 1, 1}, 0, arguments.data(),
+void redirect(const Handle& graph, Node node, const Copy& copy) {
+  CopyArguments arguments(copy);
+  auto addresses = arguments.addresses();
+  const KernelCall call{kernels().copy, {arguments.blocks(), 1, 1}, {kCopyThreadsPerBlock, 1, 1}, 0, addresses.data(),
                         nullptr};
   api().change_kernel(executable_of(graph), node, &call);
 }

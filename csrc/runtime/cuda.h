@@ -1,6 +1,7 @@
 // The few CUDA driver calls that the runtime makes. They are looked up on first use, so nothing links CUDA.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -72,7 +73,41 @@ void keep_with_capture(Stream stream, std::shared_ptr<void> token);
 void* allocate_page_locked(std::size_t bytes);
 // If the int32 at `flag` is positive, copies it to `note` and sets all bits of the bytes, which makes any float NaN.
 void spoil_if_refused(const void* flag, void* note, void* destination, std::size_t bytes, Stream stream);
-void copy(void* destination, const void* source, std::size_t bytes, Stream stream);
+
+// A copy of rows that lie apart, such as those of a corner of a tensor. The kernel in kernels.h reads this layout.
+struct Copy {
+  // An axis along which the rows repeat. Strides are in bytes.
+  struct Axis {
+    std::size_t size;
+    std::size_t destination_stride;
+    std::size_t source_stride;
+
+    bool operator==(const Axis&) const = default;
+  };
+  static constexpr std::size_t kMostAxes = 7;
+
+  void* destination = nullptr;
+  void* source = nullptr;
+  std::size_t row_bytes = 0;
+  // With no source, this is written as an int32.
+  std::int64_t word = 0;
+  std::size_t axis_count = 0;
+  // From the innermost.
+  std::array<Axis, kMostAxes> axes{};
+
+  static Copy of_word(std::int32_t* destination, std::int32_t word) {
+    return {destination, nullptr, sizeof word, word};
+  }
+  std::size_t rows() const {
+    std::size_t count = 1;
+    for (std::size_t at = 0; at < axis_count; ++at) count *= axes.at(at).size;
+    return count;
+  }
+  std::size_t bytes() const { return rows() * row_bytes; }
+  bool operator==(const Copy&) const = default;
+};
+
+void copy(const Copy& copy, Stream stream);
 void zero(void* destination, std::size_t bytes, Stream stream);
 // Records what `work` puts on the stream, without disturbing other threads.
 Handle capture(Stream stream, const std::function<void()>& work);
@@ -80,15 +115,10 @@ void launch(const Handle& graph, Stream stream);
 
 // A step of a graph, which lives as long as the graph.
 using Node = void*;
-struct Copy {
-  void* destination;
-  void* source;
-  std::size_t bytes;
-};
-// Adds a copy of at least one byte to the capture that is under way. It is a kernel, since CUDA may refuse to redirect
+// Adds a copy to the capture that is under way. It is a kernel, since CUDA may refuse to redirect
 // a copy of its own to memory that is mapped otherwise.
-Node capture_copy(Copy copy, Stream stream);
-// Changes the addresses of such a copy for later launches.
-void redirect(const Handle& graph, Node node, Copy copy);
+Node capture_copy(const Copy& copy, Stream stream);
+// Puts another copy in the place of such a one, for later launches.
+void redirect(const Handle& graph, Node node, const Copy& copy);
 
 }  // namespace trtcore::runtime::cuda

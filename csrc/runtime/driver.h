@@ -18,7 +18,10 @@ struct Buffer {
   const Binding* binding = nullptr;
   Ints shape;
   void* address = nullptr;
+  // If the tensor at `address` is smaller than `shape` and has yet to be padded, its own shape. No driver sees one.
+  Ints corner = {};  // NOLINT(readability-redundant-member-init): it lets an initialiser leave this out
 
+  // The bytes of the whole shape.
   std::size_t bytes() const;
   bool operator==(const Buffer&) const = default;
 };

@@ -39,7 +39,9 @@ Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, All
     : signature_(std::move(signature)),
       allocate_(std::move(allocate)),
       on_host_(signature_->actual_driver() == kReferenceDriver),
+      sizes_{std::string(kSizesName), DType::Int32, {std::ssize(signature_->symbols)}},
       contexts_(signature_->profile_count()) {
+  for (std::size_t at = 0; at < signature_->buckets.size(); ++at) buckets_.push_back(signature_->optimum(at));
   if (std::ranges::none_of(signature_->outputs, &Binding::bound) && signature_->checks.empty()) return;
   if (on_host_) {
     driver_ = load_driver(plan, *signature_);
@@ -77,7 +79,19 @@ void Engine::add_flag(Call& call) const {
   if (call.has_flag && !signature_->gives_flag) call.outputs.push_back({&flag_binding(), {}, nullptr});
 }
 
+void Engine::add_sizes(Call& call, const SymbolValues& symbols) const {
+  for (const Binding& input : signature_->size_inputs) {
+    call.inputs.push_back({&input, evaluate(input.shape, symbols), nullptr});
+  }
+  if (!signature_->padding) return;
+  for (const Symbol& symbol : signature_->symbols) {
+    call.sizes.push_back(static_cast<std::int32_t>(symbols.at(symbol.name)));
+  }
+  call.inputs.push_back({&sizes_, {std::ssize(call.sizes)}, nullptr});
+}
+
 void Engine::run_on_host(DriverContext& context, Call call) const {
+  if (!call.sizes.empty()) call.inputs.back().address = call.sizes.data();
   std::int32_t flag = -1;
   void* const wanted = call.has_flag ? std::exchange(call.outputs.back().address, &flag) : nullptr;
   bind_checked(context, call, nullptr);
@@ -98,11 +112,12 @@ void Engine::run(std::span<void* const> inputs, std::span<void* const> outputs, 
   Call call{buffers(signature_->inputs, inputs, symbols), buffers(signature_->outputs, outputs, symbols)};
   add_flag(call);
   if (is_empty(call)) return;
-  for (const Binding& input : signature_->size_inputs) {
-    call.inputs.push_back({&input, evaluate(input.shape, symbols), nullptr});
-  }
-  if (!on_host_) return run_on_device(call, symbols, stream);
-  run_on_host(*driver_->create_context(0, Use::Direct, nullptr), call);
+  add_sizes(call, symbols);
+  const std::size_t profile = signature_->profile_for(symbols);
+  // The reference executor pads for itself, with values that would show in a result.
+  if (on_host_) return run_on_host(*driver_->create_context(profile, Use::Direct, nullptr), call);
+  if (signature_->padding && profile > 0) pad(call, buckets_[profile - 1]);
+  run_on_device(call, profile, stream);
 }
 
 void Engine::run_open(std::span<void* const> inputs, const std::function<void*(DType, const Ints&)>& allocate,
@@ -123,11 +138,10 @@ void Engine::run_open(std::span<void* const> inputs, const std::function<void*(D
   }
   if (is_empty(call)) return;
   if (host) return run_on_host(*host, call);
-  run_on_device(call, symbols, stream);
+  run_on_device(call, signature_->profile_for(symbols), stream);
 }
 
-void Engine::run_on_device(const Call& call, const SymbolValues& symbols, Stream stream) {
-  const std::size_t profile = signature_->profile_for(symbols);
+void Engine::run_on_device(const Call& call, std::size_t profile, Stream stream) {
   const cuda::DeviceScope scope(signature_->device.index);
   if (Recording* const recording = Recording::current()) return recording->run(*this, call, profile, allocate_, stream);
   const std::scoped_lock lock(mutex_);

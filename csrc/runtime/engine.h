@@ -42,8 +42,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   };
 
   void add_flag(Call& call) const;
+  void add_sizes(Call& call, const SymbolValues& symbols) const;
   void run_on_host(DriverContext& context, Call call) const;
-  void run_on_device(const Call& call, const SymbolValues& symbols, Stream stream);
+  void run_on_device(const Call& call, std::size_t profile, Stream stream);
   std::vector<Ints> measure(const Call& call, const SymbolValues& symbols);
   void drop_contexts();
   Context& context_for(std::size_t profile);
@@ -53,6 +54,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<const Signature> signature_;
   Allocator allocate_;
   bool on_host_;
+  // For a padded engine, its last input and the symbols' values in each bucket.
+  Binding sizes_;
+  std::vector<SymbolValues> buckets_;
   std::mutex mutex_;
   std::unique_ptr<Driver> driver_;
   std::shared_ptr<Lane> lane_;

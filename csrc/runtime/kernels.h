@@ -6,47 +6,95 @@
 namespace trtcore::runtime::cuda {
 
 inline constexpr std::size_t kBytesPerCopyThread = 16;
-// In the copy, a thread moves its bytes at once if both addresses and the end of its share are aligned, and else one by
-// one. `cuda::spoil_if_refused` describes the other.
+// The first carries out a `cuda::Copy`. Each thread has a share of one row, which it moves in the widest pieces for
+// which both addresses and the end of the share are aligned. `cuda::spoil_if_refused` describes the other.
 inline constexpr const char* kKernels = R"(
 .version 6.3
 .target sm_75
 .address_size 64
-.visible .entry trtcore_copy(.param .u64 destination, .param .u64 source, .param .u64 bytes) {
-  .reg .b64 to, from, at, end, spare;
+.visible .entry trtcore_copy(.param .align 8 .b8 copy[208], .param .u64 threads) {
+  .reg .b64 to, from, at, end, spare, left, axis, row, size, index;
   .reg .b32 a, b, c, d;
   .reg .pred yes;
-  ld.param.u64 to, [destination];
-  ld.param.u64 from, [source];
-  ld.param.u64 end, [bytes];
   mov.u32 a, %ctaid.x;
   mov.u32 b, %ntid.x;
   mov.u32 c, %tid.x;
   cvt.u64.u32 at, c;
   mad.wide.u32 at, a, b, at;
+  ld.param.u64 spare, [threads];
+  setp.ge.u64 yes, at, spare;
+  @yes ret;
+  ld.param.u64 to, [copy];
+  ld.param.u64 from, [copy+8];
+  ld.param.u64 end, [copy+16];
+  ld.param.u32 a, [copy+24];
+  ld.param.u64 left, [copy+32];
+  setp.eq.u64 yes, from, 0;
+  @yes st.global.u32 [to], a;
+  @yes ret;
+  setp.eq.u64 yes, left, 0;
+  @yes bra in_row;
+  add.u64 size, end, 15;
+  shr.u64 size, size, 4;
+  div.u64 row, at, size;
+  rem.u64 at, at, size;
+  mov.u64 axis, copy;
+next_axis:
+  ld.param.u64 size, [axis+40];
+  rem.u64 index, row, size;
+  div.u64 row, row, size;
+  ld.param.u64 spare, [axis+48];
+  mad.lo.u64 to, index, spare, to;
+  ld.param.u64 spare, [axis+56];
+  mad.lo.u64 from, index, spare, from;
+  add.u64 axis, axis, 24;
+  sub.u64 left, left, 1;
+  setp.ne.u64 yes, left, 0;
+  @yes bra next_axis;
+in_row:
   shl.b64 at, at, 4;
   add.u64 spare, at, 16;
   min.u64 end, end, spare;
-  setp.ge.u64 yes, at, end;
-  @yes ret;
   or.b64 spare, to, from;
   or.b64 spare, spare, end;
-  and.b64 spare, spare, 15;
   add.u64 end, from, end;
   add.u64 from, from, at;
   add.u64 to, to, at;
-  setp.ne.u64 yes, spare, 0;
-  @yes bra bytewise;
+  and.b64 size, spare, 1;
+  setp.ne.u64 yes, size, 0;
+  @yes bra by_one;
+  and.b64 size, spare, 2;
+  setp.ne.u64 yes, size, 0;
+  @yes bra by_two;
+  and.b64 size, spare, 12;
+  setp.ne.u64 yes, size, 0;
+  @yes bra by_four;
   ld.global.v4.b32 {a, b, c, d}, [from];
   st.global.v4.b32 [to], {a, b, c, d};
   ret;
-bytewise:
+by_four:
+  ld.global.u32 a, [from];
+  st.global.u32 [to], a;
+  add.u64 from, from, 4;
+  add.u64 to, to, 4;
+  setp.lt.u64 yes, from, end;
+  @yes bra by_four;
+  ret;
+by_two:
+  ld.global.u16 a, [from];
+  st.global.u16 [to], a;
+  add.u64 from, from, 2;
+  add.u64 to, to, 2;
+  setp.lt.u64 yes, from, end;
+  @yes bra by_two;
+  ret;
+by_one:
   ld.global.u8 a, [from];
   st.global.u8 [to], a;
   add.u64 from, from, 1;
   add.u64 to, to, 1;
   setp.lt.u64 yes, from, end;
-  @yes bra bytewise;
+  @yes bra by_one;
   ret;
 }
 .visible .entry trtcore_spoil(.param .u64 flag, .param .u64 note, .param .u64 destination, .param .u64 bytes) {

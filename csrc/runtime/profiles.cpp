@@ -18,6 +18,16 @@ Ints largest_shape(const Shape& shape, const SymbolRanges& ranges) {
   return sizes;
 }
 
+std::size_t cheapest_bucket(const Signature& signature, const Padding& padding, const SymbolValues& values) {
+  for (const auto& [cost, optimum] : signature.buckets) {
+    const auto fits = [&, at = optimum](const Symbol& symbol) { return values.at(symbol.name) <= symbol.optimal[at]; };
+    if (!std::ranges::all_of(signature.symbols, fits)) continue;
+    const bool is_wasteful = padding.slack > 0 && ceil_div(cost, padding.slack).value() > padding.cost.evaluate(values);
+    return is_wasteful ? 0 : signature.profile_of_optimum(optimum);
+  }
+  return 0;
+}
+
 }  // namespace
 
 std::vector<Single> find_singles(std::span<const Symbol> symbols) {
@@ -83,10 +93,11 @@ std::vector<Profile> optimization_profiles(const std::map<std::string, ShapeRang
 
 std::size_t Signature::profile_for(const SymbolValues& values) const {
   if (profile_count() == 1) return 0;
+  if (padding) return cheapest_bucket(*this, *padding, values);
   if (specialized) {
-    for (std::size_t optimum = 0; optimum < optimum_count(); ++optimum) {
-      const auto is_optimal = [&](const Symbol& symbol) { return values.at(symbol.name) == symbol.optimal[optimum]; };
-      if (std::ranges::all_of(symbols, is_optimal)) return profile_of_optimum(optimum);
+    for (std::size_t index = 0; index < optimum_count(); ++index) {
+      const auto is_optimal = [&](const Symbol& symbol) { return values.at(symbol.name) == symbol.optimal[index]; };
+      if (std::ranges::all_of(symbols, is_optimal)) return profile_of_optimum(index);
     }
     return 0;
   }

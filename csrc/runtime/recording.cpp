@@ -1,6 +1,7 @@
 #include "runtime/recording.h"
 
 #include <algorithm>
+#include <stdexcept>
 #include <utility>
 
 #include "common/errors.h"
@@ -12,6 +13,18 @@ namespace {
 Recording*& of_this_thread() {
   thread_local Recording* recording = nullptr;
   return recording;
+}
+
+// Until the first launch, each copies its region onto itself.
+StagedGraph::Copies copies_of(const std::vector<Region>& regions) {
+  StagedGraph::Copies copies;
+  for (const auto& [address, bytes] : regions) copies.push_back({address, address, bytes});
+  return copies;
+}
+
+void redirect(StagedGraph::Copies& copies, void* cuda::Copy::* end, std::span<void* const> addresses) {
+  if (addresses.size() != copies.size()) throw std::logic_error("a call does not fit its recording");
+  for (std::size_t at = 0; at < copies.size(); ++at) copies[at].*end = addresses[at];
 }
 
 }  // namespace
@@ -46,13 +59,13 @@ void Recording::rehearse(const Work& work, Stream caller) {
   });
 }
 
-void Recording::capture(const std::vector<Region>& inputs, const StagedGraph::Work& work) {
+void Recording::capture(const std::vector<Region>& inputs, const std::function<std::vector<Region>()>& work) {
   const cuda::DeviceScope scope(device());
   capturing_ = true;
-  graph_.emplace(lane_->own_stream(), inputs, [&] {
-    std::vector<Region> results;
-    perform([&] { results = work(); });
-    return results;
+  inputs_ = copies_of(inputs);
+  graph_.emplace(lane_->own_stream(), inputs_, [&] {
+    perform([&] { outputs_ = copies_of(work()); });
+    return outputs_;
   });
 }
 
@@ -61,7 +74,9 @@ void Recording::replay(std::span<void* const> inputs, std::span<void* const> out
   const cuda::DeviceScope scope(device());
   const std::scoped_lock lock(lane_->mutex());
   for (const Step& step : steps_) step.engine->report_earlier_refusal();
-  lane_->in_turn(member_, stream, [&] { graph_->launch(inputs, outputs, stream); });
+  redirect(inputs_, &cuda::Copy::source, inputs);
+  redirect(outputs_, &cuda::Copy::destination, outputs);
+  lane_->in_turn(member_, stream, [&] { graph_->launch(inputs_, outputs_, stream); });
   // Every flag is taken, so that none is left for the next replay.
   const Step* failed = nullptr;
   std::int32_t failure = 0;
@@ -92,18 +107,18 @@ void Recording::run(Engine& engine, const Call& call, std::size_t profile, const
   if (step.flag) placed.outputs.back().address = step.flag->address();
   for (std::vector<Buffer>* side : {&placed.inputs, &placed.outputs}) {
     for (Buffer& buffer : *side) {
-      if (!is_aligned(buffer))
-        buffer.address = borrowed.emplace_back(allocate(std::max(buffer.bytes(), kAlignment))).get();
+      if (is_usable_in_place(buffer)) continue;
+      relocate(buffer, borrowed.emplace_back(allocate(std::max(buffer.bytes(), kAlignment))).get());
     }
   }
   bind_checked(driver, placed, borrowed.front().get());
-  copy_in(call, placed, stream);
+  enqueue_copies(copies_in(call, placed), stream);
   if (capturing_) {
     enqueue_into_capture(driver, stream);
   } else {
     driver.enqueue(stream);
   }
-  copy_out(call, placed, stream);
+  enqueue_copies(copies_out(call, placed), stream);
   if (step.flag && !capturing_) require_passed(engine.signature(), step.flag->await(stream));
 }
 

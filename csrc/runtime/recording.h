@@ -21,6 +21,12 @@ void enqueue_into_capture(DriverContext& driver, Stream stream);
 
 class Engine;
 
+// Device memory that recorded work reads or writes.
+struct Region {
+  void* address;
+  std::size_t bytes;
+};
+
 // One CUDA graph of any work that calls engines. They use the work's own tensors where those are, and take their
 // scratch memory from its allocator in turn. The work puts everything on the lane's own stream.
 class Recording {
@@ -42,7 +48,7 @@ class Recording {
   // Does the work once for real, in the order of `caller`, and waits for it.
   void rehearse(const Work& work, Stream caller);
   // Records the same work without running it. Its memory must stay reserved as long as this object lives.
-  void capture(const std::vector<Region>& inputs, const StagedGraph::Work& work);
+  void capture(const std::vector<Region>& inputs, const std::function<std::vector<Region>()>& work);
   // Any thread and any stream may call it. It waits for the engines' flags, and throws InputError if one refuses a
   // value. The rest of the work runs even then, so it must be harmless.
   void replay(std::span<void* const> inputs, std::span<void* const> outputs, Stream stream);
@@ -66,6 +72,9 @@ class Recording {
   std::size_t next_ = 0;
   bool capturing_ = false;
   std::size_t scratch_bytes_ = kAlignment;
+  // The copies to and from the work's own tensors.
+  StagedGraph::Copies inputs_;
+  StagedGraph::Copies outputs_;
   std::optional<StagedGraph> graph_;
 };
 

@@ -2,6 +2,7 @@
 #include "runtime/signature.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "common/errors.h"
 
@@ -38,6 +39,7 @@ void require_declared(const Signature& signature) {
     used.insert(symbol);
   }
   for (const Size& guard : signature.guards) used.merge(guard.symbols());
+  if (signature.padding) used.merge(signature.padding->cost.symbols());
   for (const auto* bindings : {&signature.inputs, &signature.size_inputs, &signature.outputs}) {
     for (const Binding& binding : *bindings) {
       for (const Size& size : binding.shape) used.merge(size.symbols());
@@ -85,6 +87,22 @@ void find_open(Signature& signature) {
   }
 }
 
+void find_buckets(Signature& signature) {
+  signature.buckets.clear();
+  if (!signature.padding) return;
+  const auto is_too_long = [](const Symbol& x) { return x.range.high > std::numeric_limits<std::int32_t>::max(); };
+  const auto has_too_many_axes = [](const Binding& x) { return x.bound && x.shape.size() > kMostPaddedAxes; };
+  if (signature.symbols.empty() || signature.open || std::ranges::any_of(signature.symbols, is_too_long) ||
+      std::ranges::any_of(signature.inputs, has_too_many_axes) ||
+      std::ranges::any_of(signature.outputs, has_too_many_axes)) {
+    throw LoadError("the shapes of the signature cannot be padded");
+  }
+  for (std::size_t index = 0; index < signature.optimum_count(); ++index) {
+    signature.buckets.emplace_back(signature.padding->cost.evaluate(signature.optimum(index)), index);
+  }
+  std::ranges::sort(signature.buckets);
+}
+
 }  // namespace
 
 SymbolRanges ranges_of(std::span<const Symbol> symbols) {
@@ -101,10 +119,17 @@ void Signature::complete() {
     if (index >= inputs.size()) throw LoadError("the signature has no input ", index);
   }
   // With fixed shapes there is one profile, and nothing to specialise.
-  specialized = specialized && !symbols.empty();
+  specialized = (specialized || padding) && !symbols.empty();
   find_sources(*this);
   find_flag(*this);
   find_open(*this);
+  find_buckets(*this);
+}
+
+SymbolValues Signature::optimum(std::size_t index) const {
+  SymbolValues values;
+  for (const Symbol& symbol : symbols) values[symbol.name] = symbol.optimal.at(index);
+  return values;
 }
 
 Signature Signature::located(Device new_device, std::string new_driver) const {

@@ -44,6 +44,20 @@ struct Binding {
 // The name of an engine's last output, if it has checks. It is an int32 without axes.
 inline constexpr std::string_view kFlagName = "%flag";
 
+// The name of a padded engine's last input: an int32 for each symbol, with its value before padding.
+inline constexpr std::string_view kSizesName = "%sizes";
+inline constexpr std::size_t kMostPaddedAxes = 8;
+
+// How the calls of a padded engine choose among its optima, which are its buckets.
+struct Padding {
+  // What a call takes, in any unit.
+  Size cost;
+  // A bucket that costs more than so many times the call itself is not used. With 0 there is no such limit.
+  std::int64_t slack = 0;
+
+  bool operator==(const Padding&) const = default;
+};
+
 // A size that changes between calls.
 struct Symbol {
   std::string name;
@@ -100,8 +114,11 @@ struct Signature {
   // Whether the guards hold.
   bool admits(const SymbolValues& values) const;
 
-  // The profile that was tuned for sizes nearest to these, of those that take them.
+  // The profile that was tuned for sizes nearest to these, of those that take them. With padding it is the cheapest
+  // bucket that holds them, or else the general profile.
   std::size_t profile_for(const SymbolValues& values) const;
+  // The symbols' values at one of the optima.
+  SymbolValues optimum(std::size_t index) const;
   // The profile for one of the optimal shapes, counted as in `Symbol::optimal`.
   std::size_t profile_of_optimum(std::size_t optimum) const { return optimum + (specialized ? 1 : 0); }
   // Whether the profile takes just one shape for each input.
@@ -121,6 +138,8 @@ struct Signature {
   bool cast_inputs = false;
   // Whether the first profile takes every size, and each optimum has a further one that takes nothing else.
   bool specialized = false;
+  // Set if the profile of an optimum also serves smaller calls, whose tensors fill a corner of the engine's.
+  std::optional<Padding> padding;
   std::vector<Symbol> symbols;
   // As the engine was built. An engine of version 1 has none, whatever its symbols.
   std::vector<Single> singles;
@@ -143,6 +162,8 @@ struct Signature {
   bool open = false;
   // Whether the flag of the checks is also the last of `outputs`.
   bool gives_flag = false;
+  // With padding, the cost and the index of each optimum, from the cheapest.
+  std::vector<std::pair<std::int64_t, std::size_t>> buckets;
 };
 
 // Chooses among a module's programs: the index of the first signature whose shapes and guards take the call.

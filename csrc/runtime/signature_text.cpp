@@ -62,6 +62,9 @@ void read_entry(Signature& signature, std::istringstream& line, SizeReader& size
     signature.cast_inputs = next<bool>(line);
   } else if (key == "specialized") {
     signature.specialized = next<bool>(line);
+  } else if (key == "padded") {
+    const auto slack = next<std::int64_t>(line);
+    signature.padding = Padding{sizes.read(next<std::string>(line)), slack};
   } else if (key == "symbol") {
     signature.symbols.push_back(read_symbol(line));
   } else if (key == "lane") {
@@ -151,6 +154,7 @@ std::string Signature::str() const {
   write_line(out, "cast_inputs", cast_inputs);
   if (host) write_line(out, "host", true);
   if (specialized) write_line(out, "specialized", true);
+  if (padding) write_line(out, "padded", padding->slack, padding->cost.str());
   for (const Symbol& symbol : symbols) {
     write_line(out, "symbol", symbol.name, symbol.range.low, symbol.range.high);
     for (const std::int64_t size : symbol.optimal) write_word(out, size);

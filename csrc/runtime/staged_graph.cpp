@@ -1,30 +1,39 @@
 #include "runtime/staged_graph.h"
 
+#include <stdexcept>
+
 namespace trtcore::runtime {
 
-StagedGraph::StagedGraph(Stream stream, const std::vector<Region>& inputs, const Work& work)
+StagedGraph::StagedGraph(Stream stream, const Copies& inputs, const std::function<Copies()>& work)
     : graph_(cuda::capture(stream, [&] {
         inputs_ = capture_stages(inputs, stream);
         outputs_ = capture_stages(work(), stream);
       })) {}
 
-// Until the first launch, each copies its region onto itself.
-std::vector<StagedGraph::Stage> StagedGraph::capture_stages(const std::vector<Region>& regions, Stream stream) {
+void StagedGraph::launch(const Copies& inputs, const Copies& outputs, Stream stream) {
+  redirect(inputs_, inputs);
+  redirect(outputs_, outputs);
+  cuda::launch(graph_, stream);
+}
+
+std::vector<StagedGraph::Stage> StagedGraph::capture_stages(const Copies& copies, Stream stream) {
   std::vector<Stage> stages;
-  stages.reserve(regions.size());
-  for (const auto& [address, bytes] : regions) {
-    const cuda::Copy copy{address, address, bytes};
-    stages.push_back({copy, bytes > 0 ? cuda::capture_copy(copy, stream) : nullptr});
+  stages.reserve(copies.size());
+  for (const cuda::Copy& copy : copies) {
+    stages.push_back({copy, copy.bytes() > 0 ? cuda::capture_copy(copy, stream) : nullptr});
   }
   return stages;
 }
 
-void StagedGraph::redirect(Stage& stage, void* cuda::Copy::* end, void* address) {
-  if (stage.node == nullptr || stage.copy.*end == address) return;
-  cuda::Copy moved = stage.copy;
-  moved.*end = address;
-  cuda::redirect(graph_, stage.node, moved);
-  stage.copy = moved;
+void StagedGraph::redirect(std::vector<Stage>& stages, const Copies& copies) {
+  if (copies.size() != stages.size()) throw std::logic_error("a call does not fit its graph");
+  for (std::size_t at = 0; at < stages.size(); ++at) {
+    auto& [copy, node] = stages[at];
+    if (copy == copies[at] || (node == nullptr && copies[at].bytes() == 0)) continue;
+    if (node == nullptr) throw std::logic_error("a tensor was empty when its graph was recorded");
+    cuda::redirect(graph_, node, copies[at]);
+    copy = copies[at];
+  }
 }
 
 }  // namespace trtcore::runtime

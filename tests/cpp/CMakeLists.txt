@@ -13,7 +13,8 @@ target_link_libraries(trtcore_tests PRIVATE trtcore_common trtcore_graph trtcore
                                             trtcore_runtime GTest::gtest_main)
 gtest_discover_tests(trtcore_tests DISCOVERY_MODE PRE_TEST)
 
-add_executable(stream_tests streams/streams_test.cpp streams/simulated_cuda.cpp
+file(GLOB stream_sources CONFIGURE_DEPENDS streams/*.cpp)
+add_executable(stream_tests ${stream_sources}
                             "$<FILTER:$<TARGET_OBJECTS:trtcore_runtime>,EXCLUDE,/cuda[.]cpp>")
 target_link_libraries(stream_tests PRIVATE trtcore_common GTest::gtest_main)
 gtest_discover_tests(stream_tests DISCOVERY_MODE PRE_TEST)

@@ -16,6 +16,7 @@ __all__: list[str] = [
     "MOST_COUNTED",
     "MOST_GRAPHS",
     "OPEN_SIZE",
+    "SIZES_NAME",
     "UNCALIBRATED",
     "Binding",
     "Cast",
@@ -312,6 +313,10 @@ class Signature:
         """
         Whether tensors of these dtypes and shapes fit.
         """
+    def admits(self, values: collections.abc.Mapping[str, int]) -> bool:
+        """
+        Whether the guards hold for these values of the symbols.
+        """
     def check(self, tensors: collections.abc.Sequence[tuple[str, collections.abc.Sequence[int]]]) -> dict[str, int]:
         """
         The symbols' values for tensors of these dtypes and shapes. Raises unless they fit.
@@ -332,6 +337,10 @@ class Signature:
         """
         A copy for another device, such as 'cuda:0', and driver.
         """
+    def profile_for(self, values: collections.abc.Mapping[str, int]) -> int:
+        """
+        The profile that runs a call with these values.
+        """
     def profile_of_optimum(self, optimum: int) -> int:
         """
         The profile for one of the optima.
@@ -348,6 +357,8 @@ class Signature:
         cuda_graphs: bool | None = None,
         specialized: bool | None = None,
         lane: str | None = None,
+        symbols: collections.abc.Sequence[Symbol] | None = None,
+        padding: tuple[int | str, int] | None = None,
     ) -> Signature:
         """
         A copy with these changes.
@@ -381,6 +392,11 @@ class Signature:
         """
     @property
     def outputs(self) -> list[Binding]: ...
+    @property
+    def padding(self) -> tuple[int | str, int] | None:
+        """
+        The cost and the slack, if calls are padded to the optima.
+        """
     @property
     def passed(self) -> list[str]: ...
     @property
@@ -601,4 +617,5 @@ FLAG_NAME: str = "%flag"
 MOST_COUNTED: int = 4096
 MOST_GRAPHS: int = 16
 OPEN_SIZE: int = -1
+SIZES_NAME: str = "%sizes"
 UNCALIBRATED: str = "calibration gave it only blank inputs, such as zeros"

@@ -1,6 +1,7 @@
 """`Program`: the engines for one capture of a model, with the PyTorch operators that run between them."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from trtcore._spec.structure import Structure
 
 # The same operator, without a Python frame in front of it.
 _execute_directly = execute._op
+_MOST_ENDS = 256
 
 
 class Program(torch.nn.Module):
@@ -124,15 +126,23 @@ class Program(torch.nn.Module):
             with contextlib.suppress(InputError), restoring():
                 self.run([zeros(binding, {}, self.device) for binding in self.signature.inputs])
                 return
-        engines = self.engines()
-        # Engines record their graphs again if a later one has enlarged the scratch memory.
-        for plan, text in engines + engines[:-1]:
+        runs = [(plan, text, each) for plan, text in self.engines() for each in _sizes_to_warm(parsed(text))]
+        # A graph is recorded again if a later run has enlarged the scratch memory.
+        for plan, text, symbols in runs + (runs[:-1] if self.device.type == "cuda" else []):
             call = parsed(text)
-            for symbols in call.optimal:
-                inputs = [zeros(binding, symbols, call.device) for binding in call.inputs]
-                # An engine that refuses zeros has run all the same.
-                with contextlib.suppress(*([InputError] if call.checks else [])), restoring():
-                    execute(plan, text, inputs, [symbols[name] for name in call.passed])
+            inputs = [zeros(binding, symbols, call.device) for binding in call.inputs]
+            # An engine that refuses zeros has run all the same.
+            with contextlib.suppress(*([InputError] if call.checks else [])), restoring():
+                execute(plan, text, inputs, [symbols[name] for name in call.passed])
+
+
+def _sizes_to_warm(call: _C.Signature) -> list[dict[str, int]]:
+    """The symbols' values at each optimum, and at one end of the range that no bucket serves, if there is one."""
+    if call.padding is None:
+        return call.optimal
+    ends = itertools.product(*([(each.name, each.low), (each.name, each.high)] for each in call.symbols))
+    tried = map(dict, itertools.islice(ends, _MOST_ENDS))
+    return [each for each in tried if call.admits(each) and call.profile_for(each) == 0][:1] + call.optimal
 
 
 def describe_tensors(tensors: Sequence[torch.Tensor]) -> list[tuple[str, list[int]]]:

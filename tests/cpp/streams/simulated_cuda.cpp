@@ -30,6 +30,20 @@ struct Graph {
   std::vector<std::shared_ptr<void>> tokens;
 };
 
+void carry_out(const Copy& copy) {
+  for (std::size_t row = 0; row < copy.rows() && copy.row_bytes > 0; ++row) {
+    auto* destination = static_cast<std::byte*>(copy.destination);
+    const auto* source = static_cast<const std::byte*>(copy.source != nullptr ? copy.source : &copy.word);
+    std::size_t rest = row;
+    for (const Copy::Axis& axis : std::span(copy.axes).first(copy.axis_count)) {
+      destination += rest % axis.size * axis.destination_stride;
+      source += rest % axis.size * axis.source_stride;
+      rest /= axis.size;
+    }
+    std::memcpy(destination, source, copy.row_bytes);
+  }
+}
+
 struct Queue {
   std::deque<Step> waiting;
   std::size_t done = 0;
@@ -102,7 +116,7 @@ class Gpu {
     Queue& queue = *ready[random_() % ready.size()];
     const Step& step = queue.waiting.front();
     if (step.kernel) step.kernel();
-    if (step.copy.bytes > 0) std::memcpy(step.copy.destination, step.copy.source, step.copy.bytes);
+    carry_out(step.copy);
     queue.waiting.pop_front();
     ++queue.done;
     return true;
@@ -167,9 +181,7 @@ void spoil_if_refused(const void* flag, void* note, void* destination, std::size
   });
 }
 
-void copy(void* destination, const void* source, std::size_t bytes, Stream stream) {
-  submit(stream, [=] { std::memcpy(destination, source, bytes); });
-}
+void copy(const Copy& copy, Stream stream) { gpu().submit(stream, {{}, nullptr, copy}); }
 
 void zero(void* destination, std::size_t bytes, Stream stream) {
   submit(stream, [=] { std::memset(destination, 0, bytes); });
@@ -187,7 +199,7 @@ void launch(const Handle& graph, Stream stream) {
   for (const Step& step : static_cast<Graph*>(graph.get())->steps) gpu().submit(stream, step);
 }
 
-Node capture_copy(Copy copy, Stream stream) { return &gpu().add_to_recording(stream, {{}, nullptr, copy}); }
-void redirect(const Handle& /*graph*/, Node node, Copy copy) { static_cast<Step*>(node)->copy = copy; }
+Node capture_copy(const Copy& copy, Stream stream) { return &gpu().add_to_recording(stream, {{}, nullptr, copy}); }
+void redirect(const Handle& /*graph*/, Node node, const Copy& copy) { static_cast<Step*>(node)->copy = copy; }
 
 }  // namespace trtcore::runtime::cuda

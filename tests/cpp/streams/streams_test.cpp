@@ -41,7 +41,7 @@ struct Negation : Driver, DriverContext {
   }
   void enqueue(Stream stream) override {
     const std::span<int> middle(scratch, call.inputs[0].shape[0]);
-    cuda::copy(scratch, call.inputs[0].address, middle.size_bytes(), stream);
+    cuda::copy({scratch, call.inputs[0].address, middle.size_bytes()}, stream);
     if (call.outputs.size() > 1) {
       auto* const flag = static_cast<int*>(call.outputs[1].address);
       cuda::submit(stream, [=] { std::atomic_ref(*flag).store(middle[0] == kForbidden ? 1 : -1); });
