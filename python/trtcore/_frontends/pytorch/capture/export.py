@@ -24,6 +24,7 @@ from trtcore._frontends.pytorch.capture.guards import TracedSizes
 from trtcore._frontends.pytorch.capture.layouts import inputs_read_by_layout
 from trtcore._frontends.pytorch.capture.model import FlatModel, ModelCall
 from trtcore._frontends.pytorch.capture.multiples import Counters
+from trtcore._frontends.pytorch.capture.narrowing import narrow
 from trtcore._frontends.pytorch.capture.nodes import module_of
 from trtcore._frontends.pytorch.capture.python_numbers import with_symbolic_numbers
 from trtcore._frontends.pytorch.capture.recurrent import restore_operators
@@ -117,6 +118,8 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
     inputs, held = _placeholders(program, flat)
     inputs = counters.remove(inputs)
     mutated = _mutated(program, inputs, held)
+    with _tracing.lock, internals.fx_config.patch(backed_size_oblivious=any(dynamic)), sized_slices():
+        narrow(program.graph, [*inputs, *mutated], in_torch)
     constants = {node: value for node, (_, value) in held.items() if node not in mutated}
     if (fault := sizes.read(inputs, [traced.graph, program.graph], constants)) is not None:
         raise CaptureError(f"at these sizes the model {fault}", sizes.region())
