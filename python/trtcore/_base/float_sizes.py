@@ -43,6 +43,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "LessThan": np.less_equal,
     "GreaterThan": np.greater_equal,
 }
+# These take their extremes where their operands do.
+_MONOTONIC = {"Add", "Mul", "Min", "Max", "IntTrueDiv", "FloatTrueDiv", "ToFloat"}
 
 
 class Inexpressible(Exception):
@@ -71,6 +73,29 @@ def tabulated(expression: Any, translate: Callable[[Any], Size], ranges: Mapping
         raise Inexpressible
     (whole,), (points,) = parts.values(), axes
     return fitted(whole, points, table, table if expression.is_Relational else _computed(expression.args[0], known))
+
+
+def settled(comparison: Any, translate: Callable[[Any], Size], ranges: Mapping[str, tuple[int, int]]) -> Size:
+    """Returns 0 or 1 for a comparison of floats whose sides never meet within `ranges`, or raises Inexpressible."""
+
+    def ends(expression: Any) -> np.ndarray:
+        name = type(expression).__name__
+        if expression.is_Number:
+            return np.array([float(expression)])
+        if expression.is_integer:
+            return np.array(_C.size_bounds(translate(expression), ranges), float)
+        if name not in _MONOTONIC or len(expression.args) > 2:
+            raise Inexpressible
+        operands = list(map(ends, expression.args))
+        if name.endswith("Div") and operands[1].min() <= 0:
+            raise Inexpressible
+        corners = _OPERATIONS[name](*np.ix_(*operands))
+        return np.array([corners.min(), corners.max()])
+
+    left, right = map(ends, comparison.args)
+    if not (left.max() < right.min() or right.max() < left.min()):
+        raise Inexpressible
+    return int(_OPERATIONS[type(comparison).__name__](left[0], right[0]))
 
 
 def fitted(whole: Size, points: np.ndarray, table: np.ndarray, real: np.ndarray) -> Size:

@@ -5,13 +5,14 @@ import contextlib
 import dataclasses
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from trtcore._base import _C
-from trtcore._base.errors import warn
-from trtcore._base.sizes import Size, evaluate
+from trtcore._base.errors import InputError, warn
+from trtcore._base.sizes import Size, evaluate, is_equal
 from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
 from trtcore._frontends.pytorch.capture.guards import conditions, own_symbols
 from trtcore._frontends.pytorch.capture.lookups import LookupTrial
@@ -21,6 +22,8 @@ from trtcore._spec.space import Point, ShapeSpace
 
 # Each further capture may cost an engine, so those beyond this number wait for a call that needs them.
 _MOST_RECAPTURES = 8
+# A module that is being saved gets up to this many more, since the saved one cannot capture.
+_MOST_FINAL_CAPTURES = 40
 _MOST_SPLITS = 256
 _MOST_RETREATS = 6
 
@@ -83,6 +86,32 @@ def cover(space: ShapeSpace, capture_at: Callable[[ShapeSpace, Point], Capture])
         warn(f"the model does not work for every size in range, and will refuse shapes such as {failures[0]}")
     variants = [_variant(space, solver, each) for each in served]
     return Coverage(space, variants, trials, point is not None or rest.is_unsure)
+
+
+def cover_rest(space: ShapeSpace, variants: Sequence[Variant], add: Callable[[Point], Variant]) -> bool:
+    """Calls `add` at the sizes that the variants leave out, and returns whether none remain.
+
+    `add` raises InputError where the model does not work.
+    """
+    solver = Solver(space.symbols)
+    first, *others = regions = [_served(space, solver, each.capture).regions[0][0] for each in variants]
+    extents = list(map(solver.extents, regions))
+    # A size that every capture fixes is likely to need a capture for each of its values.
+    fixed = [x for x in space.symbols if all(each[x.name][0] == each[x.name][1] for each in extents)]
+    if math.prod(each.high - each.low + 1 for each in fixed) > len(variants) + _MOST_FINAL_CAPTURES:
+        return False
+    rest = _Remainder(solver, first, space.optimal_points()[0])
+    for region in others:
+        rest.remove(region)
+    for _ in range(_MOST_FINAL_CAPTURES):
+        if (point := rest.nearest()) is None:
+            break
+        try:
+            rest.remove(_served(space, solver, add(point).capture).regions[0][0])
+        except InputError as error:
+            here = [_C.canonical_size(is_equal(name, size)) for name, size in point.items()]
+            rest.remove(solver.relevant(getattr(error.__cause__, "region", None) or here))
+    return rest.nearest() is None and not rest.is_unsure
 
 
 def variant_at(space: ShapeSpace, capture: Capture) -> Variant:

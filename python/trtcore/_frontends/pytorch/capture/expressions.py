@@ -1,5 +1,6 @@
 """Translates PyTorch's symbolic sizes and guards, which are SymPy expressions, into the core's sizes."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from fractions import Fraction
@@ -8,7 +9,7 @@ from typing import Any
 import sympy
 
 from trtcore._base import _C
-from trtcore._base.float_sizes import Inexpressible, tabulated
+from trtcore._base.float_sizes import Inexpressible, settled, tabulated
 from trtcore._base.sizes import Size, is_at_most, is_equal, is_less, negation
 
 _FUNCTIONS = {
@@ -34,6 +35,8 @@ _RELATIONS = {
 _ROUNDINGS = ("FloorToInt", "floor", "TruncToInt", "CeilToInt", "ceiling", "RoundToInt")
 # A multiplication by a fraction whose numerator is at most this large is not rounded.
 _LONGEST_EXACT_NUMERATOR = 1 << 16
+# Two fractions whose terms are at most this large round to the same float only if they are equal.
+_LARGEST_DISTINCT_TERM = 1 << 24
 
 
 class Translator:
@@ -80,7 +83,24 @@ class Translator:
                 return _RELATIONS[expression.rel_op](*map(self._integer, arguments))
             return self._rounded(kind, *self._ratio(arguments[0]))
         except Inexpressible:
-            return tabulated(expression, self._integer, self.ranges)
+            return self._comparison_of_floats(expression) if expression.is_Relational else self._tabulated(expression)
+
+    def _tabulated(self, expression: Any) -> Size:
+        return tabulated(expression, self._integer, self.ranges)
+
+    def _comparison_of_floats(self, comparison: Any) -> Size:
+        with contextlib.suppress(Inexpressible):
+            return settled(comparison, self._integer, self.ranges)
+        with contextlib.suppress(Inexpressible):
+            return self._tabulated(comparison)
+        # Such as `new_height / height > new_width / width`, which no table of one size holds.
+        if any(type(side).__name__ != "IntTrueDiv" for side in comparison.args):
+            raise Inexpressible
+        (a, b), (c, d) = map(self._ratio, comparison.args)
+        bounds = [_C.size_bounds(term, self.ranges) for term in (a, b, c, d)]
+        if not all(0 < low <= high <= _LARGEST_DISTINCT_TERM for low, high in bounds):
+            raise Inexpressible
+        return _RELATIONS[comparison.rel_op](f"mul({a},{d})", f"mul({c},{b})")
 
     def _rounded(self, kind: str, top: Size, bottom: Size) -> Size:
         may_be_negative = min(_C.size_bounds(part, self.ranges)[0] for part in (top, bottom)) < 0
