@@ -33,12 +33,13 @@ def new_model(width: int) -> torch.nn.Module:
     return torch.nn.Sequential(*layers).to(DEVICE).eval().requires_grad_(False)
 
 
-def compiled(model: Any) -> trtcore.CompiledModule:
-    """Compiles the model for a range of shapes, as two engines with a fallback between them."""
+def compiled(model: Any, split: bool = True) -> trtcore.CompiledModule:
+    """Compiles the model for a range of shapes. If `split`, it is two engines with a fallback between them."""
     width = model[0].in_features
     spec = trtcore.Input(min_shape=(1, width), opt_shape=(8, width), max_shape=(MOST_ROWS, width))
     executor = "tensorrt" if ON_GPU else "reference"
-    return trtcore.compile(model, spec, run_in_torch="aten.tanh", executor=executor, verify=False, cache=False)
+    in_torch = ["aten.tanh"] if split else []
+    return trtcore.compile(model, spec, run_in_torch=in_torch, executor=executor, verify=False, cache=False)
 
 
 def cases_of(model: Any) -> list[Case]:
@@ -63,6 +64,11 @@ def growth_since(before: tuple[float, float]) -> tuple[float, ...]:
     return tuple(now - then for now, then in zip(memory_mib(), before, strict=True))
 
 
+def _stream_of(thread: int) -> Any:
+    """A context manager that gives every second thread its own stream, and leaves the others on the default one."""
+    return torch.cuda.stream(torch.cuda.Stream() if ON_GPU and thread % 2 == 0 else None)
+
+
 def _refuses(fast: trtcore.CompiledModule, x: torch.Tensor) -> bool:
     try:
         fast(random.choice([x.double(), x[0], x[:, 1:], x.repeat(MOST_ROWS + 1, 1)]))
@@ -77,9 +83,9 @@ def call_from_threads(fast: trtcore.CompiledModule, cases: list[Case], threads: 
     Results are read in batches, so that calls overlap and any memory that they share shows up.
     """
 
-    def work(count: int) -> int:
-        wrong = 0
-        with torch.cuda.stream(torch.cuda.Stream() if ON_GPU else None):
+    def work(thread: int) -> int:
+        wrong, count = 0, calls // threads
+        with _stream_of(thread):
             for first in range(0, count, 16):
                 chosen = random.choices(cases, k=min(16, count - first))
                 results = [(fast(x), expected) for x, expected in chosen]
@@ -88,7 +94,7 @@ def call_from_threads(fast: trtcore.CompiledModule, cases: list[Case], threads: 
         return wrong
 
     with ThreadPoolExecutor(threads) as pool:
-        return sum(pool.map(work, [calls // threads] * threads))
+        return sum(pool.map(work, range(threads)))
 
 
 def load_call_and_drop(rounds: int, width: int = 1024) -> int:
@@ -117,16 +123,16 @@ def replace_while_called(rounds: int, threads: int) -> int:
     x = torch.randn(5, 64).to(DEVICE)
     answers, serving = [each(x).cpu() for each in models], [compiled(models[0])]
 
-    def work() -> int:
+    def work(thread: int) -> int:
         wrong = 0
-        with torch.cuda.stream(torch.cuda.Stream() if ON_GPU else None):
+        with _stream_of(thread):
             while not stop.wait(0.002):
                 result = serving[0](x)
                 wrong += not any(matches(result, answer) for answer in answers)
         return wrong
 
     with ThreadPoolExecutor(threads) as pool:
-        callers = [pool.submit(work) for _ in range(threads)]
+        callers = [pool.submit(work, thread) for thread in range(threads)]
         try:
             for _ in range(rounds):
                 serving[0].update_weights(models[1].state_dict())
@@ -154,8 +160,13 @@ def main() -> None:
         print(f"{threads} threads: {options.calls // 50 / (time.perf_counter() - start):.0f} checked calls a second")
     wrong += load_call_and_drop(min(MOST_ROWS, options.rounds)) + replace_while_called(1, options.threads)
 
+    whole, half = compiled(model, split=False), options.calls // 2
+    # Lanes take memory, so they are added before it is measured.
+    wrong += sum(call_from_threads(each, cases, options.threads, half) for each in (fast, whole))
+
     trials = {
-        f"{options.calls} calls": lambda: call_from_threads(fast, cases, options.threads, options.calls),
+        f"{half} calls of a split module": lambda: call_from_threads(fast, cases, options.threads, half),
+        f"{half} calls of one engine": lambda: call_from_threads(whole, cases, options.threads, half),
         f"{options.rounds} modules": lambda: load_call_and_drop(options.rounds),
         f"{options.rounds // 20} swaps": lambda: replace_while_called(options.rounds // 20, options.threads),
     }

@@ -64,38 +64,53 @@ void Context::renew_driver() {
   shape_changes_ = 1;
 }
 
-std::int32_t Context::run(const Call& call, Stream stream) {
+std::size_t Context::bytes() const {
+  std::size_t total = scratch_bytes_;
+  for (const Block& block : blocks_) total += block.bytes;
+  return total;
+}
+
+std::int32_t Context::run(const Call& call, const Turn& turn) {
   if (!call.has_flag) {
-    enqueue(call, stream);
+    enqueue(call, turn);
     return -1;
   }
   if (!flag_) flag_.emplace();
   try {
-    enqueue(call, stream);
+    enqueue(call, turn);
   } catch (...) {
     // The engine may have started, and the next call must not take its flag.
     drain();
     flag_->take();
     throw;
   }
-  return flag_->await(stream);
+  return flag_->await(turn.stream());
 }
 
-void Context::enqueue(const Call& call, Stream stream) {
-  // The turn covers new memory too, which the allocator hands out in the order of this stream.
+void Context::enqueue(const Call& call, const Turn& turn) {
+  const Stream stream = turn.stream();
+  // The turn covers new memory too, which the allocator hands out in the order of the caller's stream.
   lane_->in_turn(member_, stream, [&] {
-    follow_scratch();
-    const auto replay =
-        std::ranges::find_if(replays_, [&](const Replay& each) { return have_same_shapes(each.bound, call); });
-    if (replay != replays_.end()) {
+    Replay* replay = nullptr;
+    then_always([&] { replay = prepare(call); }, [&] { turn.follow_caller(); });
+    if (replay != nullptr) {
       return replay->graph.launch(copies_in(call, replay->bound), copies_out(call, replay->bound), stream);
     }
-    bind(call);
     enqueue_copies(copies_in(call, *bound_), stream);
     lane_->enqueue(*driver_, stream);
     enqueue_copies(copies_out(call, *bound_), stream);
-    if (has_earned_replay(call)) add_replay(call, stream);
+    if (has_earned_replay(call)) add_replay(call, turn);
   });
+}
+
+// Gives the graph for the call's shapes if there is one, and else binds the call.
+Context::Replay* Context::prepare(const Call& call) {
+  follow_scratch();
+  for (Replay& replay : replays_) {
+    if (have_same_shapes(replay.bound, call)) return &replay;
+  }
+  bind(call);
+  return nullptr;
 }
 
 bool Context::has_earned_replay(const Call& call) {
@@ -111,22 +126,24 @@ bool Context::has_earned_replay(const Call& call) {
 }
 
 // TensorRT-RTX can keep graphs for changing shapes itself, but 1.6.1 then crashes when several threads call.
-void Context::add_replay(const Call& call, Stream stream) {
+void Context::add_replay(const Call& call, const Turn& turn) {
   const Stream own = lane_->own_stream();
   std::unique_ptr<DriverContext> specialized;
   if (use_ == Use::Staged) {
     specialized = engine_.create_context(profile_, Use::Captured, own);
     bind_checked(*specialized, *bound_, scratch_.get());
     // It must have run once before it is recorded, and have finished before it can go.
-    then_always([&] { lane_->enqueue(*specialized, stream); }, [&] { cuda::finish(own); });
+    then_always([&] { lane_->enqueue(*specialized, turn.stream()); }, [&] { cuda::finish(own); });
   }
   DriverContext& driver = specialized ? *specialized : *driver_;
   if (!driver.capturable(own)) return;
-  StagedGraph graph(own, copies_in(call, *bound_), [&] {
-    driver.enqueue(own);
-    return copies_out(call, *bound_);
+  turn.lanes.undisturbed([&] {
+    StagedGraph graph(own, copies_in(call, *bound_), [&] {
+      driver.enqueue(own);
+      return copies_out(call, *bound_);
+    });
+    replays_.push_back({blocks_, *bound_, std::move(specialized), std::move(graph)});
   });
-  replays_.push_back({blocks_, *bound_, std::move(specialized), std::move(graph)});
 }
 
 std::vector<Ints> Context::measure(Call call) {

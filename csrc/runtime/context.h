@@ -5,7 +5,7 @@
 
 #include "runtime/call.h"
 #include "runtime/flag.h"
-#include "runtime/lane.h"
+#include "runtime/lanes.h"
 #include "runtime/staged_graph.h"
 
 namespace trtcore::runtime {
@@ -14,14 +14,14 @@ namespace trtcore::runtime {
 inline constexpr int kMostShapeChanges = 2048;
 
 // A driver's context on a GPU, with the memory and the CUDA graphs that go with it. Its device must be current, and
-// the driver must outlive it. A lane that is shared must be locked, for the constructor too, which uses its stream.
+// the driver must outlive it. A lane that is shared must be held, for the constructor too, which uses its stream.
 class Context {
  public:
   Context(Driver& driver, std::size_t profile, Use use, std::shared_ptr<Lane> lane, Allocator allocate);
 
-  // Runs the call in the order of the stream. Once its shapes are familiar, it blocks the host only until the engine
+  // Runs the call in a turn of its lane. Once its shapes are familiar, it blocks the host only until the engine
   // has written its flag, which it gives. Without one it gives -1.
-  std::int32_t run(const Call& call, Stream stream);
+  std::int32_t run(const Call& call, const Turn& turn);
   // The shapes of the outputs for inputs of the call's shapes.
   std::vector<Ints> measure(Call call);
   // Makes the context ready for `record`, using zeros as inputs.
@@ -31,6 +31,8 @@ class Context {
   void record(const Call& call, const Flag* refusal, Stream stream);
   // Whether it has run calls of these shapes last.
   bool is_warm_for(const Call& call) const { return bound_ && have_same_shapes(*bound_, call); }
+  // The device memory that it needs for calls like those so far.
+  std::size_t bytes() const;
   // Blocks until the last `run` has finished. It needs no lock.
   void drain() { member_.drain(); }
 
@@ -44,13 +46,14 @@ class Context {
     StagedGraph graph;
   };
 
-  void enqueue(const Call& call, Stream stream);
+  void enqueue(const Call& call, const Turn& turn);
+  Replay* prepare(const Call& call);
   void follow_scratch();
   void bind(const Call& call);
   void renew_driver();
   void* place(const Buffer& buffer, std::size_t slot);
   bool has_earned_replay(const Call& call);
-  void add_replay(const Call& call, Stream stream);
+  void add_replay(const Call& call, const Turn& turn);
 
   Driver& engine_;
   std::size_t profile_;

@@ -74,6 +74,7 @@ struct Api {
   Function<void*, void*, unsigned> stream_wait{"cuStreamWaitEvent"};
   Function<void*> stream_synchronize{"cuStreamSynchronize"};
   Function<void*> stream_query{"cuStreamQuery"};
+  Function<std::size_t*, std::size_t*> memory_info{"cuMemGetInfo_v2"};
   Function<void**, std::size_t, unsigned> host_allocate{"cuMemHostAlloc"};
   Function<void**, void*, void (*)(void*), unsigned, unsigned> object_create{"cuUserObjectCreate"};
   Function<void*, void*, unsigned, unsigned> graph_retain{"cuGraphRetainUserObject"};
@@ -85,6 +86,7 @@ struct Api {
   Function<void**, unsigned> event_create{"cuEventCreate"};
   Function<void*> event_destroy{"cuEventDestroy_v2"};
   Function<void*, void*> event_record{"cuEventRecord"};
+  Function<void*> event_query{"cuEventQuery"};
   Function<void*> event_synchronize{"cuEventSynchronize"};
   Function<void**, void*, unsigned long long> graph_instantiate{"cuGraphInstantiateWithFlags"};
   Function<void*> graph_destroy{"cuGraphDestroy"};
@@ -200,6 +202,8 @@ void record(const Handle& event, Stream stream) { api().event_record(event.get()
 
 void wait(Stream stream, const Handle& event) { api().stream_wait(stream, event.get(), 0); }
 
+bool has_passed(const Handle& event) { return api().event_query.unchecked(event.get()) != kNotReady; }
+
 void synchronize(const Handle& event) { api().event_synchronize(event.get()); }
 
 void finish(Stream stream) { api().stream_synchronize(stream); }
@@ -235,6 +239,13 @@ void keep_with_capture(Stream stream, std::shared_ptr<void> token) {
       &object, new Token(std::move(token)), [](void* held) { delete static_cast<Token*>(held); }, 1,
       kDestructorWithoutSync);
   api().graph_retain(graph, object, 1, kMoveReference);
+}
+
+std::size_t free_bytes() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  api().memory_info(&free, &total);
+  return free;
 }
 
 void* allocate_page_locked(std::size_t bytes) {

@@ -53,6 +53,8 @@ Handle create_event();
 void record(const Handle& event, Stream stream);
 // Makes later work on the stream wait for the event.
 void wait(Stream stream, const Handle& event);
+// Whether the event has passed, or the device has failed.
+bool has_passed(const Handle& event);
 // Blocks this thread until the event has passed.
 void synchronize(const Handle& event);
 // Blocks this thread until the stream is idle.
@@ -69,6 +71,8 @@ std::uint64_t capture_id(Stream stream);
 // Makes the graph of that capture hold the token, for as long as it can be launched or is running. The token's deleter
 // must not call CUDA.
 void keep_with_capture(Stream stream, std::shared_ptr<void> token);
+// The device memory that no process has allocated.
+std::size_t free_bytes();
 // Host memory that every device can address. It is never freed.
 void* allocate_page_locked(std::size_t bytes);
 // If the int32 at `flag` is positive, copies it to `note` and sets all bits of the bytes, which makes any float NaN.

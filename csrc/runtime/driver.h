@@ -52,7 +52,8 @@ enum class Use : std::uint8_t {
   Captured,
 };
 
-// A loaded engine. This and DriverContext are all that differs between ways of reaching TensorRT.
+// A loaded engine. This and DriverContext are all that differs between ways of reaching TensorRT. Several threads
+// may create contexts at once.
 class Driver {
  public:
   virtual ~Driver() = default;

@@ -33,6 +33,11 @@ const Binding& flag_binding() {
   return *binding;
 }
 
+void drop(std::unique_ptr<Context>& context) {
+  if (context) context->drain();
+  context.reset();
+}
+
 }  // namespace
 
 Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, Allocator allocate)
@@ -40,7 +45,7 @@ Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, All
       allocate_(std::move(allocate)),
       on_host_(signature_->actual_driver() == kReferenceDriver),
       sizes_{std::string(kSizesName), DType::Int32, {std::ssize(signature_->symbols)}},
-      contexts_(signature_->profile_count()) {
+      profiles_(signature_->profile_count()) {
   for (std::size_t at = 0; at < signature_->buckets.size(); ++at) buckets_.push_back(signature_->optimum(at));
   if (std::ranges::none_of(signature_->outputs, &Binding::bound) && signature_->checks.empty()) return;
   if (on_host_) {
@@ -51,7 +56,7 @@ Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, All
   watch_forks();
   const cuda::DeviceScope scope(signature_->device.index);
   const cuda::RelaxedCapture relaxed;
-  lane_ = Lane::named(signature_->lane, signature_->device.index);
+  lanes_ = Lanes::named(signature_->lane, signature_->device.index);
   if (!signature_->checks.empty()) refusal_ = std::make_unique<Flag>();
   driver_ = load_driver(plan, *signature_);
 }
@@ -59,19 +64,16 @@ Engine::Engine(const Plan& plan, std::shared_ptr<const Signature> signature, All
 Engine::~Engine() {
   if (on_host_ || !driver_) return;
   cuda::tear_down(signature_->device.index, [&] {
-    drop_contexts();
+    for (std::size_t lane = 0; lane < kMostLanes; ++lane) drop_contexts(lane);
     if (!captured_.empty()) cuda::synchronize_device();
     captured_.clear();
-    lane_.reset();
+    lanes_.reset();
     driver_.reset();
   });
 }
 
-void Engine::drop_contexts() {
-  for (auto& context : contexts_) {
-    if (context) context->drain();
-    context.reset();
-  }
+void Engine::drop_contexts(std::size_t lane) {
+  for (ProfileContexts& profile : profiles_) drop(profile.by_lane.at(lane));
 }
 
 void Engine::add_flag(Call& call) const {
@@ -144,15 +146,33 @@ void Engine::run_open(std::span<void* const> inputs, const std::function<void*(D
 void Engine::run_on_device(const Call& call, std::size_t profile, Stream stream) {
   const cuda::DeviceScope scope(signature_->device.index);
   if (Recording* const recording = Recording::current()) return recording->run(*this, call, profile, allocate_, stream);
-  const std::scoped_lock lock(mutex_);
-  if (!captured_.empty()) drop_contexts_of_dead_graphs();
-  if (cuda::is_capturing(stream))
-    return context_for_capture(call, profile, stream).record(call, refusal_.get(), stream);
-  const std::scoped_lock turn(lane_->mutex());
-  const std::int32_t flag = context_for(profile).run(call, stream);
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!captured_.empty()) drop_contexts_of_dead_graphs();
+    if (cuda::is_capturing(stream)) {
+      return context_for_capture(call, profile, stream).record(call, refusal_.get(), stream);
+    }
+  }
+  std::int32_t flag = -1;
+  lanes_->run(profiles_[profile].tenant, stream, [&](const Turn& turn) { flag = run_in_turn(call, profile, turn); });
   // By now a graph that was launched earlier on this stream has run.
   report_earlier_refusal();
   require_passed(*signature_, flag);
+}
+
+std::int32_t Engine::run_in_turn(const Call& call, std::size_t profile, const Turn& turn) {
+  auto& [tenant, by_lane] = profiles_[profile];
+  std::unique_ptr<Context>& context = by_lane.at(turn.index);
+  try {
+    if (!context) context = create_context(profile, turn.lane);
+    const std::int32_t flag = context->run(call, turn);
+    if (turn.index == 0) tenant.set_bytes(context->bytes());
+    return flag;
+  } catch (...) {
+    // An added lane that fails is given up, and must not keep memory that the others need.
+    if (turn.index > 0) drop(context);
+    throw;
+  }
 }
 
 std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols) {
@@ -160,17 +180,19 @@ std::vector<Ints> Engine::measure(const Call& call, const SymbolValues& symbols)
   if (const auto found = measured_.find(symbols); found != measured_.end()) return found->second;
   const cuda::DeviceScope scope(signature_->device.index);
   const cuda::RelaxedCapture relaxed;
-  const std::scoped_lock turn(lane_->mutex());
-  std::vector<Ints> shapes = context_for(signature_->profile_for(symbols)).measure(call);
+  const std::size_t profile = signature_->profile_for(symbols);
+  std::vector<Ints> shapes;
+  lanes_->hold(0, [&](const std::shared_ptr<Lane>& lane) {
+    std::unique_ptr<Context>& context = profiles_[profile].by_lane[0];
+    if (!context) context = create_context(profile, lane);
+    shapes = context->measure(call);
+  });
   if (measured_.size() >= kMostMeasured) measured_.clear();
   return measured_[symbols] = std::move(shapes);
 }
 
-Context& Engine::context_for(std::size_t profile) {
-  auto& context = contexts_[profile];
-  if (context) return *context;
-  context = std::make_unique<Context>(*driver_, profile, use_for(*signature_, profile), lane_, allocate_);
-  return *context;
+std::unique_ptr<Context> Engine::create_context(std::size_t profile, const std::shared_ptr<Lane>& lane) {
+  return std::make_unique<Context>(*driver_, profile, use_for(*signature_, profile), lane, allocate_);
 }
 
 void Engine::drop_contexts_of_dead_graphs() {
@@ -198,9 +220,10 @@ Context& Engine::context_for_capture(const Call& call, std::size_t profile, Stre
 }
 
 std::unique_ptr<DriverContext> Engine::context_for_recording(std::size_t profile, Stream stream) {
-  const std::scoped_lock lock(mutex_);
   // With one shape, the recording takes over every call.
-  if (signature_->symbols.empty()) drop_contexts();
+  for (std::size_t lane = 0; lane < kMostLanes && signature_->symbols.empty(); ++lane) {
+    lanes_->hold(lane, [&](const auto& /*held*/) { drop_contexts(lane); });
+  }
   return driver_->create_context(profile, Use::Captured, stream);
 }
 

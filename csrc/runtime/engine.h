@@ -41,13 +41,20 @@ class Engine : public std::enable_shared_from_this<Engine> {
     std::unique_ptr<Context> context;
   };
 
+  // The contexts for one profile. Each is made on first use, and belongs to whoever holds its lane.
+  struct ProfileContexts {
+    Lanes::Tenant tenant;
+    std::array<std::unique_ptr<Context>, kMostLanes> by_lane;
+  };
+
   void add_flag(Call& call) const;
   void add_sizes(Call& call, const SymbolValues& symbols) const;
   void run_on_host(DriverContext& context, Call call) const;
   void run_on_device(const Call& call, std::size_t profile, Stream stream);
   std::vector<Ints> measure(const Call& call, const SymbolValues& symbols);
-  void drop_contexts();
-  Context& context_for(std::size_t profile);
+  std::int32_t run_in_turn(const Call& call, std::size_t profile, const Turn& turn);
+  void drop_contexts(std::size_t lane);
+  std::unique_ptr<Context> create_context(std::size_t profile, const std::shared_ptr<Lane>& lane);
   Context& context_for_capture(const Call& call, std::size_t profile, Stream stream);
   void drop_contexts_of_dead_graphs();
 
@@ -57,11 +64,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // For a padded engine, its last input and the symbols' values in each bucket.
   Binding sizes_;
   std::vector<SymbolValues> buckets_;
+  // It guards `captured_` and `measured_`, and is never taken while a lane is held.
   std::mutex mutex_;
   std::unique_ptr<Driver> driver_;
-  std::shared_ptr<Lane> lane_;
-  // One for each profile, made on first use.
-  std::vector<std::unique_ptr<Context>> contexts_;
+  std::shared_ptr<Lanes> lanes_;
+  std::vector<ProfileContexts> profiles_;
   std::vector<Captured> captured_;
   // The flag of the last launch of such a graph that failed a check.
   std::unique_ptr<Flag> refusal_;

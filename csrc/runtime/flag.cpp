@@ -56,9 +56,7 @@ Flag::~Flag() {
 
 std::int32_t Flag::take() {
   const std::atomic_ref word(*word_);
-  const std::int32_t value = word.load();
-  if (value != 0) word.store(0);
-  return value;
+  return word.load() != 0 ? word.exchange(0) : 0;
 }
 
 std::int32_t Flag::await(Stream stream) {

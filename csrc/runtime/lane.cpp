@@ -1,7 +1,6 @@
 #include "runtime/lane.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 namespace trtcore::runtime {
@@ -11,16 +10,9 @@ void Lane::Member::drain() {
   cuda::synchronize(*finished_);
 }
 
-std::shared_ptr<Lane> Lane::named(const std::string& name, int device) {
-  if (name.empty()) return std::make_shared<Lane>(device);
-  static std::mutex mutex;
-  static auto* const lanes = new std::map<std::pair<std::string, int>, std::weak_ptr<Lane>>;
-  const std::scoped_lock lock(mutex);
-  std::erase_if(*lanes, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<Lane>& known = (*lanes)[{name, device}];
-  std::shared_ptr<Lane> lane = known.lock();
-  if (!lane) known = lane = std::make_shared<Lane>(device);
-  return lane;
+bool Lane::is_known_to_be_busy() const {
+  const cuda::RelaxedCapture relaxed;
+  return last_finished_ && !cuda::has_passed(*last_finished_);
 }
 
 void Lane::hand_over(Stream from, Stream to) {
@@ -30,16 +22,15 @@ void Lane::hand_over(Stream from, Stream to) {
 
 void Lane::enter(Stream stream) {
   if (!last_stream_ || (*last_stream_ == stream && !cuda::is_per_thread(stream))) return;
-  if (*last_stream_ == nullptr) return hand_over(nullptr, stream);
+  if (!last_finished_) return hand_over(nullptr, stream);
   cuda::wait(stream, *last_finished_);
 }
 
 void Lane::leave(Member& member, Stream stream) {
   last_stream_ = stream;
-  member.unmarked_ = stream == nullptr;
-  if (member.unmarked_) return;
-  last_finished_ = member.finished_;
-  cuda::record(*last_finished_, stream);
+  member.unmarked_ = stream == nullptr && !marks_every_stream_;
+  last_finished_ = member.unmarked_ ? nullptr : member.finished_;
+  if (last_finished_) cuda::record(*last_finished_, stream);
 }
 
 void Lane::enqueue(DriverContext& driver, Stream stream) {

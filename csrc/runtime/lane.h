@@ -1,6 +1,5 @@
 #pragma once
 
-#include <mutex>
 #include <optional>
 
 #include "runtime/cuda.h"
@@ -30,7 +29,8 @@ void then_always(const Work& work, const Last& last) {
   last();
 }
 
-// Where work takes turns, on the host and on the GPU, so that it can share memory. The device must be current.
+// Where work takes turns, on the host and on the GPU, so that it can share memory. The device must be current, and
+// one thread uses it at a time.
 class Lane {
  public:
   // One of those that take turns.
@@ -47,14 +47,14 @@ class Lane {
   };
 
   explicit Lane(int device) : device_(device) {}
-  // The one that all engines of this name on the device share; a new one for no name.
-  static std::shared_ptr<Lane> named(const std::string& name, int device);
 
   int device() const { return device_; }
   // A stream that nothing else uses.
   Stream own_stream() const { return own_stream_.get(); }
-  // The functions below need this lock.
-  std::mutex& mutex() { return mutex_; }
+  // Whether the last work was marked with an event, and has not finished.
+  bool is_known_to_be_busy() const;
+  // Has later work marked at once on the default stream too.
+  void mark_every_stream(bool wanted) { marks_every_stream_ = wanted; }
 
   // Orders `work` after the lane's earlier work, and its later work after this, even if `work` fails half way.
   template <class Work>
@@ -75,11 +75,12 @@ class Lane {
   void leave(Member& member, Stream stream);
 
   int device_;
-  std::mutex mutex_;
   cuda::Handle own_stream_ = cuda::create_stream();
   cuda::Handle handover_ = cuda::create_event();
   std::optional<Stream> last_stream_;
+  // Null if the last work was not marked.
   std::shared_ptr<cuda::Handle> last_finished_;
+  bool marks_every_stream_ = false;
   std::weak_ptr<void> scratch_;
   std::size_t scratch_bytes_ = 0;
 };

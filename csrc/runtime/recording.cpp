@@ -35,7 +35,7 @@ void enqueue_into_capture(DriverContext& driver, Stream stream) {
 }
 
 Recording::~Recording() {
-  cuda::tear_down(device(), [&] {
+  cuda::tear_down(lane_->device(), [&] {
     member_.drain();
     graph_.reset();
     steps_.clear();
@@ -50,32 +50,32 @@ void Recording::perform(const Work& work) {
   then_always(work, [&] { of_this_thread() = outer; });
 }
 
-void Recording::rehearse(const Work& work, Stream caller) {
-  const cuda::DeviceScope scope(device());
-  const std::scoped_lock lock(lane_->mutex());
-  lane_->in_turn(member_, caller, [&] {
-    lane_->hand_over(caller, lane_->own_stream());
+void Recording::rehearse(const Work& work, const Turn& turn) {
+  lane_->in_turn(member_, turn.caller, [&] {
+    lane_->hand_over(turn.caller, lane_->own_stream());
     then_always([&] { perform(work); }, [&] { cuda::finish(lane_->own_stream()); });
   });
 }
 
-void Recording::capture(const std::vector<Region>& inputs, const std::function<std::vector<Region>()>& work) {
-  const cuda::DeviceScope scope(device());
+void Recording::capture(const std::vector<Region>& inputs, const std::function<std::vector<Region>()>& work,
+                        const Turn& turn) {
   capturing_ = true;
   inputs_ = copies_of(inputs);
-  graph_.emplace(lane_->own_stream(), inputs_, [&] {
-    perform([&] { outputs_ = copies_of(work()); });
-    return outputs_;
+  turn.lanes.undisturbed([&] {
+    graph_.emplace(lane_->own_stream(), inputs_, [&] {
+      perform([&] { outputs_ = copies_of(work()); });
+      return outputs_;
+    });
   });
 }
 
-void Recording::replay(std::span<void* const> inputs, std::span<void* const> outputs, Stream stream) {
+void Recording::replay(std::span<void* const> inputs, std::span<void* const> outputs, const Turn& turn) {
   if (!graph_) throw std::logic_error("nothing has been recorded");
-  const cuda::DeviceScope scope(device());
-  const std::scoped_lock lock(lane_->mutex());
   for (const Step& step : steps_) step.engine->report_earlier_refusal();
   redirect(inputs_, &cuda::Copy::source, inputs);
   redirect(outputs_, &cuda::Copy::destination, outputs);
+  const Stream stream = turn.stream();
+  turn.follow_caller();
   lane_->in_turn(member_, stream, [&] { graph_->launch(inputs_, outputs_, stream); });
   // Every flag is taken, so that none is left for the next replay.
   const Step* failed = nullptr;
@@ -120,6 +120,31 @@ void Recording::run(Engine& engine, const Call& call, std::size_t profile, const
   }
   enqueue_copies(copies_out(call, placed), stream);
   if (step.flag && !capturing_) require_passed(engine.signature(), step.flag->await(stream));
+}
+
+bool RecordedWork::record_in(const Turn& turn, const Record& record) {
+  auto recording = std::make_unique<Recording>(turn.lane);
+  const std::optional<std::size_t> bytes = record(*recording, turn);
+  if (!bytes) return false;
+  if (turn.index == 0) tenant_.set_bytes(*bytes);
+  by_lane_.at(turn.index) = std::move(recording);
+  return true;
+}
+
+bool RecordedWork::record(const Record& record, Stream caller) {
+  const cuda::DeviceScope scope(device());
+  bool succeeded = false;
+  lanes_->run(tenant_, caller, [&](const Turn& turn) { succeeded = record_in(turn, record); });
+  return succeeded;
+}
+
+void RecordedWork::replay(std::span<void* const> inputs, std::span<void* const> outputs, const Record& record,
+                          Stream caller) {
+  const cuda::DeviceScope scope(device());
+  lanes_->run(tenant_, caller, [&](const Turn& turn) {
+    if (!by_lane_.at(turn.index) && !record_in(turn, record)) throw ExecutionError("the work could not be recorded");
+    by_lane_.at(turn.index)->replay(inputs, outputs, turn);
+  });
 }
 
 }  // namespace trtcore::runtime

@@ -5,7 +5,7 @@
 
 #include "runtime/call.h"
 #include "runtime/flag.h"
-#include "runtime/lane.h"
+#include "runtime/lanes.h"
 #include "runtime/staged_graph.h"
 
 namespace trtcore::runtime {
@@ -40,18 +40,16 @@ class Recording {
   Recording(const Recording&) = delete;
   Recording& operator=(const Recording&) = delete;
 
-  int device() const { return lane_->device(); }
-
   // The one whose work this thread is doing, or null.
   static Recording* current();
 
-  // Does the work once for real, in the order of `caller`, and waits for it.
-  void rehearse(const Work& work, Stream caller);
+  // Does the work once for real, in the order of the caller's stream, and waits for it.
+  void rehearse(const Work& work, const Turn& turn);
   // Records the same work without running it. Its memory must stay reserved as long as this object lives.
-  void capture(const std::vector<Region>& inputs, const std::function<std::vector<Region>()>& work);
-  // Any thread and any stream may call it. It waits for the engines' flags, and throws InputError if one refuses a
-  // value. The rest of the work runs even then, so it must be harmless.
-  void replay(std::span<void* const> inputs, std::span<void* const> outputs, Stream stream);
+  void capture(const std::vector<Region>& inputs, const std::function<std::vector<Region>()>& work, const Turn& turn);
+  // Waits for the engines' flags, and throws InputError if one refuses a value. The rest of the work runs even then, so
+  // it must be harmless.
+  void replay(std::span<void* const> inputs, std::span<void* const> outputs, const Turn& turn);
 
   // An engine's part of the work.
   void run(Engine& engine, const Call& call, std::size_t profile, const Allocator& allocate, Stream stream);
@@ -76,6 +74,29 @@ class Recording {
   StagedGraph::Copies inputs_;
   StagedGraph::Copies outputs_;
   std::optional<StagedGraph> graph_;
+};
+
+// The recordings of the same work, one for each lane that it has run in. Any thread and any stream may use it.
+class RecordedWork {
+ public:
+  // Rehearses and captures the work, with memory that no other lane uses. Gives how much, or nothing if it failed.
+  using Record = std::function<std::optional<std::size_t>(Recording&, const Turn&)>;
+
+  // Work that changes anything but its results must keep to one lane.
+  RecordedWork(std::shared_ptr<Lanes> lanes, std::size_t most_lanes) : lanes_(std::move(lanes)), tenant_(most_lanes) {}
+
+  int device() const { return lanes_->device(); }
+  // Makes the first recording, and says whether that succeeded.
+  bool record(const Record& record, Stream caller);
+  // `record` is called first if the turn is in a lane that has no recording yet.
+  void replay(std::span<void* const> inputs, std::span<void* const> outputs, const Record& record, Stream caller);
+
+ private:
+  bool record_in(const Turn& turn, const Record& record);
+
+  std::shared_ptr<Lanes> lanes_;
+  Lanes::Tenant tenant_;
+  std::array<std::unique_ptr<Recording>, kMostLanes> by_lane_;
 };
 
 }  // namespace trtcore::runtime

@@ -132,7 +132,7 @@ struct Signature {
   std::string driver;
   // Whether the plan has no engine, but a network for ONNX Runtime.
   bool host = false;
-  // Engines that name one lane take turns, and share their scratch memory.
+  // Engines that name the same lane share their lanes, and the scratch memory of each.
   std::string lane;
   bool cuda_graphs = true;
   bool cast_inputs = false;

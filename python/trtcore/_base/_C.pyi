@@ -21,12 +21,14 @@ __all__: list[str] = [
     "Binding",
     "Cast",
     "ContextSettings",
+    "Draft",
     "Graph",
     "Lane",
+    "Lanes",
     "Layer",
     "Limits",
     "Network",
-    "Recording",
+    "RecordedWork",
     "Segment",
     "ShapeRange",
     "Signature",
@@ -488,14 +490,33 @@ class Lane:
     @property
     def stream(self) -> int: ...
 
-class Recording:
+class Lanes:
     """
-    A CUDA graph of Python work that calls engines.
+    Lanes, of which there are more as threads contend.
     """
-    def __init__(self, lane: Lane) -> None: ...
+    def __init__(self, device: int) -> None: ...
+
+class Draft:
+    """
+    A CUDA graph that is being made in one lane, of Python work that calls engines.
+    """
     def capture(self, inputs: list[typing.Any], work: collections.abc.Callable[[], list[typing.Any]]) -> None: ...
     def rehearse(self, work: collections.abc.Callable[[], None]) -> None: ...
-    def replay(self, inputs: collections.abc.Sequence[int], outputs: collections.abc.Sequence[int]) -> None: ...
+    @property
+    def stream(self) -> int: ...
+
+class RecordedWork:
+    """
+    The CUDA graphs of the same work in each lane. csrc/runtime/recording.h explains it.
+    """
+    def __init__(self, lanes: Lanes, side_by_side: bool) -> None: ...
+    def record(self, record: collections.abc.Callable[[Draft], int | None]) -> bool: ...
+    def replay(
+        self,
+        inputs: collections.abc.Sequence[int],
+        outputs: collections.abc.Sequence[int],
+        record: collections.abc.Callable[[Draft], int | None],
+    ) -> None: ...
 
 def activation_scale(peak: float, dtype: str) -> float:
     """

@@ -56,7 +56,9 @@ class Program(torch.nn.Module):
         self._turns = turns_for(self.state)
         self._recorder = None
         if self.recordable and self.whole is None:
-            self._recorder = Recorder(self.device, multiplies=self.multiplies, one_shape=self._is_static)
+            self._recorder = Recorder(
+                self.device, multiplies=self.multiplies, one_shape=self._is_static, side_by_side=not self.state
+            )
 
     def _engine_nodes(self) -> list[Any]:
         return self.graph.graph.find_nodes(op="call_function", target=execute)

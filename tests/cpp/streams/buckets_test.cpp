@@ -3,10 +3,7 @@
 #include <list>
 #include <numeric>
 
-#include "../support.h"
-#include "runtime/engine.h"
-#include "runtime/recording.h"
-#include "simulated_cuda.h"
+#include "negation.h"
 
 namespace trtcore::runtime {
 namespace {
@@ -76,12 +73,10 @@ class Buckets : public testing::TestWithParam<bool> {
   std::shared_ptr<Engine> load() {
     register_driver("bucketed", [&](const Plan&, const Signature&) { return std::make_unique<Bucketed>(&log); });
     const auto signature = std::make_shared<Signature>(Signature::parse(text(kSignature, GetParam())));
-    return std::make_shared<Engine>(
-        Plan{}, signature, [&](std::size_t bytes) { return pool.emplace_back(std::make_shared<std::byte[]>(bytes)); });
+    return std::make_shared<Engine>(Plan{}, signature, allocate_plainly);
   }
 
   Log log;
-  std::vector<std::shared_ptr<void>> pool;
 };
 
 TEST_P(Buckets, ACallRunsInTheCheapestThatHoldsIt) {

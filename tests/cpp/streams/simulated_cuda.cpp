@@ -7,6 +7,7 @@
 #include <deque>
 #include <mutex>
 #include <random>
+#include <thread>
 
 #include "runtime/lane.h"
 
@@ -70,9 +71,17 @@ class Gpu {
     return {stream, queues_[stream].done + queues_[stream].waiting.size()};
   }
 
-  void run_to(Place place) {
+  // Time passes while the host looks.
+  bool has_passed(Place place) {
     const std::scoped_lock lock(mutex_);
-    while (!passed(place)) advance();
+    if (passed(place)) return true;
+    advance();
+    return false;
+  }
+
+  // Other threads go on while this one waits.
+  void run_to(Place place) {
+    while (!has_passed(place)) std::this_thread::yield();
   }
 
   void run_all() {
@@ -94,14 +103,6 @@ class Gpu {
   Graph* recording(Stream stream) {
     const std::scoped_lock lock(mutex_);
     return queues_[stream].recording;
-  }
-
-  // Time passes while the host looks.
-  bool is_idle(Stream stream) {
-    const std::scoped_lock lock(mutex_);
-    if (queues_[stream].waiting.empty()) return true;
-    advance();
-    return false;
   }
 
  private:
@@ -160,15 +161,23 @@ Handle create_stream() {
 Handle create_event() { return create<Place>(); }
 void record(const Handle& event, Stream stream) { place_of(event) = gpu().end_of(stream); }
 void wait(Stream stream, const Handle& event) { gpu().submit(stream, {place_of(event), nullptr}); }
+bool has_passed(const Handle& event) { return gpu().has_passed(place_of(event)); }
 void synchronize(const Handle& event) { gpu().run_to(place_of(event)); }
 void synchronize_device() { gpu().run_all(); }
 bool is_capturing(Stream stream) { return gpu().recording(stream) != nullptr; }
-bool is_idle(Stream stream) { return gpu().is_idle(stream); }
+bool is_idle(Stream stream) { return gpu().has_passed(gpu().end_of(stream)); }
 std::uint64_t capture_id(Stream stream) { return gpu().recording(stream)->id; }
 
 void keep_with_capture(Stream stream, std::shared_ptr<void> token) {
   gpu().recording(stream)->tokens.push_back(std::move(token));
 }
+
+std::atomic<std::size_t>& simulated_free_bytes() {
+  static std::atomic<std::size_t> bytes = kSimulatedBytes;
+  return bytes;
+}
+
+std::size_t free_bytes() { return simulated_free_bytes(); }
 
 void* allocate_page_locked(std::size_t bytes) { return std::aligned_alloc(kAlignment, bytes); }
 
@@ -190,8 +199,7 @@ void zero(void* destination, std::size_t bytes, Stream stream) {
 Handle capture(Stream stream, const std::function<void()>& work) {
   Handle graph = create<Graph>();
   gpu().record_into(stream, static_cast<Graph*>(graph.get()));
-  work();
-  gpu().record_into(stream, nullptr);
+  then_always(work, [&] { gpu().record_into(stream, nullptr); });
   return graph;
 }
 

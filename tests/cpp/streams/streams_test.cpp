@@ -5,79 +5,19 @@
 #include <list>
 #include <thread>
 
-#include "../support.h"
-#include "runtime/engine.h"
+#include "negation.h"
 #include "runtime/fork.h"
-#include "runtime/recording.h"
-#include "simulated_cuda.h"
 
 namespace trtcore::runtime {
 namespace {
-
-constexpr std::int64_t kLongest = 200;
-
-bool& enqueue_fails() {
-  thread_local bool flag = false;
-  return flag;
-}
-
-constexpr int kForbidden = -12345;
-
-// Negates in two kernels, with the scratch memory between them. With a check, it first looks for kForbidden.
-struct Negation : Driver, DriverContext {
-  explicit Negation(std::size_t needed) : bytes(needed) {}
-  std::unique_ptr<DriverContext> create_context(std::size_t /*profile*/, Use /*use*/, Stream /*stream*/) override {
-    return std::make_unique<Negation>(bytes);
-  }
-  std::size_t scratch_bytes() override { return bytes; }
-  std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs, void* memory) override {
-    shape_changes += call.inputs.empty() || call.inputs[0].shape != inputs[0].shape ? 1 : 0;
-    EXPECT_LE(shape_changes, kMostShapeChanges);
-    call = {inputs, outputs};
-    scratch = static_cast<int*>(memory);
-    std::vector<Ints> shapes(outputs.size());
-    shapes.front() = inputs[0].shape;
-    return shapes;
-  }
-  void enqueue(Stream stream) override {
-    const std::span<int> middle(scratch, call.inputs[0].shape[0]);
-    cuda::copy({scratch, call.inputs[0].address, middle.size_bytes()}, stream);
-    if (call.outputs.size() > 1) {
-      auto* const flag = static_cast<int*>(call.outputs[1].address);
-      cuda::submit(stream, [=] { std::atomic_ref(*flag).store(middle[0] == kForbidden ? 1 : -1); });
-    }
-    if (enqueue_fails()) throw ExecutionError("planted");
-    auto* const output = static_cast<int*>(call.outputs[0].address);
-    cuda::submit(stream, [=] { std::ranges::transform(middle, output, std::negate<>()); });
-  }
-  bool capturable(Stream /*stream*/) override { return true; }
-
-  std::size_t bytes;
-  Call call;
-  int* scratch = nullptr;
-  int shape_changes = 0;
-};
-
-struct Job {
-  Job(std::int64_t length, int value) : input(length, value), output(length) {}
-
-  void run(Engine& engine, Stream stream) {
-    engine.run(std::array<void*, 1>{input.data()}, std::array<void*, 1>{output.data()}, {{"n", std::ssize(input)}},
-               stream);
-  }
-  bool right() const { return output == std::vector(input.size(), -input[0]); }
-
-  std::vector<int> input;
-  std::vector<int> output;
-};
-
-std::shared_ptr<void> allocate_plainly(std::size_t bytes) { return std::make_shared<std::byte[]>(bytes); }
 
 enum class Lengths : std::uint8_t { Fixed, Dynamic, Specialized };
 
 // The lengths that the engine takes, and whether CUDA graphs are on.
 class Streams : public testing::TestWithParam<std::tuple<Lengths, bool>> {
  protected:
+  void TearDown() override { cuda::simulated_free_bytes() = cuda::kSimulatedBytes; }
+
   static std::shared_ptr<Engine> load(const std::string& lane = "", std::size_t scratch = kLongest * sizeof(int),
                                       const Allocator& allocate = allocate_plainly, bool checked = false) {
     const auto [lengths, graphs] = GetParam();
@@ -290,24 +230,11 @@ TEST_P(Streams, ARefusalInTheCallersGraphSpoilsItsResultsAndTheNextCallSaysSo) {
 }
 
 TEST_P(Streams, ARecordingRefusesFromTheReplayAtFault) {
-  std::vector<std::shared_ptr<void>> pool;
-  const auto engine = load_checked([&](std::size_t bytes) { return pool.emplace_back(allocate_plainly(bytes)); });
-  const auto lane = std::make_shared<Lane>(0);
-  Job own(length(1), 7);
-  Recording recording(lane);
-  const auto work = [&] { own.run(*engine, lane->own_stream()); };
-  recording.rehearse(work, nullptr);
-  const std::size_t bytes = own.input.size() * sizeof(int);
-  recording.capture({{own.input.data(), bytes}}, [&] {
-    work();
-    return std::vector<Region>{{own.output.data(), bytes}};
-  });
+  SplitModule module({load_checked(keeping_allocator()), load_checked(keeping_allocator())}, length(1));
   std::list<Job> jobs;
   for (int call = 1; call <= 30; ++call) {
     Job& job = jobs.emplace_back(length(1), call % 3 == 0 ? kForbidden : call);
-    const auto replay = [&] {
-      recording.replay(std::array<void*, 1>{job.input.data()}, std::array<void*, 1>{job.output.data()}, nullptr);
-    };
+    const auto replay = [&] { module.run(job, nullptr); };
     EXPECT_EQ(static_cast<bool>(fails_with<InputError>(replay, {"it is forbidden"})), call % 3 == 0);
   }
   cuda::finish(nullptr);
@@ -316,6 +243,7 @@ TEST_P(Streams, ARecordingRefusesFromTheReplayAtFault) {
 
 TEST_P(Streams, EnginesOfOneLaneShareTheLargestScratch) {
   constexpr std::size_t kSmall = 10000;
+  cuda::simulated_free_bytes() = 0;
   std::vector<std::weak_ptr<void>> scratches;
   const Allocator noting = [&](std::size_t bytes) {
     auto memory = allocate_plainly(bytes);
@@ -342,38 +270,15 @@ TEST_P(Streams, EnginesOfOneLaneShareTheLargestScratch) {
 }
 
 TEST_P(Streams, ARecordingOfTwoEnginesServesEveryThread) {
-  // As a graph's pool does, it keeps what it has given out.
-  std::vector<std::shared_ptr<void>> pool;
-  const Allocator keeping = [&](std::size_t bytes) { return pool.emplace_back(allocate_plainly(bytes)); };
-  const auto lane = std::make_shared<Lane>(0);
-  Job first(length(1), 7);
-  Job second(length(1), 0);
-  Recording recording(lane);
-  {
-    const std::array engines{load("", kLongest * sizeof(int), keeping), load("", kLongest * sizeof(int), keeping)};
-    const auto work = [&] {
-      first.run(*engines[0], lane->own_stream());
-      cuda::submit(lane->own_stream(),
-                   [&] { std::ranges::transform(first.output, second.input.begin(), std::negate<>()); });
-      second.run(*engines[1], lane->own_stream());
-    };
-    recording.rehearse(work, nullptr);
-    EXPECT_EQ(second.output, first.output);
-    const std::size_t bytes = first.input.size() * sizeof(int);
-    recording.capture({{first.input.data(), bytes}}, [&] {
-      work();
-      return std::vector<Region>{{second.output.data(), bytes}};
-    });
-  }
+  const Allocator keeping = keeping_allocator();
+  SplitModule module({load("", kLongest * sizeof(int), keeping), load("", kLongest * sizeof(int), keeping)}, length(1));
   const auto work = [&](int thread) {
+    // A replay needs no driver, and a lane that cannot be recorded fails no call.
     enqueue_fails() = true;
     const cuda::Handle own = cuda::create_stream();
-    const Stream stream = thread == 0 ? nullptr : own.get();
+    const Stream stream = thread < 3 ? nullptr : own.get();
     std::list<Job> jobs;
-    for (int call = 1; call <= 50; ++call) {
-      Job& job = jobs.emplace_back(length(1), (thread * 1000) + call);
-      recording.replay(std::array<void*, 1>{job.input.data()}, std::array<void*, 1>{job.output.data()}, stream);
-    }
+    for (int call = 1; call <= 50; ++call) module.run(jobs.emplace_back(length(1), (thread * 1000) + call), stream);
     cuda::finish(stream);
     EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
   };

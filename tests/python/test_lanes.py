@@ -1,0 +1,136 @@
+"""Calls of several threads run side by side, and padded calls are copied in and out whole.
+
+tests/cpp/streams checks the same on a simulated GPU. These tests need CUDA's own streams, graphs and kernels.
+"""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import trtcore
+from support import DEVICE, assert_close, compile_unchecked, ranged
+from trtcore._base import _C
+from trtcore._runtime.drivers.tensorrt import TensorRTDriver
+
+pytestmark = pytest.mark.gpu
+THREADS = 6
+WIDTH = 1024
+PATIENCE_SECONDS = 20
+
+
+@pytest.fixture
+def contexts(monkeypatch):
+    """The profile of each TensorRT context that has been made."""
+    made, create = [], TensorRTDriver.create_context
+
+    def noting(driver, profile, *rest):
+        made.append(profile)
+        return create(driver, profile, *rest)
+
+    monkeypatch.setattr(TensorRTDriver, "create_context", noting)
+    return made
+
+
+def lookup():
+    """A model with a value check, and slow enough that calls meet."""
+    layers = [nn.Embedding(50, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 4)]
+    return nn.Sequential(*layers).to(DEVICE).eval().requires_grad_(False)
+
+
+def ids():
+    return torch.randint(50, (2048,), device=DEVICE)
+
+
+def contend(fast, model, is_enough, own_streams=False, wait=lambda: None):
+    """Calls from several threads, with bad calls among them, and compares every result."""
+    table, deadline = model(torch.arange(50, device=DEVICE)), time.monotonic() + PATIENCE_SECONDS
+    torch.cuda.synchronize()
+
+    def work(_):
+        with torch.cuda.stream(torch.cuda.Stream() if own_streams else None):
+            rounds = 0
+            while (rounds := rounds + 1) < 5 or (not is_enough() and time.monotonic() < deadline):
+                inputs = [ids() for _ in range(8)]
+                results = [fast(x) for x in inputs]
+                wait()
+                with pytest.raises(trtcore.InputError, match="range"):
+                    fast(inputs[0] + 50)
+                assert_close(torch.stack(results), table[torch.stack(inputs)])
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(work, range(THREADS)))
+
+
+@pytest.mark.parametrize("own_streams", [False, True])
+@pytest.mark.parametrize("options", [{}, {"run_in_torch": "3"}, {"cuda_graphs": False}])
+def test_threads_get_lanes_and_their_own_results(options, own_streams, contexts):
+    model = lookup()
+    fast = compile_unchecked(model, ids(), **options).warmup()
+    contexts.clear()
+    for _ in range(50):
+        fast(ids())
+    assert not contexts
+    engines = len(fast.report.engines)
+    contend(fast, model, lambda: len(contexts) > engines, own_streams)
+    assert engines < len(contexts) <= engines * (_C.MOST_LANES - 1)
+
+
+def test_callers_may_wait_for_the_whole_device_while_lanes_are_added(contexts):
+    model = lookup()
+    fast = compile_unchecked(model, ids()).warmup()
+    contexts.clear()
+    contend(fast, model, lambda: len(contexts) > 1, wait=torch.cuda.synchronize)
+    assert len(contexts) > 1
+
+
+@pytest.mark.parametrize("options", [{}, {"run_in_torch": "3"}])
+def test_a_lane_that_finds_no_memory_fails_no_call(options, monkeypatch):
+    model, refused = lookup(), []
+    fast = compile_unchecked(model, ids(), **options).warmup()
+
+    def refuse(*arguments):
+        refused.append(arguments)
+        raise torch.OutOfMemoryError("planted")
+
+    monkeypatch.setattr(TensorRTDriver, "create_context", refuse)
+    contend(fast, model, lambda: refused)
+    assert refused
+
+
+def test_a_module_with_state_keeps_to_one_lane(contexts):
+    class Summing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(1 << 22))
+
+        def forward(self, x):
+            return self.total.add_(x)[:1] + 0
+
+    x = torch.ones(1 << 22, device=DEVICE)
+    fast = compile_unchecked(Summing().to(DEVICE), x)
+    fast(x)
+    contexts.clear()
+    with ThreadPoolExecutor(THREADS) as pool:
+        totals = torch.cat(list(pool.map(fast, [x] * 300)))
+    assert sorted(totals.tolist()) == list(range(2, 302)) and not contexts
+
+
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_corners_of_any_width_and_alignment_are_copied(cuda_graphs):
+    dtypes = torch.bool, torch.float16, torch.float32, torch.int64
+
+    def model(*tensors):
+        return [~x if x.dtype == torch.bool else x + x for x in tensors]
+
+    def tensor(dtype, n, h, w, offset=0):
+        return torch.randint(0, 9, (offset + n * 3 * h * w,), device=DEVICE).to(dtype)[offset:].view(n, 3, h, w)
+
+    shapes, names = [(2, 3, 2, 2), (4, 3, 8, 32), (5, 3, 9, 40)], ("n", None, "h", "w")
+    specs = [ranged(*shapes, example=tensor(dtype, 4, 8, 32), names=names) for dtype in dtypes]
+    fast = compile_unchecked(model, specs, cuda_graphs=cuda_graphs).warmup()
+    sizes = [(2 + w % 4, 2 + w % 8, w, w % 3) for w in range(2, 41)] + [(4, 8, 32), (3, 8, 32), (4, 7, 32)]
+    inputs = [[tensor(dtype, *each) for dtype in dtypes] for each in sizes]
+    assert_close([fast(*each) for each in inputs], [model(*each) for each in inputs])
