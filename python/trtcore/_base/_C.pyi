@@ -15,6 +15,7 @@ __all__: list[str] = [
     "FLAG_NAME",
     "MOST_COUNTED",
     "MOST_GRAPHS",
+    "MOST_LANES",
     "OPEN_SIZE",
     "SIZES_NAME",
     "UNCALIBRATED",
@@ -637,6 +638,7 @@ CALLS_BEFORE_GRAPH: int = 8
 FLAG_NAME: str = "%flag"
 MOST_COUNTED: int = 4096
 MOST_GRAPHS: int = 16
+MOST_LANES: int = 4
 OPEN_SIZE: int = -1
 SIZES_NAME: str = "%sizes"
 UNCALIBRATED: str = "calibration gave it only blank inputs, such as zeros"
