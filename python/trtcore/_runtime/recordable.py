@@ -3,6 +3,8 @@
 Such a program only launches kernels, and launches the same ones whenever the shapes are the same.
 """
 
+from collections.abc import Container
+
 import torch
 from torch.fx import GraphModule, Node
 
@@ -17,13 +19,14 @@ aten = torch.ops.aten
 _PLUMBING = (check, execute, aten.to.device, aten.reshape.default, aten.sym_size.int, aten.copy_.default)
 
 
-def can_record(program: GraphModule) -> bool:
-    """Whether every operator of the program is fit for a CUDA graph.
+def can_record(program: GraphModule, vouched_for: Container[object] = ()) -> bool:
+    """Whether every operator of the program is fit for a CUDA graph, or is one that the caller has `vouched_for`.
 
     If one turns out to wait for the GPU after all, the recording fails, which does no harm.
     """
     converted = _C.converted_ops()
-    return all(_is_recordable(node, converted) for node in program.graph.nodes if node.op == "call_function")
+    calls = (node for node in program.graph.nodes if node.op == "call_function")
+    return all(node.target in vouched_for or _is_recordable(node, converted) for node in calls)
 
 
 def may_use_cublas(program: GraphModule) -> bool:
