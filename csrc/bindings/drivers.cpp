@@ -3,6 +3,7 @@
 #include "common/errors.h"
 #include "ops/hooks.h"
 #include "runtime/driver_policy.h"
+#include "runtime/exclusive.h"
 
 namespace trtcore::bindings {
 namespace {
@@ -99,6 +100,19 @@ void release_soon() {
       nullptr);
 }
 
+void wait_without_gil(runtime::Exclusive::Lock& lock) {
+  // At exit, a daemon thread may have been stopped while it held the lock.
+  if (Py_IsInitialized() == 0) return;
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) released.emplace();
+  lock.lock();
+}
+
+py::object exclusively(const py::function& function, const py::args& arguments) {
+  const runtime::Exclusive exclusive;
+  return function(*arguments);
+}
+
 void shut_down() {
   ops::set_release_scheduler([] {});
   ops::set_warning_handler(nullptr);
@@ -125,6 +139,10 @@ void bind_drivers(py::module_& module) {
   module.def("register_driver", register_driver,
              "Adds or replaces a driver. `factory` takes a plan's digest, its sections and a signature.", "name"_a,
              "factory"_a);
+  module.def("exclusively", exclusively,
+             "Calls the function while no other thread calls TensorRT's runtime or records a CUDA graph.",
+             "function"_a);
+  runtime::Exclusive::set_waiter(wait_without_gil);
   ops::set_warning_handler(warn_in_python);
   ops::set_release_scheduler(release_soon);
   py::module_::import("atexit").attr("register")(py::cpp_function(shut_down));

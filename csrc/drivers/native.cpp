@@ -9,12 +9,14 @@
 
 #include "common/errors.h"
 #include "runtime/driver_policy.h"
+#include "runtime/exclusive.h"
 
 namespace trtcore::drivers {
 namespace {
 
 using runtime::Buffer;
 using runtime::ContextSettings;
+using runtime::Exclusive;
 using runtime::Stream;
 using runtime::Use;
 
@@ -85,17 +87,11 @@ std::unique_ptr<T> loaded(T* object, const std::string& about) {
                   "it again.");
 }
 
-// TensorRT-RTX 1.6.1 can crash in an enqueue while another thread makes or enqueues a context, even of another engine.
-std::unique_lock<std::mutex> take_turn() {
-  static auto* const mutex = new std::mutex;
-  return std::unique_lock(*mutex);
-}
-
 class NativeContext final : public runtime::DriverContext {
  public:
   NativeContext(nvinfer1::ICudaEngine& engine, const std::string& about, ContextSettings settings, Stream stream)
       : scratch_bytes_(engine.getDeviceMemorySizeForProfileV2(settings.profile)) {
-    const auto turn = take_turn();
+    const Exclusive exclusive;
     create(engine, about, settings);
     // Engines describe their layers in full, which would slow each enqueue.
     if (context_->getNvtxVerbosity() == nvinfer1::ProfilingVerbosity::kDETAILED) {
@@ -106,11 +102,16 @@ class NativeContext final : public runtime::DriverContext {
                     "select a profile");
   }
 
+  ~NativeContext() override {
+    const Exclusive exclusive;
+    context_.reset();
+  }
+
   std::size_t scratch_bytes() override { return scratch_bytes_; }
 
   std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
                          void* scratch) override {
-    const auto turn = take_turn();
+    const Exclusive exclusive;
     if (scratch != nullptr) context_->setDeviceMemoryV2(scratch, scratch_bytes_);
     for (const Buffer& input : inputs) {
       nvinfer1::Dims shape{static_cast<std::int32_t>(input.shape.size()), {}};
@@ -130,12 +131,15 @@ class NativeContext final : public runtime::DriverContext {
   }
 
   void enqueue(Stream stream) override {
-    const auto turn = take_turn();
+    const Exclusive exclusive;
     require_success(context_->enqueueV3(static_cast<cudaStream_t>(stream)), "run the engine");
   }
 
 #ifdef TRT_MAJOR_RTX
-  bool capturable(Stream stream) override { return context_->isStreamCapturable(static_cast<cudaStream_t>(stream)); }
+  bool capturable(Stream stream) override {
+    const Exclusive exclusive;
+    return context_->isStreamCapturable(static_cast<cudaStream_t>(stream));
+  }
 #else
   bool capturable(Stream /*stream*/) override { return true; }
 #endif
@@ -193,6 +197,7 @@ class NativeDriver final : public runtime::Driver {
 __attribute__((constructor)) void register_native_driver() {
   runtime::register_driver(std::string(runtime::kTensorRTDriver),
                            [](const runtime::Plan& plan, const runtime::Signature& signature) {
+                             const Exclusive exclusive;
                              return std::make_unique<NativeDriver>(plan, signature);
                            });
 }

@@ -284,6 +284,7 @@ Handle capture(Stream stream, const std::function<void()>& work) {
   api().graph_instantiate(&executable, graph, 0);
   return {new InstantiatedGraph{std::move(recorded), {executable, api().executable_destroy.unchecked}},
           [](void* owned) {
+            const Exclusive exclusive;
             delete static_cast<InstantiatedGraph*>(owned);
             return 0;
           }};

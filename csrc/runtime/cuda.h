@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "runtime/driver.h"
+#include "runtime/exclusive.h"
 
 namespace trtcore::runtime::cuda {
 
@@ -40,6 +41,7 @@ class RelaxedCapture {
 template <class Work>
 void tear_down(int device, const Work& work) noexcept {
   try {
+    const Exclusive exclusive;
     const DeviceScope scope(device);
     const RelaxedCapture relaxed;
     work();
@@ -113,7 +115,7 @@ struct Copy {
 
 void copy(const Copy& copy, Stream stream);
 void zero(void* destination, std::size_t bytes, Stream stream);
-// Records what `work` puts on the stream, without disturbing other threads.
+// Records what `work` puts on the stream, without disturbing other threads. It needs an Exclusive.
 Handle capture(Stream stream, const std::function<void()>& work);
 void launch(const Handle& graph, Stream stream);
 

@@ -129,7 +129,11 @@ void Engine::run_open(std::span<void* const> inputs, const std::function<void*(D
   add_flag(call);
   // On the host a size may depend on the inputs' values, so nothing is remembered.
   const auto host = on_host_ ? driver_->create_context(0, Use::Direct, nullptr) : nullptr;
-  const std::vector<Ints> shapes = host ? host->bind(call.inputs, call.outputs, nullptr) : measure(call, symbols);
+  const auto find_shapes = [&] {
+    return host ? host->bind(call.inputs, call.outputs, nullptr) : measure(call, symbols);
+  };
+  Recording* const recording = Recording::current();
+  const std::vector<Ints> shapes = recording != nullptr ? recording->measured(find_shapes) : find_shapes();
   for (std::size_t index = 0; index < signature_->outputs.size(); ++index) {
     Buffer& output = call.outputs[index];
     output.shape = shapes.at(index);

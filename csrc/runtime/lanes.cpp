@@ -172,6 +172,7 @@ void Lanes::hold(std::size_t index, const std::function<void(const std::shared_p
 // CUDA fails a wait for the whole device during a capture, and the capture with it. Callers often make one after a
 // call, so this waits until the recent ones are all in their next, and `release` keeps them there.
 void Lanes::undisturbed(const std::function<void()>& capture) {
+  const Exclusive exclusive;
   std::unique_lock lock(mutex_);
   std::set<std::thread::id> threads(recent_threads_.begin(), recent_threads_.end());
   threads.erase(std::thread::id());

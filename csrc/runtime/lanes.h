@@ -72,7 +72,8 @@ class Lanes {
   void run(Tenant& tenant, Stream caller, const std::function<void(const Turn&)>& work);
   // Keeps every call out of one lane during the work. The lane is null if it has not been added.
   void hold(std::size_t index, const std::function<void(const std::shared_ptr<Lane>&)>& work);
-  // Records a CUDA graph while the other callers are kept in their calls, where they cannot wait for the whole device.
+  // Records a CUDA graph under an Exclusive, while the other callers are kept in their calls, where they cannot wait
+  // for the whole device.
   void undisturbed(const std::function<void()>& capture);
 
  private:

@@ -89,6 +89,13 @@ void Recording::replay(std::span<void* const> inputs, std::span<void* const> out
   if (failed != nullptr) require_passed(failed->engine->signature(), failure);
 }
 
+std::vector<Ints> Recording::measured(const std::function<std::vector<Ints>()>& measure) {
+  if (!capturing_) return measured_.emplace_back(measure());
+  std::vector<Ints> shapes = std::move(measured_.at(0));
+  measured_.pop_front();
+  return shapes;
+}
+
 void Recording::run(Engine& engine, const Call& call, std::size_t profile, const Allocator& allocate, Stream stream) {
   if (!capturing_) {
     engine.report_earlier_refusal();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <span>
 
@@ -51,6 +52,8 @@ class Recording {
   // it must be harmless.
   void replay(std::span<void* const> inputs, std::span<void* const> outputs, const Turn& turn);
 
+  // The shapes of an engine's open outputs. A capture must not wait for the engine, and so gets those of the rehearsal.
+  std::vector<Ints> measured(const std::function<std::vector<Ints>()>& measure);
   // An engine's part of the work.
   void run(Engine& engine, const Call& call, std::size_t profile, const Allocator& allocate, Stream stream);
 
@@ -68,6 +71,7 @@ class Recording {
   Lane::Member member_;
   std::vector<Step> steps_;
   std::size_t next_ = 0;
+  std::deque<std::vector<Ints>> measured_;
   bool capturing_ = false;
   std::size_t scratch_bytes_ = kAlignment;
   // The copies to and from the work's own tensors.

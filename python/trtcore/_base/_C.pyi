@@ -43,6 +43,7 @@ __all__: list[str] = [
     "context_settings",
     "converted_ops",
     "describe_refused_shapes",
+    "exclusively",
     "first_accepting",
     "fits_engine",
     "is_being_recorded",
@@ -557,6 +558,11 @@ def describe_refused_shapes(
 ) -> str:
     """
     The message for input shapes that TensorRT refuses.
+    """
+
+def exclusively(function: collections.abc.Callable, *args) -> typing.Any:
+    """
+    Calls the function while no other thread calls TensorRT's runtime or records a CUDA graph.
     """
 
 def first_accepting(

@@ -141,6 +141,22 @@ TEST_P(SideBySide, OneCallerKeepsToOneLaneOnAnyNumberOfStreams) {
   EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
 }
 
+TEST(Lanes, NoOtherThreadCallsTensorRTDuringACapture) {
+  std::atomic<bool> has_called = false;
+  std::jthread other;
+  Lanes(0).undisturbed([&] {
+    other = std::jthread([&] {
+      const Exclusive exclusive;
+      has_called = true;
+    });
+    const Exclusive again;
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    EXPECT_FALSE(has_called);
+  });
+  other.join();
+  EXPECT_TRUE(has_called);
+}
+
 TEST(Lanes, NoCallReturnsDuringACapture) {
   Lanes lanes(0);
   Lanes::Tenant tenant;

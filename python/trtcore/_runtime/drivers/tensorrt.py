@@ -5,7 +5,6 @@ csrc/runtime/driver_policy.h holds the decisions that it shares with the native 
 
 import functools
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,18 +23,15 @@ from trtcore._runtime.drivers.single_run import run_once
 # A tensor's name in the engine, its shape and its address.
 Buffer = tuple[str, list[int], int]
 Shapes = tuple[tuple[int, ...], ...]
-# TensorRT-RTX 1.6.1 can crash in an enqueue while another thread makes or enqueues a context, even of another engine.
-_turn = threading.RLock()
 
 
-def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
+def _exclusive(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a method under the process's lock for TensorRT, which csrc/runtime/exclusive.h explains."""
+    exclusively = _C.exclusively  # at exit, a destructor may outlive this module's names
+
     @functools.wraps(method)
     def locked(*args: Any) -> Any:
-        # At exit, a daemon thread may have been stopped while it held the lock.
-        if sys.is_finalizing():
-            return method(*args)
-        with _turn:
-            return method(*args)
+        return exclusively(method, *args)
 
     return locked
 
@@ -61,8 +57,7 @@ class TensorRTDriver:
         self._recorder = self.tensorrt.error_recorder()
         self._runtime = self.tensorrt.api.Runtime(self.tensorrt.logger)
         self._runtime.error_recorder = self._recorder
-        with _turn:
-            self.engine = self._runtime.deserialize_cuda_engine(plan.engine)
+        self.engine: Any = _C.exclusively(self._runtime.deserialize_cuda_engine, plan.engine)
         self._require_loaded(self.engine)
         # By whether they are for CUDA graphs of changing shapes. Those are compiled for one shape each, and the others
         # serve any shape. Out of one store, TensorRT may give a context the other kind.
@@ -78,7 +73,7 @@ class TensorRTDriver:
         use = _C.use_for(self._signature, profile)
         return run_once(functools.partial(self.create_context, profile, use), call, self._device)
 
-    @_in_turn
+    @_exclusive
     def __del__(self) -> None:
         # Calls may have added kernels for the shapes that they had.
         if not sys.is_finalizing():
@@ -91,7 +86,7 @@ class TensorRTDriver:
         for kernels in self._kernels.values():
             kernels.keep()
 
-    @_in_turn
+    @_exclusive
     def create_context(self, profile: int, use: _C.Use, stream: int) -> "_Context":
         """A new execution context for one of the signature's profiles."""
         settings = _C.context_settings(self._signature, profile, use, self.engine.num_optimization_profiles)
@@ -165,7 +160,7 @@ class _Context:
         # Those that are bound, until they have run.
         self._shapes: Shapes | None = None
 
-    @_in_turn
+    @_exclusive
     def __del__(self) -> None:
         self._context = None
         self._outliving = None
@@ -173,7 +168,7 @@ class _Context:
     def scratch_bytes(self) -> int:
         return self._scratch_bytes
 
-    @_in_turn
+    @_exclusive
     def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scratch: int) -> list[list[int]]:
         context, require = self._context, self._driver.require
         if scratch:
@@ -193,7 +188,7 @@ class _Context:
             raise InputError(_C.describe_refused_shapes(given, self._driver.take_errors()))
         return [list(shape) for shape in shapes]
 
-    @_in_turn
+    @_exclusive
     def enqueue(self, stream: int) -> None:
         self._driver.require(self._context.execute_async_v3(stream), "run the engine")
         if self._shapes is not None:
@@ -203,6 +198,6 @@ class _Context:
     def report_to(self, profiler: Any) -> None:
         self._context.profiler = profiler
 
-    @_in_turn
+    @_exclusive
     def capturable(self, stream: int) -> bool:
         return self._driver.tensorrt.capturable(self._context, stream)
