@@ -16,6 +16,7 @@ from trtcore._compiler.compilation import Compilation
 from trtcore._compiler.diagnosis import Diagnosis
 from trtcore._compiler.settings import Settings
 from trtcore._runtime.module import CompiledModule, contents_of
+from trtcore._spec.mistakes import advising_on
 from trtcore._spec.options import Options
 from trtcore._spec.report import Report
 
@@ -39,7 +40,7 @@ def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
     if TensorRT fails, and AccuracyError if the module's results differ from the model's.
     """
     parsed = Options.parse(options)
-    with _working("compiling", parsed.progress) as step:
+    with advising_on(inputs, kwargs, is_onnx(model)), _working("compiling", parsed.progress) as step:
         if is_onnx(model):
             return _onnx_compilation(model, inputs, kwargs, parsed, step).module()[0]
         from trtcore._hybrid.parts.whole_or_parts import compile_model
@@ -64,7 +65,7 @@ def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
     For a PyTorch model it builds no engine, so it is a quick test of what will convert.
     """
     parsed = Options.parse(options)
-    with _working("compiling", parsed.progress) as step:
+    with advising_on(inputs, kwargs, is_onnx(model)), _working("compiling", parsed.progress) as step:
         if is_onnx(model):
             return _onnx_compilation(model, inputs, kwargs, parsed, step).report()
         from trtcore._hybrid.parts.whole_or_parts import explain_model

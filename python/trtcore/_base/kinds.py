@@ -29,6 +29,26 @@ class Kind(enum.Enum):
 COMPILED_KINDS = (Kind.TRTCORE, Kind.COMPILED_SCRIPT, Kind.ENGINE)
 
 
+PLAIN_SUFFIXES = (".engine", ".plan", ".trt")
+# How to write the format that each of these suffixes promises to other tools.
+_WRITERS = {
+    **dict.fromkeys(PLAIN_SUFFIXES, "For a plain plan, use trtcore.save_engine(module, path)"),
+    ".onnx": "For ONNX, use torch.onnx.export on the original model",
+    ".pt2": "For an exported program, use torch.export.save(torch.export.export(module, inputs), path)",
+    ".ts": "For TorchScript, use torch.jit.save(torch.jit.script(module), path)",
+}
+
+
+def require_archive_name(path: str | os.PathLike[str]) -> None:
+    """Raises InputError if the name of a file for `trtcore.save` is that of another format."""
+    stem, suffix = os.path.splitext(path)
+    if (remedy := _WRITERS.get(suffix.lower())) is not None:
+        raise InputError(
+            f"trtcore.save writes trtcore's own format, which tools that expect a {suffix} file cannot read. "
+            f"Name the file '{stem}.trtcore'. {remedy}."
+        )
+
+
 def kind_of(path: str | os.PathLike[str]) -> Kind:
     """Recognises a model file by its content, and protects a model that is not compiled from being overwritten.
 

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 import trtcore
+from trtcore._base import _C
 from trtcore._base.dtypes import dtype_name, torch_dtype
 from trtcore._base.errors import InputError, warn
-from trtcore._base.kinds import COMPILED_KINDS, kind_of
+from trtcore._base.kinds import COMPILED_KINDS, PLAIN_SUFFIXES, kind_of
 from trtcore._base.sizes import evaluate
 from trtcore._cli import arrays, flags, sources, timing
-from trtcore._cli.compiled import PLAIN_SUFFIXES, Runnable, open_compiled, save
+from trtcore._cli.compiled import Runnable, open_compiled, save
 from trtcore._cli.destination import require_writable
 from trtcore._cli.output import show
 from trtcore._runtime.program import describe_tensors
@@ -68,7 +69,8 @@ def _tensors(model: Runnable, given: argparse.Namespace, may_invent: bool) -> li
     point = {symbol.name: symbol.optimal[0] for symbol in model.signature.symbols}
     for each in bindings:
         sizes = values[each.name].shape if each.name in values else shapes.get(each.name, ())
-        point |= {name: size for name, size in zip(each.shape, sizes, strict=False) if name in point}
+        for stated, size in zip(each.shape, sizes, strict=False):
+            point |= {name: size // evaluate(stated, {name: 1}) for name in _C.size_symbols(stated)}
     tensors, generator = [], torch.Generator().manual_seed(0)
     for each in bindings:
         dtype, shape = torch_dtype(each.dtype), shapes.get(each.name, [evaluate(size, point) for size in each.shape])

@@ -17,8 +17,6 @@ from trtcore._runtime.torchscript.scripting import entry_of
 from trtcore._spec.options import Location, locate
 from trtcore._spec.structure import describe
 
-PLAIN_SUFFIXES = (".engine", ".plan", ".trt")
-
 
 @dataclasses.dataclass(frozen=True)
 class Runnable:

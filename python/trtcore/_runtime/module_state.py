@@ -9,6 +9,16 @@ import torch
 from trtcore._base.errors import InputError, UnsupportedError
 from trtcore._runtime.contents import Contents, Rebuilder
 
+_FROM_THE_MODEL = (
+    "Of the model it has only the call, `config`, `dtype` and `device`, so take anything else from the original model. "
+    "For a fast model that keeps all its attributes and methods, use trtcore.accelerate(model)."
+)
+_INSTEAD = {
+    "save": "Use trtcore.save(module, path).",
+    "save_engine": "Use trtcore.save_engine(module, path).",
+    "engine": "For its engine, use trtcore.save_engine(module, path).",
+}
+
 
 class StatefulModule(torch.nn.Module):
     """A base of `CompiledModule` that exposes the model's weights and state under the model's own names.
@@ -75,9 +85,16 @@ class StatefulModule(torch.nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if self._rebuilder is None or name not in (state := self._rebuilder.state):
+            if self._rebuilder is not None and name in (state := self._rebuilder.state):
+                return state[name]
+            if name.startswith("_"):
                 raise
-            return state[name]
+        raise AttributeError(f"a compiled module has no attribute '{name}'. {_INSTEAD.get(name, _FROM_THE_MODEL)}")
+
+    def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        """Yields one empty parameter, so that `next(module.parameters())` tells the device and dtype as usual."""
+        empty = torch.empty(0, dtype=vars(self).get("dtype"), device=vars(self)["device"])
+        yield torch.nn.Parameter(empty, requires_grad=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         rebuilder = self._rebuilder

@@ -11,7 +11,17 @@ from torch import Tensor
 
 from trtcore._base.errors import InputError
 from trtcore._spec.assignments import Assignments, observe
-from trtcore._spec.structure import Constant, Leaf, Structure, describe, leaf_paths, match, rebuild, require_order
+from trtcore._spec.structure import (
+    Constant,
+    Leaf,
+    Structure,
+    describe,
+    leaf_paths,
+    match,
+    rebuild,
+    require_order,
+    same_value,
+)
 
 _Kind = inspect.Parameter
 _VARIADIC = (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)
@@ -38,6 +48,8 @@ class CallForm:
     # The positions of the flat tensors that must be contiguous, since the model would otherwise read or write other
     # memory.
     contiguous: tuple[int, ...] = ()
+    # Keywords whose defaults the signature does not show, each with a value that is the same as leaving it out.
+    hidden_defaults: tuple[tuple[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
         # When all arguments are tensors, each arrangement of positions and keywords is checked only once. The commonest
@@ -152,6 +164,8 @@ class CallForm:
             return [values[index] for index in order]
 
         named = self._named(args, kwargs)
+        if self.hidden_defaults:
+            named = {name: value for name, value in named.items() if not self._is_hidden_default(name, value)}
         for name in named:
             if name not in self.arguments:
                 raise InputError(f"argument '{name}' was not given when compiling. {self._remedy()}")
@@ -165,11 +179,15 @@ class CallForm:
             require_order("its keywords", self.order, [name for name in named if name in self.order])
         for index in self.contiguous:
             self._require_contiguous(index, tensors[index])
-        if not self.contiguous and all(isinstance(self.arguments[name], Leaf) for name in named):
+        is_all_tensors = len(named) == len(values) and all(isinstance(self.arguments[name], Leaf) for name in named)
+        if is_all_tensors and not self.contiguous:
             self._orders[layout] = [list(named).index(name) for name in self.arguments if name in named]
             if not kwargs and self._orders[layout] == list(range(len(args))):
                 self._plain_count = len(args)
         return tensors
+
+    def _is_hidden_default(self, name: str, value: Any) -> bool:
+        return any(name == own and same_value(default, value) for own, default in self.hidden_defaults)
 
     def _require_contiguous(self, index: int, tensor: Tensor) -> None:
         if not tensor.is_contiguous():
@@ -213,6 +231,14 @@ def extra_keywords(function: Callable[..., Any], names: Iterable[str]) -> list[s
     """Returns the keywords among `names` that go into the function's **kwargs."""
     declared = _signature(function).parameters
     return [name for name in names if name not in declared or declared[name].kind in _VARIADIC]
+
+
+def takes_keyword(function: Callable[..., Any], name: str) -> bool:
+    """Says whether a function takes a keyword that may be left out, and whose default is None or not declared."""
+    declared = _signature(function).parameters
+    if name in declared:
+        return declared[name].default is None
+    return any(each.kind == _Kind.VAR_KEYWORD for each in declared.values())
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

@@ -10,6 +10,7 @@ import torch
 from trtcore._base.errors import InputError
 
 _Shape = tuple[int, ...]
+_FOR_A_RANGE = "for a range give min_shape, opt_shape and max_shape"
 
 
 class Input:
@@ -45,7 +46,9 @@ class Input:
         multiple_of: int | Sequence[int | None] | None = None,
     ) -> None:
         if example is not None and not isinstance(example, torch.Tensor):
-            raise InputError(f"example must be a tensor, not {type(example).__name__}")
+            raise InputError(f"example must be a tensor, not {type(example).__name__}; use torch.as_tensor")
+        if isinstance(shape, torch.Tensor) and (shape.dim() != 1 or shape.is_floating_point()):
+            raise InputError("Input's first argument is a shape. For a tensor, write Input(example=tensor)")
         if shape is not None and (min_shape, opt_shape, max_shape) != (None, None, None):
             raise InputError("give Input either shape, or min_shape, opt_shape and max_shape, not both")
         if opt_shape is None:
@@ -117,7 +120,7 @@ def _shape(name: str, sizes: object) -> _Shape:
     try:
         shape = tuple(operator.index(size) for size in sizes)  # type: ignore[attr-defined]
     except TypeError:
-        raise InputError(f"{name} must be a sequence of integers, not {sizes!r}") from None
+        raise InputError(f"{name} must be a sequence of integers, not {sizes!r}; {_FOR_A_RANGE}") from None
     if any(size < 0 for size in shape):
-        raise InputError(f"{name} {shape} has a negative size; for a range give min_shape, opt_shape and max_shape")
+        raise InputError(f"{name} {shape} has a negative size; {_FOR_A_RANGE}")
     return shape

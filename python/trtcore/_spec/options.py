@@ -11,6 +11,7 @@ import torch
 
 from trtcore._base.dtypes import dtype_name, torch_dtype
 from trtcore._base.errors import BuildError, InputError
+from trtcore._spec.mistakes import FOREIGN_OPTIONS
 from trtcore._spec.report import Report
 
 _EXECUTORS = ("auto", "tensorrt", "reference")
@@ -50,6 +51,7 @@ class Options:
         for name in given.keys() - names:
             nearest = difflib.get_close_matches(name, names, n=1)
             hint = f"Did you mean '{nearest[0]}'?" if nearest else f"The options are {', '.join(names)}."
+            hint = FOREIGN_OPTIONS.get(name, hint)
             raise TypeError(f"'{name}' is not an option. {hint} The model's own keywords go in kwargs={{...}}.")
         return cls(**given)
 

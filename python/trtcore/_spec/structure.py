@@ -216,6 +216,8 @@ def same_value(baked: Any, value: Any) -> bool:
         return bool(baked.value == value.value)
     if isinstance(baked, np.ndarray):
         return (baked.dtype, baked.shape, baked.tobytes()) == (value.dtype, value.shape, value.tobytes())
+    if isinstance(baked, torch.Tensor):  # a parameter's default
+        return (baked.dtype, baked.device) == (value.dtype, value.device) and torch.equal(baked, value)
     if isinstance(baked, float | np.floating) and baked == value:
         return math.copysign(1, baked) == math.copysign(1, value)
     return bool(baked == value or (baked != baked and value != value))

@@ -55,7 +55,7 @@ class Recipe:
             counting.warn()
         model = dataclasses.replace(model, space=coverage.space)
         require_no_history(model, coverage.trials)
-        settle_call_form(model, coverage.trials[0])
+        settle_call_form(model, coverage.trials)
         return cls(
             form=flat.form,
             attributes=model.attributes(),

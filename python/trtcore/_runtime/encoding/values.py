@@ -1,5 +1,6 @@
 """Writes baked-in values, structures and call forms as JSON, and reads them back."""
 
+import contextlib
 import dataclasses
 import enum
 import math
@@ -15,7 +16,7 @@ import torch
 from trtcore._base.errors import LoadError, UnsupportedError
 from trtcore._runtime.encoding.classes import container_class, enum_member, fields_of, look_up, name_of
 from trtcore._spec.call import CallForm
-from trtcore._spec.structure import Constant, Container, Leaf, Structure, child_path
+from trtcore._spec.structure import Constant, Container, Leaf, Structure, child_path, describe, rebuild
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -73,7 +74,7 @@ def encode(value: Any, special: Callable[[Any], Any] = lambda value: None) -> An
             return {"device": str(value)}
         case pathlib.Path():
             return {"path": str(value)}
-        case type() | types.FunctionType() if look_up(name_of(value)) is value:
+        case type() | types.FunctionType() | types.BuiltinFunctionType() if look_up(name_of(value)) is value:
             return {"named": name_of(value)}
         case _Unavailable():
             return {"unavailable": value.text}
@@ -161,6 +162,10 @@ def encode_form(form: CallForm) -> dict[str, Any]:
         except UnsupportedError:
             if name not in form.optional:
                 raise
+            with contextlib.suppress(UnsupportedError):
+                default, leaves = rebuild(structure, iter(())), list[tuple[str, Any]]()
+                if dataclasses.is_dataclass(default) and (parts := describe(default, name, leaves)) and not leaves:
+                    return encode_structure(parts, name)
             return {"constant": {"unavailable": "the model's default"}}
 
     return {
@@ -172,10 +177,12 @@ def encode_form(form: CallForm) -> dict[str, Any]:
         "positional_count": form.positional_count,
         "order": form.order,
         "contiguous": list(form.contiguous),
+        "hidden_defaults": [list(pair) for pair in form.hidden_defaults],
     }
 
 
 def decode_form(data: dict[str, Any]) -> CallForm:
     arguments = {name: decode_structure(structure) for name, structure in data["arguments"]}
     given, rules = (data["given"], data["positional_count"]), (data.get("order"), tuple(data.get("contiguous", ())))
-    return CallForm(data["positional"], data["star"], arguments, set(data["optional"]), *given, *rules)
+    hidden = tuple((name, value) for name, value in data.get("hidden_defaults", ()))
+    return CallForm(data["positional"], data["star"], arguments, set(data["optional"]), *given, *rules, hidden)

@@ -205,7 +205,10 @@ class ModelCall:
         A model that is `private` belongs to trtcore already, and is not copied.
         """
         if kwargs is not None and not isinstance(kwargs, Mapping):
-            raise InputError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
+            raise InputError(
+                f"kwargs must be a mapping, not {type(kwargs).__name__}. Several positional arguments go in one tuple: "
+                "compile(model, (a, b))."
+            )
         if isinstance(model, str | os.PathLike):
             model = load_model(os.fspath(model))
         if isinstance(model, torch.export.ExportedProgram):
@@ -219,7 +222,10 @@ class ModelCall:
                 "this ScriptModule has no single `forward`; compile a module that calls the method you want"
             )
         if not callable(model) or isinstance(model, type):
-            raise InputError(f"model must be a module, a function or an ExportedProgram, not {type(model).__name__}")
+            raise InputError(
+                f"model must be a module, a function or an ExportedProgram, not {type(model).__name__}. "
+                + _instead_of(model)
+            )
         if inputs is None and kwargs is None:
             raise InputError("compile needs example inputs: trtcore.compile(model, (x,)), or kwargs={...}")
 
@@ -258,6 +264,16 @@ class ModelCall:
         tensors = itertools.chain(self.flat.parameters(), self.flat.buffers(), self.space.specs)
         dtype = next((each.dtype for each in tensors if each.dtype.is_floating_point), torch.float32)  # type: ignore[attr-defined]
         return {"dtype": dtype} | ({"config": model.config} if hasattr(model, "config") else {})
+
+
+def _instead_of(model: Any) -> str:
+    if isinstance(model, type):
+        return f"Pass an instance, such as {model.__name__}().eval()."
+    if isinstance(model, Mapping):
+        return "For a checkpoint, build the model, call its load_state_dict, and pass the model."
+    if isinstance(model, torch.Tensor):
+        return "The model comes first: compile(model, inputs)."
+    return "For an object that holds modules, use trtcore.accelerate."
 
 
 def _is_subclass(example: torch.Tensor | None) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +15,12 @@ from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.state.snapshot import name_of, storage_of
 from trtcore._frontends.pytorch.state.study import StateError, compute_alike, find_state, require_forgetful
 from trtcore._spec import assignments as _assignments
-from trtcore._spec.call import extra_keywords
+from trtcore._spec.call import extra_keywords, takes_keyword
 from trtcore._spec.space import Point
-from trtcore._spec.structure import Container, mapped, within
+from trtcore._spec.structure import Constant, Container, mapped, rebuild, within
+
+# A Hugging Face model reads these keywords from its `config` unless a call gives them, and callers often do.
+_FROM_CONFIG = ("return_dict", "output_attentions", "output_hidden_states", "use_cache")
 
 
 def capture_with_state(model_call: ModelCall, point: Point, in_torch: Selection) -> Capture:
@@ -74,7 +78,13 @@ def require_no_history(model_call: ModelCall, points: Sequence[Point]) -> None:
         require_forgetful(model_call.flat, model_call.flat.state, calls)
 
 
-def settle_call_form(model_call: ModelCall, point: Point) -> None:
+def settle_call_form(model_call: ModelCall, points: Sequence[Point]) -> None:
+    """Records in the call's form what trial calls at these points show about the model's arguments."""
+    _find_order(model_call, points[0])
+    _find_hidden_defaults(model_call, min(points, key=lambda point: math.prod(point.values())))
+
+
+def _find_order(model_call: ModelCall, point: Point) -> None:
     """Records in the call's form whether the order of keywords and mappings matters to the model.
 
     Raises StateError if the model treats an example's subclass of Tensor differently from a plain tensor.
@@ -99,6 +109,30 @@ def settle_call_form(model_call: ModelCall, point: Point) -> None:
         raise StateError("it treats the class of an input, a subclass of Tensor, otherwise than a plain tensor")
     if has_order and not compute_alike(flat, [as_given, functools.partial(call, _rotated)], [plain] * 2):
         form.order = keywords
+
+
+def _find_hidden_defaults(model_call: ModelCall, point: Point) -> None:
+    """Records in the call's form the keywords that are the same as none when they are None or as in `config`."""
+    flat, form = model_call.flat, model_call.flat.form
+    config, defaults = getattr(flat.model, "config", None), {}
+    for name in _FROM_CONFIG:
+        if isinstance(value := getattr(config, name, None), bool) and takes_keyword(flat.function, name):
+            baked = form.arguments.get(name, Constant(None))
+            is_default = isinstance(baked, Constant) and (baked.value is None or baked.value is value)
+            defaults |= {name: value} if is_default and name not in form.given[: form.positional_count] else {}
+    if not defaults or form.order is not None:
+        return
+
+    def call(keywords: dict[str, Any], tensors: Sequence[torch.Tensor]) -> Any:
+        args, kwargs = form.unflatten(tensors)
+        return flat.target(*args, **{name: each for name, each in kwargs.items() if name not in defaults}, **keywords)
+
+    given = {name: rebuild(form.arguments[name], iter(())) for name in defaults if name in form.given}
+    ways = [given, *(each for each in ({}, defaults, dict.fromkeys(defaults)) if each != given)]
+    examples = model_call.space.examples(point, model_call.device)
+    if compute_alike(flat, [functools.partial(call, each) for each in ways], [examples] * len(ways)):
+        form.hidden_defaults = tuple((name, each) for name, value in defaults.items() for each in (value, None))
+        form.optional |= given.keys()
 
 
 def _rotated(items: dict[Any, Any]) -> dict[Any, Any]:
