@@ -50,7 +50,7 @@ shifts are exact, and wrap as in PyTorch. Sorts are stable. Minima, maxima and s
 | Operators | Reason |
 |---|---|
 | `nonzero`, `unique`, `x[mask]`, `item()`, and the operators that read their results | A size or a Python number depends on data. The assignment `x[mask] = v` does convert. |
-| Operators on float64, complex, int16 or sparse tensors, including FFTs | TensorRT has no such types. |
+| Operators on float64, complex, int16 or sparse tensors, including FFTs | TensorRT has no such types. [Some of this work](#float64-and-complex-numbers) converts all the same. |
 | Random numbers | They come from PyTorch's generator, so that seeds keep working. |
 | Matrix factorisations and solvers, most of `torch.special`, and histograms | They have no converter. |
 | `view(dtype)` to or from a float type | TensorRT cannot reinterpret bits. |
@@ -65,6 +65,21 @@ row, large accumulating scatters, and integer bit operations. If one of them dom
 in [`run_in_torch`](api.md#naming-modules-and-operators).
 
 [The OpInfo sweep](internals/opinfo-sweep.md) gives the outcome for every function in PyTorch's own operator tests.
+
+## float64 and complex numbers
+
+Rotary embeddings pass through these types on their way to float32 or a half type. Such work stays inside the engine,
+provided that it ends in one of those types and is made only of the following.
+
+| Type | Work that converts | Accuracy |
+|---|---|---|
+| complex64 | `view_as_complex`, `view_as_real`, `complex`, `polar`, `exp`, `conj`, `+`, `-` and `*` | That of complex64 |
+| float64 | The sine or cosine of a position times a constant. A position is an integer, or a float of up to 32 bits | About 1e-6, for angles up to 1e9 |
+| complex128 | `polar` of such an angle, and one product | That of float32, relative to the product's magnitude |
+| All three | Constants, casts, reshapes, slices, lookups and concatenation | Exact |
+
+Other work in float64, such as a sum, runs in PyTorch and keeps its precision. A complex input is taken apart in
+PyTorch before the engine starts.
 
 ## Adding an operator
 
