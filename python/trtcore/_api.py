@@ -4,17 +4,20 @@ A front end is imported when it is first needed, so that loading and running a m
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from trtcore._base.errors import InputError, UnsupportedError, naming_errors
+from trtcore._base.cache import CacheOption
+from trtcore._base.errors import InputError, LoadError, UnsupportedError, naming_errors
 from trtcore._base.onnx_extra import is_onnx, require_onnx
 from trtcore._base.progress import Step, progress
 from trtcore._compiler.compilation import Compilation
 from trtcore._compiler.diagnosis import Diagnosis
 from trtcore._compiler.settings import Settings
+from trtcore._files.saving import loading
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._spec.mistakes import advising_on
 from trtcore._spec.options import Options
@@ -46,6 +49,57 @@ def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
         from trtcore._hybrid.parts.whole_or_parts import compile_model
 
         return compile_model(_model_call(model, inputs, kwargs, parsed), parsed, step)
+
+
+def accelerate(target: Any, run: Callable[[], Any] | None = None, **options: Any) -> Any:
+    """Puts engines in place of the modules inside any object, such as a pipeline, and returns a handle on them.
+
+    - `target` is a module, or any object that holds modules. You go on calling it as before.
+    - `run` is a function that makes typical calls of the object, such as `lambda: pipe("a cat")`. It is called once.
+      Without it, nothing is compiled until you have called the object and then `handle.update()`.
+    - `options` are those of `compile`.
+
+    A call that no engine covers runs in the original module, and so does any call after the module has changed. The
+    handle has `update()`, `restore()` and `report`, and `trtcore.save` takes it. See docs/accelerate.md.
+    """
+    from trtcore._hybrid.accelerate import handle
+
+    return handle.accelerate(target, run, Options.parse(options))
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: torch.device | str | int | None = None,
+    executor: str = "auto",
+    *,
+    cache: CacheOption = True,
+    into: Any = None,
+) -> Any:
+    """Reads a file that `trtcore.save` wrote, and returns the compiled module.
+
+    An engine is GPU code, so load only files that you would trust as code.
+
+    `device` is the current GPU by default, whichever one the module was compiled on. `executor` and `cache` are as in
+    `compile`. The engines of a portable file are rebuilt, with a warning, if they do not suit this TensorRT or GPU.
+
+    A file from a handle, or from a module compiled in parts, needs the model's own Python. Pass a newly built object
+    with the same weights as `into`. It gets the engines, and a handle is returned, as from `accelerate`.
+
+    Raises LoadError if the file is damaged or cannot be used here.
+    """
+    with loading(path, device, executor, cache) as (reader, loader):
+        if "parts" not in reader.manifest:
+            if into is not None:
+                raise LoadError("it holds a whole compiled module, which needs no model. Leave out into=.")
+            return loader.module(reader, reader.manifest)
+        if into is None:
+            raise LoadError(
+                "it holds engines for the modules of a pipeline or model. Build that as usual, and call "
+                "trtcore.load(path, into=model)."
+            )
+        from trtcore._hybrid.accelerate import handle
+
+        return handle.load_into(into, reader, loader, executor, cache)
 
 
 def compile_generator(model: Any, max_length: int, max_batch: int = 1, **options: Any) -> Any:

@@ -45,3 +45,11 @@ def _seeded_and_exact(monkeypatch, tmp_path):
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+
+
+@pytest.fixture
+def untimed_inference(monkeypatch):
+    """Turns gradients off, and lets `accelerate` keep every engine, since those of tiny models may lose on a GPU."""
+    monkeypatch.setattr("trtcore._hybrid.accelerate.compiling.milliseconds", lambda *_: (0.0, 0.0))
+    with torch.no_grad():
+        yield

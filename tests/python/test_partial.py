@@ -230,14 +230,13 @@ def test_threads_inference_mode_and_casting():
     assert_close(results, [model(x) for x in calls])
 
 
-def test_it_cannot_be_saved(tmp_path):
+def test_it_cannot_be_pickled_or_exported(tmp_path):
     fast, x = compiled(Branching()), torch.ones(2, 4, device=DEVICE)
     for ship in (
         pickle.dumps,
         torch.jit.script,
         lambda module: torch.jit.trace(module, x),
         lambda module: torch.export.export(module, (x,)),
-        lambda module: trtcore.save(module, tmp_path / "model.trtcore"),
         lambda module: trtcore.save_engine(module, tmp_path / "model.engine"),
     ):
         with pytest.raises(trtcore.UnsupportedError, match="the model's own Python"):

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 from trtcore._base.atomic import replacing
@@ -24,6 +24,10 @@ def _allowance(stored: int) -> int:
     return 64 * stored + (64 << 20)
 
 
+def _size_of(pieces: Sequence[Any]) -> int:
+    return sum(memoryview(each).nbytes for each in pieces)
+
+
 class Writer:
     """Collects blobs, and writes them with a manifest as one archive."""
 
@@ -32,12 +36,18 @@ class Writer:
         self._numbers: dict[bytes, int] = {}
         self._stored = self._expanded = 0
 
-    def add(self, data: Any) -> int:
-        """Adds a blob and returns its number. Equal blobs are stored once, within the reader's limit on expansion."""
-        digest, size = hashlib.sha256(data).digest(), memoryview(data).nbytes
+    def add(self, *pieces: Any) -> int:
+        """Adds the pieces as one blob, without copying them, and returns its number.
+
+        Equal blobs are stored once, within the reader's limit on expansion.
+        """
+        hashing = hashlib.sha256()
+        for piece in pieces:
+            hashing.update(piece)
+        digest, size = hashing.digest(), _size_of(pieces)
         if digest not in self._numbers or not self.expand(size):
             self._numbers[digest] = len(self._blobs)
-            self._blobs.append(data)
+            self._blobs.append(pieces)
             self._stored += size
             self._expanded += size
         return self._numbers[digest]
@@ -50,12 +60,14 @@ class Writer:
 
     def write(self, path: str | os.PathLike[str], manifest: dict[str, Any]) -> None:
         text = json.dumps({"format": _FORMAT, "version": _VERSION} | manifest, separators=(",", ":"), allow_nan=False)
-        members = {_MANIFEST: text.encode()} | {f"blobs/{number}": data for number, data in enumerate(self._blobs)}
+        members = {_MANIFEST: [text.encode()]} | {f"blobs/{number}": data for number, data in enumerate(self._blobs)}
         with replacing(path) as file:
             with zipfile.ZipFile(file, "w") as archive:
                 archive.comment = bytes(_CHECKSUM_BYTES)
-                for name, data in members.items():
-                    archive.writestr(zipfile.ZipInfo(name), data)
+                for name, pieces in members.items():
+                    (info := zipfile.ZipInfo(name)).file_size = _size_of(pieces)
+                    with archive.open(info, "w") as member:
+                        member.writelines(pieces)
             file.write(_checksum(file))
 
 

@@ -4,8 +4,9 @@ TensorRT-RTX keeps many weights byte for byte, so a file needs them only once fo
 remaining bytes include megabytes of description, which would outweigh a small model but compress well.
 """
 
+import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,18 +31,25 @@ def write_engine(writer: Writer, engine: np.ndarray, weights: Iterable[np.ndarra
             gaps.append(engine[end:start])
             inserts.append([start - end, writer.add(weight)])
             end = start + weight.size
-    rest = np.concatenate([*gaps, engine[end:]])
+    rest = [*gaps, engine[end:]]
+    size = sum(each.size for each in rest)
     # The rest may be mostly weights in another layout, which shrink little and would slow every load.
-    deflated = 0 < rest.size <= _MOST_DEFLATED and _deflating_saves(rest) > min(rest.size / 2, engine.size / 8)
-    deflated = deflated and writer.expand(rest.size)
-    stored = zlib.compress(rest.data, zlib.Z_BEST_SPEED) if deflated else rest
-    return {"rest": writer.add(stored), "deflated": deflated, "inserts": inserts}
+    deflated = 0 < size <= _MOST_DEFLATED and _deflating_saves(rest, size) > min(size / 2, engine.size / 8)
+    if deflated := deflated and writer.expand(size):
+        deflater = zlib.compressobj(zlib.Z_BEST_SPEED)
+        stored = [*map(deflater.compress, rest), deflater.flush()]
+    return {"rest": writer.add(*(stored if deflated else rest)), "deflated": deflated, "inserts": inserts}
 
 
-def _deflating_saves(data: np.ndarray) -> float:
-    """Estimates from a sample how many bytes compressing the data would save."""
-    sample = b"".join(part[:_SAMPLE_PART_BYTES].tobytes() for part in np.array_split(data, _SAMPLE_PARTS))
-    return data.size * (1 - len(zlib.compress(sample, zlib.Z_BEST_SPEED)) / len(sample))
+def _deflating_saves(pieces: Sequence[np.ndarray], size: int) -> float:
+    """Estimates from a sample how many bytes compressing the pieces, of this total size, would save."""
+    step, starts = max(size // _SAMPLE_PARTS, _SAMPLE_PART_BYTES), itertools.accumulate(map(len, pieces), initial=0)
+    sample = b"".join(
+        piece[at : at + _SAMPLE_PART_BYTES].tobytes()
+        for piece, start in zip(pieces, starts, strict=False)
+        for at in range(-start % step, piece.size, step)
+    )
+    return size * (1 - len(zlib.compress(sample, zlib.Z_BEST_SPEED)) / len(sample))
 
 
 def read_engine(reader: Reader, entry: dict[str, Any]) -> bytes:

@@ -1,9 +1,10 @@
-"""The public functions `save`, `load` and `save_engine`."""
+"""The public functions `save` and `save_engine`, and the reading behind `load`."""
 
+import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from trtcore._base.cache import Cache, CacheOption, chosen_cache
 from trtcore._base.errors import Error, InputError, LoadError, UnsupportedError, restored, warn
 from trtcore._base.version import __version__
 from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.packed_weights import views_in
 from trtcore._engines.plan import DUE, Plan
 from trtcore._engines.unchecked import engine_without_checks
 from trtcore._files.archive import Reader, Writer, reading
@@ -32,14 +34,26 @@ from trtcore._spec.signature import located, parsed
 from trtcore._spec.structure import describe, rebuild
 
 
-def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = True) -> None:
-    """Writes a compiled module to one file, which `trtcore.load` reads.
+def save(module: Any, path: str | os.PathLike[str], portable: bool = True) -> None:
+    """Writes a compiled module, or the engines of a handle from `accelerate`, to one file that `trtcore.load` reads.
 
     The write is atomic, so a failure leaves any earlier file at `path` as it was. With `portable`, the file also holds
     the networks, from which `load` rebuilds the engines for another TensorRT release or GPU.
     """
-    require_compiled(module, path, "save")
-    writer, tensors, contents = Writer(), Tensors(), shipped_contents(module, "saved")
+    writer = Writer()
+    # Whatever needs the model's own Python writes its own manifest.
+    if (write := getattr(type(module), "_write", None)) and type(module).__module__.startswith("trtcore"):
+        _require_path(path)
+        manifest = write(module, writer, portable)
+    else:
+        require_compiled(module, path, "save")
+        manifest = write_module(module, writer, portable)
+    writer.write(path, {"writer": __version__} | manifest)
+
+
+def write_module(module: CompiledModule, writer: Writer, portable: bool, attributes: bool = True) -> dict[str, Any]:
+    """Adds a module's blobs to an archive, and returns its entries for the manifest."""
+    tensors, contents = Tensors(), shipped_contents(module, "saved")
     programs = [
         {
             "signature": program.signature.text(),
@@ -48,8 +62,7 @@ def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = 
         }
         for program in contents.programs
     ]
-    manifest = {
-        "writer": __version__,
+    return {
         "call": encode_form(contents.form),
         "signature": contents.signature.text(),
         "programs": programs,
@@ -58,31 +71,20 @@ def save(module: CompiledModule, path: str | os.PathLike[str], portable: bool = 
             for role, tensor in tensors.items
         ],
         "report": module.report.to_dict(),
-        "attributes": dict(_attributes(module)),
+        "attributes": dict(_attributes(module)) if attributes else {},
     }
-    writer.write(path, manifest)
 
 
-def load(
-    path: str | os.PathLike[str],
-    device: torch.device | str | int | None = None,
-    executor: str = "auto",
-    *,
-    cache: CacheOption = True,
-) -> CompiledModule:
-    """Reads a file that `trtcore.save` wrote, and returns the compiled module.
-
-    An engine is GPU code, so load only files that you would trust as code.
-
-    `device` is the current GPU by default, whichever one the module was compiled on. `executor` and `cache` are as in
-    `compile`. The engines of a portable file are rebuilt, with a warning, if they do not suit this TensorRT or GPU.
-    Raises LoadError if the file is damaged or cannot be used here.
-    """
+@contextlib.contextmanager
+def loading(
+    path: str | os.PathLike[str], device: torch.device | str | int | None, executor: str, cache: CacheOption
+) -> Iterator[tuple[Reader, "Loader"]]:
+    """Opens an archive for the arguments of `load`, and turns any failure in the block into a LoadError."""
     _require_path(path)
-    loader = _Loader(os.fspath(path), locate(device, executor), executor == "reference", Cache.of(cache))
+    loader = Loader(os.fspath(path), locate(device, executor), executor == "reference", Cache.of(cache))
     try:
         with reading(path) as reader, torch.inference_mode(False):
-            return loader.module(reader)
+            yield reader, loader
     except (Warning, torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
@@ -156,7 +158,7 @@ def _attributes(module: CompiledModule) -> Iterator[tuple[str, Any]]:
 
 def _write_plan(writer: Writer, tensor: torch.Tensor, portable: bool) -> dict[str, Any]:
     plan = Plan.unpack(tensor)
-    weights = dict(sorted(safetensors.numpy.load(bytes(plan.weights)).items())) if plan.portable else {}
+    weights = dict(sorted(views_in(plan.weights).items())) if plan.portable else {}
     engine = write_engine(writer, plan.engine, weights.values())
     facts = facts_for_file(plan, portable, chosen_cache(plan.digest))
     entry = {"digest": plan.digest.hex(), "about": facts, "engine": engine}
@@ -169,17 +171,30 @@ def _write_plan(writer: Writer, tensor: torch.Tensor, portable: bool) -> dict[st
 
 
 @dataclasses.dataclass
-class _Loader:
-    """Turns one archive into a compiled module, and rebuilds the engines that do not suit this machine."""
+class Loader:
+    """Turns an archive into compiled modules, and rebuilds the engines that do not suit this machine."""
 
     path: str
     location: Location
     wants_reference: bool
     cache: Cache
-    announced: bool = False
+    # The warnings that have been given, since each is given once for a file.
+    announced: set[str] = dataclasses.field(default_factory=set)
 
-    def module(self, reader: Reader) -> CompiledModule:
-        manifest, location = reader.manifest, self.location
+    def near(self, tensor: torch.Tensor | None) -> "Loader":
+        """Returns a loader onto the GPU of a tensor, if it is on one."""
+        if tensor is None or not tensor.is_cuda:
+            return self
+        return dataclasses.replace(self, location=locate(tensor.device, self.location.executor))
+
+    def _announce(self, message: str) -> None:
+        if message not in self.announced:
+            self.announced.add(message)
+            warn(message)
+
+    def module(self, reader: Reader, manifest: Mapping[str, Any]) -> CompiledModule:
+        """Returns the module that `write_module` gave these entries for."""
+        location = self.location
         tensors, plans = [], []
         for entry in manifest["tensors"]:
             if entry["role"] == "plan":
@@ -208,7 +223,8 @@ class _Loader:
         report = self._report(manifest["report"], plans)
         if location.executor == "reference" and not self.wants_reference:
             slow = "results come from the slow reference executor. Pass executor='reference' to silence this"
-            warn(f"there is no GPU, so {slow if all(each.portable for each in plans) else 'this module cannot run'}.")
+            outcome = slow if all(each.portable for each in plans) else "this module cannot run"
+            self._announce(f"there is no GPU, so {outcome}.")
         entry = located(parsed(manifest["signature"]), location)
         attributes["device"] = location.device
         return CompiledModule(Contents(decode_form(manifest["call"]), entry, tuple(programs), report), attributes)
@@ -236,9 +252,7 @@ class _Loader:
             raise LoadError(f"it {mismatch}, and portable=False left out what rebuilding needs. {remedy}.")
 
         def announce() -> None:
-            if not self.announced:
-                warn(f"'{self.path}' {mismatch}; rebuilding its engines. Save it again to keep them.")
-            self.announced = True
+            self._announce(f"'{self.path}' {mismatch}; rebuilding its engines. Save it again to keep them.")
 
         return plan.rebuilt(tensorrt, self.location.device, self.cache, announce)
 

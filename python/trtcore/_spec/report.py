@@ -146,6 +146,12 @@ class Report:
     - `repairs` lists the ONNX nodes that were rewritten.
     - `times` holds the time of each layer, once `CompiledModule.profile` has run.
     - `tuning` lists the alternatives that `tune=True` timed.
+
+    These are for an accelerated object, or a module compiled in parts:
+
+    - `engine_calls` counts the calls of modules that engines answered, and `missed_calls` those that no engine covered.
+    - `added_bytes` is the GPU memory that the engines take besides the model's own.
+    - `work_share` is the share of the recorded arithmetic that is in engines, from 0 to 1.
     """
 
     __module__ = "trtcore"
@@ -162,6 +168,10 @@ class Report:
     operations: list[Operation] = dataclasses.field(default_factory=list)
     times: list[LayerTime] = dataclasses.field(default_factory=list)
     tuning: list[Alternative] = dataclasses.field(default_factory=list)
+    engine_calls: int = 0
+    missed_calls: int = 0
+    added_bytes: int = 0
+    work_share: float = 0.0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restores a pickled report, with defaults for the fields that an earlier release did not have."""
@@ -213,6 +223,11 @@ class Report:
             f"builder: {self.builder}; executor: {self.executor}"
             + "".join(f"; {name}: {value}" for name in ("precision", "quantize") if (value := getattr(self, name)))
         ]
+        if self.added_bytes or self.missed_calls:
+            lines.append(
+                f"  {_count(self.engine_calls, 'call')} in engines and {self.missed_calls} missed; the engines add "
+                f"{_megabytes(self.added_bytes)}, and took {self.work_share:.0%} of the recorded work"
+            )
         engines = [
             (
                 f"{index} {engine.module}".rstrip(),

@@ -1,7 +1,10 @@
 """Implements `compile`, `explain` and `diagnose` for a PyTorch model that can be captured whole."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
+from trtcore._base.accuracy import Bounds
 from trtcore._base.errors import InputError
 from trtcore._base.progress import Step
 from trtcore._compiler.compilation import Compilation
@@ -17,14 +20,35 @@ from trtcore._spec.options import Options
 from trtcore._spec.report import Report
 
 
-def compile_whole(
-    model: ModelCall, options: Options, step: Step, tally: Tally | None = None, updatable: bool = True
+def compile_whole(model: ModelCall, options: Options, step: Step) -> CompiledModule:
+    recipe, source, settings = _captured(model, options, step, None)
+    return _updatable(model, recipe, source, *Compilation(source, settings, step).module())
+
+
+def compile_part(
+    model: ModelCall, options: Options, step: Step, tally: Tally, calls: Sequence[Any], updatable: bool
 ) -> CompiledModule:
-    """Compiles the model. With `updatable`, the compiled module keeps a copy of the weights."""
-    recipe, source, settings = _captured(model, options, step, tally)
+    """Compiles one part of a larger model, as a module that never captures during a call.
+
+    `calls` are further real calls, as positional and keyword arguments, to calibrate and verify it on. With
+    `updatable`, the module keeps a copy of the weights.
+    """
+    settings = Settings.of(options, model.device)
+    recipe = Recipe.captured(model, options, step, tally)
+    flat = (recipe.form.flatten(*call) for call in calls)
+    samples = [tensors for tensors in flat if recipe.runner_for(tensors) is not None]
+    recipe = dataclasses.replace(recipe, samples=samples, is_unfinished=False)
+    source = TorchSource.starting(recipe, model.flat.call_eagerly, settings)
     fast, settings = Compilation(source, settings, step).module()
-    if not (updatable or recipe.is_unfinished):
-        return fast
+    # The compilation has verified the first.
+    for tensors in samples[1:] if options.verify else ():
+        source.check_call(fast, tensors, Bounds.of([*source.dtypes(), options.precision], options.quantize))
+    return _updatable(model, recipe, source, fast, settings) if updatable else fast
+
+
+def _updatable(
+    model: ModelCall, recipe: Recipe, source: TorchSource, fast: CompiledModule, settings: Settings
+) -> CompiledModule:
     built = contents_of(fast)
     rebuilder = TorchRebuilder.of(model, recipe, settings, source.state, built)
     return CompiledModule(dataclasses.replace(built, rebuilder=rebuilder), {**recipe.attributes, "device": fast.device})

@@ -10,7 +10,7 @@ import torch
 
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.state.code import names_in
-from trtcore._frontends.pytorch.state.snapshot import Reach, Snapshot
+from trtcore._frontends.pytorch.state.snapshot import Interposed, Reach, Snapshot, is_added
 from trtcore._frontends.pytorch.weights import Copier
 
 _CONTAINERS = (dict, collections.OrderedDict, list, set, collections.deque)
@@ -34,6 +34,8 @@ def stand_in(model: Any) -> Any:
             return copies.setdefault(id(value), copy_tensor(value))
         if type(value) is torch.nn.Parameter and value.is_inference():  # which export cannot take
             return copies.setdefault(id(value), torch.nn.Parameter(copy_tensor(value), requires_grad=False))
+        if isinstance(value, Interposed):
+            return copied(value.__wrapped__)
         if type(value) is types.MethodType:
             return types.MethodType(value.__func__, copied(value.__self__))
         if type(value) is tuple:
@@ -45,7 +47,7 @@ def stand_in(model: Any) -> Any:
             return twin
         if _is_plain_module(value):
             twin = copies[id(value)] = object.__new__(type(value))
-            vars(twin).update({name: copied(item) for name, item in vars(value).items()})
+            vars(twin).update({name: copied(item) for name, item in vars(value).items() if not is_added(item)})
             return twin
         return value
 

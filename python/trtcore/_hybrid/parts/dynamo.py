@@ -9,21 +9,25 @@ from typing import Any
 import torch
 
 from trtcore._base import torch_internals as internals
-from trtcore._base.errors import UnsupportedError, warn
+from trtcore._base.errors import UnsupportedError, naming_errors, warn
 from trtcore._compiler.plan_builder import warn_of_reference_executor
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._frontends.pytorch.capture.selection import Tally
 from trtcore._frontends.pytorch.state.snapshot import storage_of
 from trtcore._frontends.pytorch.state.watch import trial_run
-from trtcore._hybrid.parts.adaptive import MISSED, MOST_COMPILES, Adaptive, Axis, PartsContext, Sample
+from trtcore._hybrid.accelerate.adaptive import MOST_COMPILES, Adaptive, Callee
+from trtcore._hybrid.accelerate.calls import Axis, Sample
+from trtcore._hybrid.accelerate.context import PartsContext
 from trtcore._runtime.gradients import marked
-from trtcore._spec.options import Options, locate
+from trtcore._spec.options import Location, Options, locate
 from trtcore._spec.report import Report
 
 # Dynamo traces sizes 0 and 1 separately.
 _SMALLEST_SIZE = 2
 # Comparing weights takes two more copies of them, so larger ones are inputs of the engine.
 _MOST_BAKED_BYTES = 1 << 30
+# The result of a call that no engine takes.
+_MISSED = object()
 
 
 def backend(
@@ -36,10 +40,11 @@ def backend(
     devices = [each.device for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda]
     location = locate(settings.device, settings.executor, next(iter(devices), None))
     warn_of_reference_executor(settings, location)
-    context = PartsContext(settings, location, Report(location.executor, _tensorrt.find().name))
+    context = PartsContext(settings, Report(location.executor, _tensorrt.find().name))
     context.tally = Tally.shared(options, settings)
     # Unless this graph ends at a graph break, no later graph will match the options' entries that are left.
-    return DynamoGraph(context, module, inputs, is_last=not module.compile_subgraph_reason.graph_break)  # type: ignore[union-attr]
+    is_last = not module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
+    return DynamoGraph(context, location, module, inputs, is_last)
 
 
 class _Weights:
@@ -63,13 +68,19 @@ class DynamoGraph:
     """One of Dynamo's graphs, compiled when it is first called. Its inputs are tensors, weights and sizes."""
 
     def __init__(
-        self, context: PartsContext, module: torch.fx.GraphModule, inputs: Sequence[Any], is_last: bool = False
+        self,
+        context: PartsContext,
+        location: Location,
+        module: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        is_last: bool = False,
     ) -> None:
         self._context = context
+        self._location = location
         self._is_last = is_last
         self._module = module
         self._lock = threading.Lock()
-        self._engines: Adaptive | None = None
+        self._compiled: tuple[Callee, Adaptive] | None = None
         self._weights: _Weights | None = None
         self._in_python = False
         nodes = module.graph.find_nodes(op="placeholder")
@@ -88,7 +99,7 @@ class DynamoGraph:
             for position, value in enumerate(inputs)
             if isinstance(value, torch.Tensor)
             and (isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type"))
-            and value.device == context.location.device
+            and value.device == location.device
             and value.numel() > 0
             and all(isinstance(size, int) for size in examples[position].shape)
         ]
@@ -109,11 +120,11 @@ class DynamoGraph:
         self._passed: list[int] = []
 
     def __call__(self, *inputs: Any) -> Any:
-        results: Any = MISSED
+        results: Any = _MISSED
         if not self._in_python:
             with self._lock, torch.no_grad():
                 results = self._run([value.item() if at in self._floats else value for at, value in enumerate(inputs)])
-        if results is MISSED:
+        if results is _MISSED:
             return self._module(*inputs)
         if self._differentiable:
             # Otherwise, training across a graph break would silently skip the weights of this graph.
@@ -126,33 +137,39 @@ class DynamoGraph:
 
     def _run(self, inputs: Sequence[Any]) -> Any:
         if self._weights is not None and not self._weights.match(inputs):
-            self._fixed, self._engines = [], None
+            self._fixed, self._compiled = [], None
         try:
-            if self._engines is None:
-                self._engines = self._start(inputs)
+            callee, adaptive = self._compiled = self._compiled or self._start(inputs)
             args = [inputs[position] for position in self._passed]
-            results = self._engines.run(args, {})
-            if results is not MISSED or self._engines.compiles >= MOST_COMPILES:
-                return results
-            sample = Sample.of(args, {})
-            tensors = [at for at, value in zip(self._passed, args, strict=True) if isinstance(value, torch.Tensor)]
-            sample.open_axes = {(tensors.index(at), axis): symbol for (at, axis), symbol in self._symbols.items()}
-            if any(each.device != self._context.location.device for each in sample.tensors):
-                raise UnsupportedError(f"it takes a tensor that is not on {self._context.location.device}")
-            self._engines.extend([sample], _SMALLEST_SIZE)
-            if self._is_last:
-                self._context.tally.warn()
-            return self._engines.run(args, {})
+            if (found := adaptive.find(args, {})) is None and adaptive.compiles < MOST_COMPILES:
+                self._extend(callee, adaptive, args)
+                found = adaptive.find(args, {})
         except UnsupportedError as error:
             if not self._context.options.fallback:
                 raise
-            self._in_python, self._engines, self._weights = True, None, None
+            self._in_python, self._compiled, self._weights = True, None, None
             self._context.leave_in_python("a graph of torch.compile", "", error)
             warn(f"a graph stays in PyTorch: {str(error).splitlines()[0]}")
-            return MISSED
+            return _MISSED
+        return _MISSED if found is None else found[0].run(*found[1:])
 
-    def _start(self, inputs: Sequence[Any]) -> Adaptive:
-        device = self._context.location.device
+    def _extend(self, callee: Callee, adaptive: Adaptive, args: Sequence[Any]) -> None:
+        sample, earlier = Sample.of(args, {}), list(adaptive.built)
+        tensors = [at for at, value in zip(self._passed, args, strict=True) if isinstance(value, torch.Tensor)]
+        sample.open_axes = {(tensors.index(at), axis): symbol for (at, axis), symbol in self._symbols.items()}
+        if any(each.device != self._location.device for each in sample.tensors):
+            raise UnsupportedError(f"it takes a tensor that is not on {self._location.device}")
+        with torch.inference_mode(False), torch.no_grad(), naming_errors("compiling"):
+            adaptive.extend(callee, [sample], _SMALLEST_SIZE)
+        for built in adaptive.built:
+            if built not in earlier:
+                self._context.report.include(built.report)
+                self._context.modules += [built.engine.module] if built.engine else []
+        if self._is_last:
+            self._context.tally.warn()
+
+    def _start(self, inputs: Sequence[Any]) -> tuple[Callee, Adaptive]:
+        device = self._location.device
         if torch.is_autocast_enabled(device.type):
             raise UnsupportedError("it runs under autocast; cast the model instead")
         if sum(inputs[position].nbytes for position in self._fixed) > _MOST_BAKED_BYTES:
@@ -163,7 +180,8 @@ class DynamoGraph:
         baked = self._weights.values
         self._passed = [at for at in range(len(inputs)) if at not in baked and at not in self._sizes]
         function = _Bound(self._plain, baked, self._passed, self._sizes)
-        return Adaptive(self._context, function, set(map(storage_of, baked.values())), "", self._context.options)
+        callee = Callee(function, set(map(storage_of, baked.values())), self._location)
+        return callee, Adaptive(self._context, "", self._context.options)
 
     def _written(self, inputs: Sequence[Any]) -> set[int]:
         """Returns the positions of the weights that the graph changes, found by running it on copies."""

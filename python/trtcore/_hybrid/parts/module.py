@@ -1,6 +1,7 @@
 """Implements `compile` for a model that torch.export cannot capture whole."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -16,19 +17,22 @@ from trtcore._base.progress import Step, log
 from trtcore._base.randomness import without_rewinding
 from trtcore._compiler.plan_builder import warn_of_reference_executor
 from trtcore._engines import tensorrt as _tensorrt
+from trtcore._files.archive import Writer
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.isolation import private_copy
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
-from trtcore._hybrid.parts.adaptive import PartsContext, Sample
+from trtcore._hybrid.accelerate.calls import Sample
+from trtcore._hybrid.accelerate.context import PartsContext
+from trtcore._hybrid.accelerate.shipping import write_parts
+from trtcore._hybrid.parts.copy import AcceleratedCopy
 from trtcore._hybrid.parts.dynamo import DynamoGraph
-from trtcore._hybrid.parts.submodules import ModuleTree
 from trtcore._runtime.casting import cast_input
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.gradients import refusing_gradients
 from trtcore._runtime.module import CompiledModule
 from trtcore._spec.assignments import Assignments, observe
-from trtcore._spec.options import Options, locate
-from trtcore._spec.report import LayerTime, Report
+from trtcore._spec.options import Location, Options, locate
+from trtcore._spec.report import LayerTime, Report, joined_path
 from trtcore._spec.signature import located
 from trtcore._spec.structure import mapped
 
@@ -36,9 +40,9 @@ from trtcore._spec.structure import mapped
 class PartialModule(CompiledModule):
     """A compiled module that runs the model's own Python around engines. It takes any call that the model takes."""
 
-    def __init__(self, model_call: ModelCall, context: PartsContext, run: Callable[..., Any]) -> None:
-        space, device = model_call.space, context.location.device
-        signature = located(_C.Signature(space.bindings, symbols=space.symbols), context.location)
+    def __init__(self, model_call: ModelCall, context: PartsContext, location: Location, run: Any) -> None:
+        space, device = model_call.space, location.device
+        signature = located(_C.Signature(space.bindings, symbols=space.symbols), location)
         # The programs belong to the modules of its parts.
         contents = Contents(model_call.flat.form, signature, (), context.report)
         super().__init__(contents, model_call.attributes() | {"device": device})
@@ -47,6 +51,11 @@ class PartialModule(CompiledModule):
         self._cast_inputs = context.options.cast_inputs
         self._warned_of_move = False
         self._run = run
+
+    @property
+    def report(self) -> Report:
+        """The report of the parts that have been compiled so far."""
+        return self._run.parts.report() if isinstance(self._run, AcceleratedCopy) else self._context.report
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if internals.is_tracing() or _tracing.is_exporting_here():
@@ -80,7 +89,7 @@ class PartialModule(CompiledModule):
     @contextlib.contextmanager
     def _model(self, work: str) -> Iterator[torch.nn.Module]:
         """Yields the copy of the model that calls run. `work` names what needs it, for the error if there is none."""
-        if not isinstance(self._run, ModuleTree):
+        if not isinstance(self._run, AcceleratedCopy):
             raise UnsupportedError(f"{work} needs a module, and this was compiled from a function")
         with self._run.changing() as model:
             yield model
@@ -101,7 +110,7 @@ class PartialModule(CompiledModule):
 
     def _is_the_models(self, name: str) -> bool:
         run = vars(self).get("_run")
-        return isinstance(run, ModuleTree) and not name.startswith("_") and run.has_attribute(name)
+        return isinstance(run, AcceleratedCopy) and not name.startswith("_") and run.has_attribute(name)
 
     def __getattr__(self, name: str) -> Any:
         if not self._is_the_models(name):
@@ -115,19 +124,36 @@ class PartialModule(CompiledModule):
         with self._model(name) as model:
             setattr(model, name, value.to(self.device) if isinstance(value, torch.Tensor) else value)
 
+    def _parts(self) -> list[tuple[str, CompiledModule]]:
+        """Returns the compiled module of each part, with its path, in the report's order."""
+        if not isinstance(self._run, AcceleratedCopy):
+            return [("", each) for each in self._context.modules]
+        return [(part.path, built.engine.module) for part, built in self._run.parts.built() if built.engine]
+
     def warmup(self) -> "PartialModule":
-        if isinstance(self._run, ModuleTree):
-            self._run.warm_up()
+        for _, fast in self._parts():
+            fast.warmup()
         return self
 
     def _times(self) -> list[LayerTime]:
-        return self._context.times()
+        times, first = [], 0
+        for path, fast in self._parts():
+            for each in fast.profile().times:
+                modules = [joined_path(path, module) for module in each.modules or [""]]
+                times.append(dataclasses.replace(each, engine=first + each.engine, modules=modules))
+            first += len(fast.report.engines)
+        self._context.report.times = times
+        return times
+
+    def _write(self, writer: Writer, portable: bool) -> dict[str, Any]:
+        with self._model("saving what was compiled in parts"):
+            return write_parts(self._run.parts, writer, portable)
 
     def _shipped(self, participle: str) -> NoReturn:
-        """Raises UnsupportedError, since a module compiled in parts cannot be saved, traced or copied."""
+        """Raises UnsupportedError, since a module compiled in parts cannot be pickled, traced or copied."""
         raise UnsupportedError(
             f"this module cannot be {participle}, because part of it is the model's own Python "
-            f"({self.report.fallbacks[0]}). Compile the submodules that its report lists, and save those."
+            f"({self.report.fallbacks[0]}). Ship it with trtcore.save, and trtcore.load(path, into=model)."
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
@@ -144,7 +170,7 @@ def compile_in_parts(
 ) -> PartialModule:
     """Compiles the parts of a model that the examples reach. `refusal` is why it was not captured whole."""
     location = locate(options.device, options.executor, model_call.device)
-    context = PartsContext(options, location, Report(location.executor, _tensorrt.find().name), step, explaining)
+    context = PartsContext(options, Report(location.executor, _tensorrt.find().name), step, explaining)
     model, function = model_call.flat.model, model_call.flat._function
     name = getattr(function, "__qualname__", None) or f"{type(model or function).__name__}.forward"
     context.leave_in_python(name, "", refusal)
@@ -156,28 +182,29 @@ def compile_in_parts(
     ]
     run: Callable[..., Any]
     if model is None:
-        run = _through_dynamo(context, model_call, calls)
+        run = _through_dynamo(context, location, model_call, calls)
     else:
         target = private_copy(model_call.flat.target, parameters=True, move=(model_call.device, location.device))
         model = (target if function is None else target.__self__).to(location.device)
-        run = ModuleTree(context, model, target)
+        run = AcceleratedCopy(context, model, target)
         run.prepare(calls)
     context.step = log.info
     context.tally.warn(but=[] if model is None else [path for path, _ in model.named_modules(remove_duplicate=False)])
 
-    if not context.report.engines and not explaining:
+    fast = PartialModule(model_call, context, location, run)
+    if not fast.report.engines and not explaining:
         warn(f"no part of the model was compiled, so it all runs in PyTorch: {context.report.fallbacks[0]}")
     elif not explaining:
         warn_of_reference_executor(options, location)
-    return PartialModule(model_call, context, run)
+    return fast
 
 
 def _through_dynamo(
-    context: PartsContext, model_call: ModelCall, calls: Sequence[tuple[Any, Any]]
+    context: PartsContext, location: Location, model_call: ModelCall, calls: Sequence[tuple[Any, Any]]
 ) -> Callable[..., Any]:
     """Compiles a function with torch.compile, which divides it at graph breaks, since it has no submodules."""
     function = model_call.flat.target
-    run = torch.compile(function, backend=functools.partial(DynamoGraph, context))
+    run = torch.compile(function, backend=functools.partial(DynamoGraph, context, location))
     for call in calls:
         state = model_call.flat.snapshot()
         with torch.no_grad(), leaving_no_trace(state) as watch:

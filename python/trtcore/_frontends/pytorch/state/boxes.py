@@ -13,7 +13,8 @@ import torch
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MEMOIZED = type(functools.cache(len))
-BOXES = (np.ndarray, bytearray, MEMOIZED, *GENERATORS)
+ARRAYS = (np.ndarray, bytearray)
+BOXES = (*ARRAYS, MEMOIZED, *GENERATORS)
 
 
 def state_of(box: Any) -> Any:

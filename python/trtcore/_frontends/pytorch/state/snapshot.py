@@ -6,7 +6,6 @@ import copy
 import enum
 import functools
 import logging
-import operator
 import sys
 import types
 import weakref
@@ -17,7 +16,7 @@ import torch
 
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import UnsupportedError
-from trtcore._frontends.pytorch.state.boxes import BOXES, GENERATORS, MEMOIZED, refill, state_of
+from trtcore._frontends.pytorch.state.boxes import ARRAYS, BOXES, GENERATORS, MEMOIZED, refill, state_of
 from trtcore._frontends.pytorch.state.code import is_installed, names_in
 from trtcore._spec.structure import slots_of
 
@@ -27,6 +26,14 @@ Path = tuple[Hashable, ...]
 
 class Opaque:
     """A base class for trtcore's own objects, whose attributes are no part of the model's state."""
+
+
+class Interposed(Opaque):
+    """A base class for what trtcore sets as a module's `forward`. Snapshots and copies see the module without it."""
+
+    __wrapped__: Any
+    # Whether the module had a `forward` of its own before, rather than its class's.
+    replaces_attribute: bool
 
 
 class Reach(enum.IntEnum):
@@ -66,7 +73,6 @@ _RANDOM_MODULES = ("random", "numpy", "numpy.random")
 _IMPLIED = ("forward", "__call__", "__getitem__", "__setitem__", "__getattr__", "__iter__", "__enter__", "__exit__")
 _LONG = 64
 _ABSENT = object()
-_version = operator.attrgetter("_version")
 
 
 class _Scope:
@@ -104,7 +110,6 @@ class Snapshot:
                 self._visit(*self._queues[reach].popleft(), reach)
             self.tensors = self.each(torch.Tensor)
             self._tracked = [each for each in self.tensors if type(each) in _PLAIN and _is_tracked(each)]
-            self._stamps = self._stamp()
 
     def each(self, kind: Any) -> list[Any]:
         """Returns the reachable objects of a class, once each."""
@@ -122,10 +127,15 @@ class Snapshot:
         found = (path for path, value in self.places.items() if isinstance(value, Iterator))
         return [path for path in found if type(self.places[path]).__module__ in ("builtins", "itertools")]
 
-    def _stamp(self) -> list[int]:
-        return [*map(_version, self._tracked), *map(torch.Tensor.data_ptr, self._tracked)]
+    def first_path(self, value: Any) -> Path | None:
+        """Returns the path under which an object's contents are listed, if they are."""
+        return self._seen.get(id(value))
 
     def _visit(self, path: Path, value: Any, reach: Reach) -> None:
+        if is_added(value):
+            return
+        if isinstance(value, Interposed):
+            value = value.__wrapped__
         if reach is Reach.NAMES and isinstance(value, torch.nn.Module):
             reach = Reach.OWNS
         self.places[path], self.reach[path] = value, reach
@@ -241,13 +251,38 @@ class Snapshot:
         return [self._seen[id(each)] or () for each in holders]
 
     def unchanged(self) -> bool:
-        """Returns whether all objects hold equal values and no tensor was written to. It is fast enough per call."""
+        """Returns whether all objects hold equal values. It is fast enough for every call.
+
+        Writes to tensors do not count, and neither do memoised functions and generators, which other code advances.
+        """
         return (
             _equal(self._containers, self._contents)
             and all(_own(holder, name) is value for holder, name, value in self._attributes)
-            and all(state_of(box) == contents for box, contents in self._boxes)
-            and self._stamp() == self._stamps
+            and all(state_of(box) == contents for box, contents in self._boxes if isinstance(box, ARRAYS))
         )
+
+    def assigned(self) -> dict[Path, Any]:
+        """Returns the new value of each entry and attribute that has been replaced, and each other changed object."""
+        found: dict[Path, Any] = {}
+        for live, saved in zip(self._containers, self._contents, strict=True):
+            if (live or saved) and _differ(live, saved):
+                path = self._seen[id(live)] or ()
+                if not isinstance(saved, dict):
+                    found[path] = live
+                    continue
+                entries = ((key, dict.get(live, key, _ABSENT)) for key in {**saved, **live})
+                found |= {(*path, key): item for key, item in entries if item is not saved.get(key, _ABSENT)}
+        for holder, name, value in self._attributes:
+            if _own(holder, name) is not value:
+                found[(*(self._seen[id(holder)] or ()), name)] = _own(holder, name)
+        arrays = (box for box, contents in self._boxes if isinstance(box, ARRAYS) and state_of(box) != contents)
+        return found | {self._seen[id(box)] or (): box for box in arrays}
+
+    def accept_contents(self) -> None:
+        """Takes what the containers hold now as unchanged. Their new items are not looked into."""
+        for at, (live, saved) in enumerate(zip(self._containers, self._contents, strict=True)):
+            if (live or saved) and _differ(live, saved):
+                self._contents[at] = dict(dict.items(live)) if isinstance(saved, dict) else type(saved)(live)
 
     def restore_objects(self) -> None:
         """Restores all attributes, containers, arrays and generators. Writes to tensors are not undone."""
@@ -295,6 +330,11 @@ class Snapshot:
             holder[key] = value  # type: ignore[index]
         else:
             _assign(holder, str(key), value)
+
+
+def is_added(value: Any) -> bool:
+    """Returns whether a value is an attribute that the module would not have without trtcore."""
+    return isinstance(value, Interposed) and not value.replaces_attribute
 
 
 def global_hooks() -> list[Any]:

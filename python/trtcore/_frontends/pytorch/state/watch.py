@@ -13,7 +13,7 @@ from trtcore._frontends.pytorch.state.snapshot import Snapshot, storage_of
 
 
 class Watch(internals.TorchDispatchMode):
-    """A mode that notices sizes that depend on data, and writes to the storages `held`, even through `.data`."""
+    """A mode that notices writes to the storages `held`, even through `.data`."""
 
     supports_higher_order_operators = True
 
@@ -22,16 +22,9 @@ class Watch(internals.TorchDispatchMode):
         self._held = held
         self._originals: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
         self.written: set[int] = set()
-        # Whether the call under way has run an operator such as nonzero or torchvision's nms.
-        self.sizes_follow_data = False
-
-    def __exit__(self, *error: Any) -> None:
-        self.sizes_follow_data = False
-        super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.sizes_follow_data |= _has_size_from_data(func, args)
         for tensor in written_by(func, args, kwargs):
             self._keep(tensor)
         return func(*args, **kwargs)
@@ -82,10 +75,3 @@ def written_by(operator: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     return [
         each for each in internals.tree_leaves([given.get(name) for name in names]) if isinstance(each, torch.Tensor)
     ]
-
-
-def _has_size_from_data(operator: Any, args: Any) -> bool:
-    if operator is torch.ops.aten.index.Tensor:
-        return any(getattr(each, "dtype", None) is torch.bool for each in args[1])
-    is_foreign = operator.namespace not in ("aten", "prims", "profiler", "higher_order")
-    return is_foreign or torch.Tag.dynamic_output_shape in getattr(operator, "tags", ())

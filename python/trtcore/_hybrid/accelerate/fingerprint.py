@@ -1,0 +1,139 @@
+"""Describes all that a module's engines have baked in, in a form that can be compared between processes."""
+
+import enum
+import hashlib
+import pathlib
+import types
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+import torch
+
+from trtcore._frontends.pytorch.state.code import is_installed
+from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, is_plain_data, name_of
+
+# Maps the name of each thing that a module holds to a token, whose first letter is its kind. None counts as absent.
+Fingerprint = dict[str, str]
+# A parameter or a buffer of a checkpoint, and any other tensor. Their tokens end with a space and a checksum.
+WEIGHT, TENSOR = "w", "t"
+# A number, a submodule, a text or an object of a module's own, and a text or an object inside one of those.
+NUMBER, MODULE, TEXT, NOTE = "n", "m", "x", "o"
+
+_TABLES = ("__dict__", "_parameters", "_buffers", "_non_persistent_buffers_set")
+_WRITTEN_OUT = (str, bytes, enum.Enum, slice, range, pathlib.PurePath, torch.device)
+
+
+def name_at(path: Path) -> str:
+    """Returns the name of a path. A key that is an object has its class's name, since its address would differ."""
+    return name_of(tuple(key if isinstance(key, str | int) else _text_of(key) for key in path))
+
+
+def attribute_at(path: Path) -> str:
+    """Returns the name of the innermost attribute that a path leads through."""
+    tables = [at for at, key in enumerate(path) if key in _TABLES]
+    return name_at(path[: tables[-1] + 2] if tables else path)
+
+
+def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
+    """Returns the fingerprint of a snapshot, given the checksums of its `tensors`."""
+    by_tensor = dict(zip(map(id, snapshot.tensors), checksums, strict=True))
+    found: Fingerprint = {}
+    for path, value in snapshot.places.items():
+        holder = snapshot.places.get(path[:-1])
+        is_empty = value is None or (isinstance(value, dict | list | set) and not value)
+        if is_empty or (path and path[-1] in _TABLES) or isinstance(holder, set) or "__class__" in path[-1:]:
+            continue
+        if isinstance(value, torch.Tensor):
+            token = f"{_tensor_kind(snapshot, path)}{value.dtype}{list(value.shape)} {by_tensor[id(value)]}"
+        elif path[-1:] == ("_modules",):
+            token = MODULE + _digest(list(value))
+        elif len(path) > 1 and is_hook_table(path[-2]):
+            token = NUMBER + _digest(_text_of(value))
+        elif snapshot.reach[path] is Reach.OWNS or not callable(value) or _is_assigned(snapshot, path):
+            token = _token(snapshot, path, value)
+        else:
+            continue
+        name = name_at(_unnumbered(path))
+        found[name] = found.get(name, "") + token
+    return found
+
+
+def differences(old: Mapping[str, str], new: Mapping[str, str], caches: Set[str]) -> list[str]:
+    """Returns the names whose tokens differ, except those of the attributes `caches` and their contents."""
+    inside = tuple(f"{each}." for each in caches)
+    names = (name for name in {**old, **new} if old.get(name) != new.get(name))
+    return [name for name in names if name not in caches and not name.startswith(inside)]
+
+
+def kinds_at(name: str, *fingerprints: Mapping[str, str]) -> set[str]:
+    """Returns the kinds that a name has in these fingerprints, with "" where it is absent."""
+    return {each.get(name, "")[:1] for each in fingerprints}
+
+
+def form_in(token: str) -> str:
+    """Returns a tensor's token without its checksum."""
+    return token.rpartition(" ")[0]
+
+
+def is_hook_table(name: Any) -> bool:
+    return isinstance(name, str) and name.startswith(("_forward_hooks", "_forward_pre_hooks"))
+
+
+def _unnumbered(path: Path) -> Path:
+    """Returns a path without the numbers of its hooks, which count all the hooks of a process."""
+    return tuple("hook" if at and is_hook_table(path[at - 1]) else key for at, key in enumerate(path))
+
+
+def _is_assigned(snapshot: Snapshot, path: Path) -> bool:
+    """Says whether code is a hook or a global, rather than a member of a class, which differs between releases."""
+    return snapshot.reach[path] is Reach.CALLS_BACK or not isinstance(snapshot.places.get(path[:-1]), type)
+
+
+def _tensor_kind(snapshot: Snapshot, path: Path) -> str:
+    if path[-2:-1] == ("_buffers",):
+        return TENSOR if path[-1] in snapshot.places.get((*path[:-2], "_non_persistent_buffers_set"), ()) else WEIGHT
+    return WEIGHT if path[-2:-1] == ("_parameters",) else TENSOR
+
+
+def _token(snapshot: Snapshot, path: Path, value: Any) -> str:
+    first = snapshot.first_path(value)
+    is_code = isinstance(value, type | types.FunctionType | types.ModuleType)
+    alias = "" if first in (None, path) or is_code or isinstance(value, tuple) else f"={name_at(first or ())}"
+    if isinstance(value, torch.nn.Module):
+        return MODULE + type(value).__name__ + alias
+    if isinstance(value, bool | int | float | complex | np.generic):
+        return NUMBER + repr(value)
+    if isinstance(value, np.ndarray | bytearray):
+        return NUMBER + _digest((np.shape(value), bytes(value) if isinstance(value, bytearray) else value.tobytes()))
+    if isinstance(value, set | frozenset):
+        text = str(sorted(map(_text_of, value)))
+    elif is_plain_data(value):
+        return NUMBER + _digest(sorted(map(repr, value.items())) if isinstance(value, dict) else value)
+    else:
+        is_opened = first is not None and (isinstance(value, dict | list | tuple) or hasattr(value, "__dict__"))
+        is_named = is_opened or callable(value) or isinstance(value, (*_WRITTEN_OUT, torch.dtype))
+        text = _text_of(value) + (alias if is_named else str(id(value)))
+    owners = (snapshot.places[path[:at]] for at in reversed(range(len(path))) if path[at] == "__dict__")
+    is_note = snapshot.reach[path] is Reach.OWNS and not isinstance(next(owners, None), torch.nn.Module)
+    return (NOTE if is_note else TEXT) + _digest(text)
+
+
+def _text_of(value: Any) -> str:
+    if isinstance(value, (*_WRITTEN_OUT, int, float, torch.dtype)):
+        return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else str(value)
+    if isinstance(value, types.FunctionType):
+        code = value.__code__
+        if is_installed(code.co_filename) and value.__name__ != "<lambda>":
+            return value.__qualname__
+        constants = [each for each in code.co_consts if not isinstance(each, types.CodeType | frozenset)]
+        return f"{value.__qualname__} {code.co_code!r} {code.co_names} {constants}"
+    if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
+        return value.__name__
+    if type(value) is tuple:
+        return str(list(map(_text_of, value)))
+    return type(value).__name__
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:12]

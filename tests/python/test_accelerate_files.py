@@ -1,0 +1,89 @@
+"""Saving a handle or a module compiled in parts, and loading its engines into a new object."""
+
+import copy
+import tracemalloc
+
+import pytest
+import torch
+from torch import nn
+
+import trtcore
+from accelerating import Pipeline, accelerated, calls_of, in_engines, no_capture, rows
+from support import DEVICE, assert_close
+
+pytestmark = pytest.mark.usefixtures("untimed_inference")
+
+
+def test_engines_reach_a_new_object_with_the_same_weights(tmp_path):
+    pipe, x, path = Pipeline(), rows(64), tmp_path / "pipe.trtcore"
+    pipe.body.config.folder = "/here"
+    expected, handle = pipe(x), accelerated(pipe, lambda: pipe(x))
+    trtcore.save(handle, path)
+    assert x[0].cpu().numpy().tobytes() not in path.read_bytes()
+
+    new = Pipeline()
+    new.body.config.folder = "/there"
+    with no_capture():
+        loaded = trtcore.load(path, into=new)
+        assert calls_of(loaded, lambda: assert_close(new(x), expected)) == (4, 0)
+    assert in_engines(loaded) == in_engines(handle) and loaded.report.work_share == 1
+    trtcore.save(loaded, tmp_path / "again.trtcore", portable=False)
+
+    new.heads["last"].bias.data += 1
+    assert calls_of(loaded, lambda: assert_close(new(x), expected + 1)) == (3, 1)
+    with pytest.raises(trtcore.UnsupportedError, match=r"'heads.last.bias' has changed.*update"):
+        trtcore.save(loaded, path)
+    assert calls_of(loaded.update(), lambda: assert_close(new(x), expected + 1)) == (4, 0)
+
+    other = Pipeline()
+    other.body.linear.weight[0, 0] += 1e-6
+    with pytest.raises(trtcore.LoadError, match=r"'body.linear.weight' differs"):
+        trtcore.load(path, into=other)
+    assert "forward" not in vars(other.body)
+    with pytest.raises(trtcore.LoadError, match="module 'body', which this Linear lacks"):
+        trtcore.load(path, into=nn.Linear(2, 2))
+    with pytest.raises(trtcore.LoadError, match="into=model"):
+        trtcore.load(path)
+
+    # Other settings are not ignored either.
+    for change in (
+        lambda body: body.scaling.update(default=2.001),
+        lambda body: vars(body.config).update(sign="minus"),
+    ):
+        change((other := Pipeline()).body)
+        twin = copy.deepcopy(other)
+        with pytest.warns(UserWarning, match=r"handle\.update\(\)"):
+            loaded = trtcore.load(path, into=other)
+            assert calls_of(loaded, lambda: [assert_close(other(x), twin(x)) for _ in range(2)]) == (2, 6)  # noqa: B023
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.inner = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.inner(x) if x.sum() > 0 else x
+
+
+def test_a_module_compiled_in_parts_is_saved(tmp_path):
+    model, x, path = Branching().to(DEVICE), rows(2).abs(), tmp_path / "model.trtcore"
+    trtcore.save(trtcore.compile(Branching(), x.cpu(), cache=False), path)
+    expected = model(x)
+    with no_capture():
+        assert calls_of(trtcore.load(path, into=model), lambda: assert_close(model(x), expected)) == (1, 0)
+
+
+def test_saving_copies_no_weights(tmp_path):
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(4))).to(DEVICE)
+    handle = accelerated(model, lambda: model(torch.randn(1, 1024, device=DEVICE)))
+    tracemalloc.start()
+    try:
+        trtcore.save(handle, tmp_path / "model.trtcore")
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(trtcore.LoadError, match="Leave out into"):
+        trtcore.save(trtcore.compile(torch.relu, torch.ones(2), cache=False), tmp_path / "whole.trtcore")
+        trtcore.load(tmp_path / "whole.trtcore", into=model)
