@@ -108,9 +108,9 @@ void wait_without_gil(runtime::Exclusive::Lock& lock) {
   lock.lock();
 }
 
-py::object exclusively(const py::function& function, const py::args& arguments) {
+py::object exclusively(const py::typing::Callable<py::object()>& function) {
   const runtime::Exclusive exclusive;
-  return function(*arguments);
+  return function();
 }
 
 void shut_down() {

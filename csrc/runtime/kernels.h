@@ -15,7 +15,7 @@ inline constexpr const char* kKernels = R"(
 .visible .entry trtcore_copy(.param .align 8 .b8 copy[208], .param .u64 threads) {
   .reg .b64 to, from, at, end, spare, left, axis, row, size, index;
   .reg .b32 a, b, c, d;
-  .reg .pred yes;
+  .reg .pred yes, one, two, four;
   mov.u32 a, %ctaid.x;
   mov.u32 b, %ntid.x;
   mov.u32 c, %tid.x;
@@ -60,41 +60,30 @@ in_row:
   add.u64 end, from, end;
   add.u64 from, from, at;
   add.u64 to, to, at;
-  and.b64 size, spare, 1;
+  and.b64 size, spare, 15;
   setp.ne.u64 yes, size, 0;
-  @yes bra by_one;
-  and.b64 size, spare, 2;
-  setp.ne.u64 yes, size, 0;
-  @yes bra by_two;
-  and.b64 size, spare, 12;
-  setp.ne.u64 yes, size, 0;
-  @yes bra by_four;
+  @yes bra in_pieces;
   ld.global.v4.b32 {a, b, c, d}, [from];
   st.global.v4.b32 [to], {a, b, c, d};
   ret;
-by_four:
-  ld.global.u32 a, [from];
-  st.global.u32 [to], a;
-  add.u64 from, from, 4;
-  add.u64 to, to, 4;
+in_pieces:
+  or.b64 spare, spare, 4;
+  neg.s64 size, spare;
+  and.b64 size, size, spare;
+  setp.eq.u64 one, size, 1;
+  setp.eq.u64 two, size, 2;
+  setp.eq.u64 four, size, 4;
+next_piece:
+  @one ld.global.u8 a, [from];
+  @two ld.global.u16 a, [from];
+  @four ld.global.u32 a, [from];
+  @one st.global.u8 [to], a;
+  @two st.global.u16 [to], a;
+  @four st.global.u32 [to], a;
+  add.u64 from, from, size;
+  add.u64 to, to, size;
   setp.lt.u64 yes, from, end;
-  @yes bra by_four;
-  ret;
-by_two:
-  ld.global.u16 a, [from];
-  st.global.u16 [to], a;
-  add.u64 from, from, 2;
-  add.u64 to, to, 2;
-  setp.lt.u64 yes, from, end;
-  @yes bra by_two;
-  ret;
-by_one:
-  ld.global.u8 a, [from];
-  st.global.u8 [to], a;
-  add.u64 from, from, 1;
-  add.u64 to, to, 1;
-  setp.lt.u64 yes, from, end;
-  @yes bra by_one;
+  @yes bra next_piece;
   ret;
 }
 .visible .entry trtcore_spoil(.param .u64 flag, .param .u64 note, .param .u64 destination, .param .u64 bytes) {

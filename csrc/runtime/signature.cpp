@@ -9,6 +9,8 @@
 namespace trtcore::runtime {
 namespace {
 
+constexpr std::size_t kMostBuckets = 1024;
+
 // The text form has no quoting.
 void require_fits_text(const Signature& signature) {
   const auto require_none_of = [](const char* separators, const std::string& field) {
@@ -92,8 +94,8 @@ void find_buckets(Signature& signature) {
   if (!signature.padding) return;
   const auto is_too_long = [](const Symbol& x) { return x.range.high > std::numeric_limits<std::int32_t>::max(); };
   const auto has_too_many_axes = [](const Binding& x) { return x.bound && x.shape.size() > kMostPaddedAxes; };
-  if (signature.symbols.empty() || signature.open || std::ranges::any_of(signature.symbols, is_too_long) ||
-      std::ranges::any_of(signature.inputs, has_too_many_axes) ||
+  if (signature.symbols.empty() || signature.open || signature.optimum_count() > kMostBuckets ||
+      std::ranges::any_of(signature.symbols, is_too_long) || std::ranges::any_of(signature.inputs, has_too_many_axes) ||
       std::ranges::any_of(signature.outputs, has_too_many_axes)) {
     throw LoadError("the shapes of the signature cannot be padded");
   }

@@ -560,7 +560,7 @@ def describe_refused_shapes(
     The message for input shapes that TensorRT refuses.
     """
 
-def exclusively(function: collections.abc.Callable, *args) -> typing.Any:
+def exclusively(function: collections.abc.Callable[[], typing.Any]) -> typing.Any:
     """
     Calls the function while no other thread calls TensorRT's runtime or records a CUDA graph.
     """

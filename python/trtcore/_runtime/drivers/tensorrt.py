@@ -31,7 +31,7 @@ def _exclusive(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def locked(*args: Any) -> Any:
-        return exclusively(method, *args)
+        return exclusively(lambda: method(*args))
 
     return locked
 
@@ -57,7 +57,7 @@ class TensorRTDriver:
         self._recorder = self.tensorrt.error_recorder()
         self._runtime = self.tensorrt.api.Runtime(self.tensorrt.logger)
         self._runtime.error_recorder = self._recorder
-        self.engine: Any = _C.exclusively(self._runtime.deserialize_cuda_engine, plan.engine)
+        self.engine: Any = _C.exclusively(functools.partial(self._runtime.deserialize_cuda_engine, plan.engine))
         self._require_loaded(self.engine)
         # By whether they are for CUDA graphs of changing shapes. Those are compiled for one shape each, and the others
         # serve any shape. Out of one store, TensorRT may give a context the other kind.
