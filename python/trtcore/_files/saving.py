@@ -14,6 +14,7 @@ import torch
 from trtcore._base.atomic import replacing
 from trtcore._base.cache import Cache, CacheOption, chosen_cache
 from trtcore._base.errors import Error, InputError, LoadError, UnsupportedError, restored, warn
+from trtcore._base.kinds import require_archive_name
 from trtcore._base.version import __version__
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._engines.packed_weights import views_in
@@ -40,10 +41,11 @@ def save(module: Any, path: str | os.PathLike[str], portable: bool = True) -> No
     The write is atomic, so a failure leaves any earlier file at `path` as it was. With `portable`, the file also holds
     the networks, from which `load` rebuilds the engines for another TensorRT release or GPU.
     """
+    _require_path(path)
+    require_archive_name(path)
     writer = Writer()
     # Whatever needs the model's own Python writes its own manifest.
     if (write := getattr(type(module), "_write", None)) and type(module).__module__.startswith("trtcore"):
-        _require_path(path)
         manifest = write(module, writer, portable)
     else:
         require_compiled(module, path, "save")
@@ -112,7 +114,8 @@ def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     engine = b""
     if program.whole is not None:
         plan = Plan.unpack(program.whole[0])
-        engine = engine_without_checks(plan, program.device) if program.signature.checks else plan.engine
+        has_own_tensors = program.signature.checks or program.signature.padding
+        engine = engine_without_checks(plan, program.device) if has_own_tensors else plan.engine
     if len(engine) == 0:
         raise UnsupportedError(
             "a plain plan is one engine, but this model changes a buffer or an input in place, or returns "

@@ -15,7 +15,7 @@ from trtcore._compiler.settings import Settings
 from trtcore._engines.packed_weights import views_in
 from trtcore._engines.plan import Plan
 from trtcore._engines.refit import Update
-from trtcore._frontends.pytorch.capture.coverage import Variant, variant_at
+from trtcore._frontends.pytorch.capture.coverage import Variant, cover_rest, variant_at
 from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.capture.selection import Selection
@@ -27,6 +27,7 @@ from trtcore._frontends.pytorch.weights import Copier, Weights
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import contents_of
 from trtcore._runtime.program import Program
+from trtcore._spec.space import Point
 
 _CPU = torch.device("cpu")
 State = Mapping[str, torch.Tensor]
@@ -91,6 +92,19 @@ class TorchRebuilder:
         rebuilder = dataclasses.replace(self, recipe=dataclasses.replace(recipe, variants=[*recipe.variants, variant]))
         programs = (*contents.programs, *self._on_live_state(added, state))
         return dataclasses.replace(contents, programs=programs, report=report, rebuilder=rebuilder)
+
+    def with_all_sizes(self, contents: Contents) -> Contents:
+        """Returns the contents with programs for the rest of the range, unless that takes too many."""
+        latest: Any = contents
+
+        def add(point: Point) -> Variant:
+            nonlocal latest
+            latest = latest.rebuilder.with_sizes(latest, self.recipe.space.examples(point, _CPU))
+            return latest.rebuilder.recipe.variants[-1]
+
+        if not cover_rest(self.recipe.space, self.recipe.variants, add):
+            return latest
+        return dataclasses.replace(latest, rebuilder=dataclasses.replace(latest.rebuilder, model=None))
 
     def with_weights(self, contents: Contents, weights: Mapping[str, torch.Tensor], refit: bool) -> Contents:
         """Returns the contents with their engines rebuilt, or with `refit` refitted, for new weights."""
