@@ -8,35 +8,8 @@ import torch
 import transformers
 
 import trtcore
+from generation_support import GROUPED, PADDED, causal, same_logits, same_tokens, text
 from support import DEVICE
-from trtcore._hybrid.generation import step
-
-SMALL = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.3,
-}
-SMALL |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
-PADDED = {"input_ids": torch.tensor([[5, 9, 2, 7, 7], [0, 0, 0, 4, 8]])}
-PADDED["attention_mask"] = PADDED["input_ids"].sign()
-
-
-def causal(kind, **settings):
-    config = transformers.AutoConfig.for_model(kind, **SMALL | settings)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-def same_tokens(fast, model, inputs, **settings):
-    torch.manual_seed(1)
-    got = fast.generate(**{name: each.to(DEVICE) for name, each in inputs.items()}, **settings)
-    torch.manual_seed(1)
-    assert (
-        got.tolist()
-        == model.to(DEVICE).generate(**{name: x.to(DEVICE) for name, x in inputs.items()}, **settings).tolist()
-    )
 
 
 @pytest.fixture(scope="module")
@@ -46,19 +19,79 @@ def llama():
     return trtcore.compile_generator(model, max_length=16, max_batch=4, cache=False, fallback=False), model
 
 
-@pytest.mark.parametrize("settings", [{}, {"do_sample": True}, {"num_beams": 2}, {"repetition_penalty": 1.5}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"do_sample": True},
+        {"do_sample": True, "top_p": 0.8, "temperature": 1.5, "num_return_sequences": 2},
+        {"num_beams": 2},
+        {"repetition_penalty": 1.5},
+        {"suppress_tokens": list(range(0, 50, 2))},
+        {"prefill_chunk_size": 2},
+        {"do_sample": True, "eos_token_id": list(range(10, 22))},
+    ],
+)
 def test_a_padded_batch(llama, settings):
     same_tokens(*llama, PADDED, max_new_tokens=10, **settings)
 
 
-def test_one_engine_serves_prompts_and_decoding(llama):
-    assert len(llama[0].report.engines) == 1
+def test_attention_runs_between_engines_that_never_take_the_cache(llama):
+    report = llama[0].report
+    assert (len(report.engines), report.fallbacks) == (3, [])
+    assert not any("softmax" in each.op or "attention" in each.op for each in report.operations)
     assert not list(llama[0].parameters())
 
 
-def test_a_long_prompt_goes_in_pieces(llama, monkeypatch):
-    monkeypatch.setattr(step, "LONGEST_PIECE", 2)
-    same_tokens(*llama, PADDED, max_new_tokens=4)
+def test_embeddings_in_place_of_tokens(llama):
+    with torch.no_grad():
+        embeddings = llama[0].get_input_embeddings()(PADDED["input_ids"].to(DEVICE)) + 0.5
+    same_logits(*llama, {"inputs_embeds": embeddings, "attention_mask": PADDED["attention_mask"]}, 8)
+
+
+class Listener:
+    def __init__(self):
+        self.heard = []
+
+    def put(self, tokens):
+        self.heard.append(tokens)
+
+    def end(self):
+        self.heard.append(torch.tensor(-1))
+
+
+def test_the_step_ahead_leaves_no_trace_in_a_streamer_a_criterion_or_the_random_numbers(llama):
+    def observed(generator):
+        torch.manual_seed(3)
+        listener, lengths = Listener(), []
+
+        def is_long(ids, scores):
+            lengths.append((ids.shape[1], len(scores)))
+            return torch.tensor([7, 9], device=DEVICE) <= ids.shape[1]
+
+        settings = {"do_sample": True, "eos_token_id": 49, "output_scores": True, "return_dict_in_generate": True}
+        ids = PADDED["input_ids"].to(DEVICE)
+        made = generator.generate(ids, max_new_tokens=9, streamer=listener, stopping_criteria=[is_long], **settings)
+        return (
+            made.sequences.tolist(),
+            [x.tolist() for x in listener.heard],
+            lengths,
+            torch.rand(1, device=DEVICE).item(),
+        )
+
+    assert observed(llama[0]) == observed(llama[1].to(DEVICE))
+
+
+def test_a_text_may_end_just_where_the_cache_is_full(llama):
+    def is_full(ids, scores):
+        return torch.tensor([ids.shape[1] > 16], device=DEVICE)
+
+    same_tokens(*llama, text([[1, 1, 1]]), max_new_tokens=100, stopping_criteria=[is_full])
+
+
+def test_a_text_with_nan_does_not_spoil_the_next(llama):
+    llama[0].generate(inputs_embeds=torch.full((1, 9, 32), torch.nan, device=DEVICE), max_new_tokens=3)
+    same_logits(*llama, text([[0, 1]]), 4)
 
 
 @pytest.mark.parametrize(
@@ -86,74 +119,6 @@ def test_generate_on_a_plain_compiled_module_shows_the_way():
         fast.generate(PADDED["input_ids"])
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("qwen2", GROUPED), ("gpt_neox", {"intermediate_size": 48})])
-def test_other_families(kind, settings):
-    model = causal(kind, **settings)
-    same_tokens(
-        trtcore.compile_generator(model, max_length=12), model, {"input_ids": PADDED["input_ids"][:1]}, max_new_tokens=7
-    )
-
-
-def rope(kind, **settings):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **settings}}
-
-
-LONG_ROPE = rope("longrope", short_factor=[1.0] * 4, long_factor=[3.0] * 4, original_max_position_embeddings=8)
-CHUNKED = {"attention_chunk_size": 4, "floor_scale": 3, "no_rope_layers": [1, 0], "head_dim": 8, "moe_layers": []}
-WINDOWED = {
-    "mistral": {"sliding_window": 3, "num_hidden_layers": 1},
-    "gemma2": {"sliding_window": 3, "head_dim": 8, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
-    "llama4_text": CHUNKED | {"intermediate_size_mlp": 16},
-    "phi3": LONG_ROPE | {"original_max_position_embeddings": 8, "max_position_embeddings": 32, "num_hidden_layers": 1},
-    "llama": rope("dynamic", factor=2.0) | {"max_position_embeddings": 20, "num_hidden_layers": 1},
-}
-
-
-def same_logits(fast, model, mask, count):
-    call = {"input_ids": torch.randint(2, 50, mask.shape).to(DEVICE), "attention_mask": mask.to(DEVICE)}
-    call |= {"max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
-    got, want = fast.generate(**call), copy.deepcopy(model).to(DEVICE).generate(**call)
-    assert got.sequences.tolist() == want.sequences.tolist()
-    torch.testing.assert_close(got.logits, want.logits, rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize("kind", WINDOWED)
-def test_models_that_change_with_the_position(kind, monkeypatch):
-    model = causal(kind, **GROUPED | WINDOWED[kind])
-    before = {name: each.clone() for name, each in model.named_buffers()}
-    fast = trtcore.compile_generator(model, max_length=20, max_batch=3)
-    torch.testing.assert_close(dict(model.named_buffers()), before, rtol=0, atol=0)
-    same_logits(fast, model, torch.tensor([[0, 0, 1, 1, 1, 1], [1, 0, 0, 1, 1, 1], [1, 1, 1, 1, 0, 0]]), 14)
-    monkeypatch.setattr(step, "LONGEST_PIECE", 5)
-    same_logits(fast, model, torch.ones(1, 13, dtype=torch.int64), 3)
-    all_padding = torch.zeros(1, 3, dtype=torch.int64)
-    if model.config._attn_implementation == "sdpa":
-        same_logits(fast, model, all_padding, 3)
-    else:
-        with pytest.raises(trtcore.UnsupportedError, match="pad it on the left"):
-            same_logits(fast, model, all_padding, 3)
-
-
-@pytest.mark.parametrize(
-    ("kind", "dtype"), [("bloom", torch.float32), ("mamba", torch.float32), ("mpt", torch.bfloat16)]
-)
-def test_models_with_another_kind_of_cache_are_refused(kind, dtype):
-    with pytest.raises(trtcore.UnsupportedError, match="cannot generate through engines"):
-        trtcore.compile_generator(causal(kind).to(dtype), max_length=12)
-
-
-def test_a_step_that_branches_on_data_is_refused():
-    model = causal("mixtral", **GROUPED, num_hidden_layers=1, num_local_experts=3, experts_implementation="eager")
-    with pytest.raises(trtcore.UnsupportedError, match=r"cannot generate through engines, since torch\.export"):
-        trtcore.compile_generator(model, max_length=8)
-
-
-def test_a_model_that_parts_from_its_steps_only_in_a_long_text_is_refused():
-    model = causal("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=1100)
-    with pytest.raises(trtcore.UnsupportedError, match=r"text of 1024 tokens .* smaller max_length"):
-        trtcore.compile_generator(model, max_length=1024)
-
-
 @pytest.mark.parametrize("token", [50, -1])
 def test_a_token_outside_the_vocabulary(llama, token):
     with pytest.raises(trtcore.InputError, match=f"the token {token}, but the vocabulary is 0 to 49"):
@@ -165,7 +130,7 @@ def test_a_token_outside_the_vocabulary(llama, token):
     "use",
     [
         lambda fast: fast.resize_token_embeddings(60),
-        lambda fast: fast.get_input_embeddings(),
+        lambda fast: fast.get_output_embeddings(),
         lambda fast: fast.tie_weights(),
         lambda fast: fast(PADDED["input_ids"]),
         pickle.dumps,

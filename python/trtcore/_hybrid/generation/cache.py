@@ -1,9 +1,10 @@
-"""Holds the key-value cache of a generator, in memory that does not move."""
+"""Holds the key-value cache of a generator, in memory that does not move, and adds tokens to it by steps."""
 
 import collections
 import contextlib
+import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,143 +12,241 @@ from torch import Tensor
 from transformers import Cache
 
 from trtcore._base.errors import InputError, UnsupportedError
-from trtcore._hybrid.generation import step
-from trtcore._runtime.module import CompiledModule, contents_of
+from trtcore._hybrid.generation.layout import Layout, Sizes
+from trtcore._hybrid.generation.operators import Memory
 from trtcore._runtime.recorder import Recorder
 
 _MOST_SPARE = 4
-# A function that lends the slots for a batch of a given size.
-Lender = Callable[[int], contextlib.AbstractContextManager["Slots"]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Steps:
+    """The functions that fill a cache, compiled or not. `recordable` says whether a step may be a CUDA graph."""
+
+    layout: Layout
+    device: torch.device
+    embed: Callable[[Tensor], Tensor]
+    step: Callable[..., Tensor]
+    read_source: Callable[[Tensor], Sequence[Tensor]] | None
+    recordable: bool = False
+
+
+class _Rows:
+    """The keys and values of several layers. Those of one shape are one tensor, so that one kernel can move them."""
+
+    def __init__(self, layers: Sequence[Sizes], batch: int, slots: int, like: Tensor) -> None:
+        shapes = [(batch, heads, slots, width) for heads, *widths in layers for width in widths]
+        blocks = {shape: like.new_zeros(count, *shape) for shape, count in collections.Counter(shapes).items()}
+        unused = {shape: iter(block) for shape, block in blocks.items()}
+        self.blocks = list(blocks.values())
+        self.tensors = [next(unused[shape]) for shape in shapes]
 
 
 class Slots:
-    """The memory of one key-value cache, with the step function that fills it.
+    """The memory of one cache, for one size of batch, with the CUDA graph that adds one token to each sequence."""
 
-    `rows` has the shape (2 * layers, batch, heads, the most tokens, head size), and `like` is the same with a batch
-    of 1. `run` is the step function. With a `recorder`, the step for one token becomes a CUDA graph that uses the
-    rows in place.
-    """
-
-    def __init__(self, run: Any, like: Tensor, batch: int, device: torch.device, recorder: Recorder | None) -> None:
-        self._run = run
-        self._recorder = recorder
+    def __init__(self, steps: Steps, batch: int) -> None:
+        layout, device = steps.layout, steps.device
+        self.batch = batch
+        # The number of slots that the text and the source take.
+        self.length = self._source_length = 0
+        self._steps = steps
+        self._recorder = Recorder(device, multiplies=True, one_shape=True) if steps.recordable else None
         # The tensors may be made under inference_mode, and used again outside it.
         with torch.inference_mode(False):
-            self.rows = torch.zeros(len(like), batch, *like.shape[2:], dtype=like.dtype, device=device)
-            self.real = torch.zeros(batch, like.shape[3], dtype=torch.bool, device=device)
-            self._progress = torch.zeros(2, dtype=torch.int64, device=device)
-            self._length, self._farthest = self._progress[0], self._progress[1]
+            like = torch.empty(0, dtype=getattr(torch, layout.dtype), device=device)
+            self._text = _Rows(layout.layers, batch, layout.max_length, like)
+            self._source = _Rows(layout.source_layers, batch, layout.max_source, like)
+            # Empty slots count as tokens. A causal mask hides them, and a generated token then needs no mark.
+            self._real = like.new_ones(batch, layout.max_length, dtype=torch.bool)
+            self._source_real = like.new_zeros(batch, layout.max_source, dtype=torch.bool)
+            self._length, self._farthest = (like.new_zeros((), dtype=torch.int64) for _ in range(2))
+            self._next_positions = like.new_zeros(*layout.position_axes, batch, 1, dtype=torch.int64)
+        tensors = self._source.tensors + self._text.tensors
+        self._memory = Memory(list(zip(tensors[::2], tensors[1::2], strict=True)))
 
     def clear(self) -> None:
-        for each in (self.rows, self.real, self._progress):
-            each.zero_()
-
-    def advance(self, ids: Tensor, positions: Tensor, real: Tensor) -> Tensor:
-        """Adds new tokens to the cache, and returns the logits of the last one."""
-        if ids.shape[1] == 1 and self._recorder is not None:
-            return self._recorder.call(self._advance, (ids, positions, real))[0]
-        if ids.shape[1] <= step.LONGEST_PIECE:
-            return self._advance((ids, positions, real))[0]
-        self._farthest.copy_(positions.max())
-        for piece in zip(*(each.split(step.LONGEST_PIECE, 1) for each in (ids, positions, real)), strict=True):
-            logits = self._advance(piece)[0]
+        """Empties the cache. A hidden slot still counts in some forms of attention if it holds NaN."""
+        for rows, used in ((self._text, self.length), (self._source, self._source_length)):
+            for block in rows.blocks:
+                block[:, :, :, :used] = 0
+        self._real.fill_(True)
+        self._source_real.fill_(False)
+        self._length.zero_()
         self._farthest.zero_()
+        self.length = self._source_length = 0
+
+    def reorder(self, sequences: Tensor) -> None:
+        """Puts beams in another order. They stay among the beams of one prompt, so padding and source stay too."""
+        for used in (block[:, :, :, : self.length] for block in self._text.blocks):
+            used.copy_(used[:, sequences.to(used.device)])
+
+    def read_source(self, source: Tensor, real: Tensor | None) -> None:
+        assert self._steps.read_source is not None
+        count = self._source_length = source.shape[1]
+        self._source_real[:, :count] = True if real is None else real
+        for rows, made in zip(self._source.tensors, self._steps.read_source(source), strict=True):
+            rows[:, :, :count] = made
+
+    def read(
+        self,
+        ids: Tensor,
+        embeddings: Tensor | None,
+        positions: Tensor,
+        real: Tensor | None,
+        masks: Mapping[int, Tensor],
+    ) -> Tensor:
+        """Adds tokens to the cache, and returns the logits of the last. `masks` replace the model's, by layer."""
+        start, count = self.length, ids.shape[1]
+        if real is not None:
+            self._real[:, start : start + count] = real
+        if count == 1 and embeddings is None and not masks:
+            self._next_positions.copy_(positions)
+            return self.follow(ids)
+        embeddings, farthest = self._steps.embed(ids) if embeddings is None else embeddings, positions.max()
+        for piece in _pieces(start, count, self._steps.layout.piece, masks):
+            memory = Memory(self._memory.layers, {layer: each[:, :, piece] for layer, each in masks.items()})
+            logits = self._step(memory, embeddings[:, piece], ids[:, piece], positions[..., piece], farthest)
+            self.length = start + piece.stop
+        self._next_positions.copy_(positions[..., -1:] + 1)
+        if first := self._steps.layout.stretches_from:
+            # After padding on the right, positions fall back. The stretch stays, unless they fall below its start.
+            self._farthest.copy_(farthest * (self._next_positions.max() + 1 >= first))
         return logits
 
-    def _advance(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        ids, positions, real = tensors
-        places = self._length + torch.arange(ids.shape[1], device=ids.device)
-        self.real.index_copy_(1, places, real)
-        logits, new = self._run(ids, positions, self._progress, self.real, self.rows)
-        self.rows.index_copy_(3, places, new)
-        self._length += ids.shape[1]
+    def follow(self, ids: Tensor) -> Tensor:
+        """Adds one token to each sequence, at its next position, and returns the logits without waiting for them."""
+        (logits,) = self._follow([ids]) if self._recorder is None else self._recorder.call(self._follow, [ids])
+        self.length += 1
+        return logits
+
+    def _follow(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        # A sequence that has ended goes on with the padding token, which need not be in the vocabulary.
+        ids = tensors[0].clamp(0, self._steps.layout.vocabulary - 1)
+        logits = self._step(self._memory, self._steps.embed(ids), ids, self._next_positions, self._farthest)
+        self._next_positions += 1
         return [logits]
+
+    def _step(self, memory: Memory, embeddings: Tensor, ids: Tensor, positions: Tensor, farthest: Tensor) -> Tensor:
+        real = (self._real, self._source_real) if self._source.tensors else (self._real,)
+        with memory.in_use():
+            logits = self._steps.step(embeddings, ids, positions, self._length, farthest, *real)
+        self._length += ids.shape[1]
+        return logits
+
+
+def _pieces(start: int, count: int, longest: int, masks: Mapping[int, Tensor]) -> Iterator[slice]:
+    """Cuts `count` tokens into pieces, but never between a token and a later one that it sees."""
+    ends: Sequence[int] = range(1, count + 1)
+    if masks and count > longest:
+        seen = torch.stack([each.any(0)[0, :, start : start + count] for each in set(masks.values())]).any(0)
+        places = torch.arange(1, count + 1, device=seen.device)
+        ends = places[(seen * places).amax(1).cummax(0).values <= places].tolist()
+    first = 0
+    while first < count:
+        if (end := max((each for each in ends if each <= first + longest), default=0)) <= first:
+            refuse(f"more than {longest} tokens that all attend to one another")
+        yield slice(first, first := end)
 
 
 class CachePool:
-    """A pool that lends `Slots` for one compiled module, whose engines never change.
+    """A pool that lends `Slots` for one set of steps, whose engines never change.
 
     It keeps the last few that were returned, since recording their CUDA graph takes as long as many tokens.
     """
 
-    def __init__(self, fast: CompiledModule, like: Tensor) -> None:
-        self.fast = fast
-        self.like = like
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
         self._spare = collections.deque[Slots](maxlen=_MOST_SPARE)
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def lend(self, batch: int) -> Iterator[Slots]:
-        slots = self._take(batch)
-        yield slots
+        """Lends an empty cache. After an error it is dropped, since a step may have stopped halfway."""
+        with self._lock:
+            if (slots := next((each for each in self._spare if each.batch == batch), None)) is not None:
+                self._spare.remove(slots)
+        yield (slots := slots or Slots(self.steps, batch))
+        slots.clear()
         # The next borrower may be on another stream.
-        if slots.rows.is_cuda:
-            torch.cuda.current_stream(slots.rows.device).synchronize()
+        if self.steps.device.type == "cuda":
+            torch.cuda.current_stream(self.steps.device).synchronize()
         with self._lock:
             self._spare.append(slots)
 
-    def _take(self, batch: int) -> Slots:
-        with self._lock:
-            if (slots := next((each for each in self._spare if len(each.real) == batch), None)) is not None:
-                self._spare.remove(slots)
-        if slots is not None:
-            slots.clear()
-            return slots
-        fast, contents = self.fast, contents_of(self.fast)
-        programs = contents.programs
-        recordable = all(each.recordable for each in programs) and not contents.captures_late
-        multiplies = any(each.multiplies for each in programs)
-        recorder = Recorder(fast.device, multiplies=multiplies, one_shape=True) if recordable else None
-        return Slots(fast, self.like, batch, fast.device, recorder)
-
 
 class Store(Cache):
-    """The cache of one call of `generate`, as transformers sees it. It borrows slots from `lend` during that call."""
+    """The cache of one text, as `generate` sees it. It borrows slots from `pool`, and checks that tokens fit them."""
 
-    def __init__(self, lend: Lender) -> None:
+    def __init__(self, pool: CachePool) -> None:
         super().__init__(layers=[])
-        self._lend: Lender | None = lend
+        self._pool, self._layout = pool, pool.steps.layout
         self._loan = contextlib.ExitStack()
         self._slots: Slots | None = None
-        self.length = 0
+        # The highest position so far.
+        self.farthest = 0
 
     def __bool__(self) -> bool:
         return True
 
-    def advance(self, ids: Tensor, positions: Tensor, real: Tensor) -> Tensor:
-        if self._lend is None:
-            refuse("the cache of a call that has ended")
-        self._slots = self._slots or self._loan.enter_context(self._lend(len(ids)))
-        if (end := self.length + ids.shape[1]) > (most := self._slots.real.shape[1]):
-            raise InputError(f"the text has reached {end} tokens, but was compiled with max_length={most}")
-        logits = self._slots.advance(ids, positions, real)
-        self.length = end
-        return logits
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._slots = None
+        self._loan.__exit__(*failure)
 
     def reset(self) -> None:
-        self._loan.close()
-        self._slots, self.length = None, 0
+        self.__exit__(None, None, None)
 
-    def close(self) -> None:
-        self._loan.close()
-        self._lend = self._slots = None
+    def slots(self, batch: int, count: int) -> Slots:
+        """Returns the slots, or raises InputError if they have no room for `count` more tokens up to `farthest`."""
+        layout = self._layout
+        if batch > layout.max_batch:
+            raise InputError(f"there are {batch} sequences, beams included, but max_batch is {layout.max_batch}")
+        if (end := self.get_seq_length() + count) > layout.max_length:
+            raise InputError(f"the text has reached {end} tokens, but was compiled with max_length={layout.max_length}")
+        if 0 < layout.positions <= self.farthest:
+            raise InputError(
+                f"the text has reached position {self.farthest}, but the model has {layout.positions} positions"
+            )
+        self._slots = self._slots or self._loan.enter_context(self._pool.lend(batch))
+        return self._slots
+
+    def has_room(self) -> bool:
+        """Returns whether one more token fits."""
+        return self.get_seq_length() < self._layout.max_length and not 0 < self._layout.positions <= self.farthest + 1
+
+    def follow(self, ids: Tensor) -> Tensor:
+        self.farthest += 1
+        return self.slots(len(ids), 1).follow(ids.to(self._pool.steps.device))
 
     @property
     def is_compileable(self) -> bool:
         return False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.length
+        return 0 if self._slots is None else self._slots.length
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self._slots is not None:
-            self._slots.rows.copy_(self._slots.rows[:, beam_idx])
-            self._slots.real.copy_(self._slots.real[beam_idx])
+            self._slots.reorder(beam_idx)
 
     def _refuse_change(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse("a way of decoding that cuts, repeats or writes to the cache")
 
     update = crop = batch_repeat_interleave = batch_select_indices = _refuse_change
+
+
+def require_tokens(ids: Tensor, vocabulary: int) -> None:
+    """Raises InputError unless a prompt holds token ids. On a GPU, a wrong one would end the process's use of CUDA."""
+    if ids.numel() == 0 or ids.dtype not in (torch.int32, torch.int64):
+        raise InputError(f"the prompt must hold token ids, but it is {ids.dtype} of shape {tuple(ids.shape)}")
+    for token in (each for each in torch.stack(ids.aminmax()).tolist() if not 0 <= each < vocabulary):
+        raise InputError(f"the prompt has the token {token}, but the vocabulary is 0 to {vocabulary - 1}")
 
 
 def refuse(what: str) -> NoReturn:

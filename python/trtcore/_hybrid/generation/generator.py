@@ -1,11 +1,9 @@
-"""Implements `compile_generator`, and the object that it returns in place of a Hugging Face causal model."""
+"""Implements `compile_generator`, and the object that it returns in place of a Hugging Face model."""
 
 import copy
-import dataclasses
 import functools
 import inspect
 import threading
-import types
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -13,55 +11,32 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
-from trtcore._base.errors import InputError, UnsupportedError, naming_errors
-from trtcore._base.progress import Step, progress
-from trtcore._frontends.pytorch.capture.model import ModelCall
-from trtcore._frontends.pytorch.entry import compile_whole
+from trtcore._base.errors import InputError, UnsupportedError, ignoring_warnings, naming_errors
+from trtcore._base.progress import progress
 from trtcore._frontends.pytorch.isolation import private_copy
-from trtcore._hybrid.generation.cache import CachePool
-from trtcore._hybrid.generation.decoding import Decoder, most_positions, settings_of
-from trtcore._hybrid.generation.rotary import settle_rotary_embeddings
-from trtcore._hybrid.generation.step import cache_like, step, step_inputs
-from trtcore._hybrid.generation.trial import require_same_text
-from trtcore._runtime.module import CompiledModule
+from trtcore._hybrid.generation.decoding import settings_of
+from trtcore._hybrid.generation.engines import Engines, compile_engines
+from trtcore._hybrid.generation.survey import most_positions
 from trtcore._spec.options import Options
 
 # Held while a generator takes new weights, so that no update is lost to another.
 _updating = threading.RLock()
 # Engines have a cache of their own, whatever the model's settings ask for.
 _CACHE_SETTINGS = {"cache_implementation": None, "use_cache": True}
+# The settings of PEFT adapters that do part of their work outside the model's layers.
+_OUTSIDE_LAYERS = "is_prompt_learning", "alora_invocation_tokens", "xlora_depth"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Engines:
-    """The parts of a generator that depend on the weights.
-
-    They are replaced together, so a call of `generate` keeps the ones that it started with.
-    """
-
-    pool: CachePool
-    decoder: Decoder
-
-    def running(self, fast: CompiledModule) -> "_Engines":
-        pool = CachePool(fast, self.pool.like)
-        return _Engines(pool, dataclasses.replace(self.decoder, lend=pool.lend))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Engines":
-        return self.running(copy.deepcopy(self.pool.fast, memo))
-
-
-class _Generator:
+class Generator:
     """A mixin that overrides the model's class, in an object that has the model's settings but none of its layers."""
 
     config: Any
     generation_config: Any
-    _engines: _Engines
-    # The model with its weights on the meta device.
-    _outline: Any
+    _engines: Engines
 
     @property
     def device(self) -> torch.device:
-        return self._engines.decoder.device
+        return self._engines.decoder.pool.steps.device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -69,35 +44,38 @@ class _Generator:
 
     @property
     def report(self) -> Any:
-        return self._engines.pool.fast.report
+        return self._engines.report
 
     def generate(self, *args: Any, **keywords: Any) -> Any:
-        return self._engines.decoder.generate(vars(self), args, keywords)
+        engines = self._engines
+        return engines.decoder.run(type(engines.outline).generate, vars(self), args, keywords)
 
     def forward(self, *args: Any, **keywords: Any) -> NoReturn:
         raise UnsupportedError("this model gives one token at a time, so call its generate(input_ids, ...)")
 
     def update_weights(self, state_dict: Mapping[str, Tensor], *, refit: bool = False) -> None:
-        self._change(lambda fast: fast.update_weights(state_dict, refit=refit))
+        with _updating:
+            self._engines = self._engines.with_weights(state_dict, refit)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        return self._change(lambda fast: fast.load_state_dict(state_dict, strict))
-
-    def _change(self, change: Callable[[CompiledModule], Any]) -> Any:
-        """Applies a change to a copy of the compiled module, since recorded steps go on using the old engines."""
-        with _updating:
-            result = change(fast := copy.deepcopy(self._engines.pool.fast))
-            self._engines = self._engines.running(fast)
-        return result
+        given = self._engines.unwrapped(state_dict)
+        # The outline has the same keys and shapes, and no values to change.
+        with ignoring_warnings(".*non-meta parameter"):
+            keys = private_copy(self._engines.outline).load_state_dict(given, strict)
+        self.update_weights({name: each for name, each in given.items() if name not in keys.unexpected_keys})
+        return keys
 
     def state_dict(self, *args: Any, **keywords: Any) -> Any:
-        return self._engines.pool.fast.state_dict(*args, **keywords)
+        return self._engines.modules["step"].state_dict(*args, **keywords)
+
+    def get_input_embeddings(self) -> Any:
+        return self._engines.decoder.front.get_input_embeddings()
 
     def _load_from_state_dict(self, *args: Any) -> NoReturn:
         raise UnsupportedError("a generator takes weights through its own load_state_dict, not through its parent's")
 
     def num_parameters(self, *args: Any, **keywords: Any) -> int:
-        return self._outline.num_parameters(*args, **keywords)
+        return self._engines.outline.num_parameters(*args, **keywords)
 
     def save_pretrained(self, *args: Any, **keywords: Any) -> Any:
         """Saves the model with its current weights, as transformers loads it. The engines are not saved."""
@@ -107,7 +85,8 @@ class _Generator:
         return self._original().push_to_hub(*args, **keywords)
 
     def _original(self) -> Any:
-        model = private_copy(self._outline)
+        if hasattr(model := private_copy(self._engines.outline), "peft_config"):
+            raise UnsupportedError("a model with adapters is saved by the original, or with trtcore.save")
         model.load_state_dict(self.state_dict(), assign=True)
         replaced = {name: getattr(model.generation_config, name) for name in _CACHE_SETTINGS}
         model.config, model.generation_config = copy.deepcopy((self.config, self.generation_config))
@@ -116,12 +95,12 @@ class _Generator:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         clone = memo[id(self)] = object.__new__(type(self))
-        memo[id(self._outline)] = self._outline
+        memo[id(self._engines)] = self._engines
         vars(clone).update(copy.deepcopy(vars(self), memo))
         return clone
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise UnsupportedError("a generator cannot be pickled. Use save_pretrained, and compile again after loading")
+        raise UnsupportedError("a generator cannot be pickled. Use trtcore.save and trtcore.load")
 
 
 @functools.cache
@@ -137,60 +116,66 @@ def _generator_class(kind: type) -> type:
 
         return refuse
 
-    kept = {*dir(torch.nn.Module), *vars(GenerationMixin), *vars(_Generator)}
+    def running(method: Any) -> Callable[..., Any]:
+        def run(self: Generator, *args: Any, **keywords: Any) -> Any:
+            return self._engines.decoder.run(method, vars(self), args, keywords)
+
+        return functools.wraps(method)(run)
+
+    # A model may have further ways to generate in a mixin, such as Whisper's `detect_language`.
+    mixins = [
+        each for each in kind.__mro__ if issubclass(each, GenerationMixin) and not issubclass(each, torch.nn.Module)
+    ]
+    generating = {name for each in mixins for name in vars(each)}
+    kept = {*dir(torch.nn.Module), *vars(GenerationMixin), *vars(Generator)}
     methods = [name for name, each in inspect.getmembers_static(kind) if inspect.isfunction(each)]
-    refusals = {name: refusal(name) for name in methods if name not in kept and not name.startswith("_")}
-    return type(kind.__name__, (_Generator, kind), {"__module__": kind.__module__, **refusals})
+    own = {
+        name: running(getattr(kind, name)) if name in generating else refusal(name)
+        for name in methods
+        if name not in kept and not name.startswith("_")
+    }
+    return type(kind.__name__, (Generator, kind), {"__module__": kind.__module__, **own})
 
 
-def compile_generator(model: Any, max_length: int, max_batch: int, options: Mapping[str, Any]) -> Any:
-    _require_fit(model, max_length, max_batch)
-    if (settings := Options.parse(options)).dims:
-        raise InputError("dims names the sizes of an ONNX model; a generator takes max_length and max_batch")
-    try:
-        with naming_errors("compiling"), progress(settings.progress) as tell, torch.inference_mode(False):
-            pool, outline = _compile_step(model, max_length, max_batch, settings, tell), _without_weights(model)
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{type(model).__name__} cannot generate through engines, since {error}") from error
-
-    engines = _Engines(pool, Decoder.of(model, pool.lend, pool.fast.device, pool.like.dtype, max_batch))
-    generator: Any = object.__new__(_generator_class(engines.decoder.kind))
-    vars(generator).update(settings_of(outline), _engines=engines, _outline=outline)
-    generator.config, generator.generation_config = copy.deepcopy((model.config, model.generation_config))
+def generator_of(engines: Engines, config: Any, generation_config: Any) -> Any:
+    """Returns a generator that runs these engines, with copies of these settings."""
+    generator: Any = object.__new__(_generator_class(type(engines.outline)))
+    vars(generator).update(settings_of(engines.outline), _engines=engines)
+    generator.config, generator.generation_config = copy.deepcopy((config, generation_config))
     vars(generator.generation_config).update(_CACHE_SETTINGS)
     return generator
 
 
+def compile_generator(model: Any, max_length: int, max_batch: int, options: Mapping[str, Any]) -> Any:
+    inner = unwrapped(model)
+    _require_fit(inner, max_length, max_batch)
+    if (settings := Options.parse(options)).dims:
+        raise InputError("dims names the sizes of an ONNX model; a generator takes max_length and max_batch")
+    try:
+        with naming_errors("compiling"), progress(settings.progress) as tell, torch.inference_mode(False):
+            engines = compile_engines(inner, max_length, max_batch, settings, tell)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{type(inner).__name__} cannot generate through engines, since {error}") from error
+    return generator_of(engines, inner.config, model.generation_config)
+
+
+def unwrapped(model: Any) -> Any:
+    """Returns the model of transformers inside a PEFT model, whose layers have the adapters, or else the model."""
+    if isinstance(model, PreTrainedModel) or not hasattr(model, "get_base_model"):
+        return model
+    if any(getattr(each, name, None) for each in model.peft_config.values() for name in _OUTSIDE_LAYERS):
+        raise UnsupportedError("only adapters that lie wholly within the model's layers can be compiled, as LoRA does")
+    return model.get_base_model()
+
+
 def _require_fit(model: Any, max_length: int, max_batch: int) -> None:
-    if not (isinstance(model, PreTrainedModel) and model.can_generate()) or isinstance(model, _Generator):
-        advice = "; merge its adapters with merge_and_unload()" if hasattr(model, "merge_and_unload") else ""
-        raise InputError(f"model must be a causal language model of transformers, not {type(model).__name__}{advice}")
+    if not (isinstance(model, PreTrainedModel) and model.can_generate()) or isinstance(model, Generator):
+        raise InputError(f"model must be a model of transformers that can generate, not {type(model).__name__}")
     if model.training:
         raise InputError("the model is in training mode; call `.eval()` on it before compiling")
     if model.device.type == "meta":
         raise InputError("the model's weights are on the meta device; load them before compiling")
     if not all(isinstance(each, int) and each > 0 for each in (max_length, max_batch)):
         raise InputError(f"max_length and max_batch must be 1 or more, not {max_length!r} and {max_batch!r}")
-    if max_length > (most := most_positions(model)):
+    if 0 < (most := most_positions(model)) < max_length:
         raise InputError(f"max_length is {max_length}, but the model has {most} positions")
-
-
-@torch.no_grad()
-def _compile_step(model: Any, length: int, batch: int, options: Options, tell: Step) -> CachePool:
-    """Compiles the step function whole or not at all, since parts around its cache would be slower than the model."""
-    if model.config.is_encoder_decoder:
-        raise UnsupportedError("it has an encoder")
-    tell("Comparing steps with the model's generate")
-    require_same_text(model, length)
-    settle_rotary_embeddings(stepped := private_copy(model))
-    call = ModelCall.of(types.MethodType(step, stepped), step_inputs(stepped, length, batch), None)
-    return CachePool(compile_whole(call, options, tell), cache_like(stepped, length))
-
-
-def _without_weights(model: torch.nn.Module) -> Any:
-    outline = private_copy(model)
-    blank = functools.cache(lambda weight: torch.nn.Parameter(torch.empty_like(weight, device="meta"), False))
-    for module in outline.modules():
-        own = module._parameters.items()
-        vars(module)["_parameters"] = {name: None if each is None else blank(each) for name, each in own}
-    return outline

@@ -1,26 +1,32 @@
 """Checks, in PyTorch, that generating by steps gives what the real model gives, over the whole range of lengths."""
 
 import contextlib
+import dataclasses
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
+from transformers.modeling_outputs import BaseModelOutput
 
 from trtcore._base.accuracy import error_of
+from trtcore._base.dtypes import dtype_name
 from trtcore._base.errors import UnsupportedError
-from trtcore._base.progress import silenced
+from trtcore._base.progress import log, silenced
 from trtcore._frontends.pytorch.isolation import private_copy
 from trtcore._hybrid.generation import step
-from trtcore._hybrid.generation.cache import Slots
+from trtcore._hybrid.generation.cache import CachePool, Steps
 from trtcore._hybrid.generation.decoding import Decoder, settings_of
-from trtcore._hybrid.generation.rotary import settle_rotary_embeddings
+from trtcore._hybrid.generation.front import stop_at_decoder
+from trtcore._hybrid.generation.layout import Layout, embedding_of, sample_tokens
+from trtcore._hybrid.generation.survey import require_keys_and_values, sample_source, survey
 
 _SHORT_TEXT = 12
-_TWO_PIECES = step.LONGEST_PIECE + _SHORT_TEXT
-_NEW_TOKENS = 4
+# A text of up to this length is compared in float32, and with a padded batch. It is read in pieces of `_PIECE`.
+_MIDDLE_TEXT, _PIECE = 524, 512
+_NEW_TOKENS, _SOURCE_TOKENS, _PADDED_BATCH = 4, 7, 3
 # The real model's memory grows with the square of a prompt's length, so a longer prompt goes in chunks.
 _LONGEST_CALL = 8192
 # Relative L2 errors. Both sides run in PyTorch, so only rounding and the order of sums may differ.
@@ -28,39 +34,68 @@ _FLOAT32_TOLERANCE, _TF32_TOLERANCE = 5e-4, 5e-3
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 8e-2}
 
 
-def require_same_text(model: Any, most: int) -> None:
-    """Raises UnsupportedError if the steps' logits differ from the model's in a text of up to `most` tokens."""
+def tried_layout(model: Any, max_length: int, max_batch: int) -> tuple[Layout, bool]:
+    """Returns the layout with which steps give the model's logits, and the `by_operator` to prepare it with.
+
+    Raises UnsupportedError if there is none.
+    """
+    with silenced("transformers"):
+        require_keys_and_values(model)
+        if model._can_set_attn_implementation():
+            try:
+                return _tried(model, max_length, max_batch, True), True
+            except UnsupportedError as error:
+                log.info("The model's own attention is compiled, since with trtcore's %s", error)
+        return _tried(model, max_length, max_batch, False), False
+
+
+def _tried(model: Any, most: int, batch: int, by_operator: bool) -> Layout:
+    with _as_refusal("a first step"):
+        layout = survey(model, most, batch, by_operator)
     for length, padded in _texts(most):
         what = f"a {'padded batch' if padded else 'text'} of {length} tokens"
-        keywords = _request(model, length, padded)
-        try:
-            with silenced("transformers"):
-                got, dtype = _logits_by_steps(_copy_for(model, length), length, keywords)
-                want = torch.stack(_copy_for(model, length).generate(**keywords).logits)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise UnsupportedError(f"it does not take a plain cache of keys and values in {what}: {error}") from error
+        # Rounding noise hides small differences, so all but long texts are compared in float32.
+        widens, dtype = length <= _MIDDLE_TEXT, getattr(torch, layout.dtype)
+        dtype = torch.promote_types(dtype, torch.float32) if widens else dtype
+        own = dataclasses.replace(
+            layout, max_batch=_PADDED_BATCH, piece=min(layout.piece, _PIECE), dtype=dtype_name(dtype)
+        )
+        with _as_refusal(what):
+            real, front, stepped = (_copy(model, widens) for _ in range(3))
+            keywords = _request(real, length, padded)
+            got = _logits_by_steps(front, stepped, own, by_operator, keywords())
+            want = torch.stack(GenerationMixin.generate(real, **keywords()).logits)
         if not (gap := error_of(got, want)) <= _tolerance(model.device, dtype):
-            advice = "Pass a smaller max_length" if length > _SHORT_TEXT else "Use the original model"
             raise UnsupportedError(
-                f"its logits for {what} change with a cache of fixed length (by {gap:.2g} of their norm). {advice}"
+                f"its logits for {what} change with a cache of fixed length (by {gap:.2g} of their norm). Pass a "
+                "smaller max_length, or use the original model"
             )
+    return layout
+
+
+@contextlib.contextmanager
+def _as_refusal(what: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(f"it does not take a plain cache of keys and values in {what}: {error}") from error
 
 
 def _texts(most: int) -> Iterator[tuple[int, bool]]:
     """Yields the length of each text to try, and whether it is padded: short, in two pieces, and the longest."""
-    for length in sorted({min(most, _SHORT_TEXT), min(most, _TWO_PIECES)}):
+    for length in sorted({min(most, _SHORT_TEXT), min(most, _MIDDLE_TEXT)}):
         if length >= _SHORT_TEXT // 2:
             yield length, True
     yield most, False
 
 
-def _request(model: Any, length: int, padded: bool) -> dict[str, Any]:
-    """Returns arguments for `generate` that fill a cache of this length, with forced tokens so that ties are moot."""
+def _request(model: Any, length: int, padded: bool) -> Callable[[], dict[str, Any]]:
+    """Returns a maker of arguments for `generate` that reach this length, with forced tokens so that ties are moot."""
     new = min(_NEW_TOKENS, (length + 1) // 2)
-    prompt, batch = length - new + 1, 3 if padded else 1
-    text = step.sample_tokens(model, batch * (length + 1)).view(batch, -1)
+    prompt, batch = length - new + 1, _PADDED_BATCH if padded else 1
+    text = sample_tokens(model, batch * (length + 1)).view(batch, -1)
     mask = torch.ones_like(text[:, :prompt])
     if padded:
         mask[0, : prompt // 3] = mask[1, prompt // 3 : -2] = mask[2, -1] = 0
@@ -68,28 +103,38 @@ def _request(model: Any, length: int, padded: bool) -> dict[str, Any]:
     def choose(so_far: Tensor, scores: Tensor) -> Tensor:
         return torch.zeros_like(scores).scatter(1, text[:, so_far.shape[1], None] % scores.shape[1], 1)
 
-    return {
-        "input_ids": text[:, :prompt],
-        "attention_mask": mask,
+    def inputs() -> dict[str, Any]:
+        if not model.config.is_encoder_decoder:
+            return {"input_ids": text[:, :prompt], "attention_mask": mask}
+        source: Any = sample_source(model, batch, _SOURCE_TOKENS)
+        real = torch.arange(_SOURCE_TOKENS, device=text.device) < _SOURCE_TOKENS - torch.arange(batch).to(text)[:, None]
+        return {
+            "encoder_outputs": BaseModelOutput(source),
+            "attention_mask": real.long() if model.main_input_name == "input_ids" else None,
+            "decoder_input_ids": text[:, :prompt],
+            "decoder_attention_mask": mask,
+            "decoder_start_token_id": int(text[0, 0]),
+        }
+
+    is_chunked = prompt > _LONGEST_CALL and not model.config.is_encoder_decoder
+    return lambda: {
+        **inputs(),
         "logits_processor": LogitsProcessorList([choose]),
         "max_new_tokens": new,
-        "prefill_chunk_size": _LONGEST_CALL if prompt > _LONGEST_CALL else None,
+        "prefill_chunk_size": _LONGEST_CALL if is_chunked else None,
         "use_cache": True,
         "output_logits": True,
         "return_dict_in_generate": True,
     }
 
 
-def _logits_by_steps(model: Any, length: int, keywords: dict[str, Any]) -> tuple[Tensor, torch.dtype]:
-    """Generates by steps, and returns each new token's logits and the cache's dtype. This changes the model."""
-    settle_rotary_embeddings(model)
-    like, batch = step.cache_like(model, length), len(keywords["input_ids"])
-
-    def lend(batch: int) -> contextlib.nullcontext[Slots]:
-        return contextlib.nullcontext(Slots(types.MethodType(step.step, model), like, batch, model.device, None))
-
-    decoder = Decoder.of(model, lend, model.device, like.dtype, batch)
-    return torch.stack(decoder.generate(settings_of(model), (), keywords).logits), like.dtype
+def _logits_by_steps(front: Any, stepped: Any, layout: Layout, by_operator: bool, keywords: dict[str, Any]) -> Tensor:
+    """Generates by steps, with two copies of the model, and returns each new token's logits."""
+    stop_at_decoder(front)
+    step.prepare(stepped, by_operator)
+    functions = embedding_of(front), step.step_function(stepped, layout), types.MethodType(step.read_source, stepped)
+    decoder = Decoder(front, CachePool(Steps(layout, front.device, *functions)), getattr(torch, layout.dtype))
+    return torch.stack(decoder.run(GenerationMixin.generate, settings_of(front), (), keywords).logits)
 
 
 def _tolerance(device: torch.device, dtype: torch.dtype) -> float:
@@ -109,14 +154,11 @@ class _WideParameters(dict[str, Any]):
         return _wide(super().__getitem__(name))
 
 
-def _copy_for(model: Any, length: int) -> Any:
-    """Returns a copy of the model with default generation settings.
-
-    It computes in float32 unless the text is long, since rounding noise hides small differences.
-    """
+def _copy(model: Any, widens: bool) -> Any:
+    """Returns a copy of the model with default generation settings, which computes in float32 if it `widens`."""
     model = private_copy(model)
     model.generation_config = GenerationConfig()
-    for module in model.modules() if length <= _TWO_PIECES else ():
+    for module in model.modules() if widens else ():
         vars(module)["_parameters"] = _WideParameters(module._parameters)
         vars(module)["_buffers"] = {name: _wide(each) for name, each in module._buffers.items()}
     return model

@@ -1,0 +1,113 @@
+"""Compiles the modules of a generator, and joins them with the model's front."""
+
+import copy
+import dataclasses
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtcore._base.progress import Step
+from trtcore._frontends.pytorch.capture.model import ModelCall
+from trtcore._frontends.pytorch.capture.selection import Tally
+from trtcore._frontends.pytorch.entry import compile_whole
+from trtcore._frontends.pytorch.isolation import private_copy
+from trtcore._hybrid.generation import front, step
+from trtcore._hybrid.generation.cache import CachePool, Steps
+from trtcore._hybrid.generation.decoding import Decoder
+from trtcore._hybrid.generation.encoder import encoder_call, use_engines
+from trtcore._hybrid.generation.layout import Layout, embedding_of
+from trtcore._hybrid.generation.operators import OPERATORS
+from trtcore._hybrid.generation.survey import sample_source
+from trtcore._hybrid.generation.trial import tried_layout
+from trtcore._runtime.module import CompiledModule, contents_of
+from trtcore._runtime.recordable import can_record
+from trtcore._spec.options import Options
+from trtcore._spec.report import Report
+
+# What PEFT puts before the keys of the model that it wraps.
+_WRAPPER_PREFIX = "base_model.model."
+
+
+class Engines:
+    """The parts of a generator that depend on the weights. They never change, so a call keeps those it began with.
+
+    `outline` is the model with its parameters on the meta device. `modules` has the compiled "step", and for an
+    encoder-decoder also "source" and perhaps "encoder". `weights` has at least those of the front.
+    """
+
+    def __init__(
+        self, outline: Any, layout: Layout, modules: Mapping[str, CompiledModule], weights: Mapping[str, Tensor]
+    ) -> None:
+        self.outline, self.layout, self.modules = outline, layout, modules
+        fast, contents = modules["step"], contents_of(modules["step"])
+        kept = {name: weights[name] for name in self.front_names() if name in weights}
+        with torch.inference_mode(False):
+            own = front.with_weights(outline, kept, fast.device)
+        front.stop_at_decoder(own)
+        if "encoder" in modules:
+            use_engines(own, modules["encoder"])
+        is_fixed = fast.device.type == "cuda" and not contents.captures_late
+        recordable = is_fixed and all(can_record(each.graph, OPERATORS) for each in contents.programs)
+        steps = Steps(layout, fast.device, embedding_of(own), fast, modules.get("source"), recordable)
+        self.decoder = Decoder(own, CachePool(steps), outline.dtype)
+        self.report = _joined([each.report for each in modules.values()])
+
+    def front_names(self) -> list[str]:
+        """Returns the names of the tensors that the front keeps."""
+        return front.kept_names(self.outline, [self.outline.get_encoder()] if "encoder" in self.modules else [])
+
+    def unwrapped(self, weights: Any) -> Any:
+        """Returns a `state_dict` of a PEFT model with the keys of the model inside it, and any other as it is."""
+        if not (hasattr(self.outline, "peft_config") and isinstance(weights, Mapping)):
+            return weights
+        return {name.removeprefix(_WRAPPER_PREFIX): each for name, each in weights.items()}
+
+    def with_weights(self, given: Any, refit: bool) -> "Engines":
+        """Returns engines with these weights in place of the old. Recorded steps go on using the old ones."""
+        modules, given = copy.deepcopy(dict(self.modules)), self.unwrapped(given)
+        if isinstance(given, Mapping):
+            # Each module reads only some of the weights, and accepts the others only as part of a whole checkpoint.
+            old = modules["step"].state_dict()
+            replaced = {old[name].data_ptr() for name in given if name in old}
+            given = {name: each for name, each in old.items() if each.data_ptr() not in replaced} | dict(given)
+        for module in modules.values():
+            module.update_weights(given, refit=refit)
+        return Engines(self.outline, self.layout, modules, modules["step"].state_dict())
+
+
+def _joined(reports: list[Report]) -> Report:
+    joined = copy.deepcopy(reports[0])
+    for report in reports[1:]:
+        joined.include(report)
+    # Our own operators are between the engines because that is faster.
+    own = {str(each.overloadpacket) for each in OPERATORS}
+    joined.fallbacks = [each for each in joined.fallbacks if each.op not in own]
+    return joined
+
+
+@torch.no_grad()
+def compile_engines(model: Any, max_length: int, max_batch: int, options: Options, tell: Step) -> Engines:
+    """Compiles each module whole or not at all, since parts around the cache would be slower than the model."""
+    tell("Comparing steps with the model's generate")
+    layout, by_operator = tried_layout(model, max_length, max_batch)
+    step.prepare(stepped := private_copy(model), by_operator)
+    calls = {"step": (step.step_function(stepped, layout), step.step_inputs(stepped, layout))}
+    if layout.source_layers:
+        if encoding := encoder_call(private_copy(model), layout):
+            calls["encoder"] = encoding
+        names, most = ["batch", "tokens", None], {"batch": max_batch, "tokens": layout.max_source}
+        source = step.ranged(sample_source(model, 1, layout.max_source, layout.source_width), names, [most], **most)
+        calls["source"] = types.MethodType(step.read_source, stepped), [source]
+
+    tally, modules = Tally(options), {}
+    for name, (function, inputs) in calls.items():
+        own = dataclasses.replace(options, run_in_torch=(*options.run_in_torch, *OPERATORS))
+        # Decoding has so few shapes that each is worth kernels of its own.
+        own.specialize |= name == "step"
+        modules[name] = compile_whole(ModelCall.of(function, inputs, None), own, tell, tally)
+    tally.warn()
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    return Engines(front.with_weights(model, {}, torch.device("cpu")), layout, modules, weights)

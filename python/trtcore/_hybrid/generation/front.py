@@ -1,0 +1,72 @@
+"""Defines a model's front: its own layers that run once for a prompt, before the decoder, such as a vision tower.
+
+A front is a copy of the whole model, in which the weights that engines hold are on the meta device.
+"""
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from trtcore._frontends.pytorch.isolation import private_copy
+from trtcore._hybrid.generation.layout import embedding_of
+
+
+class _ReachedError(Exception):
+    """Ends the model's `forward` where it calls its decoder, and carries that call's arguments."""
+
+
+def _stop(decoder: Any, args: Any, keywords: dict[str, Any]) -> NoReturn:
+    raise _ReachedError(dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False)) | keywords)
+
+
+def stop_at_decoder(model: Any) -> None:
+    model.get_decoder().register_forward_pre_hook(_stop, with_kwargs=True)
+
+
+def decoder_arguments(front: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Calls the model, and returns what it gives to its decoder, which is all of `keywords` if it has none."""
+    try:
+        front(**keywords)
+    except _ReachedError as reached:
+        return reached.args[0]
+    return dict(keywords)
+
+
+def with_weights(model: Any, weights: Mapping[str, Tensor], device: torch.device) -> Any:
+    """Returns a copy of a model with copies of these weights on `device`. Other parameters are on the meta device."""
+    twin, known = private_copy(model), dict(model.named_parameters(remove_duplicate=False))
+    # Tied weights stay tied.
+    given = {id(known[name]): each for name, each in weights.items() if name in known}
+
+    @functools.cache
+    def parameter(old: Tensor) -> Tensor:
+        new = (
+            given[id(old)].detach().to(device, copy=True) if id(old) in given else torch.empty_like(old, device="meta")
+        )
+        return torch.nn.Parameter(new, requires_grad=False)
+
+    for path, module in twin.named_modules():
+        for name, old in module._parameters.items():
+            module._parameters[name] = None if old is None else parameter(old)
+        for name, old in module._buffers.items():
+            new = weights.get(f"{path}.{name}".lstrip("."), old)
+            module._buffers[name] = None if new is None else new.to(device, copy=True)
+    return twin
+
+
+def kept_names(model: Any, compiled: Sequence[Any]) -> list[str]:
+    """Returns the names of a front's tensors: buffers, embeddings, and all outside the decoder and the `compiled`."""
+    embeddings = [embedding_of(model), *(each.get_input_embeddings() for each in compiled if _embeds_text(each))]
+    dropped = {id(each) for module in (*compiled, model.get_decoder()) for each in module.parameters()}
+    dropped |= {id(each) for head in filter(None, [model.get_output_embeddings()]) for each in head.parameters()}
+    dropped -= {id(each) for module in embeddings for each in module.parameters()}
+    kept = [name for name, each in model.named_parameters(remove_duplicate=False) if id(each) not in dropped]
+    return kept + [name for name, _ in model.named_buffers(remove_duplicate=False)]
+
+
+def _embeds_text(module: Any) -> bool:
+    return module.main_input_name == "input_ids"
