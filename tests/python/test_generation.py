@@ -149,6 +149,21 @@ def test_greedy_tokens_of_a_pretrained_model():
     same_tokens(trtcore.compile_generator(model, max_length=32, cache=False), model, prompt, max_new_tokens=20)
 
 
+def test_a_saved_generator_needs_no_model_and_keeps_its_settings(llama, tmp_path):
+    fast, model = copy.deepcopy(llama[0]), llama[1].to(DEVICE)
+    fast.generation_config.max_new_tokens = 3
+    trtcore.save(fast, path := tmp_path / "llama.trtcore")
+    loaded, ids = trtcore.load(path), PADDED["input_ids"].to(DEVICE)
+    assert isinstance(loaded, transformers.LlamaForCausalLM)
+    assert loaded.generate(ids).tolist() == model.generate(ids, max_new_tokens=3).tolist()
+    trtcore.save(loaded, path)
+    same_logits(trtcore.load(path), model, PADDED, 8)
+    with pytest.raises(trtcore.LoadError, match="Leave out into"):
+        trtcore.load(path, into=model)
+    with pytest.raises(trtcore.UnsupportedError, match="loaded"):
+        loaded.save_pretrained(tmp_path)
+
+
 def test_a_cache_is_used_again_without_a_trace_of_the_last_text(llama):
     for ids in ([[3, 4, 5, 6, 7, 8]], [[9]], [[2, 2, 30]]):
         with torch.inference_mode(len(ids[0]) > 3):

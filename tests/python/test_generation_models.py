@@ -47,6 +47,11 @@ COMPILED = {
 }
 
 
+def reloaded(fast, folder):
+    trtcore.save(fast, folder / "generator.trtcore")
+    return trtcore.load(folder / "generator.trtcore")
+
+
 @pytest.fixture
 def short_pieces(monkeypatch):
     monkeypatch.setattr(survey, "_SHORTEST_PIECE", 5)
@@ -109,7 +114,7 @@ def test_a_model_that_counts_its_window_from_the_last_slot_is_refused():
         trtcore.compile_generator(model, max_length=64)
 
 
-def test_text_to_text():
+def test_text_to_text(tmp_path):
     model, other = t5(), t5()
     fast = trtcore.compile_generator(model, max_length=12, max_batch=4)
     source = text([[1] * 15, [1] * 4 + [0] * 11])
@@ -123,22 +128,25 @@ def test_text_to_text():
         fast.generate(torch.ones(1, 1025, dtype=torch.int64, device=DEVICE))
     fast.load_state_dict(other.state_dict())
     same_logits(fast, other, source, 4)
+    same_logits(reloaded(fast, tmp_path), other, source, 4)
 
 
-def test_speech_to_text():
+def test_speech_to_text(tmp_path):
     model, sound = whisper(), {"input_features": torch.randn(2, 8, 20)}
     fast = trtcore.compile_generator(model, max_length=16, max_batch=4)
     same_logits(fast, model, sound, 12)
+    same_logits(reloaded(fast, tmp_path), model, sound, 12)
     settings = {"max_new_tokens": 6, "num_beams": 2, "return_dict_in_generate": True}
     got, want = (each.generate(sound["input_features"].to(DEVICE), **settings) for each in (fast, model.to(DEVICE)))
     assert got.sequences.tolist() == want.sequences.tolist()
 
 
-def test_a_picture_in_the_prompt():
-    model = llava()
+def test_a_picture_in_the_prompt_with_adapters_in_the_vision_tower_too(tmp_path):
+    model = peft.get_peft_model(llava(), peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
     fast = trtcore.compile_generator(model, max_length=16, max_batch=2)
     same_logits(fast, model, pictured(), 8)
     same_logits(fast, model, PADDED, 4)
+    same_logits(reloaded(fast, tmp_path), model, pictured(), 8)
 
 
 def test_the_tokens_of_a_picture_may_see_one_another(short_pieces):

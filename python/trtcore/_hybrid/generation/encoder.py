@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from trtcore._base.errors import InputError
 from trtcore._hybrid.generation.cache import refuse, require_tokens
+from trtcore._hybrid.generation.front import takes_text
 from trtcore._hybrid.generation.layout import Layout
 from trtcore._hybrid.generation.step import ranged
 from trtcore._spec.input import Input
@@ -27,14 +28,10 @@ def _encode_sound(model: Any, features: Tensor) -> Tensor:
     return model.get_encoder()(features)[0]
 
 
-def _takes_text(model: Any) -> bool:
-    return model.main_input_name == model.get_encoder().main_input_name == "input_ids"
-
-
 def encoder_call(model: Any, layout: Layout) -> tuple[Any, list[Input]] | None:
     """Returns a method of the model that runs its encoder, with the Inputs to compile it for, or None."""
     encoder, batch = model.get_encoder(), layout.max_batch
-    if _takes_text(model):
+    if takes_text(model):
         most = min(layout.max_source, getattr(encoder.config, "max_position_embeddings", None) or layout.max_source)
         embedding = encoder.get_input_embeddings()
         ids = torch.arange(most, device=model.device)[None] * 7919 % len(embedding.weight)
@@ -60,8 +57,8 @@ def encoder_call(model: Any, layout: Layout) -> tuple[Any, list[Input]] | None:
 
 def use_engines(front: Any, fast: Any) -> None:
     """Makes the front's encoder call a module that was compiled from `encoder_call`."""
-    encoder, takes_text = front.get_encoder(), _takes_text(front)
-    name, embed = front.main_input_name, encoder.get_input_embeddings() if takes_text else None
+    encoder = front.get_encoder()
+    name, embed = front.main_input_name, encoder.get_input_embeddings() if takes_text(front) else None
 
     # `generate` reads from the signature which arguments the encoder takes.
     @functools.wraps(types.MethodType(type(encoder).forward, object()))

@@ -12,7 +12,7 @@ from torch import Tensor
 from trtcore._base.progress import Step
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.capture.selection import Tally
-from trtcore._frontends.pytorch.entry import compile_whole
+from trtcore._frontends.pytorch.entry import compile_part
 from trtcore._frontends.pytorch.isolation import private_copy
 from trtcore._hybrid.generation import front, step
 from trtcore._hybrid.generation.cache import CachePool, Steps
@@ -42,22 +42,22 @@ class Engines:
         self, outline: Any, layout: Layout, modules: Mapping[str, CompiledModule], weights: Mapping[str, Tensor]
     ) -> None:
         self.outline, self.layout, self.modules = outline, layout, modules
-        fast, contents = modules["step"], contents_of(modules["step"])
-        kept = {name: weights[name] for name in self.front_names() if name in weights}
+        fast, programs = modules["step"], contents_of(modules["step"]).programs
+        kept = {name: weights[name] for name in front.kept_tensors(outline, "encoder" in modules) if name in weights}
         with torch.inference_mode(False):
             own = front.with_weights(outline, kept, fast.device)
         front.stop_at_decoder(own)
         if "encoder" in modules:
             use_engines(own, modules["encoder"])
-        is_fixed = fast.device.type == "cuda" and not contents.captures_late
-        recordable = is_fixed and all(can_record(each.graph, OPERATORS) for each in contents.programs)
+        recordable = fast.device.type == "cuda" and all(can_record(each.graph, OPERATORS) for each in programs)
         steps = Steps(layout, fast.device, embedding_of(own), fast, modules.get("source"), recordable)
         self.decoder = Decoder(own, CachePool(steps), outline.dtype)
         self.report = _joined([each.report for each in modules.values()])
 
-    def front_names(self) -> list[str]:
-        """Returns the names of the tensors that the front keeps."""
-        return front.kept_names(self.outline, [self.outline.get_encoder()] if "encoder" in self.modules else [])
+    @classmethod
+    def of(cls, model: Any, layout: Layout, modules: Mapping[str, CompiledModule]) -> "Engines":
+        """Returns the engines of modules that were compiled from this model."""
+        return cls(front.with_weights(model, {}, torch.device("cpu")), layout, modules, front.tensors_of(model))
 
     def unwrapped(self, weights: Any) -> Any:
         """Returns a `state_dict` of a PEFT model with the keys of the model inside it, and any other as it is."""
@@ -89,7 +89,7 @@ def _joined(reports: list[Report]) -> Report:
 
 
 @torch.no_grad()
-def compile_engines(model: Any, max_length: int, max_batch: int, options: Options, tell: Step) -> Engines:
+def compile_engines(model: Any, max_length: int, max_batch: int, options: Options, tell: Step, tally: Tally, updatable: bool) -> Engines:
     """Compiles each module whole or not at all, since parts around the cache would be slower than the model."""
     tell("Comparing steps with the model's generate")
     layout, by_operator = tried_layout(model, max_length, max_batch)
@@ -102,12 +102,10 @@ def compile_engines(model: Any, max_length: int, max_batch: int, options: Option
         source = step.ranged(sample_source(model, 1, layout.max_source, layout.source_width), names, [most], **most)
         calls["source"] = types.MethodType(step.read_source, stepped), [source]
 
-    tally, modules = Tally(options), {}
+    modules = {}
     for name, (function, inputs) in calls.items():
         own = dataclasses.replace(options, run_in_torch=(*options.run_in_torch, *OPERATORS))
         # Decoding has so few shapes that each is worth kernels of its own.
         own.specialize |= name == "step"
-        modules[name] = compile_whole(ModelCall.of(function, inputs, None), own, tell, tally)
-    tally.warn()
-    weights = dict(model.named_parameters(remove_duplicate=False))
-    return Engines(front.with_weights(model, {}, torch.device("cpu")), layout, modules, weights)
+        modules[name] = compile_part(ModelCall.of(function, inputs, None), own, tell, tally, (), updatable)
+    return Engines.of(model, layout, modules)

@@ -5,7 +5,7 @@ A front is a copy of the whole model, in which the weights that engines hold are
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -54,19 +54,25 @@ def with_weights(model: Any, weights: Mapping[str, Tensor], device: torch.device
             module._parameters[name] = None if old is None else parameter(old)
         for name, old in module._buffers.items():
             new = weights.get(f"{path}.{name}".lstrip("."), old)
-            module._buffers[name] = None if new is None else new.to(device, copy=True)
+            module._buffers[name] = new if new is None or new.is_meta else new.to(device, copy=True)
     return twin
 
 
-def kept_names(model: Any, compiled: Sequence[Any]) -> list[str]:
-    """Returns the names of a front's tensors: buffers, embeddings, and all outside the decoder and the `compiled`."""
-    embeddings = [embedding_of(model), *(each.get_input_embeddings() for each in compiled if _embeds_text(each))]
-    dropped = {id(each) for module in (*compiled, model.get_decoder()) for each in module.parameters()}
-    dropped |= {id(each) for head in filter(None, [model.get_output_embeddings()]) for each in head.parameters()}
-    dropped -= {id(each) for module in embeddings for each in module.parameters()}
-    kept = [name for name, each in model.named_parameters(remove_duplicate=False) if id(each) not in dropped]
-    return kept + [name for name, _ in model.named_buffers(remove_duplicate=False)]
+def tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
 
 
-def _embeds_text(module: Any) -> bool:
-    return module.main_input_name == "input_ids"
+def kept_tensors(model: Any, encoder_is_compiled: bool) -> dict[str, Tensor]:
+    """Returns the tensors that a front keeps: those of the embeddings, and all that no engine holds."""
+    compiled, embeddings = [model.get_decoder(), model.get_output_embeddings()], [embedding_of(model)]
+    if encoder_is_compiled:
+        compiled.append(encoder := model.get_encoder())
+        embeddings += [encoder.get_input_embeddings()] if takes_text(model) else []
+    dropped = {id(each) for module in compiled if module is not None for each in tensors_of(module).values()}
+    dropped -= {id(each) for module in embeddings for each in tensors_of(module).values()}
+    return {name: each for name, each in tensors_of(model).items() if id(each) not in dropped}
+
+
+def takes_text(model: Any) -> bool:
+    """Returns whether the input of a model's encoder is token ids."""
+    return model.main_input_name == model.get_encoder().main_input_name == "input_ids"

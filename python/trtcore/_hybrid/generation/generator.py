@@ -13,9 +13,13 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from trtcore._base.errors import InputError, UnsupportedError, ignoring_warnings, naming_errors
 from trtcore._base.progress import progress
+from trtcore._files.archive import Reader, Writer
+from trtcore._files.saving import Loader
+from trtcore._frontends.pytorch.capture.selection import Tally
 from trtcore._frontends.pytorch.isolation import private_copy
 from trtcore._hybrid.generation.decoding import settings_of
 from trtcore._hybrid.generation.engines import Engines, compile_engines
+from trtcore._hybrid.generation.saving import read_engines, write_engines
 from trtcore._hybrid.generation.survey import most_positions
 from trtcore._spec.options import Options
 
@@ -93,6 +97,9 @@ class Generator:
         vars(model.generation_config).update(replaced)
         return model
 
+    def _write(self, writer: Writer, portable: bool) -> dict[str, Any]:
+        return {"generator": write_engines(self._engines, self.generation_config, writer, portable)}
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         clone = memo[id(self)] = object.__new__(type(self))
         memo[id(self._engines)] = self._engines
@@ -146,6 +153,11 @@ def generator_of(engines: Engines, config: Any, generation_config: Any) -> Any:
     return generator
 
 
+def load_generator(reader: Reader, loader: Loader) -> Any:
+    engines = read_engines(reader.manifest["generator"], reader, loader)
+    return generator_of(engines, engines.outline.config, engines.outline.generation_config)
+
+
 def compile_generator(model: Any, max_length: int, max_batch: int, options: Mapping[str, Any]) -> Any:
     inner = unwrapped(model)
     _require_fit(inner, max_length, max_batch)
@@ -153,7 +165,8 @@ def compile_generator(model: Any, max_length: int, max_batch: int, options: Mapp
         raise InputError("dims names the sizes of an ONNX model; a generator takes max_length and max_batch")
     try:
         with naming_errors("compiling"), progress(settings.progress) as tell, torch.inference_mode(False):
-            engines = compile_engines(inner, max_length, max_batch, settings, tell)
+            engines = compile_engines(inner, max_length, max_batch, settings, tell, tally := Tally(settings), True)
+            tally.warn()
     except UnsupportedError as error:
         raise UnsupportedError(f"{type(inner).__name__} cannot generate through engines, since {error}") from error
     return generator_of(engines, inner.config, model.generation_config)
