@@ -4,6 +4,7 @@ A front end is imported when it is first needed, so that loading and running a m
 """
 
 import contextlib
+import importlib.util
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -75,7 +76,7 @@ def load(
     cache: CacheOption = True,
     into: Any = None,
 ) -> Any:
-    """Reads a file that `trtcore.save` wrote, and returns the compiled module.
+    """Reads a file that `trtcore.save` wrote, and returns the compiled module or the generator.
 
     An engine is GPU code, so load only files that you would trust as code.
 
@@ -91,6 +92,8 @@ def load(
         if "parts" not in reader.manifest:
             if into is not None:
                 raise LoadError("it holds a whole compiled module, which needs no model. Leave out into=.")
+            if "generator" in reader.manifest:
+                return _generation().load_generator(reader, loader)
             return loader.module(reader, reader.manifest)
         if into is None:
             raise LoadError(
@@ -103,14 +106,20 @@ def load(
 
 
 def compile_generator(model: Any, max_length: int, max_batch: int = 1, **options: Any) -> Any:
-    """Compiles a causal language model of `transformers`, and returns a model whose `generate` runs through engines.
+    """Compiles a model of `transformers` that generates, and returns a model whose `generate` runs through engines.
 
     `max_length` is the most tokens in a sequence, counting the prompt and the new tokens. `max_batch` is the most
     sequences in a call, counting beams. See docs/generation.md.
     """
+    return _generation().compile_generator(model, max_length, max_batch, options)
+
+
+def _generation() -> Any:
+    if importlib.util.find_spec("transformers") is None:
+        raise UnsupportedError("generating text needs transformers: pip install 'trtcore[transformers]'")
     from trtcore._hybrid.generation import generator
 
-    return generator.compile_generator(model, max_length, max_batch, options)
+    return generator
 
 
 def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Report:

@@ -89,3 +89,16 @@ def pictured():
     """Returns two prompts, each with a picture that takes the four tokens 49."""
     ids = torch.tensor([[5, 9, 49, 49, 49, 49, 3], [0, 7, 49, 49, 49, 49, 12]])
     return {"input_ids": ids, "attention_mask": ids.sign(), "pixel_values": torch.randn(2, 3, 8, 8)}
+
+
+class Listener:
+    """A streamer that keeps all that it is given."""
+
+    def __init__(self):
+        self.heard = []
+
+    def put(self, tokens):
+        self.heard.append(tokens)
+
+    def end(self):
+        self.heard.append(torch.tensor(-1))

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import trtcore
-from generation_support import GROUPED, PADDED, causal, same_logits, same_tokens, text
+from generation_support import GROUPED, PADDED, Listener, causal, same_logits, same_tokens, text
 from support import DEVICE
 
 
@@ -47,17 +47,6 @@ def test_embeddings_in_place_of_tokens(llama):
     with torch.no_grad():
         embeddings = llama[0].get_input_embeddings()(PADDED["input_ids"].to(DEVICE)) + 0.5
     same_logits(*llama, {"inputs_embeds": embeddings, "attention_mask": PADDED["attention_mask"]}, 8)
-
-
-class Listener:
-    def __init__(self):
-        self.heard = []
-
-    def put(self, tokens):
-        self.heard.append(tokens)
-
-    def end(self):
-        self.heard.append(torch.tensor(-1))
 
 
 def test_the_step_ahead_leaves_no_trace_in_a_streamer_a_criterion_or_the_random_numbers(llama):

@@ -21,7 +21,7 @@ from trtcore._hybrid.generation.masks import last_sees_nothing, masks_by_layer
 from trtcore._hybrid.generation.sampling import sample
 
 _OWN_CACHES = "cache", "past_key_values"
-_BYPASSES = "cache_implementation", "prompt_lookup_num_tokens", "assistant_early_exit", "token_healing"
+_BYPASSES = "prompt_lookup_num_tokens", "assistant_early_exit", "token_healing"
 _OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
 # The arguments of `forward` that describe the text. An encoder-decoder has "decoder_" before them.
 _TEXT = "input_ids", "inputs_embeds", "attention_mask", "position_ids"
@@ -40,15 +40,25 @@ class Decoder:
     pool: CachePool
     dtype: torch.dtype
 
-    def run(self, method: Any, settings: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        """Calls a function such as the class's `generate`. `settings` are as `settings_of` returns them."""
+    def run(
+        self,
+        method: Any,
+        settings: Mapping[str, Any],
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        must_fit: bool = False,
+    ) -> Any:
+        """Calls a function such as the class's `generate`. `settings` are as `settings_of` returns them.
+
+        With `must_fit`, a text that might outgrow the cache raises InputError before it begins.
+        """
         for name in (*_OWN_CACHES, "assistant_model", "return_token_timestamps"):
             if keywords.get(name) is not None and keywords[name] is not False:
                 refuse(name)
         call: Any = object.__new__(_stepping(type(self.front)))
         layers = {name: vars(self.front)[name] for name in ("_modules", "_parameters", "_buffers")}
         with torch.no_grad(), Store(self.pool) as store:
-            vars(call).update(settings, **layers, _decoder=self, _store=store)
+            vars(call).update(settings, **layers, _decoder=self, _store=store, _must_fit=must_fit)
             return method(call, *args, **keywords)
 
 
@@ -58,6 +68,7 @@ class _Call:
     config: Any
     _decoder: Decoder
     _store: Store
+    _must_fit: bool
 
     @property
     def device(self) -> torch.device:
@@ -67,10 +78,21 @@ class _Call:
     def dtype(self) -> torch.dtype:
         return self._decoder.dtype
 
-    def _prepare_cache_for_generation(self, config: Any, model_kwargs: dict[str, Any], *args: Any, **_: Any) -> None:
+    def _prepare_cache_for_generation(
+        self, config: Any, model_kwargs: dict[str, Any], *args: Any, **sizes: Any
+    ) -> None:
         for name in (*_BYPASSES, *_OUTPUTS):
             if getattr(config, name, None):
                 refuse(name)
+        # A model's own preference, such as "hybrid", changes no result.
+        if config.cache_implementation not in (None, self._decoder.front.generation_config.cache_implementation):
+            refuse("cache_implementation")
+        length, most = (
+            sizes_of_text(config, model_kwargs, *args, **sizes)[1],
+            self._decoder.pool.steps.layout.max_length,
+        )
+        if self._must_fit and length > most:
+            raise InputError(f"the text may reach {length} tokens, but the cache has room for {most}")
         if config.use_cache is False:
             refuse("use_cache=False")
         if config.guidance_scale not in (None, 1):
@@ -161,6 +183,19 @@ class _Call:
                 refuse(name)
         text |= {name: given[name] for name in ("inputs_embeds", *_SOURCE) if given.get(name) is not None}
         return text | {"masks": masks_by_layer(given.get("attention_mask"), self.config, layout, len(new))}
+
+
+def sizes_of_text(
+    generation_config: Any,
+    model_kwargs: Mapping[str, Any],
+    generation_mode: Any,
+    batch_size: int,
+    max_cache_length: int,
+) -> tuple[int, int, int]:
+    """Returns the sequences, the most tokens and the source's tokens, for a call of `_prepare_cache_for_generation`."""
+    source = model_kwargs.get("encoder_outputs")
+    each = max(generation_config.num_beams, generation_config.num_return_sequences)
+    return batch_size * each, max_cache_length, 0 if source is None else source[0].shape[1]
 
 
 def _read(decoder: Decoder, store: Store, text: Mapping[str, Any]) -> Tensor:

@@ -89,7 +89,9 @@ def _joined(reports: list[Report]) -> Report:
 
 
 @torch.no_grad()
-def compile_engines(model: Any, max_length: int, max_batch: int, options: Options, tell: Step, tally: Tally, updatable: bool) -> Engines:
+def compile_engines(
+    model: Any, max_length: int, max_batch: int, options: Options, tell: Step, tally: Tally, updatable: bool
+) -> Engines:
     """Compiles each module whole or not at all, since parts around the cache would be slower than the model."""
     tell("Comparing steps with the model's generate")
     layout, by_operator = tried_layout(model, max_length, max_batch)

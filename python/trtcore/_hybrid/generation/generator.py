@@ -141,7 +141,7 @@ def _generator_class(kind: type) -> type:
         for name in methods
         if name not in kept and not name.startswith("_")
     }
-    return type(kind.__name__, (Generator, kind), {"__module__": kind.__module__, **own})
+    return type(kind.__name__, (Generator, kind), {"__module__": "trtcore", **own})
 
 
 def generator_of(engines: Engines, config: Any, generation_config: Any) -> Any:

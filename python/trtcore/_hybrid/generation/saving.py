@@ -46,7 +46,11 @@ def write_engines(engines: Engines, generation_config: Any, writer: Writer, port
     own, tensors, by_slot = _plain_tensors(engines), {}, dict[int, Tensor]()
     for name, slot in front.kept_tensors(_outline(entry), "encoder" in engines.modules).items():
         is_first = id(slot) not in by_slot
-        if name not in own or own[name].shape != slot.shape or not own[name].equal(by_slot.setdefault(id(slot), own[name])):
+        if (
+            name not in own
+            or own[name].shape != slot.shape
+            or not own[name].equal(by_slot.setdefault(id(slot), own[name]))
+        ):
             raise UnsupportedError(f"'{name}' runs in PyTorch, and is not the layer that the model's config describes")
         tensors |= {name: write_tensor(writer, own[name].detach())} if is_first else {}
     return entry | {"tensors": tensors} | write_modules(engines, writer, portable)
@@ -56,7 +60,9 @@ def read_engines(entry: Mapping[str, Any], reader: Reader, loader: Loader) -> En
     outline, tensors = _outline(entry), {name: read_tensor(reader, each) for name, each in entry["tensors"].items()}
     slots = front.kept_tensors(outline, "encoder" in entry["modules"])
     filled = {id(slots[name]): each for name, each in tensors.items() if name in slots}
-    for name in (name for name, slot in slots.items() if id(slot) not in filled or filled[id(slot)].shape != slot.shape):
+    for name in (
+        name for name, slot in slots.items() if id(slot) not in filled or filled[id(slot)].shape != slot.shape
+    ):
         raise LoadError(f"it has no '{name}' that fits this release of transformers; compile the model again")
     weights = {name: filled[id(slot)] for name, slot in slots.items()}
     return Engines(outline, *read_modules(entry, reader, loader), weights)

@@ -8,7 +8,6 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from trtcore._base.dtypes import dtype_name
-from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.isolation import private_copy
 from trtcore._hybrid.generation import step
 from trtcore._hybrid.generation.front import decoder_arguments, stop_at_decoder
@@ -42,16 +41,12 @@ def _sample_call(model: Any, **text: Tensor) -> dict[str, Any]:
     return {f"decoder_{name}": each for name, each in text.items()} | {"encoder_outputs": BaseModelOutput(source)}
 
 
-def require_keys_and_values(model: Any) -> None:
-    """Raises UnsupportedError unless keys and values are all that the model carries from token to token."""
+def keeps_keys_and_values(model: Any) -> bool:
+    """Returns whether the cache that the model makes for itself holds keys and values, and nothing else."""
     call = _sample_call(model, input_ids=sample_tokens(model, _SAMPLED_TOKENS)[None])
     cache = private_copy(model)(**call, use_cache=True, return_dict=True).get(CACHE)
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None) or [cache]
-    if any(type(each) not in (DynamicLayer, DynamicSlidingWindowLayer) for each in layers):
-        raise UnsupportedError(
-            "it carries another kind of state from token to token than the keys and values of attention, as recurrent "
-            "and linear-attention layers do. Use the original model"
-        )
+    return all(type(each) in (DynamicLayer, DynamicSlidingWindowLayer) for each in layers)
 
 
 def survey(model: Any, max_length: int, max_batch: int, by_operator: bool) -> Layout:

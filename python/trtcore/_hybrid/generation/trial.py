@@ -21,7 +21,7 @@ from trtcore._hybrid.generation.cache import CachePool, Steps
 from trtcore._hybrid.generation.decoding import Decoder, settings_of
 from trtcore._hybrid.generation.front import stop_at_decoder
 from trtcore._hybrid.generation.layout import Layout, embedding_of, sample_tokens
-from trtcore._hybrid.generation.survey import require_keys_and_values, sample_source, survey
+from trtcore._hybrid.generation.survey import keeps_keys_and_values, sample_source, survey
 
 _SHORT_TEXT = 12
 # A text of up to this length is compared in float32, and with a padded batch. It is read in pieces of `_PIECE`.
@@ -39,14 +39,35 @@ def tried_layout(model: Any, max_length: int, max_batch: int) -> tuple[Layout, b
 
     Raises UnsupportedError if there is none.
     """
+    require_plain_cache(model)
     with silenced("transformers"):
-        require_keys_and_values(model)
         if model._can_set_attn_implementation():
             try:
                 return _tried(model, max_length, max_batch, True), True
             except UnsupportedError as error:
                 log.info("The model's own attention is compiled, since with trtcore's %s", error)
         return _tried(model, max_length, max_batch, False), False
+
+
+def require_plain_cache(model: Any) -> None:
+    """Raises UnsupportedError unless keys and values are all that the model carries from token to token."""
+    with silenced("transformers"), _as_refusal("a call with tokens alone"):
+        is_plain = keeps_keys_and_values(model)
+    if not is_plain:
+        raise UnsupportedError(
+            "it carries another kind of state from token to token than the keys and values of attention, as recurrent "
+            "and linear-attention layers do. Use the original model"
+        )
+
+
+def agrees(decoder: Decoder, model: Any) -> bool:
+    """Returns whether a compiled decoder gives a model's logits in a short text."""
+    layout, model = decoder.pool.steps.layout, _copy(model, False)
+    keywords = _request(model, min(layout.max_length, _SHORT_TEXT), False)
+    with silenced("transformers"):
+        got = decoder.run(GenerationMixin.generate, settings_of(model), (), keywords()).logits
+        gap = error_of(torch.stack(got), torch.stack(GenerationMixin.generate(model, **keywords()).logits))
+    return gap <= _TOLERANCES.get(decoder.dtype, _TF32_TOLERANCE)
 
 
 def _tried(model: Any, most: int, batch: int, by_operator: bool) -> Layout:
