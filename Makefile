@@ -36,7 +36,7 @@ check: lint
 	$(PYTEST) $(QUICK:%=tests/python/test_%.py)
 
 # Only a GPU needs the second run of pytest. Without one, the first has those tests too.
-test: lint tidy sanitize
+test: lint tidy sanitize $(VENV)/triton-server
 	$(CTEST) $(BUILD)
 	$(PYTEST) --durations 10
 	if python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then pytest --tf32; fi
@@ -90,6 +90,11 @@ googletest:
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install --quiet 'pip>=25.1'
+
+# The wheel that holds the server requires NumPy 1, so it goes into a folder of its own, without its dependencies.
+$(VENV)/triton-server: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(PIP) install --quiet --no-deps --upgrade --target $@ --group triton-server
+	touch $@
 
 $(VENV)/group-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(PIP) install --quiet --group $*

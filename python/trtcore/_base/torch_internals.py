@@ -37,7 +37,7 @@ _HOMES = {
     "torch._guards": {"active_fake_mode": "active_fake_mode"},
     "torch._ops": {name: name for name in ("HigherOrderOperator", "OperatorBase", "OpOverload", "OpOverloadPacket")},
     "torch._subclasses.fake_impls": {"fake_impls": ""},
-    "torch._subclasses.fake_tensor": {"FakeTensor": "FakeTensor"},
+    "torch._subclasses.fake_tensor": {name: name for name in ("FakeTensor", "FakeTensorMode")},
     "torch._utils": {"flatten_dense_tensors": "_flatten_dense_tensors"},
     "torch.export._remove_effect_tokens_pass": {"remove_effect_tokens": "_remove_effect_tokens"},
     "torch.export._trace": {"export_trace": ""},

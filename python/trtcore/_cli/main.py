@@ -12,7 +12,7 @@ import torch
 import trtcore
 from trtcore._base.errors import Error, restoring
 from trtcore._base.progress import verbose
-from trtcore._cli import commands, doctor, flags, inspection
+from trtcore._cli import commands, doctor, flags, inspection, triton_repository
 from trtcore._cli.destination import printing_elsewhere
 
 _MODEL = "an .onnx, .pt2 or TorchScript file"
@@ -62,6 +62,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-o", "--output", help="an .npy file for one result, or an .npz file")
     bench = command("bench", commands.bench, "measure latency and throughput", _COMPILED, *compiling, flags.add_timing)
     flags.add_page(bench, "also write the report with times")
+    triton = command("triton", triton_repository.triton, "write a model repository for Triton", "a .trtcore file")
+    triton.add_argument("-o", "--output", required=True, metavar="FOLDER", help="the repository, made if necessary")
+    triton.add_argument("--name", help="the model's name in the server (default: the file's)")
     command("doctor", doctor.doctor, "check the installation and the GPU", None)
     return parser
 

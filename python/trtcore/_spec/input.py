@@ -92,7 +92,7 @@ class Input:
         if not isinstance(given, Iterable):
             given = [given if low < high else 1 for low, high in zip(self.min_shape, self.max_shape, strict=True)]
         multiples = tuple(1 if each is None else each for each in given)
-        if len(multiples) != len(self.min_shape) or not all(isinstance(x, Integral) and x > 0 for x in multiples):
+        if len(multiples) != len(self.min_shape) or not all(isinstance(x, Integral) and int(x) > 0 for x in multiples):
             raise InputError(
                 f"multiple_of needs a whole number above 0 for each of the {len(self.min_shape)} axes, "
                 f"but is {multiples}"

@@ -146,6 +146,7 @@ class Report:
     - `repairs` lists the ONNX nodes that were rewritten.
     - `times` holds the time of each layer, once `CompiledModule.profile` has run.
     - `tuning` lists the alternatives that `tune=True` timed.
+    - `not_batchable` says why calls must not be joined along the first axis. It is None if they may be.
 
     These are for an accelerated object, or a module compiled in parts:
 
@@ -172,6 +173,7 @@ class Report:
     missed_calls: int = 0
     added_bytes: int = 0
     work_share: float = 0.0
+    not_batchable: str | None = "its rows were not examined when it was compiled"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restores a pickled report, with defaults for the fields that an earlier release did not have."""

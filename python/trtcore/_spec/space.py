@@ -15,6 +15,8 @@ from trtcore._spec.signature import printable
 
 # A value for every symbol.
 Point = dict[str, int]
+# Why calls cannot be joined if `ShapeSpace.batch` finds none.
+NO_BATCH = "its inputs do not share a first axis that has a range, and that is tied to no other axis"
 
 
 class Axis(NamedTuple):
@@ -86,6 +88,14 @@ class ShapeSpace:
             for index, size in enumerate(binding.shape)
             for name in _C.size_symbols(size)
         ]
+
+    def batch(self) -> _C.Symbol | None:
+        """The symbol that is the size of every input's first axis and of no other axis, if there is one."""
+        axes = self.axes()
+        name = axes[0].symbol if axes else None
+        firsts = [Axis(at, 0, str(name), 1) for at in range(len(self.bindings))]
+        is_shared = [each for each in axes if each.symbol == name] == firsts
+        return next((each for each in self.symbols if each.name == name), None) if is_shared else None
 
     def point_of(self, tensors: Sequence[torch.Tensor]) -> Point:
         """The symbols' values in a call with these tensors."""

@@ -21,6 +21,7 @@ from trtcore._frontends.onnx.pieces import Cutter, Piece
 from trtcore._frontends.onnx.precision import lower
 from trtcore._frontends.onnx.preparation import name_ports, prepared, simplify, unname_outputs
 from trtcore._frontends.onnx.repairs import mark_refused, repair
+from trtcore._frontends.onnx.rows import why_rows_may_mix
 from trtcore._frontends.onnx.selection import is_named
 from trtcore._frontends.onnx.spans import Spans
 from trtcore._frontends.onnx.sums import overflow, widen_convolutions
@@ -58,6 +59,7 @@ class Assembly:
         self.model = prepared(model.clone(), self._space.bindings)
         if fill_in_ranks(self.model, self._space):
             simplify(self.model)
+        self._not_batchable = why_rows_may_mix(self.model.graph, space)
         self._dtypes = {origin(node): ComputedIn(type_name(node.outputs[0])) for node in self.model.graph}
         for value in self.model.graph.outputs:
             input_dtype(value)
@@ -71,6 +73,7 @@ class Assembly:
         )
         report = self._builder.new_report()
         self._report = dataclasses.replace(report, fallback_runtime="ONNX Runtime", repairs=self._written_out)
+        self._report.not_batchable = self._not_batchable
         self._call = _C.Signature(
             self._space.bindings, symbols=self._space.symbols, cast_inputs=self._options.cast_inputs
         )

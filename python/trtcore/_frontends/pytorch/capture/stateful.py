@@ -114,7 +114,7 @@ def _find_order(model_call: ModelCall, point: Point) -> None:
 def _find_hidden_defaults(model_call: ModelCall, point: Point) -> None:
     """Records in the call's form the keywords that are the same as none when they are None or as in `config`."""
     flat, form = model_call.flat, model_call.flat.form
-    config, defaults = getattr(flat.model, "config", None), {}
+    config, defaults = getattr(flat.model, "config", None), dict[str, bool]()
     for name in _FROM_CONFIG:
         if isinstance(value := getattr(config, name, None), bool) and takes_keyword(flat.function, name):
             baked = form.arguments.get(name, Constant(None))
