@@ -1,5 +1,7 @@
 """Every size in the stated range works, and every other is refused."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -194,3 +196,43 @@ def test_an_unbounded_size_asks_for_a_bound():
 )
 def test_captures_share_an_engine_only_if_they_compute_the_same(model, engines):
     assert len(agree_over(model, [ROWS], EVERY_ROW_COUNT).report.engines) == engines
+
+
+def summed_rows(x):
+    if len(x) == 11:
+        raise ValueError("eleven rows")
+    return sum(row * index for index, row in enumerate(x))
+
+
+def test_saving_first_captures_the_sizes_that_were_waiting(tmp_path):
+    fast = compile_unchecked(summed_rows, ranged((1, 4), (2, 4), (13, 4)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "trtcore: this module captures")
+        trtcore.save(fast, tmp_path / "rows.trtcore")
+    loaded = trtcore.load(tmp_path / "rows.trtcore")
+    for x in (randn(rows, 4) for rows in (1, 9, 10, 12, 13)):
+        assert_close(loaded(x.to(DEVICE)), summed_rows(x))
+    with pytest.raises(trtcore.InputError):
+        loaded(randn(11, 4, device=DEVICE))
+
+
+def test_saving_does_not_start_on_more_sizes_than_it_could_finish(tmp_path):
+    fast = compile_unchecked(summed_rows, ranged((1, 4), (2, 4), (500, 4)))
+    engines = len(fast.report.engines)
+    with pytest.warns(UserWarning, match="which the saved one cannot"):
+        trtcore.save(fast, tmp_path / "rows.trtcore")
+    assert len(fast.report.engines) == engines
+
+
+@pytest.mark.parametrize(
+    ("condition", "engines"),
+    [
+        (lambda h, w: h / (h // 2) > w / (w // 2), 2),
+        (lambda h, w: h / w * (h * w * 64) > 2**40, 1),
+    ],
+)
+def test_a_comparison_of_floats_of_two_sizes_needs_a_capture_for_each_outcome(condition, engines):
+    calls = [(randn(h, w),) for h in (2, 3, 7, 8, 901) for w in (2, 3, 7, 9, 900)]
+    spec = ranged((2, 2), (7, 8), (901, 900))
+    fast = agree_over(lambda x: x + 1 if condition(*x.shape) else x * 2, [spec], calls)
+    assert len(fast.report.engines) == engines

@@ -34,6 +34,9 @@ class Rebuilder(Protocol):
     def with_sizes(self, contents: "Contents", tensors: Sequence[torch.Tensor]) -> "Contents":
         """Returns the contents with one more program, which takes these tensors."""
 
+    def with_all_sizes(self, contents: "Contents") -> "Contents":
+        """Returns the contents with programs for the rest of the range, unless that takes too many."""
+
     def with_weights(self, contents: "Contents", weights: Mapping[str, torch.Tensor], refit: bool) -> "Contents":
         """Returns the contents with new weights and the same state."""
 

@@ -83,11 +83,15 @@ def contents_of(module: "CompiledModule") -> Contents:
 
 
 def shipped_contents(module: "CompiledModule", participle: str) -> Contents:
-    """Returns the contents with which a module is saved or exported.
+    """Returns the contents with which a module is saved or exported, having compiled the sizes that were waiting.
 
     It raises if the module cannot be, and warns if the copy will accept fewer sizes. `participle` is the word for those
     messages, such as "saved".
     """
+    if module._contents.captures_late:
+        with _tracing.lock, _changing, _rebuilding("compiling for the remaining sizes"):
+            if (contents := module._contents).rebuilder and contents.captures_late:
+                module._hold(contents.rebuilder.with_all_sizes(contents))
     return module._shipped(participle)
 
 
@@ -234,11 +238,11 @@ class CompiledModule(NotPretrained, StatefulModule):
         return contents
 
     def __prepare_scriptable__(self) -> torch.nn.Module:
-        contents = self._shipped("scripted")
+        contents = shipped_contents(self, "scripted")
         return scriptable(contents.form, contents.signature, contents.programs, self._home)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._state(self._shipped("pickled"))
+        return self._state(shipped_contents(self, "pickled"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
         state = self._state(contents := self._contents)
