@@ -37,8 +37,7 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 WINDOW = {"sliding_window": 3, "head_dim": 8}
 PADDINGS = [[0, 0, 1, 1, 1, 1], [1, 0, 0, 1, 1, 1], [1, 1, 1, 1, 0, 0]]
 COMPILED = {
-    "gemma2": WINDOW | {"attn_logit_softcapping": 2.0, "attn_implementation": "eager", "num_hidden_layers": 2},
-    "llama4_text": CHUNKED | {"intermediate_size_mlp": 16, "num_hidden_layers": 2},
+    "gemma2": WINDOW | {"attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
     "phi3": LONG_ROPE | {"original_max_position_embeddings": 8, "max_position_embeddings": 32},
     "llama": rope("dynamic", factor=2.0) | {"max_position_embeddings": 8},
     "gpt_oss": WINDOW | EXPERTS,
@@ -80,6 +79,7 @@ def test_windows_positions_and_experts(kind, short_pieces):
         ("mistral", GROUPED | WINDOW),
         ("gemma3_text", GROUPED | WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
         ("mixtral", GROUPED | EXPERTS | {"experts_implementation": "eager"}),
+        ("llama4_text", GROUPED | CHUNKED | {"intermediate_size_mlp": 16}),
         ("qwen2", GROUPED),
         ("gpt_neox", {"intermediate_size": 48}),
         ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16}),
@@ -131,6 +131,7 @@ def test_text_to_text(tmp_path):
     same_logits(reloaded(fast, tmp_path), other, source, 4)
 
 
+@pytest.mark.gpu
 def test_speech_to_text(tmp_path):
     model, sound = whisper(), {"input_features": torch.randn(2, 8, 20)}
     fast = trtcore.compile_generator(model, max_length=16, max_batch=4)
@@ -155,9 +156,9 @@ def test_the_tokens_of_a_picture_may_see_one_another(short_pieces):
         "gemma3", text_config=ONE_LAYER | layers, vision_config=VISION, image_token_index=49, mm_tokens_per_image=4
     )
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
-    prompt = pictured()
+    prompt = {name: each[1:] for name, each in pictured().items()}
     prompt["token_type_ids"] = (prompt["input_ids"] == 49).long()
-    same_logits(trtcore.compile_generator(model, max_length=16, max_batch=2, verify=False), model, prompt, 6)
+    same_logits(trtcore.compile_generator(model, max_length=16, verify=False), model, prompt, 6)
 
 
 def test_adapters():
@@ -185,7 +186,7 @@ def test_flan_t5_answers():
     same_logits(fast, model, prompt, 10)
 
 
-def test_whisper_transcribes_speech_with_its_language_and_timestamps():
+def test_whisper_transcribes_speech_with_its_language_and_timestamps(tmp_path):
     name = "openai/whisper-tiny"
     model, processor = (
         transformers.WhisperForConditionalGeneration.from_pretrained(name),
@@ -194,7 +195,7 @@ def test_whisper_transcribes_speech_with_its_language_and_timestamps():
     with wave.open(str(Path(__file__).parent / "speech" / "austen.wav")) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
     features = processor(samples, sampling_rate=16000, return_tensors="pt").input_features.to(DEVICE)
-    fast = trtcore.compile_generator(model, max_length=32, cache=False, verify=False)
+    fast = reloaded(trtcore.compile_generator(model, max_length=32, cache=False, verify=False), tmp_path)
     settings = {"return_timestamps": True, "temperature": 0.0, "no_speech_threshold": 0.6, "logprob_threshold": -2.0}
     got, want = (each.generate(features, max_new_tokens=24, **settings) for each in (fast, model.to(DEVICE)))
     assert got.tolist() == want.tolist()

@@ -11,16 +11,21 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.isolation import private_copy
 from trtcore._hybrid.generation.layout import embedding_of
 
 
-class _ReachedError(Exception):
-    """Ends the model's `forward` where it calls its decoder, and carries that call's arguments."""
+class _ReachedError(UnsupportedError):
+    """Ends the model's `forward` where it calls its decoder. It escapes only if other code makes that call."""
+
+    arguments: dict[str, Any]
 
 
 def _stop(decoder: Any, args: Any, keywords: dict[str, Any]) -> NoReturn:
-    raise _ReachedError(dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False)) | keywords)
+    reached = _ReachedError("this model's generate calls its decoder by itself, which bypasses the engines")
+    reached.arguments = dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False)) | keywords
+    raise reached
 
 
 def stop_at_decoder(model: Any) -> None:
@@ -32,7 +37,7 @@ def decoder_arguments(front: Any, keywords: Mapping[str, Any]) -> dict[str, Any]
     try:
         front(**keywords)
     except _ReachedError as reached:
-        return reached.args[0]
+        return reached.arguments
     return dict(keywords)
 
 

@@ -239,7 +239,8 @@ def ranged(example: Tensor, names: Sequence[str | None], optima: Sequence[dict[s
 def step_inputs(model: Any, layout: Layout) -> list[Input]:
     """Returns the Inputs to compile a step for, with profiles for decoding one sequence and all, and for prompts."""
     batch, piece = layout.max_batch, layout.piece
-    points = dict.fromkeys([(batch, 1), (1, 1), (batch, min(_USUAL_PROMPT, piece))])
+    # The profile that takes every other shape is tuned for the first.
+    points = dict.fromkeys([(batch, min(_USUAL_PROMPT, piece)), (batch, 1), (1, 1), (batch, piece)])
     optima = [{"batch": sequences, "tokens": tokens} for sequences, tokens in points]
 
     def each(example: Tensor, *names: str | None) -> Input:
