@@ -20,7 +20,7 @@ function(trtcore_folder folder)
   file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
   add_library(trtcore_${folder} OBJECT ${sources})
 endfunction()
-foreach(folder common graph network convert runtime ops)
+foreach(folder common graph network convert padding runtime ops)
   trtcore_folder(${folder})
 endforeach()
 target_link_libraries(trtcore_runtime PUBLIC ${CMAKE_DL_LIBS})
@@ -50,7 +50,7 @@ endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_C NO_EXTRAS ${binding_sources})
-target_link_libraries(_C PRIVATE trtcore trtcore_graph trtcore_network trtcore_convert)
+target_link_libraries(_C PRIVATE trtcore trtcore_graph trtcore_network trtcore_convert trtcore_padding)
 
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/..")
 

@@ -6,6 +6,7 @@ PYBIND11_MODULE(_C, module) {
   trtcore::bindings::bind_compiler(module);
   trtcore::bindings::bind_precision(module);
   trtcore::bindings::bind_signatures(module);
+  trtcore::bindings::bind_padding(module);
   trtcore::bindings::bind_plans(module);
   trtcore::bindings::bind_drivers(module);
   trtcore::bindings::bind_recordings(module);

@@ -18,14 +18,14 @@ def name_of(layer):
 
 
 class Layers:
-    """The one network that a model becomes for these inputs. No engine is built."""
+    """The one network that a model becomes for these inputs, before padding unless `padded`. No engine is built."""
 
-    def __init__(self, model, *inputs, **options):
+    def __init__(self, model, *inputs, padded=False, **options):
         networks, make = [], Network.of
         with mock.patch.object(Network, "of", lambda *given: networks.append(make(*given)) or networks[-1]):
             report = trtcore.explain(model.eval() if isinstance(model, torch.nn.Module) else model, inputs, **options)
         assert len(report.engines) == 1 and not report.fallbacks, str(report)
-        self.network = networks[-1]
+        self.network = networks[-1] if padded else networks[-1].unpadded()
         self.names = [name_of(layer) for layer in self.network.layers]
 
     def all(self, name):

@@ -56,9 +56,9 @@ class Engine:
 
 
 def assert_checked(plan, source):
-    """The plan passes with the network of `source` as its engine, in one call, and fails with a wrong one."""
+    """The plan passes with the network of `source` as its engine, in one trial, and fails with a wrong one."""
     checking.check(plan, Cache(None), sound := Engine(source))
-    assert len(sound.calls) == 1
+    assert [each.optimum for each in sound.calls] == [*range(len(sound.network.inputs[0].optimal))]
     with pytest.raises(trtcore.AccuracyError, match="Compile the model again on this machine"):
         checking.check(plan, Cache(None), Engine(source, lambda y: y.flip(-1)))
 
@@ -76,7 +76,8 @@ def test_every_file_keeps_a_probe(way, tmp_path):
         if way == "pickle"
         else through_file(fast, tmp_path, portable=way == "portable")
     )
-    assert 0 < len(json.dumps(plan_in(loaded).facts["probe"])) < 4000
+    calls = [call for trial in plan_in(loaded).facts["probe"] for call in trial if call["optimum"] == 0]
+    assert calls and len(json.dumps(calls)) < 4000
     assert_checked(plan_in(loaded), plan_in(fast))
 
 

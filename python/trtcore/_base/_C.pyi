@@ -48,6 +48,7 @@ __all__: list[str] = [
     "fits_engine",
     "is_being_recorded",
     "optimization_profiles",
+    "pad",
     "plan_header",
     "quantize",
     "register_driver",
@@ -588,6 +589,11 @@ def optimization_profiles(
 ) -> list[dict[str, typing.Annotated[list[list[int]], "FixedSize(3)"]]]:
     """
     The profiles to build. Each has the smallest, optimal and largest shape of every input that changes.
+    """
+
+def pad(network: Network, engine: Signature, program: Signature, limits: Limits) -> tuple[Network, Signature]:
+    """
+    An engine's network for padded tensors, and its signature with the buckets as its optima.
     """
 
 def plan_header(digest: bytes, lengths: typing.Annotated[collections.abc.Sequence[int], "FixedSize(4)"]) -> bytes:

@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from trtcore._base import _C
+from trtcore._spec.signature import FLAG
 
 # In a layer's inputs, an optional one that is not given.
 ABSENT = -1
@@ -48,6 +49,14 @@ class Port:
 
 
 @dataclasses.dataclass(frozen=True)
+class TrueSize:
+    """A symbol of a padded network, with its smallest value and its value in each bucket."""
+
+    smallest: int
+    optimal: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
 class Network:
     """The TensorRT layers and the weights of one engine, as converted from PyTorch."""
 
@@ -56,14 +65,21 @@ class Network:
     outputs: list[Port]
     # The raw bytes of each constant.
     weights: dict[str, np.ndarray]
+    # For a padded network, the symbols. Its last input holds their true values, and each optimum is a bucket.
+    true_sizes: Sequence[TrueSize] = ()
+    # For a padded network, the one that it was made from, whose weights are among these.
+    original: "Network | None" = None
 
     @classmethod
-    def of(
-        cls, core: _C.Network, inputs: Sequence[_C.Binding], outputs: Sequence[_C.Binding], symbols: Sequence[_C.Symbol]
-    ) -> "Network":
-        """The Python form of a network from the C++ core. The bindings are those of its inputs and outputs."""
-        types = core.tensors
-        layers, weights, names = [], {}, dict[tuple[int, int], str]()
+    def of(cls, core: _C.Network, signature: _C.Signature, original: "Network | None" = None) -> "Network":
+        """The Python form of a network from the C++ core, with the inputs and outputs that the signature binds."""
+        types, symbols = core.tensors, signature.symbols
+        true_sizes = [TrueSize(each.low, each.optimal) for each in symbols if signature.padding]
+        inputs = [each for each in (*signature.inputs, *signature.size_inputs) if each.bound]
+        inputs += [_C.Binding(_C.SIZES_NAME, "int32", [len(symbols)])] if true_sizes else []
+        outputs = [each for each in signature.outputs if each.bound] + ([FLAG] if core.checks else [])
+        layers, weights = [], dict(original.weights if original else {})
+        names = {(data.ctypes.data, data.size): name for name, data in weights.items()}
         for layer in core.layers:
             attributes = layer.attributes
             if (data := layer.weights) is not None:
@@ -76,17 +92,26 @@ class Network:
             [port_for(tensor, binding, symbols) for tensor, binding in zip(core.inputs, inputs, strict=True)],
             [port_for(tensor, binding, symbols) for tensor, binding in zip(core.outputs, outputs, strict=True)],
             weights,
+            true_sizes,
+            original,
         )
+
+    def unpadded(self) -> "Network":
+        return dataclasses.replace(self.original, weights=self.weights) if self.original else self
 
     def description(self) -> bytes:
         """The network without its weights, as JSON."""
-        parts = {name: [vars(each) for each in getattr(self, name)] for name in ("layers", "inputs", "outputs")}
-        return json.dumps(parts, separators=(",", ":")).encode()
+        return json.dumps(self._parts(), separators=(",", ":")).encode()
 
     def structure(self) -> bytes:
-        """The description without the layers' places in the source, which have no effect on the engine."""
+        """The description without what has no effect on the engine, such as the layers' places in the source."""
         layers = [dataclasses.replace(layer, origin="") for layer in self.layers]
-        return dataclasses.replace(self, layers=layers).description()
+        return dataclasses.replace(self, layers=layers, original=None).description()
+
+    def _parts(self) -> dict[str, Any]:
+        names = ["layers", "inputs", "outputs"] + (["true_sizes"] if self.true_sizes else [])
+        parts: dict[str, Any] = {name: [vars(each) for each in getattr(self, name)] for name in names}
+        return parts | ({"original": self.original._parts()} if self.original else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,11 +146,16 @@ def deserialize(description: bytes, weights: bytes) -> Network | OnnxNetwork:
 
 def deserialize_structure(description: bytes) -> Network | OnnxNetwork:
     """The network that a plan's description stands for, without its weights."""
-    parts = json.loads(description)
+    return _from_parts(json.loads(description))
+
+
+def _from_parts(parts: dict[str, Any]) -> Any:
     inputs, outputs = ([Port(**port) for port in parts[side]] for side in ("inputs", "outputs"))
     if "onnx" in parts:
         return OnnxNetwork(base64.b64decode(parts["onnx"]), inputs, outputs, {})
-    return Network([Layer(**layer) for layer in parts["layers"]], inputs, outputs, {})
+    true_sizes = [TrueSize(**each) for each in parts.get("true_sizes", ())]
+    original = _from_parts(parts["original"]) if "original" in parts else None
+    return Network([Layer(**layer) for layer in parts["layers"]], inputs, outputs, {}, true_sizes, original)
 
 
 def port_for(tensor: int, binding: _C.Binding, symbols: Sequence[_C.Symbol]) -> Port:

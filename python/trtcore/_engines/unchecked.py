@@ -1,10 +1,11 @@
-"""Rebuilds an engine without its value checks, for applications that bind only the model's own tensors."""
+"""Rebuilds an engine without its value checks and padding, for applications that bind only the model's own tensors."""
 
 import dataclasses
 from typing import Any
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.errors import UnsupportedError
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._engines.building import BuildSettings, build_engine
@@ -13,13 +14,17 @@ from trtcore._engines.plan import Plan
 
 
 def engine_without_checks(plan: Plan, device: torch.device) -> Any:
-    """Returns the bytes of an engine that is rebuilt without the error flag, which is the plan's last output."""
+    """Returns the bytes of an engine that is rebuilt without the error flag, and from the network before padding."""
     if not plan.portable:
         raise UnsupportedError(
-            "a plain plan has to be built again without this engine's checks of values, which a module that was "
-            "saved with portable=False cannot be. Call save_engine on the result of trtcore.compile."
+            "a plain plan has to be built again without this engine's checks of values or its padding, which a module "
+            "that was saved with portable=False cannot be. Call save_engine on the result of trtcore.compile."
         )
-    network = _without_flag(deserialize(bytes(plan.network), bytes(plan.weights)))
+    network = deserialize(bytes(plan.network), bytes(plan.weights))
+    if isinstance(network, Network):
+        network = network.unpadded()
+    if network.outputs[-1].name == _C.FLAG_NAME:
+        network = _without_flag(network)
     if not network.outputs:
         return b""
     return build_engine(_tensorrt.find(), network, BuildSettings(**plan.facts["settings"]), device)

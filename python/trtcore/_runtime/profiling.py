@@ -48,7 +48,7 @@ def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str,
 
     symbols, stream, profiler = signature.optimal[0], torch.cuda.Stream(), Profiler()
     with torch.cuda.stream(stream):
-        context = driver.create_context(0, _C.Use.CAPTURED, stream.cuda_stream)
+        context = driver.create_context(signature.profile_for(symbols), _C.Use.CAPTURED, stream.cuda_stream)
         scratch = torch.empty(context.scratch_bytes() + 1, dtype=torch.uint8, device="cuda")
         tensors = [zeros(each, symbols, "cuda") for each in (*signature.inputs, *signature.size_inputs)]
         # An empty tensor has no address of its own.
@@ -57,6 +57,9 @@ def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str,
             for each, x in zip((*signature.inputs, *signature.size_inputs), tensors, strict=True)
             if each.bound
         ]
+        if signature.padding:
+            sizes = torch.tensor([symbols[each.name] for each in signature.symbols], dtype=torch.int32, device="cuda")
+            inputs.append((_C.SIZES_NAME, list(sizes.shape), sizes.data_ptr()))
         results = [each for each in signature.outputs if each.bound]
         results += [FLAG] if signature.checks and not signature.gives_flag else []
         shapes = context.bind(inputs, [(each.name, [], 0) for each in results], scratch.data_ptr())

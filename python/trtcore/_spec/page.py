@@ -114,6 +114,7 @@ def fragment(report: Any) -> str:
     parts = [
         f"<style>{_STYLE}</style><h1>trtcore report</h1><p>{escape(str(report).splitlines()[0])}</p>",
         _section("Engines", ("engine", "operators", "size", "inputs", "outputs"), engines),
+        _section("Padding", ("engine", "buckets"), [(each.engine, str(each)) for each in report.padding]),
         f'<h2>Modules</h2><p>Runs in:{keys[0]}</p><p>Precision:{keys[1]}</p><div class="head">{head}</div>',
         _details("model", root, report.fallback_runtime, bool(report.times)),
         *(

@@ -98,6 +98,23 @@ class Operation:
 
 
 @dataclasses.dataclass(frozen=True)
+class Padding:
+    """How an engine serves a range of shapes, as an entry of `Report.padding`.
+
+    `engine` is an index into `Report.engines`. Each of `buckets`, from the cheapest, gives the shapes to which the
+    inputs that change are padded. If there are none, `reason` says why, and the general profile runs the calls.
+    """
+
+    engine: int
+    buckets: list[dict[str, list[int]]]
+    reason: str
+
+    def __str__(self) -> str:
+        shapes = (" & ".join(dict.fromkeys("x".join(map(str, x)) for x in each.values())) for each in self.buckets)
+        return ", ".join(shapes) or f"none: {self.reason}"
+
+
+@dataclasses.dataclass(frozen=True)
 class Repair:
     """An ONNX node that was rewritten for TensorRT's parser, as an entry of `Report.repairs`."""
 
@@ -143,6 +160,7 @@ class Report:
     - `engines` summarises each engine, and `operations` lists the operators in them.
     - `fallbacks` lists the operators outside the engines, and `fallback_runtime` names what runs those.
     - `precision` and `quantize` repeat those options, and `pins` lists the operators that stay in float32.
+    - `padding` gives the buckets of each engine whose shapes change, or the reason why it has none.
     - `repairs` lists the ONNX nodes that were rewritten.
     - `times` holds the time of each layer, once `CompiledModule.profile` has run.
     - `tuning` lists the alternatives that `tune=True` timed.
@@ -174,6 +192,7 @@ class Report:
     added_bytes: int = 0
     work_share: float = 0.0
     not_batchable: str | None = "its rows were not examined when it was compiled"
+    padding: list[Padding] = dataclasses.field(default_factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restores a pickled report, with defaults for the fields that an earlier release did not have."""
@@ -189,6 +208,7 @@ class Report:
         self.engines += placed(part.engines)
         self.operations += [dataclasses.replace(each, engine=first + each.engine) for each in placed(part.operations)]
         self.fallbacks = list(dict.fromkeys(self.fallbacks + placed(part.fallbacks)))
+        self.padding += [dataclasses.replace(each, engine=first + each.engine) for each in part.padding]
         self.tuning += part.tuning
         self.pins = list(dict.fromkeys(self.pins + placed(part.pins)))
 
@@ -215,6 +235,7 @@ class Report:
             "operations": Operation,
             "times": LayerTime,
             "tuning": Alternative,
+            "padding": Padding,
         }
         lists = {name: [kind(**each) for each in fields.get(name, ())] for name, kind in kinds.items()}
         return cls(**{**fields, **lists})
@@ -242,6 +263,7 @@ class Report:
             for index, engine in enumerate(self.engines)
         ]
         lines += _table(("engine", "ops", "layers", "size", "inputs", "outputs"), engines)
+        lines += _table(("engine", "buckets"), [(str(each.engine), str(each)) for each in self.padding])
         lines += _reasons(f"in {self.fallback_runtime}", self.fallbacks) + _reasons("pinned", self.pins)
         repaired = collections.defaultdict(list)
         for repair in self.repairs:

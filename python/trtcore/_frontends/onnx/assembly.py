@@ -33,7 +33,7 @@ from trtcore._runtime.module import CompiledModule
 from trtcore._runtime.program import Program
 from trtcore._runtime.writer import ProgramWriter
 from trtcore._spec.call import CallForm
-from trtcore._spec.report import ComputedIn, EngineInfo, Fallback, Place, Repair, Report, listing, operations
+from trtcore._spec.report import ComputedIn, EngineInfo, Fallback, Padding, Place, Repair, Report, listing, operations
 from trtcore._spec.signature import built_with, located
 from trtcore._spec.space import ShapeSpace
 from trtcore._spec.structure import named_results
@@ -192,6 +192,8 @@ class Assembly:
                     for place in dict.fromkeys(map(origin, nodes))
                 ]
                 self._report.operations += operations(own, len(self._report.engines))
+                if piece.signature.symbols:
+                    self._report.padding.append(Padding(len(self._report.engines), [], "ONNX models are not padded"))
                 self._report.engines.append(EngineInfo(len(own), len(nodes), *ports, len(plan.engine)))
         reasons: dict[tuple[str, str], str] = {}
         for node in self.model.graph:

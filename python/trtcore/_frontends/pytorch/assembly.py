@@ -9,16 +9,18 @@ from torch.fx import Node, Proxy
 from torch.fx.node import map_aggregate
 
 from trtcore._base import _C
+from trtcore._base.errors import BuildError
 from trtcore._base.sizes import Size, evaluate
 from trtcore._engines.network import Network
 from trtcore._frontends.pytorch.capture.nodes import place_of
 from trtcore._frontends.pytorch.core_graph import CoreGraph
+from trtcore._frontends.pytorch.padding import size_bindings, with_padding
 from trtcore._runtime.encoding.graphs import result_type
 from trtcore._runtime.program import Program
 from trtcore._runtime.writer import ProgramWriter
 from trtcore._spec.options import Location, Options
 from trtcore._spec.report import EngineInfo, describe_place
-from trtcore._spec.signature import FLAG, built_with, printable, solve
+from trtcore._spec.signature import built_with, printable, solve
 from trtcore._spec.structure import leaf_paths
 
 aten = torch.ops.aten
@@ -36,6 +38,12 @@ class EnginePart:
     inputs: list[int]
     outputs: list[int]
     operators: int
+    # The signature before padding, and why an engine whose shapes change has no buckets.
+    original: _C.Signature
+    why_unpadded: str
+
+    def unpadded(self, why: str) -> "EnginePart":
+        return dataclasses.replace(self, network=self.network.unpadded(), signature=self.original, why_unpadded=why)
 
     def info(self, size_bytes: int | None) -> EngineInfo:
         return EngineInfo(self.operators, len(self.network.layers), *self.signature.describe_engine(), size_bytes)
@@ -71,7 +79,7 @@ def engine_part(core_graph: CoreGraph, segment: _C.Segment, options: Options) ->
         )
 
     converted = core.to_network(segment, core_graph.limits)
-    size_inputs = [_C.Binding(f"%size:{name}", "int32", [name]) for name in converted.size_inputs]
+    size_inputs = size_bindings(converted)
     whole = is_whole(core_graph)
     values = list(given) if whole else segment.inputs
     inputs, outputs = [binding(each) for each in values], [binding(each) for each in segment.outputs]
@@ -85,10 +93,19 @@ def engine_part(core_graph: CoreGraph, segment: _C.Segment, options: Options) ->
         signature = _C.Signature(inputs, symbols=symbols, passed=[symbol.name for symbol in symbols])
     checks = list(map(printable, converted.checks))
     signature = built_with(signature.replace(outputs=outputs, size_inputs=size_inputs, checks=checks), options)
-    flag = [FLAG] if converted.checks else []
-    ports = [each for each in inputs if each.bound] + size_inputs, [each for each in outputs if each.bound] + flag
-    network = Network.of(converted, *ports, signature.symbols)
-    return EnginePart(network, signature, values, segment.outputs, len(core_graph.places(segment)))
+    network, padded, why = with_padding(converted, signature, core_graph, options)
+    return EnginePart(network, padded, values, segment.outputs, len(core_graph.places(segment)), signature, why)
+
+
+def _built(part: EnginePart, make_plan: Callable[[EnginePart], torch.Tensor]) -> tuple[EnginePart, torch.Tensor]:
+    """Returns the part that was built, which is the unpadded one if TensorRT refuses its buckets, and its plan."""
+    try:
+        return part, make_plan(part)
+    except BuildError as error:
+        if part.signature.padding is None:
+            raise
+        part = part.unpadded(str(error))
+    return part, make_plan(part)
 
 
 class Assembly:
@@ -118,8 +135,8 @@ class Assembly:
             )
         for segment in core_graph.segments:
             if segment.engine:
-                part = engine_part(core_graph, segment, self._options)
-                self._add_engine(part, make_plan(part))
+                part, plan = _built(engine_part(core_graph, segment, self._options), make_plan)
+                self._add_engine(part, plan)
                 signature = signature or part.signature
             else:
                 for index in segment.nodes:

@@ -20,8 +20,10 @@ from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.core_graph import CoreGraph
 from trtcore._frontends.pytorch.cuts import TorchCuts, fault_in_capture
 from trtcore._frontends.pytorch.dependence import dtypes_in
+from trtcore._frontends.pytorch.padding import padding_entries
 from trtcore._frontends.pytorch.peaks import calibrate, needs_calibration
 from trtcore._frontends.pytorch.recipe import Recipe
+from trtcore._frontends.pytorch.rows import why_rows_may_mix
 from trtcore._frontends.pytorch.running import GraphRunner
 from trtcore._frontends.pytorch.verify import Original, verify, verify_call
 from trtcore._runtime.contents import Contents
@@ -71,13 +73,15 @@ class TorchSource:
         for variant in self._recipe.variants:
             step("Converting")
             graph = self._core_graph(variant, settings, report)
-            parts = (engine_part(graph, each, settings.options) for each in graph.segments if each.engine)
-            report.engines += [part.info(None) for part in parts]
+            for segment in (each for each in graph.segments if each.engine):
+                _list_engine(report, engine_part(graph, segment, settings.options), None)
+        report.not_batchable = why_rows_may_mix(self._recipe)
         return report
 
     def build(self, settings: Settings, step: Step) -> CompiledModule:
         recipe, report, location = self._recipe, settings.builder.new_report(), settings.builder.location
         programs = tuple(self._program(variant, settings, report, step) for variant in recipe.variants)
+        report.not_batchable = why_rows_may_mix(recipe)
         call = _C.Signature(self.space.bindings, symbols=self.space.symbols, cast_inputs=settings.options.cast_inputs)
         contents = Contents(recipe.form, located(call, location), programs, report)
         return CompiledModule(contents, {**recipe.attributes, "device": location.device})
@@ -139,7 +143,7 @@ class TorchSource:
         def plan(part: EnginePart) -> torch.Tensor:
             step(f"Building engine {len(report.engines)} ({len(part.network.layers)} layers)")
             made = settings.builder.plan(part.network)
-            report.engines.append(part.info(len(made.engine)))
+            _list_engine(report, part, len(made.engine))
             return made.pack(settings.builder.cache)
 
         step("Converting")
@@ -150,3 +154,8 @@ class TorchSource:
                 f"(trtcore.explain lists them all):{listing(refused)}"
             )
         return Assembly(graph, settings.options, settings.builder.location, self.state).program(plan)
+
+
+def _list_engine(report: Report, part: EnginePart, size_bytes: int | None) -> None:
+    report.padding += padding_entries(part.signature, part.why_unpadded, len(report.engines))
+    report.engines.append(part.info(size_bytes))

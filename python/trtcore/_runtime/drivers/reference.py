@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ from trtcore._base import _C
 from trtcore._base.dtypes import torch_dtype
 from trtcore._base.errors import LoadError
 from trtcore._base.onnx_extra import require_onnx
+from trtcore._base.sizes import evaluate
 from trtcore._engines.network import Network, Port, deserialize
 from trtcore._runtime.drivers.interpreter import run_network
 from trtcore._runtime.drivers.tensorrt import Buffer
@@ -27,6 +29,7 @@ class ReferenceDriver:
             raise LoadError("the module was saved with portable=False, so only TensorRT on a GPU can run it")
         network = deserialize(bytes(description), bytes(weights))
         self._ports = network.inputs
+        self._signature = signature
         if isinstance(network, Network):
             self._run: _Run = functools.partial(run_network, network)
         else:
@@ -36,7 +39,19 @@ class ReferenceDriver:
             self._run = Session(network, like_engine=not signature.host).run
 
     def create_context(self, profile: int, use: _C.Use, stream: int) -> "_Context":
-        return _Context(self._ports, self._run)
+        if self._signature.padding is None or profile == 0:
+            return _Context(self._ports, self._run)
+        buckets = [port.optimal[profile - 1] for port in self._ports]
+        return _Context(self._ports, functools.partial(self._run_padded, buckets))
+
+    def _run_padded(self, buckets: Sequence[list[int]], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Runs a call in a bucket, as the runtime does on a GPU, but with the worst that the padding could hold."""
+        results = self._run([poisoned(x, shape) for x, shape in zip(inputs, buckets, strict=True)])
+        symbols = {each.name: size for each, size in zip(self._signature.symbols, inputs[-1].tolist(), strict=True)}
+        outputs = [each for each in self._signature.outputs if each.bound]
+        shapes = [[evaluate(size, symbols) for size in each.shape] for each in outputs]
+        # The flag has no binding.
+        return [x[_corner(shape)] for x, shape in itertools.zip_longest(results, shapes, fillvalue=())]
 
 
 class _Context:
@@ -62,6 +77,24 @@ class _Context:
     def enqueue(self, stream: int) -> None:
         for result, (_, _, address) in zip(self._results, self._outputs, strict=True):
             ctypes.memmove(address, result.data_ptr(), result.nbytes)
+
+
+def poisoned(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Returns the tensor padded to this shape, with values that would show in a result or trip a value check."""
+    if x.is_floating_point():
+        poison = [math.nan, math.inf, torch.finfo(x.dtype).max, -math.inf, 1]
+    elif x.dtype == torch.bool:
+        poison = [True, True, False]
+    else:
+        poison = [torch.iinfo(x.dtype).max, 0, torch.iinfo(x.dtype).min, 1, 0]
+    count = math.prod(shape)
+    padded = torch.tensor(poison, dtype=x.dtype).repeat(count // len(poison) + 1)[:count].view(shape)
+    padded[_corner(x.shape)] = x
+    return padded
+
+
+def _corner(shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(map(slice, shape))
 
 
 def _tensor_at(address: int, shape: list[int], dtype: torch.dtype) -> torch.Tensor:

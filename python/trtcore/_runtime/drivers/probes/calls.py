@@ -22,6 +22,7 @@ class Slot:
     """One input or output of the engine in a call.
 
     For an output, `sample` holds some expected elements in base64, and `noisy` the same elements from a run with noise.
+    For an input that is not made up, `values` holds the elements.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Slot:
     shape: list[int]
     sample: str | None = None
     noisy: str | None = None
+    values: list[int] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +101,9 @@ Run = Callable[[Call], Sequence[torch.Tensor]]
 
 def _filled(slot: Slot, filling: str, generator: np.random.RandomState) -> torch.Tensor:
     dtype, count = torch_dtype(slot.dtype), math.prod(slot.shape)
-    if dtype.is_floating_point:
+    if slot.values is not None:
+        values = np.array(slot.values)
+    elif dtype.is_floating_point:
         low, high = {"mixed": (-1.5, 1.5), "fractions": (0.05, 0.95), "small": (0.001, 0.02)}[filling]
         values = low + (high - low) / 2**16 * generator.randint(2**16, size=count, dtype=np.uint16).astype(np.float32)
     elif filling == "mixed":

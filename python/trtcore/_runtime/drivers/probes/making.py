@@ -1,5 +1,6 @@
 """Makes the trials of a probe by running a network on the reference executor. It never sees the user's examples."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from trtcore._spec.signature import FLAG
 
 # The most multiplications that one call may cost the CPU.
 MOST_WORK = 1 << 40
+# The first bucket gets that much, and each of the others only this share of it.
+_FURTHER_BUCKET_DIVISOR = 64
 # The reference executor holds all the scores of an attention at once.
 _MOST_SCORES = 1 << 28
 # A probe keeps one noisy run where verification makes many, so its noise is this many times as strong.
@@ -50,6 +53,8 @@ def make_trial(network: Network | OnnxNetwork, number: int, most_work: int = MOS
     calls, optima = [], range(len(network.inputs[0].optimal) if network.inputs else 1)
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         for optimum in optima:
+            if optimum == 1 and isinstance(network, Network) and network.true_sizes:
+                reference, _ = _reference(network, most_work // _FURTHER_BUCKET_DIVISOR)
             calls += _call(network, reference, bounds, optimum, number)
         if not calls and most_work == MOST_WORK and any(each.smallest != each.largest for each in network.inputs):
             calls += _call(network, reference, bounds, None, number)
@@ -65,6 +70,9 @@ def _call(
     """
     names, found = [each.name for each in network.outputs], list[Call]()
     inputs = [Slot(x.name, x.dtype, x.smallest if optimum is None else x.optimal[optimum]) for x in network.inputs]
+    if isinstance(network, Network) and network.true_sizes:
+        sizes = [each.smallest if optimum is None else each.optimal[optimum] for each in network.true_sizes]
+        inputs[-1] = dataclasses.replace(inputs[-1], values=sizes)
     for filling in FILLINGS:
         call = Call(optimum, seed, filling, inputs)
         try:
