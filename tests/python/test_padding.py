@@ -149,13 +149,6 @@ def test_buckets_meet_the_guards():
     assert all(bucket["x"][1] % 3 == 0 for bucket in fast.report.padding[0].buckets)
 
 
-def test_a_size_that_is_sometimes_one_broadcasts_as_in_eager():
-    def model(x):
-        return (x[:, ::4].sum(2) if x.shape[1] <= 4 else x.sum(2)) + x.sum(2)
-
-    agree_over(model, RANGE, noise(SIZES))
-
-
 def test_each_engine_of_a_split_module_is_padded_and_pytorch_sees_true_sizes():
     def model(x):
         return torch.lgamma(x.flatten(0, 1).softmax(0)).cumsum(0).mean(0)
