@@ -4,6 +4,7 @@ import contextlib
 import types
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
@@ -21,6 +22,7 @@ class Body(nn.Module):
 
     def forward(self, x, gain=1.0):
         y = getattr(torch, self.config.activation)(self.linear(x) * self.scaling["default"] + self.shift) * gain
+        y = y + getattr(self, "offset", 0)
         return -y if getattr(self.config, "sign", None) == "minus" else y
 
 
@@ -61,5 +63,5 @@ def calls_of(handle, work):
 
 
 def no_capture(wanted=True):
-    failing = mock.patch.object(torch.export, "export", side_effect=KeyboardInterrupt("the model was captured"))
+    failing = mock.patch.object(torch.export, "export", side_effect=pytest.fail.Exception("the model was captured"))
     return failing if wanted else contextlib.nullcontext()

@@ -150,6 +150,9 @@ OTHERS = {
     "number": lambda body: body.scaling.update(default=3.0),
     "text": lambda body: setattr(body.config, "activation", "relu"),
     "module": lambda body: setattr(body, "linear", nn.Sequential(body.linear, nn.Tanh())),
+    "new number": lambda body: setattr(body, "offset", 1e-3),
+    "class": lambda body: setattr(body.linear[1], "__class__", nn.Sigmoid),
+    "wrapper": lambda body: setattr(body.linear[0], "forward", lambda x, inner=body.linear[0].forward: inner(x) * 2),
     "note that matters": lambda body: setattr(body.config, "sign", "minus"),
 }
 
@@ -177,7 +180,7 @@ def test_every_change_is_noticed_by_the_next_call():
     # These leave the model as it was, or change nothing that a call reads.
     body.load_state_dict(copy.deepcopy(body.state_dict()))
     body.double().float().to("cpu").to(DEVICE)
-    body.config.folder = "/models/new"
+    body.config.folder, body.times_saved = "/models/new", 1
     assert [follows(), follows()] == [(1, 0), (1, 0)]
 
     seen = []
@@ -252,6 +255,14 @@ def test_a_call_that_does_not_compile_leaves_the_other_engines():
     handle = accelerated(model, lambda: model(x)).update(lambda: model(x, checked=True))
     assert in_engines(handle) == ["", "0"] and "data-dependent" in in_python(handle)[""]
     assert calls_of(handle, lambda: (model(x), model(x, checked=True))) == (2, 0)
+
+
+def test_other_compilers_see_the_original():
+    body, x = Pipeline().body, rows(2)
+    expected, handle = body(x), accelerated(body, lambda: body(x))
+    assert_close(torch.compile(body, backend="eager", fullgraph=True)(x), expected)
+    assert_close(torch.export.export(body, (x,)).module()(x), expected)
+    assert handle.report.engine_calls == 0
 
 
 def test_a_slower_part_is_left_to_the_original(monkeypatch):

@@ -47,7 +47,7 @@ def stand_in(model: Any) -> Any:
             return twin
         if _is_plain_module(value):
             twin = copies[id(value)] = object.__new__(type(value))
-            vars(twin).update({name: copied(item) for name, item in vars(value).items() if not is_added(item)})
+            vars(twin).update({name: copied(x) for name, x in vars(value).items() if not is_added(name, x)})
             return twin
         return value
 

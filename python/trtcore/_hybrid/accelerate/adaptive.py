@@ -22,6 +22,8 @@ from trtcore._spec.report import Report
 MOST_COMPILES = 8
 # Images of up to this many sizes get an engine for each, which is much faster than one for a range.
 _MOST_EXACT_IMAGES = 2
+# A function that takes no range gets an engine for each of up to this many shapes at a time.
+_MOST_EXACT = 4
 # A float beyond this is taken for a mask or for uninitialised memory, as in a library's call to warm up.
 _LARGEST_ORDINARY = 1e15
 CHANGES_ITSELF = "a call changes its attributes, buffers or globals"
@@ -126,7 +128,10 @@ class Adaptive:
             specs = ranges(example, seen, smallest, roomy, stepped=guessing)
             if self._compile_range(callee, family, members, specs, behaviour):
                 return
-        for shapes in dict.fromkeys(each.shapes for each in members):
+        distinct = dict.fromkeys(each.shapes for each in members)
+        if in_place and len(distinct) > _MOST_EXACT:
+            raise UnsupportedError("its sizes vary, and it does not compile for a range of them")
+        for shapes in distinct:
             alike = [each for each in members if each.shapes == shapes]
             self._compile(callee, alike, alike[0].filled(), behaviour)
 
@@ -151,7 +156,9 @@ class Adaptive:
         self, callee: Callee, members: Sequence[Sample], specs: Sequence[Any], behaviour: Behaviour
     ) -> Built | None:
         context, (example, *others) = self._context, members
-        if (len(self.built) if context.in_place else self.compiles) >= MOST_COMPILES:
+        if context.in_place and len(self.built) >= MOST_COMPILES:
+            raise UnsupportedError(f"it has {MOST_COMPILES} engines already")
+        if not context.in_place and self.compiles >= MOST_COMPILES:
             return None
         self.compiles += 1
         location = callee.location

@@ -1,15 +1,20 @@
 """`Baseline`, which tells in every call whether a module is still the one that its engines were made from."""
 
+import copy
 import enum
 import operator
 import threading
+import types
 from collections.abc import Set
+from typing import Any
 
 import torch
 
+from trtcore._frontends.pytorch.state.code import words_in
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._hybrid.accelerate.fingerprint import (
     NOTE,
+    NUMBER,
     TEXT,
     WEIGHT,
     Fingerprint,
@@ -24,14 +29,14 @@ from trtcore._hybrid.accelerate.seals import Sealed
 
 # A module that has changed before this many calls in a row is looked at only now and then, since a look is slow.
 _RESTLESS_CALLS, _CALLS_BETWEEN_LOOKS = 8, 32
-_requires_grad = operator.attrgetter("requires_grad")
+_requires_grad, _forward_of = operator.attrgetter("requires_grad"), operator.attrgetter("forward")
 
 
 class Verdict(enum.Enum):
     """How a module compares with its baseline."""
 
     SAME = enum.auto()
-    # Only texts that seldom matter differ, such as the folder that it came from. A comparison of results decides.
+    # It differs only in what seldom matters, such as the folder that it came from. A comparison of results decides.
     DOUBTFUL = enum.auto()
     CHANGED = enum.auto()
 
@@ -75,7 +80,7 @@ class Baseline:
     def check(self) -> Verdict:
         """Returns the verdict on the module as it is now. While nothing changes, it is quick and waits for no GPU."""
         with self._lock:
-            if (are_same := self._snapshot.unchanged()) and self._sealed.is_intact():
+            if (are_same := self._has_same_objects()) and self._sealed.is_intact():
                 self._changes_in_a_row = 0
                 return self.verdict
             self._changes_in_a_row += 1
@@ -87,7 +92,7 @@ class Baseline:
     def look(self) -> Verdict:
         """Returns the verdict, after reading again all that may have changed."""
         with self._lock:
-            self._read(self._snapshot if self._snapshot.unchanged() else snapshot_of(self._module))
+            self._read(self._snapshot if self._has_same_objects() else snapshot_of(self._module))
             return self._judge()
 
     def accept(self) -> None:
@@ -96,11 +101,13 @@ class Baseline:
             self.expected, self._is_foreign = self.current, False
             self._judge()
 
-    def accept_weights(self) -> None:
-        """Makes the weights of the last look part of the baseline."""
+    def with_current_weights(self) -> "Baseline":
+        """Returns a baseline with the weights of the last look. Calls that are under way keep this one."""
         with self._lock:
-            self.expected = self.expected | {name: x for name, x in self.current.items() if x.startswith(WEIGHT)}
-            self._judge()
+            new = copy.copy(self)
+            new.expected = self.expected | {name: x for name, x in self.current.items() if x.startswith(WEIGHT)}
+            new._judge()
+            return new
 
     def reject(self) -> None:
         """Settles a doubt against the engines, until the module changes again."""
@@ -149,8 +156,21 @@ class Baseline:
     def needs_gradients(self) -> bool:
         return any(map(_requires_grad, self._snapshot.tensors))
 
+    def release(self) -> None:
+        self._sealed.release()
+
+    def _has_same_objects(self) -> bool:
+        return self._snapshot.unchanged() and self._code() == self._known_code
+
+    def _code(self) -> tuple[list[type], list[Any]]:
+        return list(map(type, self._modules)), list(map(_forward_of, self._classes))
+
     def _read(self, snapshot: Snapshot) -> None:
         self._snapshot, self._sealed = snapshot, Sealed(snapshot.tensors)
+        self._modules = snapshot.each(torch.nn.Module)
+        self._classes = set(map(type, self._modules))
+        self._words: set[str] | None = None
+        self._known_code = self._code()
         self.current = fingerprint_of(snapshot, self._sealed.checksums)
         self.devices = {each.device for each in snapshot.tensors}
 
@@ -163,4 +183,19 @@ class Baseline:
 
     def _is_minor(self, name: str) -> bool:
         kinds = kinds_at(name, self.expected, self.current)
+        if name not in self.expected and kinds <= {"", NUMBER, TEXT} and self._is_never_read(name):
+            return True
         return kinds <= {"", NOTE, TEXT} if self._is_foreign else kinds == {"", NOTE}
+
+    def _is_never_read(self, name: str) -> bool:
+        """Says whether this is an attribute of a module that neither its class nor any of its code mentions."""
+        path, _, attribute = name.rpartition(".")
+        try:
+            holder = self._module.get_submodule(path)
+        except AttributeError:
+            return False
+        if attribute not in vars(holder) or hasattr(type(holder), attribute):
+            return False
+        if self._words is None:
+            self._words = {word for each in self._snapshot.each(types.FunctionType) for word in words_in(each.__code__)}
+        return attribute not in self._words

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import glob
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -45,6 +46,10 @@ class SlowerError(UnsupportedError):
     """Raised when a part's new engines are all slower than the original."""
 
 
+class MisplacedError(UnsupportedError):
+    """Raised when a part is on a device where no engine runs. It may yet be moved."""
+
+
 def require_eval(path: str, module: torch.nn.Module) -> None:
     for name, each in module.named_modules(prefix=path):
         if isinstance(each, _ACTIVE_IN_TRAINING) and each.training and getattr(each, "p", 1):
@@ -56,23 +61,21 @@ def renew(part: Part, context: PartsContext, paths: Sequence[str], samples: Sequ
 
     Raises UnsupportedError if the part must stay in Python.
     """
-    baseline = None if part.serving is None else part.serving.baseline
-    if baseline is not None and part.adaptive is not None and not _still_serves(part, baseline, context):
+    location = _location(part, context.options)
+    if (serving := part.serving) and part.adaptive and not _still_serves(part, serving.baseline, context):
         part.serving = None
-        if baseline.is_restless or not context.in_place:
+        if serving.baseline.is_restless or not context.in_place:
             raise UnsupportedError(CHANGED_BY_OTHERS)
         # Earlier calls would not fit a module that has been cast or moved.
         samples = [*samples, *(part.adaptive.samples if _weight_kinds(part) == part.weight_kinds else ())]
-        part.adaptive = baseline = None
-        part.refused = []
-    adaptive = part.adaptive or Adaptive(context, part.path, _options_for(part, context.options, paths))
+        part.adaptive, part.refused = None, []
+    adaptive = part.adaptive or Adaptive(context, part.path, options_for(part, context.options, paths))
     if not (samples := [each for each in samples if not adaptive.takes(each)]):
         adaptive.compiles += 1
         return
     require_eval(part.path, part.module)
-    location = _location(part, context.options, samples)
-    _require_plain_calls(part, samples)
-    baseline = baseline or Baseline(part.module)
+    _require_plain_calls(part, samples, location.device)
+    baseline = part.serving.baseline if part.serving else Baseline(part.module)
     earlier = list(adaptive.built)
     # Tracing changes a module for a while, so it gets a copy, and other threads can go on calling this one.
     twin, forward = stand_in((part.module, part.__wrapped__))
@@ -121,8 +124,7 @@ def _still_serves(part: Part, baseline: Baseline, context: PartsContext) -> bool
         if (old := built.engine) is not None:
             built.engine, built.report = Engine(old.module, old.behaviour, old.example), old.module.report
             built.engine.working_bytes = old.working_bytes
-    baseline.accept_weights()
-    part.serving = Serving(baseline, part.adaptive.engines)
+    part.serving = Serving(baseline.with_current_weights(), part.adaptive.engines)
     return True
 
 
@@ -147,18 +149,18 @@ def _weight_kinds(part: Part) -> set[tuple[torch.dtype, torch.device]]:
     return {(each.dtype, each.device) for each in (*part.module.parameters(), *part.module.buffers())}
 
 
-def _location(part: Part, options: Options, samples: Sequence[Sample]) -> Location:
-    """Returns where the part's engines run, which is where its weights and its arguments are."""
-    device = next(each.device for each in (*part.module.parameters(), *part.module.buffers()))
-    if any(each.device != device for sample in samples for each in sample.tensors):
-        raise UnsupportedError(f"it takes a tensor that is not on {device}")
+def _location(part: Part, options: Options) -> Location:
+    """Returns where the part's engines run, which is where its weights are."""
+    device = next(itertools.chain(part.module.parameters(), part.module.buffers()), torch.empty(0)).device
     try:
         return locate(device, options.executor)
     except InputError as error:
-        raise UnsupportedError(f"it is on {device}, and TensorRT runs on a GPU; move it there first") from error
+        raise MisplacedError(f"it is on {device}, and TensorRT runs on a GPU. Move it there, and update.") from error
 
 
-def _require_plain_calls(part: Part, samples: Sequence[Sample]) -> None:
+def _require_plain_calls(part: Part, samples: Sequence[Sample], device: torch.device) -> None:
+    if any(each.device != device for sample in samples for each in sample.tensors):
+        raise UnsupportedError(f"it takes a tensor that is not on {device}")
     values = (x.value for sample in samples for x in within(sample.structure) if isinstance(x, Constant))
     if any(callable(each) and not isinstance(each, type) for each in values):
         raise UnsupportedError("it takes a module or a function as an argument")
@@ -245,7 +247,7 @@ def milliseconds(engine: Engine, forward: Callable[..., Any], baseline: Baseline
     return ours, theirs
 
 
-def _options_for(part: Part, options: Options, paths: Sequence[str]) -> Options:
+def options_for(part: Part, options: Options, paths: Sequence[str]) -> Options:
     """Returns the options, with module paths made relative to the part."""
     inside = [path for path, _ in part.module.named_modules(remove_duplicate=False) if path]
 

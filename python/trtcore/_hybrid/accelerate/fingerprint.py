@@ -12,15 +12,18 @@ import torch
 
 from trtcore._frontends.pytorch.state.code import is_installed
 from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, is_plain_data, name_of
+from trtcore._spec.report import joined_path
 
-# Maps the name of each thing that a module holds to a token, whose first letter is its kind. None counts as absent.
+# Maps the name of each thing that a module holds to a token, whose first letter is its kind.
+# An attribute that is None or empty has the empty token, and compares like one that is absent.
 Fingerprint = dict[str, str]
 # A parameter or a buffer of a checkpoint, and any other tensor. Their tokens end with a space and a checksum.
 WEIGHT, TENSOR = "w", "t"
-# A number, a submodule, a text or an object of a module's own, and a text or an object inside one of those.
+# A number, a submodule, a text or an object of a module's own, and one inside such an object, as in a configuration.
 NUMBER, MODULE, TEXT, NOTE = "n", "m", "x", "o"
 
 _TABLES = ("__dict__", "_parameters", "_buffers", "_non_persistent_buffers_set")
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _WRITTEN_OUT = (str, bytes, enum.Enum, slice, range, pathlib.PurePath, torch.device)
 
 
@@ -42,6 +45,8 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
     for path, value in snapshot.places.items():
         holder = snapshot.places.get(path[:-1])
         is_empty = value is None or (isinstance(value, dict | list | set) and not value)
+        if is_empty and path[-2:-1] == ("__dict__",) and path[-1] not in _MODULE_INTERNALS:
+            found[name_at(path)] = ""
         if is_empty or (path and path[-1] in _TABLES) or isinstance(holder, set) or "__class__" in path[-1:]:
             continue
         if isinstance(value, torch.Tensor):
@@ -56,13 +61,17 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
             continue
         name = name_at(_unnumbered(path))
         found[name] = found.get(name, "") + token
+        if is_plain_data(value) and not isinstance(value, set):
+            found[joined_path(name, "[numbers]")] = NUMBER + _digest(_items_of(value, texts=False))
+        elif isinstance(value, torch.nn.Module):
+            found[joined_path(name, "forward()")] = TEXT + _digest(_text_of(type(value).forward))
     return found
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str], caches: Set[str]) -> list[str]:
     """Returns the names whose tokens differ, except those of the attributes `caches` and their contents."""
     inside = tuple(f"{each}." for each in caches)
-    names = (name for name in {**old, **new} if old.get(name) != new.get(name))
+    names = (name for name in {**old, **new} if old.get(name, "") != new.get(name, ""))
     return [name for name in names if name not in caches and not name.startswith(inside)]
 
 
@@ -109,14 +118,21 @@ def _token(snapshot: Snapshot, path: Path, value: Any) -> str:
     if isinstance(value, set | frozenset):
         text = str(sorted(map(_text_of, value)))
     elif is_plain_data(value):
-        return NUMBER + _digest(sorted(map(repr, value.items())) if isinstance(value, dict) else value)
+        text = _items_of(value, texts=True)
     else:
         is_opened = first is not None and (isinstance(value, dict | list | tuple) or hasattr(value, "__dict__"))
         is_named = is_opened or callable(value) or isinstance(value, (*_WRITTEN_OUT, torch.dtype))
         text = _text_of(value) + (alias if is_named else str(id(value)))
-    owners = (snapshot.places[path[:at]] for at in reversed(range(len(path))) if path[at] == "__dict__")
-    is_note = snapshot.reach[path] is Reach.OWNS and not isinstance(next(owners, None), torch.nn.Module)
+    holders = (snapshot.places.get(path[:at]) for at in reversed(range(len(path))))
+    owner = next((each for each in holders if type(each).__module__ not in ("builtins", "collections")), None)
+    is_note = snapshot.reach[path] is Reach.OWNS and not isinstance(owner, torch.nn.Module)
     return (NOTE if is_note else TEXT) + _digest(text)
+
+
+def _items_of(data: Any, texts: bool) -> str:
+    """Returns the texts in a long container of plain values, or else its other values, with their keys."""
+    items = data.items() if isinstance(data, dict) else enumerate(data)
+    return str(sorted(repr(each) for each in items if isinstance(each[1], str) == texts and each[1] is not None))
 
 
 def _text_of(value: Any) -> str:
@@ -125,7 +141,7 @@ def _text_of(value: Any) -> str:
     if isinstance(value, types.FunctionType):
         code = value.__code__
         if is_installed(code.co_filename) and value.__name__ != "<lambda>":
-            return value.__qualname__
+            return f"{value.__module__} {value.__qualname__}"
         constants = [each for each in code.co_consts if not isinstance(each, types.CodeType | frozenset)]
         return f"{value.__qualname__} {code.co_code!r} {code.co_names} {constants}"
     if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):

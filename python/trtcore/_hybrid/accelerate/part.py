@@ -23,9 +23,9 @@ from trtcore._hybrid.accelerate.recording import CallLog, bypassing, metering, t
 from trtcore._runtime.program import Program
 from trtcore._spec.report import Fallback
 
-# Before a module is first compiled, the modules inside it are recorded in this many of its calls, since each may
-# take another branch. Later, only in calls of a new form or size.
-_CALLS_LOOKED_INTO = 256
+# The modules inside one that has no engines are recorded in this many of its calls, since each may take another
+# branch: many before the first compile, and few while serving. Otherwise, only in calls of a new form or size.
+_CALLS_LOOKED_INTO, _CALLS_LOOKED_INTO_LATER = 256, 8
 _MOST_TRIALS = 3
 _is_compiling, _is_tracing = torch.compiler.is_compiling, internals.is_tracing
 _is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, internals.any_requires_grad
@@ -39,6 +39,8 @@ class Owner(Protocol):
     in_place: bool
     # Whether a call has been recorded since the last compile.
     has_news: bool
+    # Whether the first compile is over.
+    is_started: bool
 
     def note_miss(self, part: "Part", cause: str) -> None: ...
 
@@ -58,7 +60,7 @@ class Part(Interposed):
         self.path = path
         self.module = module
         self.replaces_attribute = "forward" in vars(module)
-        self.__wrapped__ = module.forward
+        self._replaced = vars(module).get("forward")
         self.serving: Serving | None = None
         self.adaptive: Adaptive | None = None
         self.log = CallLog()
@@ -79,6 +81,11 @@ class Part(Interposed):
         self.weight_kinds: set[tuple[torch.dtype, torch.device]] = set()
         self.engine_calls = self.missed_calls = self._trials = 0
         vars(module)["forward"] = self
+
+    @property
+    def __wrapped__(self) -> Any:
+        # The class is asked each time, since it may be patched or swapped.
+        return self._replaced if self.replaces_attribute else type(self.module).forward.__get__(self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (_is_compiling() and _tracing.in_this_thread()) or self.is_idle or thread.bypassing or _is_tracing():
@@ -198,8 +205,8 @@ class Part(Interposed):
     def _record(self, sample: Sample, call: Callable[[], Any]) -> Any:
         seen, is_new = self.log.add(sample)
         self.owner.has_news = True
-        is_young = self.serving is None and (seen is None or seen.callers.total() <= _CALLS_LOOKED_INTO)
-        if not (is_new or is_young):
+        most = _CALLS_LOOKED_INTO_LATER if self.owner.is_started else _CALLS_LOOKED_INTO
+        if not is_new and (self.serving is not None or self.log.count > most):
             with bypassing():
                 return call()
         outer = thread.caller
@@ -223,6 +230,8 @@ class Part(Interposed):
 
     def remove(self) -> None:
         """Gives the module its own `forward` back. If other code has wrapped this one since, it passes calls on."""
+        if self.serving is not None:
+            self.serving.baseline.release()
         self.is_idle, self.serving, self.adaptive, self.log = True, None, None, CallLog()
         attributes = vars(self.module)
         if attributes.get("forward") is self and self.replaces_attribute:
@@ -232,7 +241,7 @@ class Part(Interposed):
 
     def __getattr__(self, name: str) -> Any:
         """Returns an attribute of the original `forward`, for the libraries that inspect it."""
-        if name in ("__wrapped__", "__deepcopy__"):
+        if name in ("__wrapped__", "__deepcopy__", "replaces_attribute"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

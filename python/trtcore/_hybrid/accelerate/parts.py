@@ -16,7 +16,7 @@ from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.state.snapshot import Opaque
 from trtcore._hybrid.accelerate.adaptive import MOST_COMPILES, Built
 from trtcore._hybrid.accelerate.calls import Sample
-from trtcore._hybrid.accelerate.compiling import SELECTIONS, SlowerError, renew
+from trtcore._hybrid.accelerate.compiling import SELECTIONS, MisplacedError, SlowerError, renew
 from trtcore._hybrid.accelerate.context import PartsContext
 from trtcore._hybrid.accelerate.finding import Inventory, listen
 from trtcore._hybrid.accelerate.part import Part
@@ -166,6 +166,10 @@ class Parts(Opaque):
                 raise
             if not self.context.options.fallback and not isinstance(error, SlowerError):
                 raise
+            if isinstance(error, MisplacedError):
+                warn(f"'{part.path or 'the model'}' was not compiled, since {error}")
+                self.last_cause = str(error)
+                return False
             if isinstance(error, BuildError):
                 warn(f"'{part.path or 'the model'}' stays in PyTorch, since {error}")
             if part.serving is None or part.adaptive is None or not part.adaptive.built:

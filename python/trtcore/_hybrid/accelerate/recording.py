@@ -116,6 +116,7 @@ class CallLog:
     def __init__(self) -> None:
         self._forms: list[tuple[Sample, dict[Shapes, Seen]]] = []
         self._lock = threading.Lock()
+        self.count = 0
         # Whether there were too many forms to keep, as when a number among the arguments counts up.
         self.is_crowded = False
 
@@ -127,6 +128,7 @@ class CallLog:
     def add(self, call: Sample) -> tuple[Seen | None, bool]:
         """Notes a call before it runs. Returns its entry if there is room for one, and whether that entry is new."""
         with self._lock:
+            self.count += 1
             first, by_shapes = next((each for each in self._forms if each[0].is_like(call)), (None, {}))
             if (seen := by_shapes.get(call.shapes)) is None:
                 self.is_crowded |= first is None and len(self._forms) >= _MOST_FORMS

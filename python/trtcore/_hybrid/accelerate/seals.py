@@ -57,6 +57,12 @@ class Sealed:
         with internals.DisableTorchDispatch():
             return _checksums(tensors) == list(checksums)
 
+    def release(self) -> None:
+        """Takes the marks off the tensors' memory."""
+        with _sealing:
+            for tensor in self._marked:
+                tensor.untyped_storage().data_ptr()
+
 
 def _views(tensors: Sequence[torch.Tensor]) -> list[Any]:
     """Returns all that assigning to `.data` can change. Reading `data_ptr()` would remove the mark."""

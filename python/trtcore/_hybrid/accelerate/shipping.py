@@ -13,9 +13,9 @@ from trtcore._files.archive import Reader, Writer
 from trtcore._files.saving import Loader, write_module
 from trtcore._hybrid.accelerate.adaptive import Adaptive, Built
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict
-from trtcore._hybrid.accelerate.compiling import refill_caches
+from trtcore._hybrid.accelerate.compiling import options_for, refill_caches
 from trtcore._hybrid.accelerate.engine import Behaviour, Engine
-from trtcore._hybrid.accelerate.fingerprint import MODULE, TENSOR, WEIGHT, Fingerprint, kinds_at
+from trtcore._hybrid.accelerate.fingerprint import MODULE, NUMBER, TENSOR, WEIGHT, Fingerprint, kinds_at
 from trtcore._hybrid.accelerate.part import Part, Serving
 from trtcore._hybrid.accelerate.parts import Parts
 from trtcore._spec.options import Options
@@ -114,18 +114,22 @@ def _leave(fallback: Fallback, keeps_inside: bool, part: Part) -> None:
 
 
 def _serve(parts: Parts, saved: _Saved, part: Part, is_late: bool) -> None:
-    adaptive = Adaptive(parts.context, part.path, parts.context.options, saved.built)
+    options = options_for(part, parts.context.options, list(parts.inventory.modules))
+    adaptive = Adaptive(parts.context, part.path, options, saved.built)
     baseline = Baseline(part.module, set(saved.caches), saved.fingerprint)
-    if baseline.verdict is Verdict.CHANGED and not _other_weights(baseline, {WEIGHT, MODULE}):
+    if baseline.verdict is Verdict.CHANGED and not _differing(baseline, WEIGHT):
         refill_caches(part, baseline, adaptive.engines)
-    if baseline.verdict is Verdict.CHANGED:
-        weights = _other_weights(baseline, {WEIGHT, TENSOR, MODULE})
-        cause = f"'{joined_path(part.path, (weights or baseline.changes)[0])}' differs from what was compiled"
+    # An attribute that only one side has may be one that the object's first call adds. Until then, calls are missed.
+    weights = _differing(baseline, WEIGHT) + _differing(baseline, TENSOR, in_both=True)
+    if settings := weights + _differing(baseline, NUMBER, in_both=True) + _differing(baseline, MODULE, in_both=True):
+        cause = f"'{joined_path(part.path, settings[0])}' differs from what was compiled"
         if weights and not is_late:
             raise LoadError(f"{cause}. Load the same weights first, or call trtcore.accelerate on this object.")
         warn(f"{cause}, so '{part.path or 'the model'}' runs in PyTorch. After a call, handle.update() compiles it.")
     part.adaptive, part.serving = adaptive, Serving(baseline, adaptive.engines)
 
 
-def _other_weights(baseline: Baseline, kinds: set[str]) -> list[str]:
-    return [name for name in baseline.changes if kinds_at(name, baseline.expected, baseline.current) & kinds]
+def _differing(baseline: Baseline, kind: str, in_both: bool = False) -> list[str]:
+    """Returns the changed names of one kind. With `in_both`, it leaves out those that one side lacks."""
+    kinds = ((name, kinds_at(name, baseline.expected, baseline.current)) for name in baseline.changes)
+    return [name for name, own in kinds if kind in own and not (in_both and "" in own)]

@@ -44,6 +44,11 @@ def names_in(code: types.CodeType) -> Names:
     return Names(names, frozenset(each.argval for each in instructions if each.opname.endswith("_GLOBAL")))
 
 
+def words_in(code: types.CodeType) -> set[str]:
+    """Returns all by which a function could look up an attribute: its names, and its texts, as for `getattr`."""
+    return {word for part in _with_inner(code) for word in (*part.co_names, *part.co_consts) if isinstance(word, str)}
+
+
 def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:

@@ -31,9 +31,13 @@ class Opaque:
 class Interposed(Opaque):
     """A base class for what trtcore sets as a module's `forward`. Snapshots and copies see the module without it."""
 
-    __wrapped__: Any
     # Whether the module had a `forward` of its own before, rather than its class's.
     replaces_attribute: bool
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The `forward` that the module would have without this one."""
+        raise NotImplementedError
 
 
 class Reach(enum.IntEnum):
@@ -132,7 +136,7 @@ class Snapshot:
         return self._seen.get(id(value))
 
     def _visit(self, path: Path, value: Any, reach: Reach) -> None:
-        if is_added(value):
+        if path and is_added(path[-1], value):
             return
         if isinstance(value, Interposed):
             value = value.__wrapped__
@@ -332,9 +336,9 @@ class Snapshot:
             _assign(holder, str(key), value)
 
 
-def is_added(value: Any) -> bool:
-    """Returns whether a value is an attribute that the module would not have without trtcore."""
-    return isinstance(value, Interposed) and not value.replaces_attribute
+def is_added(name: Any, value: Any) -> bool:
+    """Returns whether an attribute is one that its module would not have without trtcore."""
+    return isinstance(value, Interposed) and name == "forward" and not value.replaces_attribute
 
 
 def global_hooks() -> list[Any]:
