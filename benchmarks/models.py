@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import architectures
 import torch
 from torch import nn
+
+import architectures
 
 Case = tuple[nn.Module, tuple[torch.Tensor, ...]]
 DEVICE = "cuda"
