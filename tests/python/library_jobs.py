@@ -14,6 +14,8 @@ from torch import nn
 
 from support import DEVICE
 
+# A folder for the settings that Ultralytics would write to the home folder.
+SETTINGS = tempfile.TemporaryDirectory()
 TEXTS = ["The ferry leaves the harbour at dawn.", "Whisk three eggs with the sugar until they are pale.", "No."]
 
 
@@ -53,8 +55,8 @@ def with_statistics(model, call):
 
 
 def yolo(head):
-    os.environ["YOLO_OFFLINE"] = "true"
-    os.environ.setdefault("YOLO_CONFIG_DIR", tempfile.mkdtemp())
+    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
+    os.environ.setdefault("YOLO_CONFIG_DIR", SETTINGS.name)
     ultralytics = pytest.importorskip("ultralytics")
     layers = "[[-1, 1, Conv, [16, 3, 2]], [-1, 1, Conv, [16, 3, 2]], [-1, 1, C3k2, [16]], [-1, 1, Conv, [16, 3, 2]]]"
     torch.manual_seed(0)
@@ -161,6 +163,12 @@ def lora_for(pipe):
     }
 
 
+# The libraries that a job needs besides torchvision and transformers.
+LIBRARIES = {
+    **dict.fromkeys(("sentences", "reranking"), "sentence_transformers"),
+    **dict.fromkeys(("yolo_detection", "yolo_segmentation"), "ultralytics"),
+    **dict.fromkeys(("stable_diffusion", "sdxl", "flux"), "diffusers"),
+}
 DETECTOR_PARTS = {"backbone", "rpn.head", "roi_heads.box_head", "roi_heads.box_predictor"}
 DIFFUSION_PARTS = {"text_encoder", "vae.decoder"}
 JOBS = {

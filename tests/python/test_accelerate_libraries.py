@@ -1,13 +1,15 @@
 """`accelerate` on the pipelines of real libraries, each of which is then loaded in a new process.
 
-The file runs as a program for that: it builds the same objects, loads their engines, and checks the results.
+The file runs as a program for both halves, since Ultralytics patches PyTorch and Pillow for the whole process.
 """
 
 import copy
-import os
+import importlib.util
 import subprocess
 import sys
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,11 +17,12 @@ import torch
 
 import trtcore
 from accelerating import accelerated, calls_of, in_engines, no_capture
-from library_jobs import JOBS, lora_for
+from library_jobs import JOBS, LIBRARIES, lora_for
 from support import relative_error
+from trtcore._hybrid.accelerate import compiling
 
 pytestmark = [pytest.mark.usefixtures("untimed_inference"), pytest.mark.filterwarnings("ignore:trtcore. calls of")]
-QUICK = ("sentences", "yolo_detection")
+QUICK = ("yolo_detection", "stable_diffusion")
 
 
 def assert_same(job, got, want):
@@ -31,38 +34,42 @@ def all_in_engines(handle, job, target, expected, **changes):
     assert served > 0 and missed == 0, str(handle.report)
 
 
-def reload(name, folder):
-    job, target = JOBS[name], JOBS[name].build()
-    with no_capture(), warnings.catch_warnings(), torch.no_grad():
-        warnings.filterwarnings("error", "trtcore: (?!there is no GPU)")
-        handle = trtcore.load(os.path.join(folder, "engines.trtcore"), into=target, cache=False)
-        all_in_engines(handle, job, target, torch.from_numpy(np.load(os.path.join(folder, "expected.npy"))))
-
-
-@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in JOBS])
-def test_one_line_gives_the_same_results_and_reloads(name, tmp_path):
+def accelerate_and_save(name, folder):
     job = JOBS[name]
     target, twin = job.build(), job.build()
     expected = job.run(twin)
     handle = accelerated(target, lambda: job.run(target))
     assert set(in_engines(handle)) >= job.parts and handle.report.work_share > 0.9, str(handle.report)
     all_in_engines(handle, job, target, expected)
-
-    trtcore.save(handle, tmp_path / "engines.trtcore")
-    np.save(tmp_path / "expected.npy", expected.numpy())
-    subprocess.run([sys.executable, __file__, name, tmp_path], check=True)
+    trtcore.save(handle, folder / "engines.trtcore")
+    np.save(folder / "expected.npy", expected.numpy())
 
     with no_capture():
         assert_same(job, job.run(target, other=True), job.run(twin, other=True))
-    if name not in QUICK:
-        all_in_engines(handle.update(), job, target, job.run(twin, other=True), other=True)
-        all_in_engines(handle, job, target, expected)
+    all_in_engines(handle.update(), job, target, job.run(twin, other=True), other=True)
+    all_in_engines(handle, job, target, expected)
+
+
+def reload(name, folder):
+    job, target = JOBS[name], JOBS[name].build()
+    warnings.filterwarnings("error", "trtcore: (?!there is no GPU)")
+    with no_capture():
+        handle = trtcore.load(folder / "engines.trtcore", into=target, cache=False)
+        all_in_engines(handle, job, target, torch.from_numpy(np.load(folder / "expected.npy")))
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in JOBS])
+def test_one_line_gives_the_same_results_and_reloads(name, tmp_path):
+    if not importlib.util.find_spec(library := LIBRARIES.get(name, "torchvision")):
+        pytest.skip(f"there is no {library}")
+    for half in (accelerate_and_save, reload):
+        subprocess.run([sys.executable, __file__, half.__name__, name, tmp_path], check=True)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["stable_diffusion", "sdxl", "flux"])
 def test_a_diffusion_pipeline_follows_its_scheduler_and_its_lora(name, tmp_path):
-    import diffusers
+    diffusers = pytest.importorskip("diffusers")
 
     job = JOBS[name]
     pipe, twin = job.build(), job.build()
@@ -101,4 +108,5 @@ def test_a_diffusion_pipeline_follows_its_scheduler_and_its_lora(name, tmp_path)
 
 if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32 = False
-    reload(*sys.argv[1:])
+    with torch.no_grad(), mock.patch.object(compiling, "milliseconds", return_value=(0.0, 0.0)):
+        globals()[sys.argv[1]](sys.argv[2], Path(sys.argv[3]))
