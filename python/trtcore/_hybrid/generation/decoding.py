@@ -55,7 +55,7 @@ class Decoder:
         for name in (*_OWN_CACHES, "assistant_model", "return_token_timestamps"):
             if keywords.get(name) is not None and keywords[name] is not False:
                 refuse(name)
-        call: Any = object.__new__(_stepping(type(self.front)))
+        call: Any = object.__new__(_stepping(self.front.__class__))
         layers = {name: vars(self.front)[name] for name in ("_modules", "_parameters", "_buffers")}
         with torch.no_grad(), Store(self.pool) as store:
             vars(call).update(settings, **layers, _decoder=self, _store=store, _must_fit=must_fit)
@@ -136,7 +136,7 @@ class _Call:
         keywords = {name: each for name, each in keywords.items() if each is not None and each is not False}
         store, given = self._store, keywords.pop(CACHE, None)
         if given is None and self.config.is_encoder_decoder:
-            return CausalLMOutputWithPast(logits=self._all_logits(keywords))  # type: ignore[arg-type]
+            return CausalLMOutputWithPast(logits=self._all_logits(keywords))
         if given is not store and (given is not None or keywords.get("logits_to_keep") != 1):
             refuse("a way of decoding that calls the model itself")
         if given is None:  # A model drops its cache when all keys have to be computed again.
@@ -181,6 +181,9 @@ class _Call:
             is_read = name in inspect.signature(self._decoder.front.get_decoder().forward).parameters
             if is_read and any(isinstance(each, Tensor) for each in internals.tree_leaves(given[name])):
                 refuse(name)
+        positions, own = given.get("position_ids"), moved.get(prefix + "position_ids")
+        if positions is not None and (own is None or not torch.equal(positions, own)):
+            refuse("a prompt for which the model works out positions of its own")
         text |= {name: given[name] for name in ("inputs_embeds", *_SOURCE) if given.get(name) is not None}
         return text | {"masks": masks_by_layer(given.get("attention_mask"), self.config, layout, len(new))}
 

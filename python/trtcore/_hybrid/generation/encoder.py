@@ -39,8 +39,9 @@ def encoder_call(model: Any, layout: Layout) -> tuple[Any, list[Input]] | None:
         if not torch.allclose(encoder(few)[0], _encode_text(model, embedding(few), torch.ones_like(few)), 2e-2, 1e-3):
             return None
         optima = [{"batch": batch, "tokens": min(most, _USUAL_TEXT)}]
-        examples = (embedding(ids), ["batch", "tokens", None]), (torch.ones_like(ids), ["batch", "tokens"])
-        return types.MethodType(_encode_text, model), [ranged(*x, optima, batch=batch, tokens=most) for x in examples]
+        names, examples = ["batch", "tokens", None], (embedding(ids), torch.ones_like(ids))
+        inputs = [ranged(each, names[: each.dim()], optima, batch=batch, tokens=most) for each in examples]
+        return types.MethodType(_encode_text, model), inputs
     if not (bins := getattr(encoder.config, "num_mel_bins", None)):
         return None
     # A spectrogram of one fixed length, which the convolutions shorten to the source's.

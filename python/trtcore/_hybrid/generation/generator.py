@@ -146,7 +146,7 @@ def _generator_class(kind: type) -> type:
 
 def generator_of(engines: Engines, config: Any, generation_config: Any) -> Any:
     """Returns a generator that runs these engines, with copies of these settings."""
-    generator: Any = object.__new__(_generator_class(type(engines.outline)))
+    generator: Any = object.__new__(_generator_class(engines.outline.__class__))
     vars(generator).update(settings_of(engines.outline), _engines=engines)
     generator.config, generator.generation_config = copy.deepcopy((config, generation_config))
     vars(generator.generation_config).update(_CACHE_SETTINGS)

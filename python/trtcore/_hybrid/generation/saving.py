@@ -43,7 +43,7 @@ def write_engines(engines: Engines, generation_config: Any, writer: Writer, port
         "uses_sdpa": model.config._attn_implementation == "sdpa",
         "dtype": dtype_name(model.dtype),
     }
-    own, tensors, by_slot = _plain_tensors(engines), {}, dict[int, Tensor]()
+    own, tensors, by_slot = _plain_tensors(engines), dict[str, Any](), dict[int, Tensor]()
     for name, slot in front.kept_tensors(_outline(entry), "encoder" in engines.modules).items():
         is_first = id(slot) not in by_slot
         if (

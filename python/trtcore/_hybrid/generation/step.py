@@ -130,7 +130,8 @@ def _attention(
 
 
 def _mask(**arguments: Any) -> Any:
-    return sdpa_mask(**arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    return sdpa_mask(**arguments)
 
 
 for _name in (_CAPPED, _UNCAPPED):
@@ -162,7 +163,7 @@ def prepare(model: Any, by_operator: bool) -> None:
 def run(model: Any, step: Step, ids: Tensor, positions: Tensor, source: _SourceCache | None) -> Tensor:
     """Calls a prepared model, and returns the logits of the last token."""
     cache: Cache = _TextCache(step)
-    keywords = {"input_ids": ids, "attention_mask": step.real, "position_ids": positions}
+    keywords: dict[str, Any] = {"input_ids": ids, "attention_mask": step.real, "position_ids": positions}
     if source is not None:
         keywords = {f"decoder_{name}": value for name, value in keywords.items()}
         if "decoder_position_ids" not in parameters_of(model.forward):
@@ -171,7 +172,7 @@ def run(model: Any, step: Step, ids: Tensor, positions: Tensor, source: _SourceC
         width = getattr(model.get_encoder().config, "hidden_size", None) or step.embeddings.shape[2]
         keywords["encoder_outputs"] = BaseModelOutput(step.embeddings.new_zeros(ids.shape[0], 1, width))
         cache = EncoderDecoderCache(cache, source)
-        source.layers += [types.SimpleNamespace(keys=each.keys, values=each.values) for each in step.layers]
+        source.layers = list[Any](step.layers)  # the model reads their `keys` and `values`
         cache.is_updated = dict.fromkeys(range(len(step.layers)), True)
     token = _step.set(step)
     try:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
 from trtcore._base.dtypes import dtype_name
@@ -15,6 +15,8 @@ from trtcore._hybrid.generation.layout import CACHE, Layout, embedding_of, sampl
 from trtcore._hybrid.generation.rotary import stretches
 
 _SAMPLED_TOKENS = 4
+# Some releases of transformers have a dummy for a layer that shares another's keys and values.
+_PLAIN_LAYERS = [getattr(cache_utils, f"{kind}Layer", object) for kind in ("Dynamic", "DynamicSlidingWindow", "Dummy")]
 # A piece of a prompt has at least this many tokens of each sequence, and more while the batch has under `_PIECE_ROWS`.
 _SHORTEST_PIECE, _PIECE_ROWS = 512, 2048
 # The least room for an encoder's result, if the model does not say how long that is.
@@ -46,7 +48,7 @@ def keeps_keys_and_values(model: Any) -> bool:
     call = _sample_call(model, input_ids=sample_tokens(model, _SAMPLED_TOKENS)[None])
     cache = private_copy(model)(**call, use_cache=True, return_dict=True).get(CACHE)
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None) or [cache]
-    return all(type(each) in (DynamicLayer, DynamicSlidingWindowLayer) for each in layers)
+    return all(type(each) in _PLAIN_LAYERS for each in layers)
 
 
 def survey(model: Any, max_length: int, max_batch: int, by_operator: bool) -> Layout:
