@@ -265,6 +265,13 @@ def test_other_compilers_see_the_original():
     assert handle.report.engine_calls == 0
 
 
+def test_options_name_modules_from_the_object_down():
+    pipe, x = Pipeline(), rows(2)
+    handle = accelerated(pipe, lambda: pipe(x), precision=torch.float16, keep_fp32="heads.last")
+    dtypes = {each.module: each.dtype for each in handle.report.operations if each.op == "aten.linear"}
+    assert dtypes == {"body.linear": "float16", "heads.last": "float32"}
+
+
 def test_a_slower_part_is_left_to_the_original(monkeypatch):
     pipe, x = Pipeline(), rows(2)
     monkeypatch.setattr(compiling, "milliseconds", lambda engine, forward, _: (2.0, 1.0 + 2 * (len(forward(x).T) == 2)))

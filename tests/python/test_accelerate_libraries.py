@@ -22,7 +22,7 @@ from support import relative_error
 from trtcore._hybrid.accelerate import compiling
 
 pytestmark = [pytest.mark.usefixtures("untimed_inference"), pytest.mark.filterwarnings("ignore:trtcore. calls of")]
-QUICK = ("yolo_detection", "stable_diffusion")
+QUICK = ("yolo_detection", "faster_rcnn")
 
 
 def assert_same(job, got, want):

@@ -109,7 +109,7 @@ def test_size(dtype, tmp_path):
 class Paths(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.linear = nn.Embedding(4096, 64), nn.Linear(64, 4096)
+        self.embed, self.linear = nn.Embedding(8192, 64), nn.Linear(64, 8192)
         self.linear.weight = self.embed.weight
 
     def forward(self, ids):

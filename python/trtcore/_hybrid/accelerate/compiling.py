@@ -61,7 +61,7 @@ def renew(part: Part, context: PartsContext, paths: Sequence[str], samples: Sequ
 
     Raises UnsupportedError if the part must stay in Python.
     """
-    location = _location(part, context.options)
+    location = location_of(part, context.options)
     if (serving := part.serving) and part.adaptive and not _still_serves(part, serving.baseline, context):
         part.serving = None
         if serving.baseline.is_restless or not context.in_place:
@@ -74,7 +74,7 @@ def renew(part: Part, context: PartsContext, paths: Sequence[str], samples: Sequ
         adaptive.compiles += 1
         return
     require_eval(part.path, part.module)
-    _require_plain_calls(part, samples, location.device)
+    require_plain_calls(part, samples, location.device)
     baseline = part.serving.baseline if part.serving else Baseline(part.module)
     earlier = list(adaptive.built)
     # Tracing changes a module for a while, so it gets a copy, and other threads can go on calling this one.
@@ -149,7 +149,7 @@ def _weight_kinds(part: Part) -> set[tuple[torch.dtype, torch.device]]:
     return {(each.dtype, each.device) for each in (*part.module.parameters(), *part.module.buffers())}
 
 
-def _location(part: Part, options: Options) -> Location:
+def location_of(part: Part, options: Options) -> Location:
     """Returns where the part's engines run, which is where its weights are."""
     device = next(itertools.chain(part.module.parameters(), part.module.buffers()), torch.empty(0)).device
     try:
@@ -158,7 +158,7 @@ def _location(part: Part, options: Options) -> Location:
         raise MisplacedError(f"it is on {device}, and TensorRT runs on a GPU. Move it there, and update.") from error
 
 
-def _require_plain_calls(part: Part, samples: Sequence[Sample], device: torch.device) -> None:
+def require_plain_calls(part: Part, samples: Sequence[Sample], device: torch.device) -> None:
     if any(each.device != device for sample in samples for each in sample.tensors):
         raise UnsupportedError(f"it takes a tensor that is not on {device}")
     values = (x.value for sample in samples for x in within(sample.structure) if isinstance(x, Constant))
@@ -254,11 +254,11 @@ def options_for(part: Part, options: Options, paths: Sequence[str]) -> Options:
     def relative(entry: Any) -> list[Any]:
         if not isinstance(entry, str) or not fnmatch.filter(paths, entry):
             return [entry]
-        if fnmatch.fnmatch(part.path, entry):
-            return ["*"] if inside else []
         return [glob.escape(path) for path in inside if fnmatch.fnmatch(joined_path(part.path, path), entry)]
 
     changes: dict[str, Any] = {
         name: [each for entry in getattr(options, name) for each in relative(entry)] for name in SELECTIONS
     }
-    return dataclasses.replace(options, **changes)
+    around = list(itertools.accumulate(part.path.split("."), joined_path))
+    is_kept = any(isinstance(entry, str) and fnmatch.filter(around, entry) for entry in options.keep_fp32)
+    return dataclasses.replace(options.exact() if is_kept else options, **changes)

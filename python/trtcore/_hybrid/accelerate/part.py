@@ -55,6 +55,8 @@ class Serving(NamedTuple):
 class Part(Interposed):
     """A callable that is set as one module's `forward`. The module's class, hooks and attributes stay as they are."""
 
+    name = "forward"
+
     def __init__(self, owner: Owner, path: str, module: torch.nn.Module) -> None:
         self.owner = owner
         self.path = path
@@ -83,7 +85,7 @@ class Part(Interposed):
         vars(module)["forward"] = self
 
     @property
-    def __wrapped__(self) -> Any:
+    def __wrapped__(self) -> Any:  # type: ignore[override]
         # The class is asked each time, since it may be patched or swapped.
         return self._replaced if self.replaces_attribute else type(self.module).forward.__get__(self.module)
 

@@ -19,6 +19,7 @@ from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.compiling import SELECTIONS, MisplacedError, SlowerError, renew
 from trtcore._hybrid.accelerate.context import PartsContext
 from trtcore._hybrid.accelerate.finding import Inventory, listen
+from trtcore._hybrid.accelerate.generating import GeneratingPart, generates
 from trtcore._hybrid.accelerate.part import Part
 from trtcore._hybrid.accelerate.recording import CallLog, Seen, bypassing, thread
 from trtcore._spec.report import Report
@@ -35,6 +36,8 @@ class Parts(Opaque):
         self.context = context
         self.in_place = context.in_place
         self.by_path: dict[str, Part] = {}
+        # Beside its part, a model of transformers has one of these for its `generate`.
+        self.generating: dict[Part, GeneratingPart] = {}
         # What to do with the part at each of these paths once its module exists.
         self.awaited: dict[str, Callable[[Part], None]] = {}
         # Held while parts are added, compiled or removed.
@@ -47,7 +50,6 @@ class Parts(Opaque):
         self.last_cause = "none of the object's modules with weights was called"
         self._misses: dict[Part, int] | None = {}
         self._met = weakref.WeakSet[torch.nn.Module]()
-        self._retired: list[Part] = []
         self.inventory = Inventory()
         self.find(is_first=True)
 
@@ -76,12 +78,15 @@ class Parts(Opaque):
         patterns = (each for each in self.context.options.run_in_torch if isinstance(each, str))
         if any(fnmatch.fnmatch(path, each) for each in patterns):
             part.leave_in_python("run_in_torch names it", keeps_inside=True)
+        elif self.in_place and generates(module):
+            self.generating[part] = GeneratingPart(self, path, module)
         return part
 
     def _retire(self, part: Part) -> None:
-        part.remove()
-        self.context.report.engine_calls += part.engine_calls
-        self.context.report.missed_calls += part.missed_calls
+        for each in filter(None, (part, self.generating.pop(part, None))):
+            each.remove()
+            self.context.report.engine_calls += each.engine_calls
+            self.context.report.missed_calls += each.missed_calls
 
     def part_at(self, path: str) -> Part | None:
         """Returns the part of the module at a path, which may be known by another."""
@@ -128,6 +133,8 @@ class Parts(Opaque):
             paths = list(self.inventory.modules)
             for name in SELECTIONS:
                 Selection.of(name, self.context.options, paths)
+            for generating in self.generating.values():
+                generating.compile(paths)
             logs = {part: part.log for part in self.by_path.values()}
             seen = {part: calls for part, each in logs.items() if (calls := each.seen)}
             waiting = [part for part in logs if part in seen or (every_part and part.serving)]
@@ -191,12 +198,15 @@ class Parts(Opaque):
 
     def report(self) -> Report:
         """Returns the report of all parts as they are now."""
-        report, parts = copy.deepcopy(self.context.report), list(self.by_path.values())
-        report.fallbacks += [each.fallback for each in parts if each.fallback not in (None, *report.fallbacks)]  # type: ignore[misc]
+        report, generating = copy.deepcopy(self.context.report), list(self.generating.values())
+        parts: list[Any] = [*self.by_path.values(), *generating]
+        report.fallbacks += [each.fallback for each in parts if each.fallback not in (None, *report.fallbacks)]
         for part, built in self.built():
             report.include(built.report, part.path)
             report.executor = built.report.executor
             report.added_bytes += 0 if built.engine is None else built.engine.working_bytes
+        for path, (engines, _) in ((each.path, serving) for each in generating if (serving := each.serving)):
+            report.include(engines.report, path)
         report.added_bytes += sum(each.size_bytes or 0 for each in report.engines)
         report.engine_calls += sum(each.engine_calls for each in parts)
         report.missed_calls += sum(each.missed_calls for each in parts)

@@ -40,12 +40,18 @@ def write_parts(parts: Parts, writer: Writer, portable: bool) -> dict[str, Any]:
         if parts.awaited:
             raise UnsupportedError(f"the object has not made its '{next(iter(parts.awaited))}' yet; call it once first")
         entries = [_entry(x, writer, portable) for x in parts.by_path.values() if x.serving or x.fallback]
-        if not any(each["engines"] for each in entries):
+        generators = [each.write(writer, portable) for each in parts.generating.values() if each.serving]
+        if not (generators or any(each["engines"] for each in entries)):
             raise UnsupportedError("there are no engines to save; call the object, and then handle.update()")
         options = parts.context.options
         kept = {name: getattr(options, name) for name in _KEPT_OPTIONS} | {"precision": options.precision_name}
         kept |= {name: list(map(str, getattr(options, name))) for name in ("run_in_torch", "keep_fp32")}
-        return {"parts": entries, "options": kept, "work": [parts.work, parts.work_in_engines]}
+        return {
+            "parts": entries,
+            "generators": generators,
+            "options": kept,
+            "work": [parts.work, parts.work_in_engines],
+        }
 
 
 def _entry(part: Part, writer: Writer, portable: bool) -> dict[str, Any]:
@@ -99,6 +105,10 @@ def attach(parts: Parts, reader: Reader, loader: Loader) -> None:
             parts.awaited[path] = settle
         elif entry["engines"]:
             raise LoadError(f"it has engines for the module '{path}', which this {type(parts.target).__name__} lacks")
+    for entry in reader.manifest["generators"]:
+        if (part := parts.part_at(entry["path"])) is None or part not in parts.generating:
+            raise LoadError(f"it has a generator for '{entry['path']}', which this {type(parts.target).__name__} lacks")
+        parts.generating[part].read(entry, reader, loader)
     parts.is_started = True
     parts.look_out(False)
 

@@ -29,15 +29,13 @@ class Opaque:
 
 
 class Interposed(Opaque):
-    """A base class for what trtcore sets as a module's `forward`. Snapshots and copies see the module without it."""
+    """A base class for what trtcore sets in place of a module's method. Snapshots and copies do not see it."""
 
-    # Whether the module had a `forward` of its own before, rather than its class's.
+    # The method's name, and the method that the module would otherwise have.
+    name: str
+    __wrapped__: Any
+    # Whether that method was an attribute of the module's own, rather than of its class.
     replaces_attribute: bool
-
-    @property
-    def __wrapped__(self) -> Any:
-        """The `forward` that the module would have without this one."""
-        raise NotImplementedError
 
 
 class Reach(enum.IntEnum):
@@ -338,7 +336,7 @@ class Snapshot:
 
 def is_added(name: Any, value: Any) -> bool:
     """Returns whether an attribute is one that its module would not have without trtcore."""
-    return isinstance(value, Interposed) and name == "forward" and not value.replaces_attribute
+    return isinstance(value, Interposed) and name == value.name and not value.replaces_attribute
 
 
 def global_hooks() -> list[Any]:
