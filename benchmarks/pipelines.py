@@ -38,6 +38,8 @@ class Job:
     heavy: Callable[[], Sequence[torch.nn.Module]]
     figures: Callable[[Any], torch.Tensor]
     repeats: int = harness.TIMED_CALLS
+    # Whether torch.compile gets the whole object where it needs no CUDA graphs, graph breaks and all.
+    compiles_whole: bool = False
 
 
 def stable_diffusion() -> Job:
@@ -99,7 +101,7 @@ def faster_rcnn() -> Job:
     images = [torch.rand(3, 300, 400).to(DEVICE), torch.rand(3, 500, 400).to(DEVICE)]
     model = seeded("fasterrcnn_mobilenet_v3_large_320_fpn", images)
     heavy = [model.backbone, model.rpn.head, model.roi_heads.box_head, model.roi_heads.box_predictor]
-    return Job(model, lambda: model(images), lambda: heavy, lambda found: found[0]["scores"][:5])
+    return Job(model, lambda: model(images), lambda: heavy, lambda found: found[0]["scores"][:5], compiles_whole=True)
 
 
 JOBS = {"Stable Diffusion 1.5": stable_diffusion, "YOLO11n": yolo, "Faster R-CNN": faster_rcnn}
@@ -121,8 +123,11 @@ def prepare(row: str, column: str) -> Callable[[], harness.Figures]:
     expected, start, handle = job.figures(job.run()).float(), time.perf_counter(), None
     if column == "trtcore":
         handle = trtcore.accelerate(job.target, job.run)
-    for module in job.heavy() if column in MODES else ():
-        module.compile(mode=MODES[column])
+    if column == "torch.compile" and job.compiles_whole:
+        job.target.compile()
+    elif column in MODES:
+        for module in job.heavy():
+            module.compile(mode=MODES[column])
     results = [job.figures(job.run()).float() for _ in range(3)]
     figures = {"error": harness.relative_error(results[-1], expected), "seconds": time.perf_counter() - start}
 
