@@ -14,7 +14,7 @@ from trtcore._runtime.operators import execute
 from trtcore._runtime.program import Program
 from trtcore._spec.assignments import require_none
 from trtcore._spec.signature import parsed, zeros
-from trtcore._spec.structure import Container, Structure, leaf_paths
+from trtcore._spec.structure import Container, Leaf, Structure, leaf_paths
 
 _NUMBERS = {(bool, torch.SymBool): "bool", (int, torch.SymInt): "int64", (float, torch.SymFloat): "float32"}
 
@@ -53,24 +53,29 @@ def _outputs(program: Program, is_static: bool) -> list[Port]:
         results = program.graph(*(zeros(each, call.optimal[0], program.device) for each in call.inputs))
     nodes: Any = program.graph.graph.output_node().args[0]
     ports = []
-    for name, node, result in zip(_names(require_none(program.result)), nodes, results, strict=True):
+    for name, node, result in zip(_names(require_none(program.result), nodes), nodes, results, strict=True):
         if not isinstance(result, torch.Tensor):
             ports.append(Port(name, next(dtype for kind, dtype in _NUMBERS.items() if isinstance(result, kind)), []))
             continue
-        shape = result.shape if is_static else _declared_shape(node) or [None] * result.dim()
+        binding = _binding(node)
+        shape = result.shape if is_static else binding.shape if binding else [None] * result.dim()
         ports.append(Port(name, dtype_name(result.dtype), list(map(_fixed, shape))))
     return ports
 
 
-def _declared_shape(node: Any) -> Any:
-    """Returns the shape that an engine's signature gives a result, or None if no engine makes it."""
+def _binding(node: Any) -> Any:
+    """Returns the output of an engine that a node is, or None if it is something else."""
     if node.target is not operator.getitem or (engine := node.all_input_nodes[0]).target is not execute:
         return None
-    return parsed(engine.args[1]).outputs[node.args[1]].shape
+    return parsed(engine.args[1]).outputs[node.args[1]]
 
 
-def _names(result: Structure) -> list[str]:
+def _names(result: Structure, nodes: list[Any]) -> list[str]:
     """Returns the names of a result's leaves: the keys of a mapping, or else paths that begin with "output"."""
+    if isinstance(result, Leaf):
+        # The name of an ONNX model's only output is kept by its engine, whose result a value check may mask.
+        binding = _binding(nodes[0].args[0] if nodes[0].target is torch.ops.aten.masked_fill.Scalar else nodes[0])
+        return [(binding.name.partition("%")[0] if binding else "") or "output"]
     if isinstance(result, Container) and result.kind == "mapping":
         return [path for key, child in result.children.items() for path in leaf_paths(child, str(key))]
     return list(leaf_paths(result, "output"))

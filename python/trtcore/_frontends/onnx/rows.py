@@ -65,11 +65,12 @@ def why_rows_may_mix(graph: ir.Graph, space: ShapeSpace) -> str | None:
     """Returns None if joining calls along the first axis gives each the results that it would get alone."""
     if space.batch() is None:
         return NO_BATCH
+    if graph.opset_imports[""] < OPSET:
+        return f"it could not be upgraded to opset {OPSET}"
     proof = _Proof(graph)
     for node in filter(results, graph):
         if is_random(node) or any(each in proof.known for each in operands(node)):
-            is_standard = not (node.domain or is_random(node)) and graph.opset_imports[""] >= OPSET
-            if not (is_standard and proof.follows(node)):
+            if node.domain or is_random(node) or not proof.follows(node):
                 return "{} in '{}' may mix rows, or depend on their number".format(*origin(node))
         elif not node.domain and node.inputs and node.outputs[0].dtype in (T.INT64, T.BOOL):
             proof.follows_sizes(node)

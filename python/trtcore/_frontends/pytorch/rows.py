@@ -18,6 +18,7 @@ from torch.fx import Node
 
 from trtcore._base import _C
 from trtcore._base import torch_internals as internals
+from trtcore._base.errors import Error
 from trtcore._base.operators import aten_name, is_random, named_arguments
 from trtcore._base.sizes import Size, is_equal, is_less, substituted
 from trtcore._frontends.pytorch.capture.export import Capture
@@ -84,7 +85,7 @@ def _is_for_some_batches(recipe: Recipe, batch: _C.Symbol, capture: Capture) -> 
     )
     try:
         return any(solver.nearest(each, space.optimal_points()[0]) is not None for each in escapes)
-    except Undecided:
+    except (Undecided, Error):
         return True
 
 
@@ -109,9 +110,8 @@ class _Proof:
         self._known: dict[Node, _Rows | Node] = dict.fromkeys(capture.inputs, _Rows())
 
     def failure(self) -> str | None:
-        if not all(name.isidentifier() for name in self._same):
-            return "the model ties the first axis to another size"
-        if any(self._axis(each.meta["val"]) != 0 for each in self._capture.inputs):
+        firsts = (self._axis(each.meta["val"]) for each in self._capture.inputs)
+        if not all(map(str.isidentifier, self._same)) or any(axis != 0 for axis in firsts):
             return "the model ties the first axis to another size"
         checked = []
         for node in self._capture.module.graph.nodes:
@@ -161,7 +161,7 @@ class _Proof:
             return lost
         if is_random(node) or not self._takes_sizes(node, rows.keys() - tensors.keys()):
             return node
-        first = example[0] if isinstance(example, tuple | list) else example
+        first = next(iter(example), None) if isinstance(example, tuple | list) else example
         if (axis := self._axis(first)) is None:
             return node
         return (self._kept(node, tensors, axis) if tensors else self._made(node, axis)) or node
@@ -176,9 +176,11 @@ class _Proof:
 
     def _made(self, node: Node, axis: int) -> _Rows | None:
         """Returns the rows of a tensor that is made from the batch's size and free tensors."""
-        name, arguments, size = aten_name(node), named_arguments(node), self._shape(node)[axis]
+        if (name := aten_name(node)) not in _CREATING:
+            return None
+        arguments, size = named_arguments(node), self._shape(node)[axis]
         if name != "arange":
-            return _Rows(self._per_row(size)) if name in _CREATING else None
+            return _Rows(self._per_row(size))
         is_plain = (arguments.get("start", 0), arguments.get("step", 1), node.meta["val"].dtype) == (0, 1, torch.int64)
         return _Rows(counts=True) if is_plain and size == self._batch else None
 
