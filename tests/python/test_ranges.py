@@ -59,9 +59,9 @@ def test_a_size_that_fails_does_not_hide_those_beyond_it():
 
 
 def test_many_inputs_that_the_model_ties_share_one_size():
-    fast = compile_unchecked(lambda *xs: torch.stack(xs).amax(0), [ranged((2,), (3,), (9,))] * 24)
+    fast = compile_unchecked(lambda *xs: torch.stack(xs) * 2, [ranged((2,), (3,), (9,))] * 24)
     xs = randn(24, 7, device=DEVICE)
-    assert_close(fast(*xs), xs.amax(0))
+    assert_close(fast(*xs), xs * 2)
     assert len(fast.report.engines) == 1 and not fast._contents.captures_late
 
 
