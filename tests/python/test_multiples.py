@@ -52,10 +52,11 @@ def test_multiples_need_one_engine(unet):
 )
 def test_a_saved_module_serves_every_multiple(unet, tmp_path, save, load):
     model, fast = unet
+    path = tmp_path / ("model.pt2" if save is save_program else "model")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "trtcore: (?!there is no GPU)")
-        save(fast, tmp_path / "model.pt2")
-    loaded = load(tmp_path / "model.pt2")
+        save(fast, path)
+    loaded = load(path)
     for call in EVERY_IMAGE:
         assert_close(loaded(*on_device(call)), model(*call))
 
