@@ -110,7 +110,10 @@ class GeneratingPart(Opaque):
                 streamer.start_again()
         self.owner.note_miss(self, cause)
         with bypassing():
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+        if not self._batch:
+            self._leave_in_python(UnsupportedError("it is not transformers' own way of generating"))
+        return result
 
     def _may_compile(self) -> bool:
         """Looks at the model's cache before its first call, so that the modules inside it are recorded if need be."""
@@ -187,7 +190,7 @@ class GeneratingPart(Opaque):
                 if self._is_overridden():
                     raise UnsupportedError("it has a hook, or a method of its own in place of its class's")
                 baseline = Baseline(self.module, _NOT_BAKED)
-                placed = {"executor": location.executor, "device": location.device, "calibration": None}
+                placed: Any = {"executor": location.executor, "device": location.device, "calibration": None}
                 options = dataclasses.replace(options_for(part, context.options, paths), **placed)
                 self.serving = (
                     compile_engines(model, length, self._batch, options, tell, context.tally, False),
@@ -232,6 +235,8 @@ class GeneratingPart(Opaque):
         self.serving = Engines.of(stand_in(self.module), layout, modules), baseline
 
     def remove(self) -> None:
+        if self.serving is not None:
+            self.serving[1].release()
         self.serving = None
         for method in self._methods:
             method.remove()

@@ -107,7 +107,7 @@ def compile_engines(
     modules = {}
     for name, (function, inputs) in calls.items():
         own = dataclasses.replace(options, run_in_torch=(*options.run_in_torch, *OPERATORS))
-        # Decoding has so few shapes that each is worth kernels of its own.
-        own.specialize |= name == "step"
+        # Decoding has so few shapes that each is worth kernels of its own. A source is too little work for buckets.
+        own.specialize |= name != "encoder"
         modules[name] = compile_part(ModelCall.of(function, inputs, None), own, tell, tally, (), updatable)
     return Engines.of(model, layout, modules)
