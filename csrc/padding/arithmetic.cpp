@@ -14,6 +14,15 @@ Tensor neutral(const std::string& operation, const Tensor& x) {
   return like(x, lowest ? -highest - 1 : highest);
 }
 
+// Before a softmax, TensorRT-RTX 1.6.1 takes a choice of the constant minus infinity for a mask. It then adds seven
+// kernels that look for hidden tiles, and beside a mask of the model's own its builder can crash.
+Tensor hiding_bias(const Tensor& is_true, DType dtype) { return unary("LOG", cast(is_true, dtype)); }
+
+Tensor hidden(const Tensor& scores, const Tensor& is_true) {
+  const Tensor finite = select(is_true, scores, like(scores, 0));
+  return finite + hiding_bias(is_true, scores.dtype);
+}
+
 Tensor true_mean(Padder& padder, const Padded& x, const Axes& axes, bool keep_axes) {
   Size count = 1;
   for (const int axis : axes) count = count * x.size(axis);
@@ -43,7 +52,7 @@ Results counting(Step& step) {
 
 Results softmax(Step& step) {
   Padded& x = step.inputs.front();
-  x = step.padder.masked(x, {step.axis()}, neutral("MAX", x));
+  if (step.padder.has_padding(x.layout[step.axis()])) x = {hidden(x, step.padder.is_true(x, {step.axis()})), x.layout};
   return like_first(step);
 }
 

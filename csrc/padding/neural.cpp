@@ -104,9 +104,7 @@ Results attention(Step& step) {
     return step.again(query.layout);
   }
   const Tensor is_key = transpose(padder.is_true(key, {kLength}), kLength, kKeysOfMask);
-  // For a choice between 0 and minus infinity, TensorRT would add seven kernels that look for whole hidden tiles.
-  const Tensor bias =
-      mask.present() ? select(is_key, mask, neutral("MAX", mask)) : unary("LOG", cast(is_key, query.dtype));
+  const Tensor bias = mask.present() ? hidden(mask, is_key) : hiding_bias(is_key, query.dtype);
   // With zeroed keys and a mask, TensorRT-RTX 1.6.1 crashes while building the attention of a single query.
   Shape shape = query.shape;
   if (step.domain().is_one(shape[kLength])) shape[kLength] = 2;

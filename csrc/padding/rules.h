@@ -43,6 +43,10 @@ void add_neural_rules(Rules& rules);
 
 // The value that changes no result of a reduction, with the type of x.
 Tensor neutral(const std::string& operation, const Tensor& x);
+// 0 for a true element, and minus infinity for padding.
+Tensor hiding_bias(const Tensor& is_true, DType dtype);
+// The scores of a softmax, with minus infinity in the padding.
+Tensor hidden(const Tensor& scores, const Tensor& is_true);
 // The mean of the true elements along these axes, in float32.
 Tensor true_mean(Padder& padder, const Padded& x, const Axes& axes, bool keep_axes);
 

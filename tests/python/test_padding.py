@@ -86,6 +86,10 @@ def test_true_infinities_and_nans_are_kept_and_the_padding_wins_no_tie():
     agree_padded(model, RANGE, [(x,)])
 
 
+def additive(shown, like):
+    return torch.where(shown, 0, torch.finfo(like.dtype).min).to(like.dtype)
+
+
 ATTENTIONS = {
     "plain": lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v),
     "causal": lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, is_causal=True),
@@ -93,6 +97,7 @@ ATTENTIONS = {
     "additive": lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask),
     "one query": lambda q, k, v, mask: F.scaled_dot_product_attention(q[:, :, :1], k, v),
     "by hand": lambda q, k, v, mask: (q @ k.mT / 4).softmax(-1) @ v,
+    "by hand with a mask": lambda q, k, v, mask: (q @ k.mT / 4 + additive(mask.mT * mask > -0.3, q)).softmax(-1) @ v,
     "one query by hand": lambda q, k, v, mask: (q[:, :, :1] @ k.mT / 4).softmax(-1) @ v,
 }
 
