@@ -167,6 +167,7 @@ def exported(**bounds):
     return torch.export.export(Joined(), (randn(8, 4), randn(4, 4)), {"flag": True}, dynamic_shapes=shapes)
 
 
+@pytest.mark.filterwarnings("error:trtcore. the model does not work")
 def test_an_exported_program_brings_its_own_inputs_and_ranges(tmp_path):
     torch.export.save(exported(min=1, max=6), tmp_path / "model é.pt2")
     fast = trtcore.compile(tmp_path / "model é.pt2")

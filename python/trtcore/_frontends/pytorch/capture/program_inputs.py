@@ -55,7 +55,13 @@ def _ranged(program: ExportedProgram, example: Any, node: torch.fx.Node) -> Any:
         max_shape=[high for _, high in ranges],
         example=example,
         names=[str(size) if low < high else None for size, (low, high) in zip(sizes, ranges, strict=True)],
+        multiple_of=[_multiple(size) if low < high else 1 for size, (low, high) in zip(sizes, ranges, strict=True)],
     )
+
+
+def _multiple(size: torch.SymInt) -> int:
+    """Returns the factor of a size such as `8 * Dim("blocks")`, or else 1."""
+    return int(size.node.expr.as_coeff_Mul()[0])
 
 
 def _range(program: ExportedProgram, size: Any) -> tuple[int, int] | None:
