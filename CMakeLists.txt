@@ -20,11 +20,18 @@ function(trtcore_folder folder)
   file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
   add_library(trtcore_${folder} OBJECT ${sources})
 endfunction()
-foreach(folder common graph network convert padding runtime ops)
+foreach(folder common graph placement network convert padding runtime ops)
   trtcore_folder(${folder})
 endforeach()
 target_link_libraries(trtcore_runtime PUBLIC ${CMAKE_DL_LIBS})
 target_link_libraries(trtcore_ops PUBLIC torch_stable)
+
+# The library holds the text of its kernel, to compile it for the GPU in use.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/ops/window_kernel.h)
+file(READ csrc/ops/window_kernel.h kernel_text)
+file(CONFIGURE OUTPUT generated/window_kernel_text.h @ONLY
+     CONTENT "inline constexpr const char* kWindowKernelText = R\"cuda(@kernel_text@)cuda\";\n")
+target_include_directories(trtcore_ops SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
 
 # Everything that running an engine needs. It never links Python.
 add_library(trtcore SHARED)
@@ -50,7 +57,8 @@ endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_C NO_EXTRAS ${binding_sources})
-target_link_libraries(_C PRIVATE trtcore trtcore_graph trtcore_network trtcore_convert trtcore_padding)
+target_link_libraries(_C PRIVATE trtcore trtcore_graph trtcore_placement trtcore_network trtcore_convert
+                                 trtcore_padding)
 
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/..")
 

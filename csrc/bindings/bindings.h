@@ -20,6 +20,7 @@ ByteArray bytes_of(const Weights& weights);
 
 void bind_compiler(py::module_& module);
 void bind_precision(py::module_& module);
+void bind_placement(py::module_& module);
 void bind_signatures(py::module_& module);
 void bind_padding(py::module_& module);
 void bind_plans(py::module_& module);

@@ -5,6 +5,7 @@
 #include "convert/convert.h"
 #include "graph/partition.h"
 #include "graph/value_ranges.h"
+#include "network/workarounds.h"
 
 namespace trtcore::bindings {
 namespace {
@@ -30,6 +31,22 @@ Argument to_argument(py::handle source) {
   return {payload.cast<DType>()};
 }
 
+py::object from_argument(const Argument& argument) {
+  return std::visit(
+      []<class T>(const T& value) -> py::object {
+        if constexpr (std::is_same_v<T, graph::ValueRef>) {
+          return py::make_tuple("value", value.id);
+        } else if constexpr (std::is_same_v<T, Argument::List>) {
+          py::list items;
+          for (const Argument& item : value) items.append(from_argument(item));
+          return items;
+        } else {
+          return py::cast(value);
+        }
+      },
+      argument.value);
+}
+
 int add_constant(Graph& graph, DType dtype, const Shape& shape, const ByteArray& bytes) {
   const Weights weights(dtype, volume(shape).value(), {share(bytes), bytes.data()});
   if (weights.bytes() != static_cast<std::size_t>(bytes.size()))
@@ -51,10 +68,28 @@ void bind_graph(py::module_& module) {
       .def_readonly("nodes", &graph::Segment::nodes)
       .def_readonly("inputs", &graph::Segment::inputs)
       .def_readonly("outputs", &graph::Segment::outputs);
+  py::class_<graph::Node>(module, "Node", "One call of an operator.")
+      .def_readonly("op", &graph::Node::op)
+      .def_readonly("outputs", &graph::Node::outputs)
+      .def_readonly("origin", &graph::Node::origin)
+      .def_property_readonly("arguments", [](const graph::Node& node) {
+        py::typing::Dict<py::str, py::object> arguments;
+        for (const auto& [name, argument] : node.arguments) arguments[py::str(name)] = from_argument(argument);
+        return arguments;
+      });
   py::class_<Graph>(module, "Graph", "A model's operators and values, each known by its number.")
       .def(py::init<>())
       .def_readwrite("inputs", &Graph::inputs)
       .def_readwrite("outputs", &Graph::outputs)
+      .def_readonly("nodes", &Graph::nodes)
+      .def(
+          "constant",
+          [](const Graph& graph, int id) {
+            const std::optional<Weights>& weights = graph.values.at(id).constant;
+            if (!weights) throw py::value_error("the value is no constant");
+            return bytes_of(*weights);
+          },
+          "The bytes of a constant.", "value"_a)
       .def(
           "add_symbol",
           [](Graph& graph, const std::string& name, std::int64_t low, std::int64_t high) {
@@ -98,11 +133,13 @@ void bind_graph(py::module_& module) {
           },
           "The graph's segments, in the order in which they run.", "converts"_a, "most_nodes"_a)
       .def(
-          "to_network",
+          "optimized",
           [](const Graph& graph, const graph::Segment& segment, const net::Limits& limits) {
-            return convert::to_network(graph::extract(graph, segment), limits);
+            return convert::optimized(graph::extract(graph, segment), limits);
           },
-          "The TensorRT layers for a segment.", "segment"_a, "limits"_a);
+          "A segment as a graph of its own, in the forms and types that TensorRT is given.", "segment"_a, "limits"_a)
+      .def("to_network", convert::to_network, "The TensorRT layers for an optimised graph.", "limits"_a,
+           "exact_shapes"_a);
 }
 
 void bind_network(py::module_& module) {
@@ -118,6 +155,7 @@ void bind_network(py::module_& module) {
       .def_readonly("outputs", &net::Layer::outputs)
       .def_readonly("attributes", &net::Layer::attributes)
       .def_readonly("origin", &net::Layer::origin)
+      .def_readonly("node", &net::Layer::node)
       .def_property_readonly("weights", [](const net::Layer& layer) {
         return layer.weights ? std::optional(bytes_of(*layer.weights)) : std::nullopt;
       });
@@ -147,6 +185,8 @@ void bind_compiler(py::module_& module) {
         return std::set<std::string>(names.begin(), names.end());
       },
       "The names of the operators that have a converter.");
+  module.def("is_thin_product", net::workaround::is_thin, "Whether TensorRT has no matrix kernel for these shapes.",
+             "a"_a, "b"_a, "transpose_b"_a);
   module.def("fits_engine", fits_engine, "Whether an engine can take and return tensors of a dtype.", "dtype"_a);
   module.def(
       "canonical_size", [](const Size& size) { return size; }, "The form in which equal sizes look alike.", "size"_a);

@@ -25,6 +25,8 @@ Converter converter_for(const graph::Node& node) {
   if (node.op == graph::kRequire) return requirement;
   if (node.op == graph::kRotaryEmbedding) return rotate;
   if (node.op == graph::kSplitHeads) return split_heads;
+  if (node.op == graph::kFromChannelsLast) return [](Op& op) { return from_channels_last(op.tensor("self")); };
+  if (node.op == graph::kToChannelsLast) return [](Op& op) { return to_channels_last(op.tensor("self")); };
   if (node.op == graph::kDequantize) return dequantize;
   if (node.op == graph::kRoundToFloat8) return round_to_float8;
   const auto found = registry().all().find(node.op);
@@ -35,8 +37,12 @@ Converter converter_for(const graph::Node& node) {
 // Converts nodes one after another into one network.
 class Conversion {
  public:
-  Conversion(const graph::Graph& graph, const std::vector<int>& use_counts, const net::Limits& limits)
-      : graph_(graph), use_counts_(use_counts), builder_(graph.ranges, limits), checks_(graph.ranges) {}
+  Conversion(const graph::Graph& graph, const std::vector<int>& use_counts, const net::Limits& limits,
+             std::vector<SymbolValues> exact_shapes = {})
+      : graph_(graph),
+        use_counts_(use_counts),
+        builder_(graph.ranges, limits, std::move(exact_shapes)),
+        checks_(graph.ranges) {}
 
   // Declares the inputs before any layer, so that their shapes can give the symbols.
   void declare(const std::vector<int>& inputs) {
@@ -49,9 +55,9 @@ class Conversion {
     }
   }
 
-  void convert(const graph::Node& node) {
+  void convert(const graph::Node& node, int index = net::kAbsent) {
     const Converter converter = converter_for(node);
-    builder_.set_origin(node.origin);
+    builder_.set_origin(node.origin, index);
     // A requirement stands for another operator, which its message names.
     const bool is_requirement = node.op == graph::kRequire;
     checks_.set_preface(is_requirement ? "" : node.origin + ": ");
@@ -177,16 +183,21 @@ std::vector<std::string> refusals(const graph::Graph& graph, const net::Limits& 
   return reasons;
 }
 
-Converted to_network(graph::Graph graph, const net::Limits& limits) {
+graph::Graph optimized(graph::Graph graph, const net::Limits& limits) {
   graph::fold_batch_norms(graph);
+  graph::recognise_gelu(graph);
   if (!limits.missing_layers.contains("rotary_embedding")) graph::fuse_rotary_embeddings(graph);
   graph::drop_needless_masks(graph);
   graph::merge_projections(graph);
   graph::apply_treatments(graph);
+  return graph;
+}
+
+Converted to_network(const graph::Graph& graph, const net::Limits& limits, std::vector<SymbolValues> exact_shapes) {
   const std::vector<int> use_counts = graph.use_counts();
-  Conversion conversion(graph, use_counts, limits);
+  Conversion conversion(graph, use_counts, limits, std::move(exact_shapes));
   conversion.declare(graph.inputs);
-  for (const graph::Node& node : graph.nodes) conversion.convert(node);
+  for (int index = 0; index < std::ssize(graph.nodes); ++index) conversion.convert(graph.nodes[index], index);
   return conversion.finish();
 }
 

@@ -21,7 +21,10 @@ struct Converted : net::Network {
   std::vector<std::string> checks;
 };
 
-// Optimises and converts a graph in which no node is refused.
-Converted to_network(graph::Graph graph, const net::Limits& limits);
+// The graph in the forms and types that TensorRT is given. No node of it may be refused.
+graph::Graph optimized(graph::Graph graph, const net::Limits& limits);
+
+// Converts such a graph. `exact_shapes` are the symbols' values in the profiles that will take a single shape.
+Converted to_network(const graph::Graph& graph, const net::Limits& limits, std::vector<SymbolValues> exact_shapes = {});
 
 }  // namespace trtcore::convert

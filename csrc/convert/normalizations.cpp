@@ -50,6 +50,20 @@ Tensor normalize_rows(const Tensor& rows, double epsilon) {
   return normalization(rows, parameter(1), parameter(0), {2}, epsilon);
 }
 
+Tensor normalize_groups(Op& op, const Tensor& x, const Tensor& rows, double epsilon) {
+  const bool fits_layer = x.builder->has_layer("group_normalization") && is_half(x.dtype) && x.rank() == 4;
+  if (!fits_layer || x.empty() || op.promoted({"input", "weight", "bias"}) != x.dtype) {
+    return per_channel(op, reshape(normalize_rows(widened(rows), epsilon), x.shape));
+  }
+  // TensorRT fuses the activation that follows into this layer, but not across a cast.
+  const auto parameter = [&](const std::string& name, int absent) {
+    const Weights alike = Weights::of(x.dtype, Ints(x.size(1).value(), absent));
+    return along_axis(op.has(name) ? op.tensor(name) : x.builder->constant(alike, {alike.count()}), 1, x.rank());
+  };
+  const Tensor scale = parameter("weight", 1);
+  return group_normalization(x, scale, parameter("bias", 0), rows.size(1).value(), epsilon);
+}
+
 Results layer_norm(Op& op) {
   // Parameters wider than the input keep their precision.
   const DType dtype = op.promoted({"input", "weight", "bias"});
@@ -67,8 +81,7 @@ Results group_norm(Op& op) {
   const Tensor rows = reshape(x, {x.size(0), groups, op.size("HxW") * (x.size(1).value() / groups)});
   const double epsilon = op.real("eps");
   const auto [mean, inverse] = statistics(rows, {2}, epsilon);
-  const Tensor normal = reshape(normalize_rows(widened(rows), epsilon), x.shape);
-  return {per_channel(op, normal), squeeze(mean, 2), squeeze(inverse, 2)};
+  return {normalize_groups(op, x, rows, epsilon), squeeze(mean, 2), squeeze(inverse, 2)};
 }
 
 Results batch_norm(Op& op) {

@@ -1,4 +1,5 @@
 #include <limits>
+#include <tuple>
 
 #include "graph/passes.h"
 #include "graph/patterns.h"
@@ -61,11 +62,15 @@ class Masks {
 
 void drop_needless_masks(Graph& graph) {
   const Masks masks(graph);
+  std::map<std::tuple<int, std::string, std::string>, Mask> kinds;
   for (Node& node : graph.nodes) {
     const int mask = node.op == kAttention ? node.operand("attn_mask") : kNoValue;
     if (mask == kNoValue) continue;
     const auto length = [&](std::string_view name) { return graph.values[node.operand(name)].shape.end()[-2]; };
-    const Mask kind = masks.kind(mask, length("query"), length("key"));
+    // Layers share one mask, which may be large.
+    const auto [entry, is_new] = kinds.try_emplace({mask, length("query").str(), length("key").str()});
+    if (is_new) entry->second = masks.kind(mask, length("query"), length("key"));
+    const Mask kind = entry->second;
     if (kind == Mask::Other) continue;
     node.set("attn_mask", {});
     if (kind == Mask::Causal) node.set("is_causal", {true});

@@ -3,6 +3,7 @@
 #include <limits>
 #include <numeric>
 
+#include "network/modulation.h"
 #include "network/rules.h"
 #include "network/transposes.h"
 #include "network/workarounds.h"
@@ -95,7 +96,8 @@ Tensor elementwise(const std::string& operation, const Tensor& a, const Tensor& 
   if (const auto safe = operation == "SUM" ? workaround::sum_of_convolutions(a, b) : std::nullopt) return *safe;
   const Shape shape = broadcast(a.shape, b.shape);
   const DType dtype = one_of(operation, {"EQUAL", "GREATER", "LESS"}) ? DType::Bool : a.dtype;
-  return pointwise("elementwise", {aligned(a, shape), aligned(b, shape)}, {{"operation", operation}}, {dtype, shape});
+  const auto operand = [&](const Tensor& x) { return cut_beforehand(aligned(x, shape), shape); };
+  return pointwise("elementwise", {operand(a), operand(b)}, {{"operation", operation}}, {dtype, shape});
 }
 
 Tensor unary(const std::string& operation, const Tensor& x) {
@@ -193,6 +195,7 @@ Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
   if (const auto safe = workaround::thin_half_product(a, b, transpose_b)) return *safe;
   if (const auto safe = workaround::product_of_squares(a, b, transpose_b)) return *safe;
   if (const auto safe = workaround::product_of_plain_matrices(a, b, transpose_b)) return *safe;
+  if (const auto safe = workaround::half_product_thin_at_times(a, b, transpose_b)) return *safe;
   const int rank = static_cast<int>(shape.size());
   // TensorRT sums float16 products in float16. If casts touch the product on every side, it drops them and sums in
   // float32. With any layer between, or with a constant that is cast here, the operands really become float32.

@@ -58,6 +58,14 @@ Tensor scatter_elements(const Tensor& x, const Tensor& indices, const Tensor& up
 // The last axis of `indices` addresses the leading axes of x.
 Tensor scatter_nd(const Tensor& x, const Tensor& indices, const Tensor& updates);
 
+// An image (batch, channels, height, width) can enter or leave a network with its channels last in memory, which is
+// how convolutions hold it. Its shape stays the same, so outside the network its elements seem out of order.
+
+// The image in an input that nothing else reads.
+Tensor from_channels_last(const Tensor& x);
+// The output for an image. Nothing else may read it.
+Tensor to_channels_last(const Tensor& x);
+
 // --- Neural network layers (neural.cpp) ---
 
 // How a window moves over the 2 or 3 spatial axes.
@@ -78,6 +86,9 @@ inline constexpr std::int64_t kLargestPoolingWindow = 100000;
 Tensor pooling(const std::string& type, const Tensor& x, const Ints& size, const Window& window, bool exclude_padding);
 // Normalises over `axes`. Scale and bias have the rank of x.
 Tensor normalization(const Tensor& x, const Tensor& scale, const Tensor& bias, const Axes& axes, double epsilon);
+// Normalises each group of an image's channels. Scale and bias have the rank of x, and an element for each channel.
+Tensor group_normalization(const Tensor& x, const Tensor& scale, const Tensor& bias, std::int64_t groups,
+                           double epsilon);
 // NEAREST (rounding down), LINEAR or CUBIC, with coordinates ASYMMETRIC, HALF_PIXEL or ALIGN_CORNERS.
 Tensor resize(const Tensor& x, const Shape& shape, const std::string& mode, const std::string& coordinates);
 // NEAREST, LINEAR or CUBIC; outside the image FILL, CLAMP or REFLECT.

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "common/layout.h"
 #include "network/rules.h"
 #include "network/transposes.h"
 
@@ -38,6 +39,7 @@ Tensor permute(const Tensor& x, const Axes& order) {
     for (const int axis : order) both.push_back(earlier->order[axis]);
     return permute(earlier->source, both);
   }
+  if (const auto normal = normalized_as_image(x, order)) return *normal;
   Shape shape;
   for (const int axis : order) shape.push_back(x.size(axis));
   const bool is_vector = std::ranges::count(shape, Size(1)) >= x.rank() - 1;
@@ -125,6 +127,16 @@ Tensor scatter_nd(const Tensor& x, const Tensor& indices, const Tensor& updates)
   require(std::ranges::equal(expected, updates.shape, may_equal), "updates must have shape ", expected, ", not ",
           updates.shape);
   return x.builder->add("scatter_nd", {x, indices, updates}, {}, {x.dtype, x.shape});
+}
+
+Tensor from_channels_last(const Tensor& x) {
+  require(fits_channels_last(x.dtype, x.shape), "TensorRT cannot take ", x.dtype, x.shape, " with channels last");
+  return x.builder->add("from_channels_last", {x}, {}, {x.dtype, x.shape});
+}
+
+Tensor to_channels_last(const Tensor& x) {
+  require(fits_channels_last(x.dtype, x.shape), "TensorRT cannot give ", x.dtype, x.shape, " with channels last");
+  return x.builder->add("to_channels_last", {x.builder->claim_as_output(x)}, {}, {x.dtype, x.shape});
 }
 
 }  // namespace trtcore::net

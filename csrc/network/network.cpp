@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
-#include "network/layers.h"
+#include "network/rules.h"
 
 namespace trtcore::net {
 
@@ -98,7 +98,7 @@ Tensor Builder::add_holding(const Weights& weights, std::string kind, const std:
 std::vector<Tensor> Builder::add_many(std::string kind, const std::vector<Tensor>& inputs, Attributes attributes,
                                       const std::vector<TensorType>& outputs) {
   require(has_layer(kind), limits_.tensorrt, " has no ", kind, " layer");
-  Layer layer{std::move(kind), {}, std::move(attributes), {}, origin_, std::nullopt};
+  Layer layer{std::move(kind), {}, std::move(attributes), {}, origin_, std::nullopt, node_};
   for (const Tensor& input : inputs) layer.inputs.push_back(input.id);
   std::vector<Tensor> results;
   for (const TensorType& type : outputs) {
@@ -140,19 +140,30 @@ std::vector<Tensor> Builder::inputs_used_for_shape_only(const std::vector<Tensor
   return found;
 }
 
+// TensorRT refuses an input as an output, and one tensor as two outputs. A copy is always safe, but often a kernel.
+Tensor Builder::claim_as_output(const Tensor& x) {
+  const Layer* source = producer(x);
+  // A norm's kernel writes any shape. After a product, a reshape that is an output keeps the bias out of its kernel.
+  const Layer* before = source != nullptr && source->kind == "reshape" ? producer(tensor(source->inputs[0])) : nullptr;
+  const Layer* kernel = before != nullptr && before->kind == "normalization" ? before : source;
+  const bool is_computed = kernel != nullptr && is_float(x.dtype) &&
+                           one_of(kernel->kind, {"elementwise", "activation", "cast", "matmul", "convolution",
+                                                 "normalization", "group_normalization", "to_channels_last"});
+  if (is_computed && claimed_.insert(x.id).second) return x;
+  // A uint8 tensor may not lie inside the network, so its cast is repeated as the last layer.
+  const bool bytes = x.dtype == DType::UInt8 && source != nullptr && source->kind == "cast";
+  Tensor read = x;
+  if (bytes) read.id = source->inputs.front();
+  return add(bytes ? "cast" : "identity", {read}, {}, {x.dtype, x.shape});
+}
+
 Network Builder::finish(const std::vector<Tensor>& outputs) {
-  // TensorRT refuses an input as an output, and one tensor as two outputs.
-  std::vector<Tensor> copies;
+  std::vector<Tensor> results;
   for (const Tensor& output : outputs) {
-    // A uint8 tensor may not lie inside the network, so its cast is repeated as the last layer.
-    const Layer* source = producer(output);
-    const bool bytes = output.dtype == DType::UInt8 && source != nullptr && source->kind == "cast";
-    Tensor read = output;
-    if (bytes) read.id = source->inputs.front();
-    copies.push_back(add(bytes ? "cast" : "identity", {read}, {}, {output.dtype, output.shape}));
-    network_.outputs.push_back(copies.back().id);
+    results.push_back(claim_as_output(output));
+    network_.outputs.push_back(results.back().id);
   }
-  const std::set<int> needed = sources_of(copies, true);
+  const std::set<int> needed = sources_of(results, true);
   std::erase_if(network_.layers, [&](const Layer& layer) {
     return std::ranges::none_of(layer.outputs, [&](int id) { return needed.contains(id); });
   });

@@ -29,6 +29,8 @@ struct Layer {
   // The operator and source line that the layer came from.
   std::string origin;
   std::optional<Weights> weights;
+  // The index of the graph's node that the layer came from.
+  int node = kAbsent;
 };
 
 struct TensorType {
@@ -73,7 +75,9 @@ struct Tensor {
 // Collects layers. The functions of layers.h check each layer's rule and then call `add`.
 class Builder {
  public:
-  Builder(SymbolRanges ranges, Limits limits) : ranges_(std::move(ranges)), limits_(std::move(limits)) {}
+  // `exact_shapes` are the symbols' values in the profiles that take a single shape.
+  Builder(SymbolRanges ranges, Limits limits, std::vector<SymbolValues> exact_shapes = {})
+      : ranges_(std::move(ranges)), limits_(std::move(limits)), exact_shapes_(std::move(exact_shapes)) {}
   Builder(const Builder&) = delete;
   Builder& operator=(const Builder&) = delete;
 
@@ -96,7 +100,10 @@ class Builder {
                                const std::vector<TensorType>& outputs);
 
   // Labels the layers added from now on.
-  void set_origin(std::string origin) { origin_ = std::move(origin); }
+  void set_origin(std::string origin, int node = kAbsent) {
+    origin_ = std::move(origin);
+    node_ = node;
+  }
   // The layer that computes the tensor, or null for an input. Valid until the next layer is added.
   const Layer* producer(const Tensor& tensor) const;
   // The tensor that a layer refers to.
@@ -106,11 +113,14 @@ class Builder {
   std::optional<Weights> weights(const Tensor& tensor) const;
   // A range that holds the size in every call.
   Interval bounds(const Size& size) const { return size.bounds(ranges_); }
+  const std::vector<SymbolValues>& exact_shapes() const { return exact_shapes_; }
   // Whether the TensorRT in use has this kind of layer.
   bool has_layer(const std::string& kind) const { return !limits_.missing_layers.contains(kind); }
 
   // The inputs whose shapes the results depend on, but not their elements.
   std::vector<Tensor> inputs_used_for_shape_only(const std::vector<Tensor>& results) const;
+  // The tensor to make an output of: this one if TensorRT allows that, else a copy.
+  Tensor claim_as_output(const Tensor& x);
   // The network that computes the outputs, without the layers that they do not need.
   Network finish(const std::vector<Tensor>& outputs);
 
@@ -123,9 +133,12 @@ class Builder {
 
   SymbolRanges ranges_;
   Limits limits_;
+  std::vector<SymbolValues> exact_shapes_;
   Network network_;
   std::string origin_;
+  int node_ = kAbsent;
   std::vector<Tensor> inputs_;
+  std::set<int> claimed_;
   std::map<int, std::size_t> producers_;
   std::map<std::string, Tensor> size_vectors_;
 };

@@ -101,6 +101,15 @@ Tensor normalization(const Tensor& x, const Tensor& scale, const Tensor& bias, c
                         {x.dtype, x.shape});
 }
 
+Tensor group_normalization(const Tensor& x, const Tensor& scale, const Tensor& bias, std::int64_t groups,
+                           double epsilon) {
+  require_image("group normalization", x);
+  require_same_dtype("group normalization", x, scale);
+  require_same_dtype("group normalization", x, bias);
+  return x.builder->add("group_normalization", {x, scale, bias}, {{"groups", groups}, {"epsilon", epsilon}},
+                        {x.dtype, x.shape});
+}
+
 Tensor resize(const Tensor& x, const Shape& shape, const std::string& mode, const std::string& coordinates) {
   require_dtype("resize", x, is_float(x.dtype));
   require(shape.size() == x.shape.size(), "resize cannot turn ", x.shape, " into ", shape);

@@ -19,6 +19,9 @@ std::optional<Permuted> as_permuted(const Tensor& x);
 std::optional<Permuted> as_permuted_rows(const Tensor& x);
 // The same, if these rows are what a matrix product gave. Between convolutions, TensorRT does better by itself.
 std::optional<Permuted> as_permuted_product(const Tensor& x);
+// permute(x, order), if that makes an image of pixels that x normalises. TensorRT has one kernel for a norm along an
+// image's channels, and needs two slow ones if a transposition follows the norm.
+std::optional<Tensor> normalized_as_image(const Tensor& x, const Axes& order);
 // The order that undoes this one.
 Axes inverse(const Axes& order);
 

@@ -41,6 +41,11 @@ Tensor extended(const Tensor& x, int axis, std::int64_t extra) {
   return x.builder->constant(Weights::of(x.dtype, elements), values(shape));
 }
 
+// These cover the sizes at which the builder's log shows no matrix kernel.
+constexpr std::int64_t kMostThinTerms = 4;
+constexpr std::int64_t kMostTermsOfOneRow = 64;
+constexpr std::int64_t kMostColumnsOfOneRow = 512;
+
 bool is_pointwise(const Layer* layer) {
   return layer != nullptr && one_of(layer->kind, {"elementwise", "activation", "cast", "select", "normalization"});
 }
@@ -98,19 +103,35 @@ std::optional<Tensor> sum_of_convolutions(const Tensor& a, const Tensor& b) {
   return reduce("SUM", concat({unsqueeze(a, 0), unsqueeze(b, 0)}, 0), {0}, false);
 }
 
-std::optional<Tensor> thin_half_product(const Tensor& a, const Tensor& b, bool transpose_b) {
-  // These cover the sizes at which the builder's log shows no matrix kernel.
-  constexpr std::int64_t kMostTerms = 4;
-  constexpr std::int64_t kMostTermsOfOneRow = 64;
-  constexpr std::int64_t kMostColumnsOfOneRow = 512;
+bool is_thin(const Shape& a, const Shape& b, bool transpose_b) {
   const auto at_most = [](const Size& size, std::int64_t most) { return size.known() && size.value() <= most; };
-  const Size& columns = b.size(transpose_b ? -2 : -1);
-  const bool is_stack = volume({b.shape.begin(), b.shape.end() - 2}) != 1;
-  const bool is_one_row = is_stack ? a.size(-2) == 1 : volume({a.shape.begin(), a.shape.end() - 1}) == 1;
-  const bool is_small = at_most(a.size(-1), kMostTermsOfOneRow) || at_most(columns, kMostColumnsOfOneRow);
-  const bool is_thin = columns == 1 || at_most(a.size(-1), kMostTerms) || (is_one_row && (is_stack || is_small));
-  if (a.dtype != DType::Float16 || !is_thin || std::max(a.rank(), b.rank()) >= kMaxRank) return std::nullopt;
+  const Size& columns = b.end()[transpose_b ? -2 : -1];
+  const bool is_stack = volume({b.begin(), b.end() - 2}) != 1;
+  const bool is_one_row = is_stack ? a.end()[-2] == 1 : volume({a.begin(), a.end() - 1}) == 1;
+  const bool is_small = at_most(a.back(), kMostTermsOfOneRow) || at_most(columns, kMostColumnsOfOneRow);
+  return columns == 1 || at_most(a.back(), kMostThinTerms) || (is_one_row && (is_stack || is_small));
+}
+
+std::optional<Tensor> thin_half_product(const Tensor& a, const Tensor& b, bool transpose_b) {
+  const bool applies = a.dtype == DType::Float16 && std::max(a.rank(), b.rank()) < kMaxRank;
+  if (!applies || !is_thin(a.shape, b.shape, transpose_b)) return std::nullopt;
   return cast(matmul_by_terms(a, b, transpose_b, DType::Float32), a.dtype);
+}
+
+std::optional<Tensor> half_product_thin_at_times(const Tensor& a, const Tensor& b, bool transpose_b) {
+  if (a.dtype != DType::Float16 || is_thin(a.shape, b.shape, transpose_b)) return std::nullopt;
+  const auto thin = std::ranges::find_if(a.builder->exact_shapes(), [&](const SymbolValues& exact) {
+    return is_thin(to_shape(evaluate(a.shape, exact)), to_shape(evaluate(b.shape, exact)), transpose_b);
+  });
+  if (thin == a.builder->exact_shapes().end()) return std::nullopt;
+  const auto at_least = [&](const Tensor& x, int from_end, std::int64_t length) {
+    const Size& size = x.size(from_end);
+    return size.evaluate(*thin) < length ? zero_padded(x, x.rank() + from_end, 0, max(size, length)) : x;
+  };
+  const auto [terms, columns] = transpose_b ? std::pair{-1, -2} : std::pair{-2, -1};
+  const Tensor left = at_least(at_least(a, -1, kMostThinTerms + 1), -2, 2);
+  const Tensor wide = matmul(left, at_least(at_least(b, terms, kMostThinTerms + 1), columns, 2), transpose_b);
+  return narrow(narrow(wide, wide.rank() - 2, 0, a.size(-2)), wide.rank() - 1, 0, b.size(columns));
 }
 
 std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool transpose_b) {

@@ -16,8 +16,12 @@ std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kerne
                                             const Window& window, std::int64_t groups);
 // A deconvolution may find no kernel, when the engine loads, if a cast to a narrower float is fused into it.
 std::optional<Tensor> narrowed_deconvolution(const Tensor& x, DType dtype);
+// Whether TensorRT has no matrix kernel for a product of these shapes.
+bool is_thin(const Shape& a, const Shape& b, bool transpose_b);
 // TensorRT computes a thin product as a sum of terms, and rounds each term to float16 whatever casts surround it.
 std::optional<Tensor> thin_half_product(const Tensor& a, const Tensor& b, bool transpose_b);
+// Changing sizes make it thin only in a profile of one shape. Zeros then lengthen those sizes.
+std::optional<Tensor> half_product_thin_at_times(const Tensor& a, const Tensor& b, bool transpose_b);
 // A square matrix times itself, or a multiple of itself, comes out as if one side were transposed.
 std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool transpose_b);
 // The launch of a product is looked up by a hash of its operands' shapes. For plain matrices that hash collides at

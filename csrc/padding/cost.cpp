@@ -40,7 +40,8 @@ Cost cost_of(const net::Network& network) {
   for (const net::Layer& layer : network.layers) {
     if (net::one_of(layer.kind, {"constant", "reshape", "cast", "identity"})) continue;
     const Size products = multiplications(network, layer);
-    const bool is_kernel = products != 0 || net::one_of(layer.kind, {"normalization", "pooling", "softmax", "reduce"});
+    const bool is_kernel = products != 0 || net::one_of(layer.kind, {"normalization", "group_normalization", "pooling",
+                                                                     "softmax", "reduce"});
     if (is_kernel) cost.floor += kKernel;
     cost.work = cost.work + products + bytes_of(network, layer.outputs) * (is_kernel ? kByte : kByteOfFusedLayer);
   }

@@ -39,6 +39,23 @@ Results normalization(Step& step) {
   return {{cast(scaled + wide(step.inputs[2]), x.dtype), x.layout}};
 }
 
+Results group_normalization(Step& step) {
+  const Padded& x = step.inputs.front();
+  if (step.padder.padded_axes(x, {2, 3}).empty()) return step.again(x.layout);
+  const auto wide = [](const Tensor& each) { return cast(each, DType::Float32); };
+  const auto group_mean = [&](const Padded& each) {
+    const Tensor channels = true_mean(step.padder, each, {2, 3}, true);
+    const std::int64_t groups = step.attribute<std::int64_t>("groups");
+    const Shape grouped{x.size(0), groups, x.size(1).value() / groups};
+    return reshape(expand(reduce("AVG", reshape(channels, grouped), {2}, true), grouped), channels.shape);
+  };
+  const Tensor centred = wide(x) - group_mean(x);
+  const Tensor normal =
+      centred / unary("SQRT", group_mean({centred * centred, x.layout}) + step.attribute<double>("epsilon"));
+  const Tensor scaled = normal * wide(step.inputs[1]);
+  return {{cast(scaled + wide(step.inputs[2]), x.dtype), x.layout}};
+}
+
 // The scale follows from the two shapes, so the bucket has the call's only if it is a whole number.
 Results resizing(Step& step) {
   Padder& padder = step.padder;
@@ -126,6 +143,7 @@ void add_neural_rules(Rules& rules) {
   for (const char* kind : {"convolution", "deconvolution", "pooling"}) rules[kind] = sliding;
   for (const char* kind : {"grid_sample", "grid_sample_3d"}) rules[kind] = sampling;
   rules.insert({{"normalization", normalization},
+                {"group_normalization", group_normalization},
                 {"resize", resizing},
                 {"attention", attention},
                 {"rotary_embedding", rotation}});

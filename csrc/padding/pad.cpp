@@ -27,10 +27,12 @@ void require_elements(const net::Network& network, const Domain& domain) {
   }
 }
 
-// The last layer of an output only copies or casts it. A cast to bytes must stay last, so the gaps are closed before.
-Tensor output_of(Step& step) {
-  step.inputs.front() = step.padder.compacted(step.inputs.front());
-  return step.layer.kind == "identity" ? step.inputs.front() : step.again({}).front();
+// A cast to bytes must stay the last layer of an output, so the gaps are closed before it.
+std::vector<Padded> results_of(Step& step) {
+  const bool gives_bytes =
+      step.layer.kind == "cast" && step.network.tensors[step.layer.outputs[0]].dtype == DType::UInt8;
+  if (gives_bytes) step.inputs.front() = step.padder.compacted(step.inputs.front());
+  return step.layer.kind == "identity" ? step.inputs : rule_for(step.layer.kind)(step);
 }
 
 }  // namespace
@@ -53,22 +55,20 @@ net::Network pad(const net::Network& network, const std::vector<std::string>& sy
   Padder padder(domain, sizes, symbols);
   const StatedSizes stated(network);
 
-  std::vector<Tensor> outputs;
   for (const net::Layer& layer : network.layers) {
     builder.set_origin(layer.origin);
     Step step{network, layer, stated, padder, {}};
     for (const int id : layer.inputs) step.inputs.push_back(tensors.at(id));
     try {
-      if (std::ranges::find(network.outputs, layer.outputs.front()) != network.outputs.end()) {
-        outputs.push_back(output_of(step));
-        continue;
-      }
-      const std::vector<Padded> results = rule_for(layer.kind)(step);
+      const std::vector<Padded> results = results_of(step);
       for (std::size_t at = 0; at < layer.outputs.size(); ++at) tensors[layer.outputs[at]] = results.at(at);
     } catch (const Unsupported& refusal) {
       throw Unsupported(layer.origin, ": ", refusal.message());
     }
   }
+  std::vector<Tensor> outputs;
+  outputs.reserve(network.outputs.size());
+  for (const int id : network.outputs) outputs.push_back(padder.compacted(tensors.at(id)));
   for (const Tensor& input : builder.inputs_used_for_shape_only(outputs)) {
     require(outputs.front().dtype != DType::UInt8, "only the shape of an input is used");
     outputs.front() = net::workaround::reading_elements(outputs.front(), input);

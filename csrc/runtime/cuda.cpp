@@ -21,6 +21,8 @@ constexpr unsigned kMoveReference = 1;
 constexpr unsigned kSpoilBlocks = 32;
 constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kEventWithoutTiming = 2;
+constexpr int kCapabilityMajor = 75;
+constexpr int kCapabilityMinor = 76;
 constexpr int kThreadLocalCapture = 1;
 constexpr int kRelaxedCapture = 2;
 constexpr unsigned kCopyThreadsPerBlock = 256;
@@ -64,6 +66,7 @@ struct KernelCall {
 struct Api {
   Function<unsigned> init{"cuInit"};
   Function<int*, int> device_get{"cuDeviceGet"};
+  Function<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
   Function<void**, int> primary_context{"cuDevicePrimaryCtxRetain"};
   Function<void*> context_push{"cuCtxPushCurrent_v2"};
   Function<void**> context_pop{"cuCtxPopCurrent_v2"};
@@ -291,6 +294,29 @@ Handle capture(Stream stream, const std::function<void()>& work) {
 }
 
 void launch(const Handle& graph, Stream stream) { api().graph_launch(executable_of(graph), stream); }
+
+int capability(int device) {
+  int handle = 0;
+  int major = 0;
+  int minor = 0;
+  api().device_get(&handle, device);
+  api().device_attribute(&major, kCapabilityMajor, handle);
+  api().device_attribute(&minor, kCapabilityMinor, handle);
+  return (10 * major) + minor;
+}
+
+void* load_kernel(const void* image, const char* name) {
+  const RelaxedCapture relaxed;
+  void* module = nullptr;
+  void* kernel = nullptr;
+  api().module_load(&module, image);
+  api().module_function(&kernel, module, name);
+  return kernel;
+}
+
+void launch_kernel(void* kernel, unsigned blocks, unsigned threads_per_block, void** arguments, Stream stream) {
+  api().kernel_launch(kernel, blocks, 1, 1, threads_per_block, 1, 1, 0, stream, arguments, nullptr);
+}
 
 Node capture_copy(const Copy& copy, Stream stream) {
   launch_copy(copy, stream);

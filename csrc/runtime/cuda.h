@@ -119,6 +119,12 @@ void zero(void* destination, std::size_t bytes, Stream stream);
 Handle capture(Stream stream, const std::function<void()>& work);
 void launch(const Handle& graph, Stream stream);
 
+// The compute capability as one number, such as 89.
+int capability(int device);
+// Loads compiled code onto the current device for good, and gives one of its functions.
+void* load_kernel(const void* image, const char* name);
+void launch_kernel(void* kernel, unsigned blocks, unsigned threads_per_block, void** arguments, Stream stream);
+
 // A step of a graph, which lives as long as the graph.
 using Node = void*;
 // Adds a copy to the capture that is under way. It is a kernel, since CUDA may refuse to redirect

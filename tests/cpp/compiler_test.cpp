@@ -97,7 +97,7 @@ TEST_F(Program, RefusalsGiveTheReason) {
 TEST_F(Program, OperandsArePromotedToTheResultsType) {
   const Arguments arguments{{"self", ref(input(DType::Int32))}, {"other", ref(input())}, {"alpha", {Size(1)}}};
   graph.outputs = {call("aten.add.Tensor", arguments)};
-  const net::Network network = convert::to_network(graph, {});
+  const net::Network network = convert::to_network(convert::optimized(graph, {}), {});
   const auto sum = std::ranges::find(network.layers, "elementwise", &net::Layer::kind);
   ASSERT_NE(sum, network.layers.end());
   for (const int id : sum->inputs) EXPECT_EQ(network.tensors[id].dtype, DType::Float32);

@@ -179,5 +179,5 @@ def test_progress_shows_on_a_terminal_only_and_always_goes_to_logging(monkeypatc
     monkeypatch.setattr(sys, "stderr", stream())
     with caplog.at_level(logging.INFO, "trtcore"):
         compile_unchecked(torch.relu, randn(2), progress=wanted)
-    assert "Building engine" in caplog.text
-    assert ("Building engine" in sys.stderr.getvalue()) if shown else sys.stderr.getvalue() == ""
+    assert "Building 1 engine" in caplog.text
+    assert ("Building 1 engine" in sys.stderr.getvalue()) if shown else sys.stderr.getvalue() == ""

@@ -170,3 +170,54 @@ def test_a_profile_for_one_row_takes_nothing_else(optimal, ceilings):
     spec = ranged((1, 8), [(rows, 8) for rows in optimal], (9, 8))
     fast = agree_over(nn.Linear(8, 4), spec, [(randn(rows, 8),) for rows in (1, 2, 9, 1)])
     assert list(network_of(fast).inputs[0].ceilings) == ceilings
+
+
+GELUS = {
+    "tanh": (lambda x: 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + 0.044715 * x**3))), True),
+    "tanh, factored": (lambda x: x * 0.5 * (1 + torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))), True),
+    "erf": (lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2, True),
+    "another constant": (lambda x: 0.5 * x * (1 + torch.tanh(0.79788 * (x + 0.0447 * x**3))), False),
+    "two variables": (lambda x: x.flip(0) * (1 + torch.erf(x / 2**0.5)) / 2, False),
+}
+
+
+@pytest.mark.parametrize(("formula", "is_gelu"), GELUS.values(), ids=GELUS)
+def test_a_gelu_that_is_spelled_out_becomes_the_operator(formula, is_gelu):
+    fast = agree(lambda x: formula(x * 3), randn(4, 64))
+    assert any("GELU" in each.attributes["function"] for each in layers(fast, "activation")) == is_gelu
+
+
+@pytest.mark.parametrize(("window", "is_dropped"), [(600, True), (100, False)])
+def test_a_large_mask_is_folded_only_if_it_can_be_dropped(window, is_dropped):
+    def attend(x):
+        places = torch.arange(600, device=x.device)
+        return F.scaled_dot_product_attention(
+            x, x, x, (places <= places[:, None]) & (places > places[:, None] - window)
+        )
+
+    fast = agree(attend, randn(1, 1, 600, 16).half())
+    assert layers(fast, "attention")[0].attributes["causal"] == is_dropped
+    assert all(each.attributes["shape"][-2:] != [600, 600] for each in layers(fast, "constant"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("affine", [True, False])
+def test_a_half_group_norm_keeps_its_statistics_in_float32(affine, dtype):
+    norm = nn.GroupNorm(4, 32, affine=affine).to(dtype)
+    for each in norm.parameters():
+        nn.init.uniform_(each, -1, 1)
+    # The squares of the first image overflow float16, and the mean of the second is far above its deviation.
+    x = torch.stack([randn(32, 48, 40) * 3000, randn(32, 48, 40) + 30]).to(dtype)
+    fast = compile_unchecked(nn.Sequential(norm, nn.SiLU()), x)
+    assert layers(fast, "group_normalization")
+    assert_close(fast(x.to(DEVICE)), F.silu(norm.float()(x.float())).detach().to(dtype))
+
+
+def test_a_norm_of_pixels_and_a_modulated_norm():
+    def model(image, step):
+        shift, scale, gate = (step * 2)[:, :, None, None].chunk(3, 1)
+        normal = F.layer_norm(image.movedim(1, -1), [8], step[0, :8], step[1, :8]).movedim(-1, 1)
+        return gate * (normal * (1 + scale) + shift)
+
+    fast = agree(model, randn(2, 8, 20, 20), randn(2, 24))
+    assert len(layers(fast, "cumulative")) == 1 and layers(fast, "normalization")[0].attributes["axes"] == [1]

@@ -79,3 +79,35 @@ def test_a_transposition_does_not_part_a_product_from_its_activation():
     linear = nn.Linear(128, 256).half().requires_grad_(False)
     (product,) = holding("matmul", Layers(lambda x: linear(x).transpose(0, 1).relu(), FIXED).kernels())
     assert "RELU" in product
+
+
+def test_a_result_is_written_where_it_is_computed():
+    assert len(Layers(nn.Linear(128, 256).half(), FIXED[:1]).kernels()) == 1
+
+
+def test_a_group_norm_and_its_activation_are_one_kernel():
+    model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.GroupNorm(8, 64), nn.SiLU(), nn.Conv2d(64, 64, 3)).half()
+    (activation,) = holding("SIGMOID", Layers(model, randn(2, 64, 16, 16).half()).kernels())
+    assert "group_normalization" in activation
+
+
+def test_a_norm_of_pixels_between_convolutions_is_one_kernel():
+    first, second = (nn.Conv2d(32, 32, 3).half() for _ in range(2))
+
+    def model(x):
+        return second(F.layer_norm(first(x).movedim(1, -1), [32]).movedim(-1, 1))
+
+    assert len(holding("normalization", Layers(model, randn(2, 32, 16, 16).half()).kernels())) == 1
+
+
+def test_the_vectors_of_a_modulated_norm_are_not_all_cut_in_its_kernel():
+    modulations, linear = [nn.Linear(128, 6 * 256).half() for _ in range(2)], nn.Linear(256, 256).half()
+
+    def model(x, step):
+        for vectors in (each(step)[:, None].chunk(6, -1) for each in modulations):
+            for shift, scale, gate in vectors[:3], vectors[3:]:
+                x = x + gate * linear(F.layer_norm(x, [256]) * (1 + scale) + shift)
+        return x
+
+    kernels = Layers(model, randn(1, 256, 256).half(), randn(1, 128).half()).kernels()
+    assert max(each.count("slice") for each in holding("normalization", kernels)) <= 2

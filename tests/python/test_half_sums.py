@@ -82,6 +82,22 @@ def test_thin_products_with_terms_beyond_the_type(left, right):
     assert "matmul" not in Layers(torch.matmul, a, b).names
 
 
+@pytest.mark.parametrize("specialize", [False, True])
+@pytest.mark.parametrize(
+    "shapes",
+    [lambda n: ((n, 16), (16, 8)), lambda n: ((6, n + 3), (n + 3, 8)), lambda n: ((6, 16), (16, n))],
+    ids=["rows", "terms", "columns"],
+)
+def test_products_that_are_thin_at_their_optimum(shapes, specialize):
+    specs = [ranged(low, low, high, dtype=torch.half) for low, high in zip(shapes(1), shapes(12), strict=True)]
+    fast = compile_unchecked(torch.matmul, specs, specialize=specialize)
+    for first, second in map(shapes, (1, 2, 12)):
+        a, b = torch.zeros(first).half(), torch.full(second, 400).half()
+        a[..., :4] = torch.tensor([300, -300, 1, 2])
+        assert (fast(*on_device((a, b))) == 1200).all()
+    assert not specialize or Layers(torch.matmul, *specs, specialize=True).all("concat")
+
+
 @pytest.mark.parametrize("rows", [1, 256])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_partial_sums_beyond_the_type(dtype, rows):

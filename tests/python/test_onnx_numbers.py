@@ -147,6 +147,24 @@ def test_half_products_sum_in_float32_and_keep_half_weights(halved):
     assert max(map(relative_error, got.values(), (want, want / 2 + 1, -want))) < 1e-3
 
 
+@pytest.mark.parametrize("rows", ["1", "n"])
+def test_thin_half_products_with_terms_beyond_the_type(rows):
+    model = model_of(
+        f"""(float16[{rows}, 16] x, float16[16, 8] u) => (float16[?, 8] a, float16[?, 8] b, float16[?, 8] c) {{
+            a = MatMul (x, u)  b = Gemm <transB = 1> (x, v)  c = Einsum <equation = "...k,kj->...j"> (x, w)
+        }}""",
+        v=np.full((8, 16), 400, np.float16),
+        w=np.full((16, 8), 400, np.float16),
+    )
+    options = {"dims": {"n": (1, 1, 4)}, "specialize": True} if rows == "n" else {}
+    fast = trtcore.compile(model, verify=False, cache=False, **options)
+    (plan,) = plans(fast)
+    nodes = onnx.load_from_string(deserialize_structure(bytes(plan.network)).model).graph.node
+    assert [node.op_type for node in nodes].count("Max") == 3
+    x = tensor([[300, -300, 1, 2] + [0] * 12]).half().to(DEVICE)
+    assert all((each == 1200).all() for each in fast(x, x.new_full((16, 8), 400)).values())
+
+
 @pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
 def test_half_recurrences_stay_in_the_engine(op, gates):
     model = model_of(

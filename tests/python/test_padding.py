@@ -182,3 +182,9 @@ class Recurrent(nn.Module):
 def test_a_graph_that_cannot_be_padded_keeps_the_general_profile_and_says_why(model, reason):
     fast = agree_over(model, RANGE, noise(SIZES))
     assert any(not each.buckets and re.search(reason, each.reason) for each in fast.report.padding), str(fast.report)
+
+
+def test_a_half_group_norm_ignores_the_padding():
+    images = ranged((1, 8, 3, 3), (2, 8, 9, 9), (3, 8, 20, 20), dtype=torch.half)
+    calls = [(torch.randn(shape).half() + 2,) for shape in [(1, 8, 3, 5), (3, 8, 17, 4)]]
+    assert agree_over(torch.nn.GroupNorm(2, 8).half(), images, calls).report.padding[0].buckets

@@ -6,7 +6,7 @@ from torch import nn
 import onnx_support
 import trtcore
 from support import DEVICE, assert_close, ranged
-from trtcore._compiler import tuning as _tuning
+from trtcore._compiler import timing
 from trtcore._engines.plan import Plan
 
 IN_TORCH = "run_in_torch='aten.scaled_dot_product_attention'"
@@ -33,8 +33,8 @@ def case():
 def times(monkeypatch):
     """By name; any other alternative takes a millisecond."""
     given = {}
-    monkeypatch.setattr(_tuning, "_timed_gpu", lambda builder: "a GPU")
-    monkeypatch.setattr(_tuning, "_milliseconds", lambda modules, calls: {name: given.get(name, 1) for name in modules})
+    monkeypatch.setattr(timing, "timed_gpu", lambda builder: "a GPU")
+    monkeypatch.setattr(timing, "milliseconds", lambda modules, space: {name: given.get(name, 1) for name in modules})
     return given
 
 
@@ -46,12 +46,13 @@ def chosen(fast):
 def test_the_choice_is_reported_cached_saved_and_outlives_new_weights(case, times, tmp_path):
     model, x = case
     times[IN_TORCH] = 0.5
-    fast = trtcore.compile(model, x, tune=True)
-    assert chosen(fast) == IN_TORCH and len(fast.report.tuning) == 4 and IN_TORCH in str(fast.report)
+    lengths = ranged((2, 2, 2, 16), x.shape, (2, 2, 9, 16))
+    fast = trtcore.compile(model, lengths, tune=True)
+    assert chosen(fast) == IN_TORCH and len(fast.report.tuning) == 8 and IN_TORCH in str(fast.report)
     assert [each.op for each in fast.report.fallbacks] == ["aten.scaled_dot_product_attention"]
 
     times.clear()
-    assert chosen(trtcore.compile(model, x, tune=True)) == IN_TORCH
+    assert chosen(trtcore.compile(model, lengths, tune=True)) == IN_TORCH
     trtcore.save(fast, tmp_path / "tuned.trtcore")
     assert trtcore.load(tmp_path / "tuned.trtcore").report.tuning == fast.report.tuning
     model.project.weight.mul_(2)
@@ -92,5 +93,5 @@ def test_the_reference_executor_is_not_timed(case):
 def test_timing_leaves_the_state_as_it_was(case):
     model, x = case
     fast = trtcore.compile(model, x, tune=True)
-    assert len(fast.report.tuning) == 4 and all(each.milliseconds > 0 for each in fast.report.tuning)
+    assert len(fast.report.tuning) == 2 and all(each.milliseconds > 0 for each in fast.report.tuning)
     assert_close(fast(x), model(x))

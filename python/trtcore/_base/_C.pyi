@@ -20,6 +20,7 @@ __all__: list[str] = [
     "SIZES_NAME",
     "UNCALIBRATED",
     "Binding",
+    "Candidate",
     "Cast",
     "ContextSettings",
     "Draft",
@@ -29,15 +30,19 @@ __all__: list[str] = [
     "Layer",
     "Limits",
     "Network",
+    "Node",
+    "Placed",
     "RecordedWork",
     "Segment",
     "ShapeRange",
     "Signature",
+    "Stage",
     "Symbol",
     "TensorType",
     "Treatment",
     "Use",
     "activation_scale",
+    "candidates",
     "canonical_size",
     "choose_treatments",
     "context_settings",
@@ -47,8 +52,10 @@ __all__: list[str] = [
     "first_accepting",
     "fits_engine",
     "is_being_recorded",
+    "is_thin_product",
     "optimization_profiles",
     "pad",
+    "place",
     "plan_header",
     "quantize",
     "register_driver",
@@ -56,6 +63,7 @@ __all__: list[str] = [
     "size_bounds",
     "size_symbols",
     "treatment",
+    "trial",
     "unpack_plan",
     "use_for",
     "widen_sum",
@@ -88,6 +96,8 @@ class Layer:
     def inputs(self) -> list[int]: ...
     @property
     def kind(self) -> str: ...
+    @property
+    def node(self) -> int: ...
     @property
     def origin(self) -> str: ...
     @property
@@ -125,6 +135,19 @@ class Segment:
     @property
     def outputs(self) -> list[int]: ...
 
+class Node:
+    """
+    One call of an operator.
+    """
+    @property
+    def arguments(self) -> dict[str, typing.Any]: ...
+    @property
+    def op(self) -> str: ...
+    @property
+    def origin(self) -> str: ...
+    @property
+    def outputs(self) -> list[int]: ...
+
 class Graph:
     """
     A model's operators and values, each known by its number.
@@ -154,6 +177,10 @@ class Graph:
         """
     def add_symbol(self, name: str, low: int, high: int) -> None: ...
     def add_tensor(self, dtype: str, shape: collections.abc.Sequence[int | str]) -> int: ...
+    def constant(self, value: int) -> numpy.typing.NDArray[numpy.uint8]:
+        """
+        The bytes of a constant.
+        """
     def dtype(self, value: int) -> str: ...
     def is_bound(self, value: int) -> bool:
         """
@@ -162,6 +189,10 @@ class Graph:
     def lies_within(self, value: int, low: int | str, high: int | str) -> bool:
         """
         Whether the value's elements are known to lie in a range.
+        """
+    def optimized(self, segment: Segment, limits: Limits) -> Graph:
+        """
+        A segment as a graph of its own, in the forms and types that TensorRT is given.
         """
     def partition(self, converts: collections.abc.Sequence[bool], most_nodes: int | None) -> list[Segment]:
         """
@@ -172,14 +203,18 @@ class Graph:
         The reason why each node cannot go into an engine, which is empty if it can.
         """
     def shape(self, value: int) -> list[int | str]: ...
-    def to_network(self, segment: Segment, limits: Limits) -> Network:
+    def to_network(
+        self, limits: Limits, exact_shapes: collections.abc.Sequence[collections.abc.Mapping[str, int]]
+    ) -> Network:
         """
-        The TensorRT layers for a segment.
+        The TensorRT layers for an optimised graph.
         """
     @property
     def inputs(self) -> list[int]: ...
     @inputs.setter
     def inputs(self, arg0: collections.abc.Sequence[int]) -> None: ...
+    @property
+    def nodes(self) -> list[Node]: ...
     @property
     def outputs(self) -> list[int]: ...
     @outputs.setter
@@ -239,6 +274,41 @@ class Treatment:
     def weight(self) -> str: ...
     @property
     def weight_axis(self) -> int: ...
+
+class Candidate:
+    """
+    An operator that has a kernel outside TensorRT.
+    """
+    @property
+    def absorbed(self) -> list[int]: ...
+    @property
+    def key(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def leaves_bias(self) -> bool: ...
+    @property
+    def node(self) -> int: ...
+    @property
+    def work(self) -> float: ...
+
+class Stage:
+    """
+    An engine, or the nodes that PyTorch runs between two engines.
+    """
+    @property
+    def engine(self) -> bool: ...
+    @property
+    def graph(self) -> Graph: ...
+
+class Placed:
+    """
+    Stages in running order, and their values for the graph's outputs.
+    """
+    @property
+    def outputs(self) -> list[int]: ...
+    @property
+    def stages(self) -> list[Stage]: ...
 
 class Binding:
     """
@@ -526,6 +596,11 @@ def activation_scale(peak: float, dtype: str) -> float:
     The scale for rounding to float8 a tensor with this largest magnitude.
     """
 
+def candidates(graph: Graph) -> list[Candidate]:
+    """
+    The operators of an optimised graph that could be placed.
+    """
+
 def canonical_size(size: int | str) -> int | str:
     """
     The form in which equal sizes look alike.
@@ -584,6 +659,13 @@ def is_being_recorded(device: int) -> bool:
     Whether this thread's work goes into a CUDA graph.
     """
 
+def is_thin_product(
+    a: collections.abc.Sequence[int | str], b: collections.abc.Sequence[int | str], transpose_b: bool
+) -> bool:
+    """
+    Whether TensorRT has no matrix kernel for these shapes.
+    """
+
 def optimization_profiles(
     inputs: collections.abc.Mapping[str, ShapeRange], specialized: bool
 ) -> list[dict[str, typing.Annotated[list[list[int]], "FixedSize(3)"]]]:
@@ -594,6 +676,11 @@ def optimization_profiles(
 def pad(network: Network, engine: Signature, program: Signature, limits: Limits) -> tuple[Network, Signature]:
     """
     An engine's network for padded tensors, and its signature with the buckets as its optima.
+    """
+
+def place(graph: Graph, keys: collections.abc.Set[str]) -> Placed:
+    """
+    Runs the candidates with these keys outside the engines.
     """
 
 def plan_header(digest: bytes, lengths: typing.Annotated[collections.abc.Sequence[int], "FixedSize(4)"]) -> bytes:
@@ -629,6 +716,11 @@ def size_symbols(size: int | str) -> set[str]:
     """
 
 def treatment(graph: Graph, node: int) -> Treatment: ...
+def trial(graph: Graph, candidate: Candidate) -> Graph:
+    """
+    What PyTorch would run for one candidate.
+    """
+
 def unpack_plan(
     packed: typing.Annotated[numpy.typing.ArrayLike, numpy.uint8],
 ) -> tuple[bytes, list[numpy.typing.NDArray[numpy.uint8]]]:

@@ -1,4 +1,4 @@
-"""The cache: a folder of engines, kernels, probes and tuning results, limited in size and shared by processes."""
+"""The cache: a folder of engines, kernels, probes and timings, limited in size and shared by processes."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ CacheOption = bool | str | os.PathLike[str]
 _DEFAULT_BYTES = 10 << 30
 _DIGEST_BYTES = 32
 # The user may keep other files in the folder, so only files with these names are ever removed.
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(engine|kernels|probe|tuning)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(engine|kernels|probe|timing|tuning)")
 _PARTIAL = re.compile(r"\.trtcore-[0-9a-f]{16}\.partial")
 _ABANDONED_SECONDS = 3600
 

@@ -31,6 +31,7 @@ _HOMES = {
         "set_grad_enabled": "_set_grad_enabled",
     },
     "torch": {"check": "_check", "lazy_clone": "_lazy_clone"},
+    "torch.cuda": {"spin_on_gpu": "_sleep"},
     "torch._decomp": {name: name for name in ("decomposition_table", "get_decompositions")},
     "torch._decomp.decompositions": {"decompositions": ""},
     "torch._dynamo.exc": {"DynamoTracingError": "TorchRuntimeError"},

@@ -7,10 +7,11 @@ from collections.abc import Sequence, Set
 import torch
 
 from trtcore._base.accuracy import Bounds
-from trtcore._base.errors import AccuracyError
+from trtcore._base.errors import AccuracyError, BuildError
 from trtcore._base.progress import Step, log
 from trtcore._base.randomness import private_random_numbers
 from trtcore._compiler.diagnosis import Diagnosis, explained, guilty, unplaced
+from trtcore._compiler.placement import Placer
 from trtcore._compiler.plan_builder import warn_of_reference_executor
 from trtcore._compiler.precision.search import places_to_keep
 from trtcore._compiler.settings import Settings
@@ -21,7 +22,7 @@ from trtcore._spec.report import Place, Report
 
 
 class Compilation:
-    """One compilation of a model, which calibrates, builds, verifies, searches for pins, diagnoses and tunes.
+    """One compilation of a model, which calibrates, builds, places, verifies, searches for pins and diagnoses.
 
     A first compilation, an update of the weights and the late capture of a size all go through it.
     """
@@ -37,23 +38,21 @@ class Compilation:
         return self._source.report(self._settings, self._step)
 
     def module(self) -> tuple[CompiledModule, Settings]:
-        """Returns the verified module, tuned if the options ask for that, and the settings that it was built with."""
-        fast, settings = self.verified()
+        """Returns the fastest verified module, and the settings that it was built with."""
+        self._source.calibrate(self._settings, self._step)
+        fast, settings = self._placed()
         if settings.options.tune:
             fast, settings = Tuner(settings, self._source.space, self._searched, self._step).fastest(fast)
         warn_of_reference_executor(settings.options, settings.builder.location)
         return fast, settings
 
     def verified(self) -> tuple[CompiledModule, Settings]:
-        """Returns a verified module that is not tuned, and its settings.
+        """Returns a verified module for the given settings, with nothing timed, and the settings with its pins.
 
         If verification fails, the AccuracyError names the operator at fault.
         """
         self._source.calibrate(self._settings, self._step)
-        try:
-            return self._searched(self._settings)
-        except AccuracyError as error:
-            raise explained(error, functools.partial(self._fault, self._settings.exact())) from None
+        return self._explained(None)
 
     def diagnosis(self, fast: CompiledModule, tensors: Sequence[torch.Tensor]) -> Diagnosis | None:
         """Finds the first operator at which `fast` is wrong on these tensors, or returns None if it is right.
@@ -81,16 +80,33 @@ class Compilation:
     def _bounds(self, settings: Settings) -> Bounds:
         return Bounds.of([*self._source.dtypes(), settings.options.precision], settings.options.quantize)
 
-    def _searched(self, settings: Settings) -> tuple[CompiledModule, Settings]:
-        """Builds and verifies a module, and builds it again with more pins if it needs them to pass."""
+    def _placed(self) -> tuple[CompiledModule, Settings]:
+        """Returns the verified module in which each heavy operator runs where it is fastest, and its settings."""
+        fast, settings = Placer(self._source, self._settings, self._step).fastest()
+        if settings.placed:
+            try:
+                return self._searched(settings, fast)
+            except (AccuracyError, BuildError) as error:
+                log.info("All operators stay in TensorRT: %s", error)
+                fast = None
+        return self._explained(fast)
+
+    def _explained(self, built: CompiledModule | None) -> tuple[CompiledModule, Settings]:
+        try:
+            return self._searched(self._settings, built)
+        except AccuracyError as error:
+            raise explained(error, functools.partial(self._fault, self._settings.exact())) from None
+
+    def _searched(self, settings: Settings, built: CompiledModule | None = None) -> tuple[CompiledModule, Settings]:
+        """Verifies a module, which it first builds if necessary, and builds it again if it needs more pins."""
         source, bounds = self._source, self._bounds(settings)
         check = functools.partial(source.check, step=self._step)
 
         def attempt(pinned: Set[Place]) -> CompiledModule:
-            trial = Settings(settings.options, settings.builder.uncached(), frozenset(pinned))
+            trial = dataclasses.replace(settings, builder=settings.builder.uncached(), pinned=frozenset(pinned))
             return source.build(trial, log.debug)
 
-        fast = source.build(settings, self._step)
+        fast = source.build(settings, self._step) if built is None else built
         if settings.options.verify and (pinned := places_to_keep(fast, attempt, check, bounds, self._step)):
             settings = dataclasses.replace(settings, pinned=settings.pinned | pinned)
             check(fast := source.build(settings, self._step), bounds)

@@ -3,7 +3,10 @@
 import copy
 import dataclasses
 import itertools
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,6 +21,10 @@ from trtcore._runtime.drivers.probes.checking import encoded
 from trtcore._runtime.drivers.probes.making import make_trial
 from trtcore._spec.options import QUANTIZED_TYPES, Location, Options, locate
 from trtcore._spec.report import Report
+
+_MOST_BUILDS_AT_ONCE = 8
+Part = TypeVar("Part")
+Built = TypeVar("Built")
 
 
 class PlanBuilder:
@@ -87,6 +94,13 @@ class PlanBuilder:
 
     def new_report(self) -> Report:
         return Report(self.location.executor, self.tensorrt.name, precision=self._precision, quantize=self._quantize)
+
+    def map(self, build: Callable[[Part], Built], parts: Sequence[Part]) -> Iterable[Built]:
+        """Calls a function that builds a plan on each part. For a GPU, several builds run at once."""
+        if len(parts) < 2 or self._update or self.location.executor != "tensorrt":
+            return map(build, parts)
+        with ThreadPool(min(_MOST_BUILDS_AT_ONCE, os.cpu_count() or 1)) as pool:
+            return pool.map(build, parts, chunksize=1)
 
     def plan(self, network: Network | OnnxNetwork) -> Plan:
         facts = self._check_for(network)

@@ -1,6 +1,8 @@
 """`Settings`, which holds everything besides the model that decides how a module is built."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -9,14 +11,23 @@ from trtcore._spec.options import Options
 from trtcore._spec.report import Place
 
 
+class Timing(NamedTuple):
+    """The milliseconds that an operator takes in TensorRT, and outside it."""
+
+    inside: float
+    outside: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The settings of one build: the user's options, the plan builder for them, and the compiler's own pins."""
+    """The settings of one build: the user's options, the plan builder for them, and the compiler's own choices."""
 
     options: Options
     builder: PlanBuilder
     # The operators that the search has pinned to float32.
     pinned: frozenset[Place] = frozenset()
+    # The operators that run outside the engines because they are faster there, by their keys in the C++ core.
+    placed: Mapping[str, Timing] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, options: Options, near: torch.device | None = None) -> "Settings":

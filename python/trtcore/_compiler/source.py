@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.accuracy import Bounds
 from trtcore._base.progress import Step
 from trtcore._compiler.diagnosis import Cuts, Diagnosis
@@ -30,6 +31,9 @@ class Source(Protocol):
 
     def report(self, settings: Settings, step: Step) -> Report:
         """Returns the report that `build` would give, without the sizes of the engines."""
+
+    def engine_graphs(self, settings: Settings) -> Sequence[_C.Graph]:
+        """Returns the core's graph for each engine that `build` gives with nothing placed, if the core has them."""
 
     def build(self, settings: Settings, step: Step) -> CompiledModule:
         """Builds a compiled module, without verifying it."""

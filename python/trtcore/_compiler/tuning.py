@@ -1,39 +1,26 @@
 """Implements `tune=True`, which builds a module with some other options too and keeps the fastest."""
 
-import contextlib
 import dataclasses
 import json
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from trtcore._base.cache import digest_of
 from trtcore._base.errors import AccuracyError, BuildError, warn
-from trtcore._base.operators import is_random
 from trtcore._base.progress import Step, log
-from trtcore._base.randomness import private_random_numbers
 from trtcore._base.version import __version__
-from trtcore._compiler.plan_builder import PlanBuilder
+from trtcore._compiler import timing
 from trtcore._compiler.settings import Settings
 from trtcore._engines.plan import Plan
 from trtcore._runtime.module import CompiledModule, contents_of
-from trtcore._runtime.program import preserving
 from trtcore._spec.options import Options
 from trtcore._spec.report import Alternative
 from trtcore._spec.space import ShapeSpace
 
 _ATTENTION = "aten.scaled_dot_product_attention"
 _AS_GIVEN = "as given"
-# These are enough calls for one shape of a dynamic engine to get its CUDA graph.
-_WARM_UP_CALLS = 12
-_ROUNDS, _CALLS_IN_A_ROUND = 7, 7
-# A smaller gain may be noise.
-_LEAST_GAIN = 0.02
-
-Calls = Sequence[Sequence[torch.Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +38,7 @@ class Tuner:
     def fastest(self, fast: CompiledModule) -> tuple[CompiledModule, Settings]:
         """Returns the fastest of this module and its alternatives, with its settings. Its report lists the times."""
         made, contents, cache = self.settings, contents_of(fast), self.settings.builder.cache
-        if (gpu := _timed_gpu(made.builder)) is None:
+        if (gpu := timing.timed_gpu(made.builder)) is None:
             warn("tune=True has no effect, since only engines on a GPU can be timed.")
             return fast, made
         others, modules = self._alternatives(fast), {_AS_GIVEN: (fast, made)}
@@ -65,10 +52,7 @@ class Tuner:
                     modules[name] = self._made(options)
                 except (AccuracyError, BuildError) as error:
                     log.info("%s is left out: %s", name, error)
-            calls = [self.space.examples(point, fast.device) for point in self.space.optimal_points()]
-            draws = any(is_random(node) for program in contents.programs for node in program.graph.graph.nodes)
-            with preserving(contents.state()), private_random_numbers() if draws else contextlib.nullcontext():
-                return json.dumps(_milliseconds({name: each for name, (each, _) in modules.items()}, calls)).encode()
+            return json.dumps(timing.milliseconds({name: x for name, (x, _) in modules.items()}, self.space)).encode()
 
         plans = [Plan.unpack(plan).digest for plan, _ in contents.engines()]
         key = digest_of(__version__, torch.__version__, gpu, contents.signature.text(), *plans, *others)
@@ -77,7 +61,7 @@ class Tuner:
         if times is None:
             cache.write(entry, measured := measure())
             times = json.loads(measured)
-        best = min(times, key=lambda name: times[name] * (1 - _LEAST_GAIN * (name == _AS_GIVEN)))
+        best = min(times, key=lambda name: times[name] * (1 - timing.LEAST_GAIN * (name == _AS_GIVEN)))
         fast, made = modules.get(best) or self._made(others[best])
         fast.report.tuning = [Alternative(name, each, name == best) for name, each in times.items()]
         return fast, made
@@ -91,7 +75,8 @@ class Tuner:
         given, changes = self.settings.options, dict[str, dict[str, Any]]()
         if self.space.symbols and not given.specialize:
             changes["specialize=True"] = {"specialize": True}
-        if given.fallback and any(each.op == _ATTENTION for each in fast.report.operations):
+        # With one shape, attention has been placed already.
+        if self.space.symbols and given.fallback and any(each.op == _ATTENTION for each in fast.report.operations):
             changes[f"run_in_torch='{_ATTENTION}'"] = {"run_in_torch": (*given.run_in_torch, _ATTENTION)}
         if given.cuda_graphs:
             # Without a graph, tensors are not copied to fixed buffers and back.
@@ -101,27 +86,3 @@ class Tuner:
             for earlier, options in {"": given, **{f"{key}, ": each for key, each in found.items()}}.items():
                 found[earlier + name] = dataclasses.replace(options, **change)
         return found
-
-
-def _timed_gpu(builder: PlanBuilder) -> str | None:
-    return torch.cuda.get_device_name(builder.location.device) if builder.location.executor == "tensorrt" else None
-
-
-def _milliseconds(modules: dict[str, CompiledModule], calls: Calls) -> dict[str, float]:
-    """Returns each module's median time for making all the calls.
-
-    The modules take turns, so that a busy machine slows all of them alike.
-    """
-
-    def seconds(fast: CompiledModule) -> float:
-        start = time.perf_counter()
-        for args, kwargs in map(contents_of(fast).form.unflatten, calls):
-            fast(*args, **kwargs)
-        torch.cuda.current_stream(fast.device).synchronize()
-        return time.perf_counter() - start
-
-    times: dict[str, list[float]] = {name: [] for name in modules}
-    for count in (_WARM_UP_CALLS, *[_CALLS_IN_A_ROUND] * _ROUNDS):
-        for name, fast in modules.items():
-            times[name] += [seconds(fast) for _ in range(count)]
-    return {name: 1e3 * statistics.median(each[_WARM_UP_CALLS:]) for name, each in times.items()}

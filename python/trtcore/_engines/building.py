@@ -139,7 +139,8 @@ class _Draft:
                 raise _Refused(self._errors, layer)
         for port in network.outputs:
             replay.tensors[port.tensor].name = port.name
-            self._definition.mark_output(replay.tensors[port.tensor])
+            if not replay.tensors[port.tensor].is_network_output:
+                self._definition.mark_output(replay.tensors[port.tensor])
 
     def parse(self, network: OnnxNetwork) -> list[list[int]]:
         """Adds the layers of an ONNX network, and returns the shapes of its outputs."""
@@ -164,12 +165,14 @@ class _Draft:
         """Replaces each float output x with max(x, x), which gives it a memory layout of its own."""
         definition, api = self._definition, self._tensorrt.api
         for output in [definition.get_output(index) for index in range(definition.num_outputs)]:
+            formats = output.allowed_formats
             definition.unmark_output(output)
             if self._tensorrt.dtype_name(output.dtype) in ("float32", "float16", "bfloat16"):
                 name, output.name = output.name, f"{output.name}%inner"
                 output = definition.add_elementwise(output, output, api.ElementWiseOperation.MAX).get_output(0)
                 output.name = name
             definition.mark_output(output)
+            output.allowed_formats = formats
 
     def build(self, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
         config = _config(self._tensorrt, self._builder, network, settings)

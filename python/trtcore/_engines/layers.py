@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from trtcore._base import _C
 from trtcore._engines.half_attention import HalfAttention
 from trtcore._engines.network import ABSENT, Layer, Network
 from trtcore._engines.tensorrt import TensorRT
 
 
-def layer_name(layer: Layer, index: int) -> str:
+def layer_name(layer: Layer | _C.Layer, index: int) -> str:
     return f"{layer.kind}_{index}"
 
 
@@ -42,6 +43,18 @@ class _Boundary:
 
     def get_output(self, index: int) -> Any:
         return self.layers[index].get_output(0)
+
+
+@dataclasses.dataclass
+class _Same:
+    """A stand-in for a layer, where TensorRT needs only a setting on a tensor."""
+
+    tensor: Any
+    name: str = ""
+    metadata: str = ""
+
+    def get_output(self, index: int) -> Any:
+        return self.tensor
 
 
 class Replay:
@@ -101,6 +114,14 @@ class Replay:
 
     def shape(self, x: Any) -> Any:
         return self._net.add_shape(x)
+
+    def from_channels_last(self, x: Any) -> _Same:
+        x.allowed_formats = 1 << int(self._api.TensorFormat.HWC8)
+        return _Same(x)
+
+    def to_channels_last(self, x: Any) -> _Same:
+        self._net.mark_output(x)
+        return self.from_channels_last(x)
 
     def cast(self, x: Any) -> Any:
         return self._net.add_cast(x, self._dtype)
@@ -212,6 +233,10 @@ class Replay:
 
     def normalization(self, x: Any, scale: Any, bias: Any, *, axes: list[int], epsilon: float) -> Any:
         return _set(self._tensorrt.add_normalization(self._net, x, scale, bias, _mask(axes)), epsilon=epsilon)
+
+    def group_normalization(self, x: Any, scale: Any, bias: Any, *, groups: int, epsilon: float) -> Any:
+        layer = self._net.add_normalization_v2(x, scale, bias, _mask((2, 3)))
+        return _set(layer, num_groups=groups, epsilon=epsilon)
 
     def resize(self, x: Any, shape: Any, *, mode: str, coordinates: str) -> Any:
         return _set(

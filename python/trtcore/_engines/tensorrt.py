@@ -26,6 +26,7 @@ _DTYPES = {
 _LATER_LAYERS = {
     "attention": "add_attention",
     "cumulative": "add_cumulative",
+    "group_normalization": "add_normalization_v2",
     "rotary_embedding": "add_rotary_embedding",
 }
 _FIRST_WITH_BFLOAT16 = 80

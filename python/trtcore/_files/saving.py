@@ -99,7 +99,8 @@ def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     The module must be exactly one engine, or UnsupportedError is raised. The plan has no value checks.
     """
     require_compiled(module, path, "save_engine")
-    program, *others = shipped_contents(module, "saved").programs
+    contents = shipped_contents(module, "saved")
+    program, *others = contents.programs
     remedy = "Use trtcore.save or TorchScript, which keep all of it"
     if fallbacks := module.report.fallbacks:
         where = module.report.fallback_runtime
@@ -111,6 +112,13 @@ def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
             f"a plain plan is one engine, but the model takes {len(others) + 1} paths over its range of shapes, "
             f"each with its own. {remedy}, or narrow the range."
         )
+    if contents.report.placements:
+        if contents.rebuilder is None:
+            raise UnsupportedError(
+                "a plain plan is one engine, but some of this module's operators run outside TensorRT, where they are "
+                "faster. Call save_engine on the result of trtcore.compile, or compile with fallback=False."
+            )
+        (program,) = contents.rebuilder.unplaced().programs
     engine = b""
     if program.whole is not None:
         plan = Plan.unpack(program.whole[0])

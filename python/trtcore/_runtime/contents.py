@@ -40,6 +40,9 @@ class Rebuilder(Protocol):
     def with_weights(self, contents: "Contents", weights: Mapping[str, torch.Tensor], refit: bool) -> "Contents":
         """Returns the contents with new weights and the same state."""
 
+    def unplaced(self) -> "Contents":
+        """Returns the contents of a new module in which no operator is placed outside TensorRT."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contents:

@@ -13,6 +13,11 @@ from trtcore._spec.signature import parsed, solve, zeros
 execute = torch.ops.trtcore.execute.default
 check = torch.ops.trtcore.check.default
 check_cast = torch.ops.trtcore.check_cast.default
+# The operators that run trtcore's own kernel.
+KERNELS = depthwise_convolution, max_pool = (
+    torch.ops.trtcore.depthwise_convolution.default,
+    torch.ops.trtcore.max_pool.default,
+)
 torch.fx.node.has_side_effect(check)
 
 
@@ -32,11 +37,26 @@ def _fake_execute(
     return [zeros(output, symbols, inputs[-1].device if call.follows else call.device) for output in call.outputs]
 
 
+def _fake_depthwise_convolution(
+    x: torch.Tensor, weight: torch.Tensor, bias: object, stride: Sequence[int], padding: Sequence[int], activation: str
+) -> torch.Tensor:
+    sides = [(x.shape[at + 1] + 2 * padding[at] - weight.shape[at + 1]) // stride[at] + 1 for at in range(2)]
+    return x.new_empty(x.shape[0], *sides, x.shape[3])
+
+
+def _fake_max_pool(
+    x: torch.Tensor, size: object, stride: object, padding: object, output_size: Sequence[int]
+) -> torch.Tensor:
+    return x.new_empty(x.shape[0], *output_size, x.shape[3])
+
+
 _library = torch.library.Library("trtcore", "FRAGMENT")
 torch.library.register_fake(execute, _fake_execute, lib=_library)
 torch.library.register_fake(check, _fake_check, lib=_library)
+torch.library.register_fake(depthwise_convolution, _fake_depthwise_convolution, lib=_library)
+torch.library.register_fake(max_pool, _fake_max_pool, lib=_library)
 # Results never require grad.
-for _name in ("execute", "check", "admits", "check_cast"):
+for _name in ("execute", "check", "admits", "check_cast", "depthwise_convolution", "max_pool"):
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 

@@ -1,14 +1,17 @@
 """Times the layers of an engine, as TensorRT has fused them."""
 
 import collections
+import dataclasses
 import json
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
 
 import torch
 
 from trtcore._base import _C
+from trtcore._base import torch_internals as internals
 from trtcore._base.dtypes import torch_dtype
 from trtcore._engines.layers import layer_name
 from trtcore._engines.network import WRITTEN_FOR, Network, deserialize_structure
@@ -17,13 +20,33 @@ from trtcore._runtime.drivers.tensorrt import TensorRTDriver
 from trtcore._spec.report import LayerTime, Operation, describe_place
 from trtcore._spec.signature import FLAG, parsed, zeros
 
-_RUNS = 21
+_RUNS = 5
+# No GPU's clock is much faster.
+_CYCLES_A_SECOND = 2.5e9
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One of an engine's layers as TensorRT has fused them. `labels` names the network's layers in it."""
+
+    name: str
+    milliseconds: float
+    labels: list[str]
 
 
 def layer_times(packed: torch.Tensor, text: str, index: int, operations: Sequence[Operation]) -> list[LayerTime]:
-    """The time that each layer of one engine takes, on zeros of its first optimal shapes.
+    """The report's entries for the kernels of one engine. `index` is the engine's place in the report."""
+    modules = _modules_by_layer(Plan.unpack(packed), [each for each in operations if each.engine == index])
+    return [
+        LayerTime(index, each.name, each.milliseconds, list({modules[x]: 0 for x in each.labels if x in modules}))
+        for each in timed_kernels(packed, text)
+    ]
 
-    `index` is the engine's place in the report. A copy of the engine runs, so calls may go on meanwhile.
+
+def timed_kernels(packed: torch.Tensor, text: str) -> list[Kernel]:
+    """Times the kernels of one engine, on zeros of its first optimal shapes.
+
+    A copy of the engine runs, so calls may go on meanwhile.
     """
     plan, signature = Plan.unpack(packed), parsed(text)
     if not len(plan.engine):
@@ -31,11 +54,14 @@ def layer_times(packed: torch.Tensor, text: str, index: int, operations: Sequenc
     with torch.cuda.device(signature.device):
         driver = TensorRTDriver(plan.digest, (plan.about, plan.engine, plan.network, plan.weights), signature)
         samples, sources = _measure(driver, signature)
-    modules = _modules_by_layer(plan, [each for each in operations if each.engine == index])
     return [
-        LayerTime(index, name, statistics.median(times), _modules_in(sources.get(name, ""), modules))
-        for name, times in samples.items()
+        Kernel(name, statistics.median(times), _labels_in(sources.get(name, ""))) for name, times in samples.items()
     ]
+
+
+def hold_up_stream(seconds: float) -> None:
+    """Keeps the current stream busy, so that the work enqueued meanwhile is timed without waiting for the host."""
+    internals.spin_on_gpu(int(seconds * _CYCLES_A_SECOND))
 
 
 def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str, list[float]], dict[str, str]]:
@@ -69,8 +95,13 @@ def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str,
             outputs.append((each.name, shape, tensors[-1].data_ptr() or scratch.data_ptr()))
         context.bind(inputs, outputs, scratch.data_ptr())
         context.enqueue(stream.cuda_stream)
+        start = time.perf_counter()
+        context.enqueue(stream.cuda_stream)
+        # The profiler's events make an enqueue slower.
+        pause = 3 * (time.perf_counter() - start)
         context.report_to(profiler)
         for _ in range(_RUNS):
+            hold_up_stream(pause)
             context.enqueue(stream.cuda_stream)
         stream.synchronize()
     inspector = driver.engine.create_engine_inspector()
@@ -88,6 +119,5 @@ def _modules_by_layer(plan: Plan, operations: Sequence[Operation]) -> dict[str, 
     return {name: modules[origin] for name, origin in named.items() if origin in modules}
 
 
-def _modules_in(metadata: str, modules: Mapping[str, str]) -> list[str]:
-    layers = (re.sub(f"{WRITTEN_FOR}.*", "]", each) for each in re.split("[\x1e\x1f]", metadata))
-    return list(dict.fromkeys(modules[each] for each in layers if each in modules))
+def _labels_in(metadata: str) -> list[str]:
+    return [re.sub(f"{WRITTEN_FOR}.*", "]", each) for each in re.split("[\x1e\x1f]", metadata)]

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.operators import is_random, op_name
-from trtcore._runtime.operators import check, execute
+from trtcore._runtime.operators import KERNELS, check, execute
 from trtcore._spec.signature import parsed
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ def can_record(program: GraphModule, vouched_for: Container[object] = ()) -> boo
 
 def may_use_cublas(program: GraphModule) -> bool:
     """Whether the program has a PyTorch operator that may call cuBLAS."""
-    return not all(each in _PLUMBING or _is_simple(each) for each in _operators(program))
+    return not all(each in (*_PLUMBING, *KERNELS) or _is_simple(each) for each in _operators(program))
 
 
 def is_harmless_on_zeros(program: GraphModule) -> bool:
@@ -58,7 +58,7 @@ def _is_recordable(node: Node, converted: set[str]) -> bool:
         return node.all_input_nodes[0].op == "get_attr"  # the module's state, and not an input
     if not isinstance(target, internals.OperatorBase):
         return True  # arithmetic on sizes
-    if target in _PLUMBING:
+    if target in _PLUMBING or target in KERNELS or target is aten._addmm_activation.default:
         return True
     if not isinstance(target, internals.OpOverload) or target.namespace != "aten" or is_random(node):
         return False

@@ -7,6 +7,7 @@ from html import escape
 from typing import Any
 
 _ENGINE_COLOURS = ("#2a7ab0", "#2e9d6b", "#7d5bb5", "#1a9ca6", "#8a8f2a", "#b05a96")
+PLACEMENT_COLUMNS = ("placed", "count", "module", "kernel", "ms in TensorRT", "ms there")
 _FALLBACK_COLOUR = "#d9534f"
 _TYPE_COLOURS = {
     "float32": "#e0a030",
@@ -128,10 +129,19 @@ def fragment(report: Any) -> str:
                 ("Pinned to float32", report.pins),
             )
         ),
+        _section("Faster outside TensorRT", PLACEMENT_COLUMNS, placement_rows(report)),
         _section("Repairs", ("operator", "node", "change"), [dataclasses.astuple(each) for each in report.repairs]),
         _section("Layers, slowest first", (str(time), "engine", "modules", "layer"), slowest),
     ]
     return f'<div class="trtcore">{"".join(parts)}</div>'
+
+
+def placement_rows(report: Any) -> list[tuple[str, ...]]:
+    """Returns a row of `PLACEMENT_COLUMNS` for each group of placed operators that do the same work."""
+    alike = collections.defaultdict(list)
+    for each in report.placements:
+        alike[each.op, each.kernel, f"{each.tensorrt_milliseconds:.3f}", f"{each.milliseconds:.3f}"].append(each.module)
+    return [(op, str(len(modules)), modules[0] or "-", *rest) for (op, *rest), modules in alike.items()]
 
 
 def _tree(report: Any) -> _Module:
@@ -150,6 +160,7 @@ def _tree(report: Any) -> _Module:
         (x.module, _Row(x.op, count, None, "", x.source, x.reason))
         for x, count in collections.Counter(report.fallbacks).items()
     ]
+    rows += [(x.module, _Row(x.op, 1, None, "", x.source, "")) for x in report.placements]
     for path, row in sorted(rows, key=lambda entry: entry[1].engine is not None):
         if row.reason and len(opened) < _MOST_OPENED:
             opened.add(path)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trtcore._base.atomic import replacing
-from trtcore._spec.page import fragment, page
+from trtcore._spec.page import PLACEMENT_COLUMNS, fragment, page, placement_rows
 
 _MOST_LISTED = 20
 
@@ -74,6 +74,22 @@ class Fallback:
 @dataclasses.dataclass(frozen=True)
 class Pin(Fallback):
     """An operator that stays in float32 despite `precision` and `quantize`, as an entry of `Report.pins`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """An operator that runs outside TensorRT because it is faster there, as an entry of `Report.placements`.
+
+    `kernel` says whose kernel runs it: "PyTorch" or "trtcore". The times are those that were measured for one run in
+    TensorRT and in that kernel.
+    """
+
+    op: str
+    module: str
+    source: str
+    kernel: str
+    tensorrt_milliseconds: float
+    milliseconds: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,6 +175,7 @@ class Report:
     - `builder` is the TensorRT release that built them.
     - `engines` summarises each engine, and `operations` lists the operators in them.
     - `fallbacks` lists the operators outside the engines, and `fallback_runtime` names what runs those.
+    - `placements` lists the operators that TensorRT could run, and that are faster outside it.
     - `precision` and `quantize` repeat those options, and `pins` lists the operators that stay in float32.
     - `padding` gives the buckets of each engine whose shapes change, or the reason why it has none.
     - `repairs` lists the ONNX nodes that were rewritten.
@@ -193,6 +210,7 @@ class Report:
     work_share: float = 0.0
     not_batchable: str | None = "its rows were not examined when it was compiled"
     padding: list[Padding] = dataclasses.field(default_factory=list)
+    placements: list[Placement] = dataclasses.field(default_factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restores a pickled report, with defaults for the fields that an earlier release did not have."""
@@ -210,6 +228,7 @@ class Report:
         self.fallbacks = list(dict.fromkeys(self.fallbacks + placed(part.fallbacks)))
         self.padding += [dataclasses.replace(each, engine=first + each.engine) for each in part.padding]
         self.tuning += part.tuning
+        self.placements += placed(part.placements)
         self.pins = list(dict.fromkeys(self.pins + placed(part.pins)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -236,19 +255,20 @@ class Report:
             "times": LayerTime,
             "tuning": Alternative,
             "padding": Padding,
+            "placements": Placement,
         }
         lists = {name: [kind(**each) for each in fields.get(name, ())] for name, kind in kinds.items()}
         return cls(**{**fields, **lists})
 
     def __str__(self) -> str:
         lines = [
-            f"{_count(len(self.engines), 'engine')}, {_count(len(self.fallbacks), 'fallback')}; "
+            f"{counted(len(self.engines), 'engine')}, {counted(len(self.fallbacks), 'fallback')}; "
             f"builder: {self.builder}; executor: {self.executor}"
             + "".join(f"; {name}: {value}" for name in ("precision", "quantize") if (value := getattr(self, name)))
         ]
         if self.added_bytes or self.missed_calls:
             lines.append(
-                f"  {_count(self.engine_calls, 'call')} in engines and {self.missed_calls} missed; the engines add "
+                f"  {counted(self.engine_calls, 'call')} in engines and {self.missed_calls} missed; the engines add "
                 f"{_megabytes(self.added_bytes)}, and took {self.work_share:.0%} of the recorded work"
             )
         engines = [
@@ -265,6 +285,7 @@ class Report:
         lines += _table(("engine", "ops", "layers", "size", "inputs", "outputs"), engines)
         lines += _table(("engine", "buckets"), [(str(each.engine), str(each)) for each in self.padding])
         lines += _reasons(f"in {self.fallback_runtime}", self.fallbacks) + _reasons("pinned", self.pins)
+        lines += _table(PLACEMENT_COLUMNS, placement_rows(self))
         repaired = collections.defaultdict(list)
         for repair in self.repairs:
             repaired[repair.op, repair.change].append(repair.node)
@@ -306,7 +327,7 @@ def _reasons(title: str, entries: Sequence[Fallback]) -> list[str]:
     return _table((title, "count", "module", "source", "reason"), rows)
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 

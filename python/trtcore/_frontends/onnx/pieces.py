@@ -17,11 +17,12 @@ from trtcore._frontends.onnx.preparation import OPSET
 from trtcore._frontends.onnx.repairs.stacks import stack_products
 from trtcore._frontends.onnx.repairs.workarounds import read_elements_of_inputs
 from trtcore._frontends.onnx.spans import Span
-from trtcore._frontends.onnx.sums import part_deconvolutions_from_casts, widen_products
+from trtcore._frontends.onnx.sums import part_deconvolutions_from_casts, widen_products, widen_thin_products
 from trtcore._frontends.onnx.survey import observe
 from trtcore._spec.signature import FLAG, printable
 from trtcore._spec.space import ShapeSpace
 
+_LONG = 1 << 10
 _UNBOUNDED = 1 << 40
 
 
@@ -78,6 +79,17 @@ class Cutter:
         shape = [size if isinstance(size, int) else str(size.value) for size in value.shape]
         return [tuple(evaluate(size, at) for at in self._points) for size in shape]
 
+    def _optimal_shapes(self, value: ir.Value) -> list[list[int]]:
+        """The value's shape at each optimum. An axis whose size is not known there counts as long."""
+
+        def at(size: int | ir.SymbolicDim, point: Mapping[str, int]) -> int:
+            if isinstance(size, int):
+                return size
+            return evaluate(str(size.value), point) if size.value in self._named else _LONG
+
+        points = self._space.optimal_points() if value.shape is not None else []
+        return [[at(size, point) for size in value.shape or ()] for point in points]
+
     def for_engine(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Piece:
         """The piece between these values, for TensorRT to build."""
         own = dict(zip(self._model.graph.inputs, self._space.bindings, strict=True))
@@ -116,6 +128,8 @@ class Cutter:
             _C.Binding(printable(str(value.name)), type_name(value), [_C.OPEN_SIZE] * len(value.shape or ()))
             for value in outputs
         ]
+        if not call.host:
+            widen_thin_products(ir.Model(graph, ir_version=self._model.ir_version), self._optimal_shapes)
         if not call.host and graph.opset_imports[""] >= OPSET:
             stack_products(graph)
             RemoveUnusedNodesPass()(ir.Model(graph, ir_version=self._model.ir_version))

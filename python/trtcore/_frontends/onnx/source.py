@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base.accuracy import Bounds
 from trtcore._base.errors import InputError, UnsupportedError
 from trtcore._base.progress import Step
@@ -87,6 +88,9 @@ class OnnxSource:
         report = self._assembly().report(settings, step)
         report.engines = [dataclasses.replace(each, size_bytes=None) for each in report.engines]
         return report
+
+    def engine_graphs(self, settings: Settings) -> list[_C.Graph]:
+        return []
 
     def build(self, settings: Settings, step: Step) -> CompiledModule:
         return self._assembly().module(settings, step)

@@ -1,10 +1,13 @@
 """Makes float16 matrix multiplications sum in float32, and convolutions too where they come near overflow."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import cast
 
 import onnx_ir as ir
 import torch
 
+from trtcore._base import _C
 from trtcore._compiler.precision.treatments import LARGEST_HALF_SUM, overflowing_sum
 from trtcore._engines.onnx.graphs import T, origin
 from trtcore._engines.onnx.retyping import Retyper
@@ -30,6 +33,49 @@ def widen_products(model: ir.Model) -> None:
             steps = Expr(writer := Writer(), wide)
             node.replace_input_with(0, writer.Max(steps, steps).value)
             node.prepend(writer.nodes)
+
+
+def widen_thin_products(model: ir.Model, shapes: Callable[[ir.Value], Iterable[list[int]]]) -> None:
+    """Computes in float32 each float16 multiplication whose terms TensorRT would round in spite of casts.
+
+    `shapes` gives those that a value has in the profiles that may take a single shape.
+    """
+    for node in list(model.graph.all_nodes()):
+        operands = [each for each in node.inputs if each is not None][: 2 if node.op_type == "Gemm" else None]
+        if node.op_type not in _PRODUCTS - _RECURRENT or operands[0].dtype != T.FLOAT16 or len(operands) != 2:
+            continue
+        if any(_is_thin(node, *pair) for pair in zip(*map(shapes, operands), strict=False)):
+            Retyper(model).retype(node, T.FLOAT16, T.FLOAT)
+            # With an operator between the cast and the product, TensorRT keeps the cast.
+            wide = Expr(writer := Writer(), cast(ir.Value, node.inputs[0]))
+            node.replace_input_with(0, writer.Max(wide, wide).value)
+            node.prepend(writer.nodes)
+
+
+def _is_thin(node: ir.Node, a: list[int], b: list[int]) -> bool:
+    if node.op_type == "MatMul":
+        return _C.is_thin_product([1, *a], b if len(b) > 1 else [*b, 1], False)
+    if node.op_type == "Gemm":
+        return _C.is_thin_product(
+            a[:: -1 if node.attributes.get_int("transA") else 1], b, bool(node.attributes.get_int("transB"))
+        )
+    given, _, result = node.attributes.get_string("equation", "").replace(" ", "").partition("->")
+    left, right = (
+        # The axes of an ellipsis are named by their distance from its end.
+        dict(zip(labels.replace("...", "76543210"[8 - len(shape) + len(labels) - 3 :]), shape, strict=True))
+        for labels, shape in zip(given.split(","), (a, b), strict=True)
+    )
+    summed = {axis for axis in left.keys() & right.keys() if axis.isalpha() and axis not in result}
+    stack, rows, terms, columns = (
+        math.prod((left | right)[axis] for axis in axes)
+        for axes in (
+            left.keys() & right.keys() - summed,
+            left.keys() - right.keys(),
+            summed,
+            right.keys() - left.keys(),
+        )
+    )
+    return _C.is_thin_product([stack, rows, terms], [stack, terms, columns], False)
 
 
 def part_deconvolutions_from_casts(graph: ir.Graph) -> None:

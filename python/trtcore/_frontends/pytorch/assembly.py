@@ -1,7 +1,7 @@
 """Turns the segments of a `CoreGraph` into a program: an FX graph of engines and PyTorch operators."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,114 +9,30 @@ from torch.fx import Node, Proxy
 from torch.fx.node import map_aggregate
 
 from trtcore._base import _C
-from trtcore._base.errors import BuildError
 from trtcore._base.sizes import Size, evaluate
-from trtcore._engines.network import Network
+from trtcore._compiler.settings import Settings
+from trtcore._compiler.stages import constant_of, run_stage
 from trtcore._frontends.pytorch.capture.nodes import place_of
 from trtcore._frontends.pytorch.core_graph import CoreGraph
-from trtcore._frontends.pytorch.padding import size_bindings, with_padding
+from trtcore._frontends.pytorch.parts import EnginePart, PlacedSegment, engine_part, is_whole, placed_segment
 from trtcore._runtime.encoding.graphs import result_type
 from trtcore._runtime.program import Program
 from trtcore._runtime.writer import ProgramWriter
-from trtcore._spec.options import Location, Options
-from trtcore._spec.report import EngineInfo, describe_place
-from trtcore._spec.signature import built_with, printable, solve
-from trtcore._spec.structure import leaf_paths
+from trtcore._spec.report import describe_place
+from trtcore._spec.signature import solve
 
 aten = torch.ops.aten
-
-
-@dataclasses.dataclass(frozen=True)
-class EnginePart:
-    """The network and signature of an engine that is yet to be built.
-
-    `inputs` and `outputs` are the numbers of the core graph's values, in the signature's order.
-    """
-
-    network: Network
-    signature: _C.Signature
-    inputs: list[int]
-    outputs: list[int]
-    operators: int
-    # The signature before padding, and why an engine whose shapes change has no buckets.
-    original: _C.Signature
-    why_unpadded: str
-
-    def unpadded(self, why: str) -> "EnginePart":
-        return dataclasses.replace(self, network=self.network.unpadded(), signature=self.original, why_unpadded=why)
-
-    def info(self, size_bytes: int | None) -> EngineInfo:
-        return EngineInfo(self.operators, len(self.network.layers), *self.signature.describe_engine(), size_bytes)
-
-
-def is_whole(core_graph: CoreGraph) -> bool:
-    """Whether the program is one engine that takes the call's tensors and returns all its results."""
-    capture = core_graph.variant.capture
-    if [segment.engine for segment in core_graph.segments] != [True] or capture.mutated:
-        return False
-    given = {core_graph.values[node] for node in capture.inputs}
-    results = capture.outputs
-    return set(core_graph.segments[0].inputs) <= given and all(each in core_graph.values for each in results)
-
-
-def engine_part(core_graph: CoreGraph, segment: _C.Segment, options: Options) -> EnginePart:
-    """Converts one segment of the graph to TensorRT's layers, and works out its signature."""
-    core, capture, call = core_graph.core, core_graph.variant.capture, core_graph.variant.signature
-    given = {core_graph.values[node]: binding for node, binding in zip(capture.inputs, call.inputs, strict=True)}
-    results = capture.outputs
-    names = {
-        core_graph.values.get(node): printable(path)
-        for node, path in zip(results[len(capture.mutated) :], leaf_paths(capture.result, "output"), strict=True)
-    }
-    taken = {binding.name for binding in call.inputs}
-
-    def binding(value: int) -> _C.Binding:
-        if value in given:
-            return given[value].replace(bound=value in segment.inputs and core.is_bound(value))
-        name = names.get(value, f"%{value}")
-        return _C.Binding(
-            f"{name}%{value}" if name in taken else name, core.dtype(value), core.shape(value), core.is_bound(value)
-        )
-
-    converted = core.to_network(segment, core_graph.limits)
-    size_inputs = size_bindings(converted)
-    whole = is_whole(core_graph)
-    values = list(given) if whole else segment.inputs
-    inputs, outputs = [binding(each) for each in values], [binding(each) for each in segment.outputs]
-    if whole:
-        signature = call.replace(inputs=inputs, cast_inputs=options.cast_inputs)
-    else:
-        used = {
-            name for each in (*inputs, *size_inputs, *outputs) for size in each.shape for name in _C.size_symbols(size)
-        }
-        symbols = [symbol for symbol in call.symbols if symbol.name in used]
-        signature = _C.Signature(inputs, symbols=symbols, passed=[symbol.name for symbol in symbols])
-    checks = list(map(printable, converted.checks))
-    signature = built_with(signature.replace(outputs=outputs, size_inputs=size_inputs, checks=checks), options)
-    network, padded, why = with_padding(converted, signature, core_graph, options)
-    return EnginePart(network, padded, values, segment.outputs, len(core_graph.places(segment)), signature, why)
-
-
-def _built(part: EnginePart, make_plan: Callable[[EnginePart], torch.Tensor]) -> tuple[EnginePart, torch.Tensor]:
-    """Returns the part that was built, which is the unpadded one if TensorRT refuses its buckets, and its plan."""
-    try:
-        return part, make_plan(part)
-    except BuildError as error:
-        if part.signature.padding is None:
-            raise
-        part = part.unpadded(str(error))
-    return part, make_plan(part)
+# An engine as it was built, and its plan.
+Built = tuple[EnginePart, torch.Tensor]
 
 
 class Assembly:
     """The writer of one capture's program. `state` has the buffers that calls change, which all programs share."""
 
-    def __init__(
-        self, core_graph: CoreGraph, options: Options, location: Location, state: Mapping[str, torch.Tensor]
-    ) -> None:
+    def __init__(self, core_graph: CoreGraph, settings: Settings, state: Mapping[str, torch.Tensor]) -> None:
         self._core_graph = core_graph
-        self._options = options
-        self._location = location
+        self._options = settings.options
+        self._location = location = settings.builder.location
         self._state = state
         self._capture = core_graph.variant.capture
         self._writer = ProgramWriter(len(self._capture.inputs), location)
@@ -124,25 +40,33 @@ class Assembly:
         self._nodes: dict[int, Node] = {}
         self._symbols: dict[str, Proxy] = {}
         self._views: set[int] = set()
+        self._steps = [self._converted(each, settings) if each.engine else each for each in core_graph.segments]
+        placed = [each for each in self._steps if isinstance(each, PlacedSegment)]
+        self.placements = [entry for each in placed for entry in each.placements]
+        stages = (x for each in self._steps for x in (each.stages if isinstance(each, PlacedSegment) else [each]))
+        self.engines = [each for each in stages if isinstance(each, EnginePart)]
 
-    def program(self, make_plan: Callable[[EnginePart], torch.Tensor]) -> Program:
-        """Writes the program. `make_plan` builds each engine."""
-        core_graph = self._core_graph
-        signature = self._enter() if not is_whole(core_graph) else None
-        if signature is None:
-            self._nodes = dict(
-                zip((core_graph.values[node] for node in self._capture.inputs), self._arguments, strict=True)
-            )
-        for segment in core_graph.segments:
-            if segment.engine:
-                part, plan = _built(engine_part(core_graph, segment, self._options), make_plan)
-                self._add_engine(part, plan)
-                signature = signature or part.signature
+    def _converted(self, segment: _C.Segment, settings: Settings) -> EnginePart | PlacedSegment:
+        placed = settings.placed and placed_segment(self._core_graph, segment, self._options, settings.placed)
+        return placed or engine_part(self._core_graph, segment, self._options)
+
+    def program(self, built: Sequence[Built]) -> Program:
+        """Writes the program, given what was built for each of `engines`."""
+        core_graph, remaining = self._core_graph, iter(built)
+        if is_whole(core_graph) and not self.placements:
+            signature = built[0][0].signature
+            self._nodes = dict(zip((core_graph.values[x] for x in self._capture.inputs), self._arguments, strict=True))
+        else:
+            signature = self._enter()
+        for step in self._steps:
+            if isinstance(step, EnginePart):
+                self._nodes |= self._add_engine(*next(remaining), self._value)
+            elif isinstance(step, PlacedSegment):
+                self._add_stages(step, remaining)
             else:
-                for index in segment.nodes:
+                for index in step.nodes:
                     self._add_operator(core_graph.nodes[index])
         self._leave()
-        assert signature is not None
         return self._writer.finish(signature, self._capture.result)
 
     def _enter(self) -> _C.Signature:
@@ -181,10 +105,32 @@ class Assembly:
     def _unpack(self, call: Node, values: list[int]) -> None:
         self._nodes.update(zip(values, self._writer.unpack(call, len(values)), strict=True))
 
-    def _add_engine(self, part: EnginePart, plan: torch.Tensor) -> None:
-        inputs = [self._value(value) for value in part.inputs]
+    def _add_engine(self, part: EnginePart, plan: torch.Tensor, node_of: Callable[[int], Node]) -> dict[int, Node]:
+        inputs = [node_of(value) for value in part.inputs]
         sizes = [self._size(name) for name in part.signature.passed]
-        self._nodes.update(zip(part.outputs, self._writer.execute(plan, part.signature, inputs, sizes), strict=True))
+        return dict(zip(part.outputs, self._writer.execute(plan, part.signature, inputs, sizes), strict=True))
+
+    def _add_stages(self, segment: PlacedSegment, built: Iterator[Built]) -> None:
+        nodes = {value: self._value(value) for value in segment.inputs}
+
+        def constant(graph: _C.Graph, value: int) -> Node:
+            if value not in nodes:
+                nodes[value] = self._writer.hold("constant", constant_of(graph, value, self._location.device))
+            return nodes[value]
+
+        def apply(graph: _C.Graph, node: _C.Node, target: Any, args: tuple[Any, ...], kwargs: Any) -> list[Node]:
+            call, outputs = self._graph.call_function(target, args, kwargs), node.outputs
+            call.meta.update(type=graph.dtype(outputs[0]) if len(outputs) == 1 else None, place=node.origin)
+            return [call] if len(outputs) == 1 else self._writer.unpack(call, len(outputs))
+
+        for stage in segment.stages:
+            if isinstance(stage, EnginePart):
+                nodes.update(self._add_engine(*next(built), nodes.__getitem__))
+            else:
+                nodes.update(
+                    run_stage(stage, nodes, functools.partial(constant, stage), functools.partial(apply, stage))
+                )
+        self._nodes.update(zip(segment.outputs, map(nodes.__getitem__, segment.results), strict=True))
 
     def _add_operator(self, node: Node) -> None:
         # Tensors from engines and callers need not have the strides that were traced, which a view relies on.

@@ -14,7 +14,7 @@ from trtcore._base.operators import is_random, named_arguments, op_name
 from trtcore._base.sizes import Size
 from trtcore._compiler.precision.treatments import choose_treatments, peak_of, telling_key, treated_dtype
 from trtcore._frontends.pytorch.capture.coverage import Variant
-from trtcore._frontends.pytorch.capture.nodes import cast_of, module_of, place_of, source_of
+from trtcore._frontends.pytorch.capture.nodes import cast_of, place_of
 from trtcore._frontends.pytorch.capture.requirements import PROTECTS, protect_fallbacks
 from trtcore._frontends.pytorch.simplify import simplify
 from trtcore._frontends.pytorch.sums import is_convolution, reason_to_widen
@@ -46,6 +46,7 @@ class CoreGraph:
         if protect_fallbacks(refused, self._is_within):
             self._describe(constants)
         self.segments = self.core.partition([not reason for reason in self._refusals], most_operators)
+        self._optimized: dict[int, _C.Graph] = {}
 
     def _describe(self, constants: dict[Node, Any]) -> None:
         self.core = _C.Graph()
@@ -114,6 +115,12 @@ class CoreGraph:
         telling = {self.values[x]: any(capture.peaks.get(telling_key(x.name), [1])) for x in capture.inputs}
         return choose_treatments(self.core, options, peaks, casts, reasons, telling)
 
+    def optimized(self, segment: _C.Segment) -> _C.Graph:
+        """Returns an engine's segment in the forms and types that TensorRT is given, once those have been chosen."""
+        if (first := segment.nodes[0]) not in self._optimized:
+            self._optimized[first] = self.core.optimized(segment, self.limits)
+        return self._optimized[first]
+
     def places(self, segment: _C.Segment) -> list[tuple[Place, ComputedIn]]:
         """Returns the place of each of the segment's nodes, with the dtype that it computes in."""
         return [(place_of(self.nodes[at]), self._dtype(at)) for at in segment.nodes if not cast_of(self.nodes[at])]
@@ -179,7 +186,7 @@ class CoreGraph:
         if "upsample_" in name and isinstance(example, torch.Tensor):
             # PyTorch's kernels disagree where a scale factor leaves a size as it is.
             arguments["on_cpu"] = example.device.type == "cpu"
-        origin = describe_place(name, module_of(node), source_of(node))
+        origin = describe_place(*place_of(node))
         self.core.add_node(name, arguments, outputs, origin, refusal, random or node.is_impure())
         self.nodes.append(node)
 

@@ -117,7 +117,9 @@ class TorchRebuilder:
             own = Weights.of(model.flat.model)
             own.assign({key: value for key, value in weights.items() if key in own.tensors}, None)
         update = Update([Plan.unpack(plan) for plan, _ in contents.engines()], refit)
-        settings = Settings(self.settings.options, self.settings.builder.updating(update))
+        settings = dataclasses.replace(
+            self.settings, builder=self.settings.builder.updating(update), pinned=frozenset()
+        )
         source = TorchSource.starting(new.recipe, None, settings)
         fast, settings = Compilation(source, settings, log.info).verified()
         built = contents_of(fast)
@@ -128,6 +130,11 @@ class TorchRebuilder:
         rebuilder = dataclasses.replace(new, settings=settings, model=model)._on_host(built)
         report = dataclasses.replace(built.report, tuning=contents.report.tuning)
         return dataclasses.replace(contents, programs=programs, report=report, rebuilder=rebuilder)
+
+    def unplaced(self) -> Contents:
+        settings = dataclasses.replace(self.settings, placed={})
+        source = TorchSource.starting(self.where_captured().recipe, None, settings)
+        return contents_of(Compilation(source, settings, log.info).verified()[0])
 
     def where_captured(self) -> "TorchRebuilder":
         """Returns a copy whose weights may be changed and computed with, each on the device where it was captured."""

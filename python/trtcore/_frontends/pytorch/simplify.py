@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from trtcore._base import torch_internals as internals
-from trtcore._base.operators import is_random, op_name
+from trtcore._base.operators import is_random, named_arguments, op_name
 from trtcore._frontends.pytorch.capture.export import Capture
 from trtcore._frontends.pytorch.capture.requirements import rewrite_assertions
 from trtcore._frontends.pytorch.capture.storage import address_row_major
@@ -33,10 +33,9 @@ def simplify(capture: Capture, state: Set[str], in_torch: Container[Node]) -> di
         _tidy(capture)
     constants: dict[Node, Any] = {node: value for node, (name, value) in capture.held.items() if name not in state}
     for node in graph.nodes:
-        if node not in in_torch and _is_foldable(node, constants):
-            args, kwargs = map_arg((node.args, node.kwargs), constants.__getitem__)
-            with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-                constants[node] = node.target(*args, **kwargs)
+        if node not in in_torch and _is_foldable(node, constants) and _stays_small(node, constants):
+            constants[node] = _computed(node, constants)
+    _fold_plain_masks(graph, constants, in_torch)
     _copy_borrowed_results(graph, constants)
     return {node: value for node, value in constants.items() if any(user not in constants for user in node.users)}
 
@@ -81,10 +80,50 @@ def _is_foldable(node: Node, constants: dict[Node, Any]) -> bool:
     if not name.startswith(("aten.", "prims.")) or name.startswith("aten.empty") or is_random(node):
         return False
     results = internals.tree_leaves(node.meta.get("val"))
-    if not all(isinstance(each, torch.Tensor) and isinstance(each.numel(), int) for each in results):
-        return False
+    return all(isinstance(each, torch.Tensor) and isinstance(each.numel(), int) for each in results)
+
+
+def _stays_small(node: Node, constants: dict[Node, Any]) -> bool:
+    if node.target is operator.getitem:
+        return True
     sources = internals.tree_leaves([constants[each] for each in node.all_input_nodes])
-    return sum(each.numel() for each in results) <= max(_SMALL_CONSTANT, sum(each.numel() for each in sources))
+    made = sum(each.numel() for each in internals.tree_leaves(node.meta["val"]))
+    return made <= max(_SMALL_CONSTANT, sum(each.numel() for each in sources))
+
+
+def _computed(node: Node, constants: dict[Node, Any]) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), constants.__getitem__)
+    target: Any = node.target
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        return target(*args, **kwargs)
+
+
+def _fold_plain_masks(graph: torch.fx.Graph, constants: dict[Node, Any], in_torch: Container[Node]) -> None:
+    """Folds each large mask of attention that hides nothing or only the future, so that the core can drop it."""
+    attentions = graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default)
+    masks = {named_arguments(each)["attn_mask"] for each in attentions if each not in in_torch}
+    for mask in masks - {None} - constants.keys():
+        if mask.meta["val"].dtype != torch.bool or (value := _computed_mask(mask, constants, in_torch)) is None:
+            continue
+        if value.all() or (value.dim() > 1 and torch.equal(value, torch.ones_like(value).tril())):
+            constants[mask] = value
+
+
+def _computed_mask(mask: Node, constants: dict[Node, Any], in_torch: Container[Node]) -> torch.Tensor | None:
+    """Returns the value of a mask, if it is the same in every call."""
+    steps, waiting = set[Node](), [mask]
+    while waiting:
+        if (node := waiting.pop()) not in constants and node not in steps:
+            steps.add(node)
+            waiting += node.all_input_nodes
+            if node.op == "placeholder":
+                return None
+    known = dict(constants)
+    for node in sorted(steps):
+        if node in in_torch or not _is_foldable(node, known):
+            return None
+        known[node] = _computed(node, known)
+    return known[mask]
 
 
 def _copy_borrowed_results(graph: torch.fx.Graph, constants: dict[Node, Any]) -> None:

@@ -1,5 +1,6 @@
 """Defines `TorchSource`, which presents a captured PyTorch model to the compiler."""
 
+import functools
 import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 
@@ -13,7 +14,7 @@ from trtcore._base.progress import Step, log
 from trtcore._compiler.diagnosis import Cuts, Diagnosis
 from trtcore._compiler.precision.treatments import BY_HAND, BY_SEARCH
 from trtcore._compiler.settings import Settings
-from trtcore._frontends.pytorch.assembly import Assembly, EnginePart, engine_part
+from trtcore._frontends.pytorch.assembly import Assembly
 from trtcore._frontends.pytorch.capture.coverage import Variant
 from trtcore._frontends.pytorch.capture.nodes import place_of
 from trtcore._frontends.pytorch.capture.selection import Selection
@@ -21,6 +22,7 @@ from trtcore._frontends.pytorch.core_graph import CoreGraph
 from trtcore._frontends.pytorch.cuts import TorchCuts, fault_in_capture
 from trtcore._frontends.pytorch.dependence import dtypes_in
 from trtcore._frontends.pytorch.padding import padding_entries
+from trtcore._frontends.pytorch.parts import EnginePart, built
 from trtcore._frontends.pytorch.peaks import calibrate, needs_calibration
 from trtcore._frontends.pytorch.recipe import Recipe
 from trtcore._frontends.pytorch.rows import why_rows_may_mix
@@ -29,7 +31,7 @@ from trtcore._frontends.pytorch.verify import Original, verify, verify_call
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import CompiledModule
 from trtcore._runtime.program import Program
-from trtcore._spec.report import Report, listing, operations
+from trtcore._spec.report import Pin, Place, Report, counted, listing, operations
 from trtcore._spec.signature import located
 
 _CPU = torch.device("cpu")
@@ -47,6 +49,8 @@ class TorchSource:
         self.state = state
         self._recipe = recipe
         self._original = original
+        # The core graphs on which placement is being tried, for the options and pins that they were made with.
+        self._kept: dict[tuple[int, int, frozenset[Place]], tuple[CoreGraph, list[Pin]]] = {}
 
     @classmethod
     def starting(cls, recipe: Recipe, original: Original | None, settings: Settings) -> "TorchSource":
@@ -72,11 +76,14 @@ class TorchSource:
         report = settings.builder.new_report()
         for variant in self._recipe.variants:
             step("Converting")
-            graph = self._core_graph(variant, settings, report)
-            for segment in (each for each in graph.segments if each.engine):
-                _list_engine(report, engine_part(graph, segment, settings.options), None)
+            for part in self._assembly(variant, settings, report).engines:
+                _list_engine(report, part, None)
         report.not_batchable = why_rows_may_mix(self._recipe)
         return report
+
+    def engine_graphs(self, settings: Settings) -> list[_C.Graph]:
+        self._kept = {_key(each, settings): self._core_graph(each, settings) for each in self._recipe.variants}
+        return [graph.optimized(each) for graph, _ in self._kept.values() for each in graph.segments if each.engine]
 
     def build(self, settings: Settings, step: Step) -> CompiledModule:
         recipe, report, location = self._recipe, settings.builder.new_report(), settings.builder.location
@@ -118,9 +125,11 @@ class TorchSource:
                 yield runner, tensors
 
     def _core_graph(
-        self, variant: Variant, settings: Settings, report: Report, in_torch: Container[Node] | None = None
-    ) -> CoreGraph:
-        """Has the C++ core divide a capture and choose its precision, and adds the outcome to the report."""
+        self, variant: Variant, settings: Settings, in_torch: Container[Node] | None = None
+    ) -> tuple[CoreGraph, list[Pin]]:
+        """Has the C++ core divide a capture and choose its precision. Returns its graph, and the pins."""
+        if in_torch is None and (kept := self._kept.get(_key(variant, settings))):
+            return kept
         options, paths = settings.options, self._recipe.module_paths
         in_torch = Selection.of("run_in_torch", options, paths) if in_torch is None else in_torch
         in_fp32 = Selection.of("keep_fp32", options, paths)
@@ -129,33 +138,49 @@ class TorchSource:
             return BY_HAND if node in in_fp32 else BY_SEARCH if place_of(node) in settings.pinned else None
 
         graph = CoreGraph(variant, self.state.keys(), in_torch, settings.builder.limits, options.engine_operators)
-        # Another capture of the same model repeats the entries of the first.
-        listed = set(report.fallbacks)
-        report.fallbacks += [each for each in graph.fallbacks() if each not in listed]
-        report.pins = list(dict.fromkeys(report.pins + graph.choose_treatments(options, reason_to_pin)))
-        for index, segment in enumerate((each for each in graph.segments if each.engine), len(report.engines)):
-            report.operations += operations(graph.places(segment), index)
-        return graph
+        return graph, graph.choose_treatments(options, reason_to_pin)
 
-    def _program(
-        self, variant: Variant, settings: Settings, report: Report, step: Step, in_torch: Container[Node] | None = None
-    ) -> Program:
-        def plan(part: EnginePart) -> torch.Tensor:
-            step(f"Building engine {len(report.engines)} ({len(part.network.layers)} layers)")
-            made = settings.builder.plan(part.network)
-            _list_engine(report, part, len(made.engine))
-            return made.pack(settings.builder.cache)
-
-        step("Converting")
-        graph = self._core_graph(variant, settings, report, in_torch)
-        if not settings.options.fallback and (refused := graph.fallbacks(asked_for=False)):
+    def _assembly(
+        self,
+        variant: Variant,
+        settings: Settings,
+        report: Report,
+        in_torch: Container[Node] | None = None,
+        strict: bool = False,
+    ) -> Assembly:
+        """Converts a capture, and adds all but its engines to the report. With `strict`, it may have no fallback."""
+        graph, pins = self._core_graph(variant, settings, in_torch)
+        if strict and (refused := graph.fallbacks(asked_for=False)):
             raise UnsupportedError(
                 f"fallback=False, but {len(refused)} of the model's operators cannot run in TensorRT "
                 f"(trtcore.explain lists them all):{listing(refused)}"
             )
-        return Assembly(graph, settings.options, settings.builder.location, self.state).program(plan)
+        assembly = Assembly(graph, settings, self.state)
+        # Another capture of the same model repeats the entries of the first.
+        listed = set(report.fallbacks)
+        report.fallbacks += [each for each in graph.fallbacks() if each not in listed]
+        report.pins = list(dict.fromkeys(report.pins + pins))
+        report.placements += assembly.placements
+        return assembly
+
+    def _program(
+        self, variant: Variant, settings: Settings, report: Report, step: Step, in_torch: Container[Node] | None = None
+    ) -> Program:
+        step("Converting")
+        assembly = self._assembly(variant, settings, report, in_torch, strict=not settings.options.fallback)
+        parts, builder, engines = assembly.engines, settings.builder, []
+        step(f"Building {counted(len(parts), 'engine')} ({sum(len(each.network.layers) for each in parts)} layers)")
+        for part, plan in builder.map(functools.partial(built, builder), parts):
+            _list_engine(report, part, len(plan.engine))
+            engines.append((part, plan.pack(builder.cache)))
+        return assembly.program(engines)
+
+
+def _key(variant: Variant, settings: Settings) -> tuple[int, int, frozenset[Place]]:
+    return id(variant), id(settings.options), settings.pinned
 
 
 def _list_engine(report: Report, part: EnginePart, size_bytes: int | None) -> None:
     report.padding += padding_entries(part.signature, part.why_unpadded, len(report.engines))
+    report.operations += operations(part.places, len(report.engines))
     report.engines.append(part.info(size_bytes))

@@ -23,6 +23,7 @@ def run_network(
     values: dict[int, Any] = {port.tensor: tensor for port, tensor in zip(network.inputs, inputs, strict=True)}
     values[ABSENT] = None
     last_reader = {tensor: layer for layer in network.layers for tensor in layer.inputs}
+    kept = {ABSENT, *(port.tensor for port in network.outputs)}
     remaining = iter(network.layers)
     for layer in remaining:
         group = [layer]
@@ -32,7 +33,7 @@ def run_network(
             _run_loop(network, group, values, watch)
         else:
             _advance(network, layer, values, watch)
-        for tensor in {tensor for each in group for tensor in each.inputs if last_reader[tensor] is each} - {ABSENT}:
+        for tensor in {tensor for each in group for tensor in each.inputs if last_reader[tensor] is each} - kept:
             del values[tensor]
     return [values[port.tensor] for port in network.outputs]
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trtcore._base.cache import Cache, digest_of
+from trtcore._engines.network import deserialize_structure
 from trtcore._engines.plan import Plan
 from trtcore._engines.tensorrt import TensorRT
 
@@ -53,7 +54,9 @@ class Kernels:
 
     def __init__(self, tensorrt: TensorRT, plan: Plan, device: torch.device, cache: Cache, purpose: str = "") -> None:
         self._cache = cache
-        source = (plan.network, json.dumps(plan.facts["settings"])) if plan.portable else (plan.digest,)
+        source: tuple[Any, ...] = (plan.digest,)
+        if plan.portable:
+            source = deserialize_structure(bytes(plan.network)).structure(), json.dumps(plan.facts["settings"])
         self._name = f"{digest_of(*source, tensorrt.name, torch.cuda.get_device_name(device), purpose).hex()}.kernels"
         self._compiled = _compiled(self._name, tensorrt, device)
         self._written = bytes(cache.read(self._name) or b"")

@@ -222,6 +222,19 @@ def normalization(x: Tensor, scale: Tensor, bias: Tensor, *, axes: list[int], ep
     return centred / (centred.square().mean(axes, keepdim=True) + epsilon).sqrt() * scale + bias
 
 
+def group_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, groups: int, epsilon: float) -> Tensor:
+    one, rows = torch.ones(()), x.unflatten(1, (groups, -1))
+    return normalization(rows, one, 0 * one, axes=[2, 3, 4], epsilon=epsilon).flatten(1, 2) * scale + bias
+
+
+def from_channels_last(x: Tensor) -> Tensor:
+    return x.reshape(x.movedim(1, -1).shape).movedim(-1, 1)
+
+
+def to_channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).reshape(x.shape)
+
+
 def _cubic_weight(distance: Tensor, coefficient: float = -0.75) -> Tensor:
     near = ((coefficient + 2) * distance - (coefficient + 3)) * distance**2 + 1
     return torch.where(distance <= 1, near, (((distance - 5) * distance + 8) * distance - 4) * coefficient)

@@ -1,0 +1,98 @@
+"""Times each heavy operator of a module inside its engine, and in the kernel that would run it outside."""
+
+import collections
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+
+import torch
+
+from trtcore._base import _C
+from trtcore._base.cache import digest_of
+from trtcore._base.dtypes import torch_dtype
+from trtcore._compiler import timing
+from trtcore._compiler.plan_builder import PlanBuilder
+from trtcore._compiler.settings import Timing
+from trtcore._compiler.stages import launcher
+from trtcore._engines.layers import layer_name
+from trtcore._runtime.module import CompiledModule, contents_of
+from trtcore._runtime.profiling import timed_kernels
+
+# The layers that a kernel is built around, and those that cost nothing once it has been.
+_HEAVY_LAYERS = {"attention", "convolution", "matmul", "pooling"}
+_FREE_LAYERS = {"cast", "constant", "identity", "permute", "reshape", "slice"}
+# The events that time a kernel add about this much to it. With less than this to gain, an operator is not tried.
+_EVENT_MILLISECONDS = 0.002
+_LEAST_MILLISECONDS, _LEAST_SHARE = 0.005, 0.004
+
+
+@dataclasses.dataclass(frozen=True)
+class Heavy:
+    """An operator that could run outside TensorRT, with the number and the graph of its engine."""
+
+    engine: int
+    graph: _C.Graph
+    candidate: _C.Candidate
+
+
+@dataclasses.dataclass
+class _Inside:
+    """The time of an operator's kernels in TensorRT, and whether they also do other operators' work."""
+
+    milliseconds: float = 0
+    is_fused: bool = False
+
+
+def operator_times(
+    whole: CompiledModule, heavy: Sequence[Heavy], call: float, builder: PlanBuilder, machine: Sequence[str]
+) -> dict[str, Timing]:
+    """Returns the times for each key that counts in a call of so many milliseconds. They are cached by `machine`."""
+    alike = collections.defaultdict(list)
+    for each in heavy:
+        alike[each.candidate.key].append(each)
+    entries = {key: f"{digest_of(*machine, key).hex()}.timing" for key in alike}
+    times = {key: Timing(*json.loads(bytes(known))) for key in alike if (known := builder.cache.read(entries[key]))}
+    engines = contents_of(whole).engines()
+
+    @functools.cache
+    def in_engine(engine: int) -> dict[int, _Inside]:
+        return _in_tensorrt(engines[engine], [each for each in heavy if each.engine == engine], builder)
+
+    for key, operators in ((key, each) for key, each in alike.items() if key not in times):
+        # Other work may have disturbed some of them.
+        inside = min((in_engine(x.engine)[x.candidate.node] for x in operators), key=lambda x: x.milliseconds)
+        if inside.milliseconds > max(_LEAST_MILLISECONDS, _LEAST_SHARE * call / len(operators)):
+            times[key] = Timing(inside.milliseconds, _outside(operators[0], inside.is_fused, whole.device))
+            builder.cache.write(entries[key], json.dumps(times[key]).encode())
+    return times
+
+
+def _in_tensorrt(engine: tuple[torch.Tensor, str], heavy: Sequence[Heavy], builder: PlanBuilder) -> dict[int, _Inside]:
+    """Shares the time of an engine's kernels among its heavy operators, which it returns by their nodes."""
+    candidates = {each.candidate.node: each.candidate for each in heavy}
+    owners = {node: each for each in candidates.values() for node in (each.node, *each.absorbed)}
+    network = heavy[0].graph.to_network(builder.limits, [])
+    layers = {layer_name(layer, index): (layer.kind, layer.node) for index, layer in enumerate(network.layers)}
+    found = {node: _Inside() for node in candidates}
+    for kernel in timed_kernels(*engine):
+        held = [layers[label] for label in kernel.labels if label in layers]
+        mains = {node for kind, node in held if kind in _HEAVY_LAYERS and node in candidates}
+        if not mains and all(node in owners for _, node in held):
+            mains = {owners[node].node for _, node in held}
+        work = sum(candidates[node].work for node in mains)
+        for node in mains:
+            found[node].milliseconds += max(kernel.milliseconds - _EVENT_MILLISECONDS, 0) * candidates[node].work / work
+            found[node].is_fused |= any(kind not in _FREE_LAYERS and other not in owners for kind, other in held)
+    return found
+
+
+def _outside(heavy: Heavy, was_fused: bool, device: torch.device) -> float:
+    """Returns an operator's milliseconds outside TensorRT, with one more pass over its result if fusion is lost."""
+    trial = _C.trial(heavy.graph, heavy.candidate)
+    with torch.cuda.device(device), torch.no_grad(), torch.autocast("cuda", enabled=False):
+        launch, value = launcher(trial, device), trial.outputs[0]
+        if not (was_fused or heavy.candidate.leaves_bias):
+            return timing.kernel_milliseconds(launch)
+        result = torch.zeros(trial.shape(value), dtype=torch_dtype(trial.dtype(value)), device=device)
+        return timing.kernel_milliseconds(lambda: (launch(), result.neg()))

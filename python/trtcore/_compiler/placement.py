@@ -1,0 +1,108 @@
+"""Chooses, by measurement, the heavy operators that run outside TensorRT because they are faster there."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from trtcore._base import _C
+from trtcore._base.cache import digest_of
+from trtcore._base.errors import BuildError, InputError, LoadError, restoring
+from trtcore._base.progress import Step, log
+from trtcore._base.version import __version__
+from trtcore._compiler import timing
+from trtcore._compiler.operator_times import Heavy, operator_times
+from trtcore._compiler.settings import Settings, Timing
+from trtcore._compiler.source import Source
+from trtcore._runtime.module import CompiledModule
+
+# A module with less work than this, in multiplications, is over before another engine would have started.
+_LEAST_WORK = 1e7
+# An operator is faster alone than in a model, where its weights are not in the cache and an engine ends before it.
+_LEAST_SHARE_SAVED, _BOUNDARY_MILLISECONDS = 0.1, 0.001
+# A kind of operator must promise this share of a call.
+_LEAST_SHARE_OF_KIND = 0.01
+_MOST_TRIED = 2
+
+Choice = Mapping[str, Timing]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placer:
+    """Times a model's heavy operators in TensorRT and outside it, and confirms the choice on the whole module."""
+
+    source: Source
+    settings: Settings
+    step: Step
+
+    def fastest(self) -> tuple[CompiledModule | None, Settings]:
+        """Returns the settings with the operators to place, and their module if timing has built it."""
+        settings = self.settings
+        if (
+            not settings.options.fallback
+            or self.source.space.symbols
+            or not (gpu := timing.timed_gpu(settings.builder))
+        ):
+            return None, settings
+        graphs = self.source.engine_graphs(settings)
+        heavy = [Heavy(engine, graph, each) for engine, graph in enumerate(graphs) for each in _C.candidates(graph)]
+        if sum(each.candidate.work for each in heavy) < _LEAST_WORK:
+            return None, settings
+        builder, options = settings.builder, settings.options
+        machine = __version__, torch.__version__, gpu, builder.tensorrt.name, repr(builder.settings)
+        model = *(node.op for graph in graphs for node in graph.nodes), *(each.candidate.key for each in heavy)
+        entry = f"{digest_of(*machine, *model, repr((options.cuda_graphs, options.tune))).hex()}.timing"
+        if (known := builder.cache.read(entry)) is not None:
+            return None, self._with({key: Timing(*times) for key, times in json.loads(bytes(known)).items()})
+        whole = self.source.build(settings, self.step)
+        try:
+            with restoring():
+                fast, choice = self._confirmed(whole, heavy, machine)
+        except (BuildError, InputError, LoadError, torch.OutOfMemoryError) as error:
+            log.info("All operators stay in TensorRT, since they could not be timed: %s", error)
+            return whole, settings
+        builder.cache.write(entry, json.dumps(choice).encode())
+        return fast, self._with(choice)
+
+    def _with(self, choice: Choice) -> Settings:
+        return dataclasses.replace(self.settings, placed=choice)
+
+    def _confirmed(
+        self, whole: CompiledModule, heavy: Sequence[Heavy], machine: Sequence[str]
+    ) -> tuple[CompiledModule, Choice]:
+        """Returns the fastest of the module with nothing placed and those that the operators' times suggest."""
+        self.step("Timing the heavy operators")
+        space, tunes = self.source.space, self.settings.options.tune
+        call = timing.milliseconds({0: whole}, space)[0]
+        times = operator_times(whole, heavy, call, self.settings.builder, machine)
+        best: tuple[CompiledModule, Choice] = whole, {}
+        for choice in _promising(heavy, times, call)[: None if tunes else _MOST_TRIED]:
+            self.step(f"Trying {sum(each.candidate.key in choice for each in heavy)} operators outside TensorRT")
+            fast = self.source.build(self._with(choice), log.debug)
+            before, after = timing.milliseconds(dict(enumerate((best[0], fast))), space).values()
+            log.info("A call takes %.3f ms with them outside, against %.3f ms", after, before)
+            if after < before * (1 - timing.LEAST_GAIN):
+                best = fast, choice
+                if not tunes:
+                    break
+        return best
+
+
+def _promising(heavy: Sequence[Heavy], times: Mapping[str, Timing], call: float) -> list[Choice]:
+    """Returns the choices to try, for a call of so many milliseconds.
+
+    The first has every kind of operator that promises a gain, and the second only the most promising kind. The rest
+    lie between them.
+    """
+    gains, keys = collections.defaultdict[str, float](float), collections.defaultdict[str, list[str]](list)
+    for candidate in (each.candidate for each in heavy if each.candidate.key in times):
+        inside, outside = times[candidate.key]
+        if (gain := inside - outside - _BOUNDARY_MILLISECONDS) > _LEAST_SHARE_SAVED * inside:
+            gains[candidate.kind] += gain
+            keys[candidate.kind].append(candidate.key)
+    kinds = sorted((kind for kind in gains if gains[kind] > _LEAST_SHARE_OF_KIND * call), key=lambda kind: -gains[kind])
+    sets = [kinds[:count] for count in dict.fromkeys([len(kinds), *range(1, len(kinds))])]
+    worthwhile = [each for each in sets if sum(map(gains.__getitem__, each)) > 2 * timing.LEAST_GAIN * call]
+    return [{key: times[key] for kind in each for key in keys[kind]} for each in worthwhile]

@@ -1,0 +1,81 @@
+"""Times modules and single operators on the GPU, for the choices that are made by measurement."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from trtcore._base.operators import is_random
+from trtcore._base.randomness import private_random_numbers
+from trtcore._compiler.plan_builder import PlanBuilder
+from trtcore._runtime.module import CompiledModule, contents_of
+from trtcore._runtime.profiling import hold_up_stream
+from trtcore._runtime.program import preserving
+from trtcore._spec.space import ShapeSpace
+
+Name = TypeVar("Name", bound=Hashable)
+# A smaller gain in a whole call may be noise.
+LEAST_GAIN = 0.02
+# These are enough calls for one shape of a range to get its CUDA graph. A module for one shape needs only two.
+_WARM_UP_CALLS = 12
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_FOR_ROUNDS = 3, 40, 0.2
+_RUNS_IN_A_ROW = 5
+
+
+def timed_gpu(builder: PlanBuilder) -> str | None:
+    """Returns the name of the GPU on which the builder's engines can be timed, if there is one."""
+    return torch.cuda.get_device_name(builder.location.device) if builder.location.executor == "tensorrt" else None
+
+
+def milliseconds(modules: Mapping[Name, CompiledModule], space: ShapeSpace) -> dict[Name, float]:
+    """Returns each module's median time for one call at each optimal point. The modules share their state."""
+    first = next(iter(modules.values()))
+    contents, device = contents_of(first), first.device
+    # A call may change its inputs, which are the user's examples.
+    examples = ([x.clone() for x in space.examples(point, device)] for point in space.optimal_points())
+    calls = [contents.form.unflatten(each) for each in examples]
+    draws = any(is_random(node) for program in contents.programs for node in program.graph.graph.nodes)
+
+    def make_calls(fast: CompiledModule) -> None:
+        for args, kwargs in calls:
+            fast(*args, **kwargs)
+        torch.cuda.current_stream(device).synchronize()
+
+    with torch.no_grad(), preserving(contents.state()), private_random_numbers() if draws else contextlib.nullcontext():
+        for fast in [*modules.values()] * (_WARM_UP_CALLS if space.symbols else 2):
+            make_calls(fast)
+        return _in_turns(modules, make_calls)
+
+
+def _in_turns(modules: Mapping[Name, CompiledModule], work: Callable[[CompiledModule], None]) -> dict[Name, float]:
+    """Returns the median milliseconds of `work` on each module. They take turns, so a busy machine slows all alike."""
+    times: dict[Name, list[float]] = {name: [] for name in modules}
+    end = time.perf_counter() + _SECONDS_FOR_ROUNDS
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.perf_counter() > end:
+            break
+        for name, fast in modules.items():
+            start = time.perf_counter()
+            work(fast)
+            times[name].append(time.perf_counter() - start)
+    return {name: 1e3 * statistics.median(each) for name, each in times.items()}
+
+
+def kernel_milliseconds(launch: Callable[[], Any]) -> float:
+    """Returns the time that the GPU spends on the kernels that a function launches. It must have run before."""
+    start = time.perf_counter()
+    launch()
+    pause, times = 2 * _RUNS_IN_A_ROW * (time.perf_counter() - start), []
+    for _ in range(_FEWEST_ROUNDS):
+        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        hold_up_stream(pause)
+        before.record()
+        for _ in range(_RUNS_IN_A_ROW):
+            launch()
+        after.record()
+        after.synchronize()
+        times.append(before.elapsed_time(after) / _RUNS_IN_A_ROW)
+    return min(times)

@@ -1,0 +1,221 @@
+"""The results and the stages of modules whose heavy operators run outside TensorRT."""
+
+import collections
+import copy
+import io
+import pickle
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import trtcore
+from placement_support import Block, Mobile, image, placing, tokens
+from support import DEVICE, agree, assert_close, compile_unchecked, on_device, relative_error
+from trtcore._engines.network import deserialize_structure
+from trtcore._engines.plan import Plan
+from trtcore._runtime.module import contents_of
+
+pytestmark = pytest.mark.filterwarnings("error:RNN module weights")
+ATTENTION = "aten.scaled_dot_product_attention"
+
+
+def placed(model, *inputs, kinds=(), **options):
+    with placing(*kinds):
+        return agree(model, *inputs, **options)
+
+
+def counts(fast):
+    return collections.Counter(each.op for each in fast.report.placements)
+
+
+def layers(fast):
+    """The kinds of the layers of each engine."""
+    networks = (deserialize_structure(bytes(Plan.unpack(plan).network)) for plan, _ in contents_of(fast).engines())
+    return [[layer.kind for layer in each.layers] for each in networks]
+
+
+@pytest.mark.parametrize("kinds", [["attention"], ["product"], []], ids=["attention", "products", "both"])
+@pytest.mark.parametrize(
+    "block", [Block(), Block(2, nn.ReLU(), causal=True), Block(1, nn.GELU())], ids=["plain", "grouped", "one-key-head"]
+)
+def test_transformer_blocks(block, kinds):
+    found = counts(placed(block, tokens(), kinds=kinds))
+    assert found[ATTENTION] == (kinds != ["product"]) and bool(found["aten.linear"]) == (kinds != ["attention"])
+
+
+def test_no_engine_moves_the_heads_of_placed_attention():
+    fast = placed(nn.Sequential(Block(), Block()).half(), tokens(torch.half), kinds=["attention"])
+    assert len(fast.report.engines) == 3 and not {"permute", "slice"} & {kind for x in layers(fast) for kind in x}
+
+
+def test_no_engine_stands_between_operators_that_are_all_placed():
+    # Only the norm and the two residual sums are left.
+    assert len(placed(Block().half(), tokens(torch.half)).report.engines) == 3
+
+
+def test_multihead_attention_needs_no_transposition():
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, norm_first=True)
+    fast = placed(layer, tokens(), kinds=["attention"])
+    assert counts(fast)[ATTENTION] == 1 and "permute" not in layers(fast)[1]
+
+
+def test_heads_that_the_model_repeats_are_not_copied():
+    def attend(query, pairs):
+        key, value = pairs[:, :, :, None].expand(-1, -1, -1, 2, -1, -1).flatten(2, 3)
+        return F.scaled_dot_product_attention(query.transpose(1, 2), key, value).transpose(1, 2).flatten(2) + 1
+
+    fast = placed(attend, torch.randn(2, 40, 4, 16).half(), torch.randn(2, 2, 2, 40, 16).half())
+    assert counts(fast)[ATTENTION] == 1 and len(fast.report.engines) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("shape", [(2, 1, 1, 40), (40, 40), (2, 4, 40, 40)])
+def test_masks_and_rows_that_see_nothing(shape, dtype):
+    mask = torch.rand(shape) > 0.3
+    mask[0] = False
+    for each in mask, torch.randn(shape).masked_fill(~mask, -torch.inf).to(dtype):
+        assert counts(placed(Block().to(dtype), tokens(dtype), each, kinds=["attention"]))[ATTENTION] == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float32, 32), (torch.half, 32), (torch.half, 30), (torch.bfloat16, 32)]
+)
+@pytest.mark.parametrize("kinds", [["depthwise"], ["convolution", "pooling"], []], ids=["depthwise", "others", "all"])
+def test_convolutions_and_pooling(kinds, dtype, width):
+    fast = placed(Mobile(width).to(dtype), image(width, dtype), kinds=kinds)
+    assert len(fast.report.placements) == {1: 1, 2: 3, 0: 4}[len(kinds)]
+
+
+def test_half_images_cross_with_their_channels_last():
+    first, second = layers(placed(Mobile().half(), image(dtype=torch.half), kinds=["depthwise"]))
+    assert first.count("to_channels_last") == 1 and second.count("from_channels_last") == 2
+    assert "permute" not in first + second
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.LSTM(16, 64, 2, batch_first=True),
+        nn.LSTM(16, 64, 2, bidirectional=True, proj_size=32),
+        nn.GRU(16, 64, bias=False),
+        nn.RNN(16, 128, nonlinearity="relu", batch_first=True),
+    ],
+    ids=str,
+)
+def test_recurrent_layers(layer):
+    assert len(placed(layer, torch.randn(6, 7, 16)).report.placements) == 1
+
+
+def test_lower_precision_reaches_placed_operators():
+    model, x = nn.Sequential(Block(), Block()).eval(), tokens()
+    with placing():
+        fast = trtcore.compile(model, x, precision=torch.float16, cache=False)
+    constants = [each for each in contents_of(fast).programs[0].graph.buffers() if each.is_floating_point()]
+    assert counts(fast)["aten.linear"] == 8 and {each.dtype for each in constants} == {torch.float16}
+    assert 0 < relative_error(fast(on_device(x)), model(x)) < 2e-3
+
+
+def test_results_own_their_memory_and_inputs_may_have_any_strides():
+    linear = nn.Linear(64, 64).eval().requires_grad_(False)
+
+    def model(x):
+        y = linear(x[1:])
+        return y, y.clone(), y.mT.clone(), x[0] + 1
+
+    fast = placed(model, torch.randn(3, 40, 64))
+    x = torch.randn(5, 64, 80)[2:, :, ::2].mT
+    results = fast(torch.empty(5, 64, 80, device=DEVICE)[2:, :, ::2].mT.copy_(x))
+    assert_close(results, model(x))
+    assert counts(fast) == {"aten.linear": 1} and len({each.untyped_storage().data_ptr() for each in results}) == 4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_rearrangements_between_products(seed):
+    choose, weights = random.Random(seed), torch.randn(256, 256) / 8
+
+    def rearranged(x, steps):
+        for step in steps:
+            x = step(x)
+        return x @ weights[: x.shape[-1], :96]
+
+    moves = [
+        lambda x: x.movedim(0, -1),
+        lambda x: x.transpose(0, 1),
+        lambda x: x.flatten(0, 1).unflatten(0, (-1, 2)),
+        lambda x: x.reshape(x.shape[1], -1, x.shape[2]),
+        lambda x: torch.cat([x, x], 1)[:, 1::2],
+        lambda x: x.chunk(2, x.shape.index(max(x.shape)))[1],
+        lambda x: x[-1:].expand(x.shape),
+        lambda x: x.unsqueeze(0)[0].contiguous(),
+    ]
+    chains = [choose.choices(moves, k=4) for _ in range(8)]
+    fast = placed(lambda x: [rearranged(x @ weights[:48, :48], each) for each in chains], torch.randn(16, 24, 48))
+    assert len(fast.report.placements) >= 8
+
+
+@pytest.fixture(scope="module", params=[(Block, tokens), (Mobile, image)], ids=["block", "mobile"])
+def shipped(request):
+    model, x = request.param[0]().half().eval().requires_grad_(False), request.param[1](dtype=torch.half)
+    with placing():
+        return model, x, compile_unchecked(model, x)
+
+
+def test_placed_modules_are_saved_scripted_exported_and_pickled(shipped, tmp_path):
+    model, x, fast = shipped
+    trtcore.save(fast, tmp_path / "placed.trtcore")
+    loaded = trtcore.load(tmp_path / "placed.trtcore")
+    assert loaded.report.placements == fast.report.placements
+    assert "Faster outside TensorRT" in loaded.report._repr_html_() and "ms in TensorRT" in str(loaded.report)
+    scripted = torch.jit.load(io.BytesIO(torch.jit.script(fast).save_to_buffer()))
+    exported = torch.export.export(fast, (on_device(x),)).module()
+    for each in loaded, scripted, exported, pickle.loads(pickle.dumps(fast)):
+        assert_close(each(on_device(x)), model(x))
+    assert_close(trtcore.load(tmp_path / "placed.trtcore", device="cpu", executor="reference")(x), model(x))
+
+
+def test_save_engine_writes_the_engine_with_nothing_placed(shipped, tmp_path):
+    model, x, fast = shipped
+    trtcore.save_engine(fast, tmp_path / "placed.engine")
+    trtcore.save_engine(compile_unchecked(model, x, fallback=False), tmp_path / "whole.engine")
+    sizes = [(tmp_path / f"{name}.engine").stat().st_size for name in ("placed", "whole")]
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.01)
+    with pytest.raises(trtcore.UnsupportedError, match="fallback=False"):
+        trtcore.save_engine(pickle.loads(pickle.dumps(fast)), tmp_path / "loaded.engine")
+
+
+def test_new_weights_keep_the_placement(shipped):
+    model, x, fast = copy.deepcopy(shipped)
+    for each in model.parameters():
+        each.mul_(0.5)
+    assert_close(fast.update_weights(model.state_dict())(on_device(x)), model(x))
+    assert fast.report.placements == shipped[2].report.placements
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_window_kernel_is_pytorchs_convolution_and_pooling(dtype):
+    choose = random.Random(0)
+    activations = {"": lambda x: x, "relu": F.relu, "relu6": F.relu6, "silu": F.silu, "hardswish": F.hardswish}
+    for name, activation in activations.items():
+        channels, sides = choose.choice([3, 6, 40, 256]), [choose.randint(9, 56) for _ in range(2)]
+        size, stride = [choose.choice([2, 3, 5, 7]) for _ in range(2)], [choose.randint(1, 3) for _ in range(2)]
+        padding, x = [choose.randint(0, each // 2) for each in size], (4 * torch.randn(3, channels, *sides)).to(dtype)
+        x[0, 0, 4, 4], x[1, 1, 0, 0], x[2, 2] = torch.nan, torch.inf, -torch.inf
+        weight, bias = torch.randn(channels, 1, *size), torch.randn(channels) if name else None
+        pixels = x.to(DEVICE).movedim(1, -1)
+        summed = torch.ops.trtcore.depthwise_convolution(pixels, weight.movedim(0, -1), bias, stride, padding, name)
+        with torch.backends.mkldnn.flags(enabled=False):
+            want = F.conv2d(x.float(), weight, bias, stride, padding, groups=channels)
+        assert_close(summed.movedim(-1, 1), activation(want).to(dtype))
+        want = F.max_pool2d(x, size, stride, padding, ceil_mode=not name)
+        assert_close(torch.ops.trtcore.max_pool(pixels, size, stride, padding, want.shape[2:]).movedim(-1, 1), want)
+
+
+@pytest.mark.parametrize(
+    "arguments", [([3, 3], [0, 1], [0, 0], [1, 1]), ([11, 3], [1, 1], [0, 0], [1, 1]), ([3], [1, 1], [0, 0], [1, 1])]
+)
+def test_the_window_kernel_refuses_what_it_cannot_run(arguments):
+    with pytest.raises(RuntimeError, match="does not take"):
+        torch.ops.trtcore.max_pool(torch.zeros(1, 16, 16, 8, device=DEVICE), *arguments)
