@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <ostream>
+#include <utility>
 
 #include "common/errors.h"
 
@@ -74,6 +76,19 @@ bool factors_before(const Size::Term& a, const Size::Term& b) {
 
 std::string call(std::string_view function, const std::string& a, const std::string& b) {
   return std::string(function) + "(" + a + "," + b + ")";
+}
+
+// The quotient by a symbol that is a factor of the one term of `a`, as a view with a size of -1 gives.
+std::optional<Size> exact_quotient(const Size& a, const Size& b) {
+  if (a.offset() != 0 || a.terms().size() != 1 || b.known()) return std::nullopt;
+  Size quotient = a.terms().front().coefficient;
+  bool divided = false;
+  for (const auto& factor : a.terms().front().factors) {
+    if (factor->kind != Size::Kind::Symbol) return std::nullopt;
+    const Size symbol = Size::symbol(factor->text);
+    if (symbol != b || std::exchange(divided, true)) quotient = quotient * symbol;
+  }
+  return divided ? std::optional(quotient) : std::nullopt;
 }
 
 }  // namespace
@@ -176,6 +191,7 @@ Size operator*(const Size& a, const Size& b) {
 }
 
 Size floor_div(const Size& a, const Size& b) {
+  if (const auto exact = exact_quotient(a, b)) return *exact;
   if (!b.known()) return Size::atom(Size::Kind::FloorDiv, call("div", a.str(), b.str()), {a, b});
   if (b.offset_ == -1) return -a;
   // Whole multiples of the divisor leave the division, which makes equal quotients look alike.

@@ -9,6 +9,10 @@
 namespace trtcore::padding {
 namespace {
 
+// The builder's time grows faster than the number of layers, and is spent again for each bucket. So a network may grow
+// by half, or by this many layers. Those that grow more normalise many images, whose masks also slow every call.
+constexpr std::size_t kFewLayers = 500;
+
 Rule rule_for(const std::string& kind) {
   static const Rules rules = [] {
     Rules all;
@@ -75,6 +79,9 @@ net::Network pad(const net::Network& network, const std::vector<std::string>& sy
   }
 
   net::Network padded = builder.finish(outputs);
+  const std::size_t before = network.layers.size();
+  require(padded.layers.size() <= before + std::max(before / 2, kFewLayers), "its ", before, " layers would become ",
+          padded.layers.size(), ", which would take too long to build");
   // The masks may have needed more size inputs.
   padded.size_inputs.insert(padded.size_inputs.begin(), network.size_inputs.begin(), network.size_inputs.end());
   std::erase(padded.inputs, sizes.id);
