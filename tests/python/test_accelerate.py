@@ -272,6 +272,34 @@ def test_options_name_modules_from_the_object_down():
     assert dtypes == {"body.linear": "float16", "heads.last": "float32"}
 
 
+@pytest.mark.filterwarnings(MISSES)
+def test_a_module_that_its_caller_keeps_changing_is_left_to_those_inside():
+    body, x = Pipeline().body, rows(2)
+
+    def sweep():
+        for scale in range(12):
+            body.scaling["default"] = scale + 0.5
+            assert_close(body(x), (x @ body.linear.weight.T + body.linear.bias).mul(scale + 0.5).add(1).tanh())
+
+    handle = accelerated(body, sweep)
+    assert in_engines(handle.update(sweep).update(sweep)) == ["linear"] and calls_of(handle, sweep) == (12, 0)
+
+
+def test_a_patched_method_is_noticed_in_a_recurrent_model(monkeypatch):
+    class Recurrent(nn.GRU):
+        def forward(self, x):
+            return self.finish(super().forward(x)[0])
+
+        def finish(self, y):
+            return y * 2
+
+    model, x = Recurrent(4, 4).to(DEVICE), rows(2)
+    expected, handle = model(x), accelerated(model, lambda: model(x))
+    assert calls_of(handle, lambda: assert_close(model(x), expected)) == (1, 0)
+    monkeypatch.setattr(Recurrent, "finish", lambda self, y: y * 4)
+    assert_close(model(x), expected * 2)
+
+
 def test_a_slower_part_is_left_to_the_original(monkeypatch):
     pipe, x = Pipeline(), rows(2)
     monkeypatch.setattr(compiling, "milliseconds", lambda engine, forward, _: (2.0, 1.0 + 2 * (len(forward(x).T) == 2)))

@@ -37,7 +37,7 @@ def write_engine(writer: Writer, engine: np.ndarray, weights: Iterable[np.ndarra
     deflated = 0 < size <= _MOST_DEFLATED and _deflating_saves(rest, size) > min(size / 2, engine.size / 8)
     if deflated := deflated and writer.expand(size):
         deflater = zlib.compressobj(zlib.Z_BEST_SPEED)
-        stored = [*map(deflater.compress, rest), deflater.flush()]
+        stored = [*(deflater.compress(each.data) for each in rest), deflater.flush()]
     return {"rest": writer.add(*(stored if deflated else rest)), "deflated": deflated, "inserts": inserts}
 
 

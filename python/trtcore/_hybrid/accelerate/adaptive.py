@@ -33,15 +33,14 @@ _serials = itertools.count()
 
 @dataclasses.dataclass(frozen=True)
 class Callee:
-    """A function to compile, which has no side effects except on its arguments' tensors.
+    """A function to compile, which has no side effects except on its arguments' tensors and its caches.
 
-    `held` has the storages of its own tensors. With `fills_caches`, it may keep what it computes from sizes.
+    `held` has the storages of its own tensors.
     """
 
     function: Callable[..., Any]
     held: Set[int]
     location: Location
-    fills_caches: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -179,7 +178,7 @@ class Adaptive:
             raise UnsupportedError(str(error)) from error
         except InputError as error:
             raise UnsupportedError(str(error)) from error
-        if model_call.flat.state or (model_call.flat.keeps_caches and not callee.fills_caches):
+        if model_call.flat.state:
             raise UnsupportedError(CHANGES_ITSELF)
         if not report.engines:
             raise UnsupportedError(f"nothing in it converts{''.join(f': {each}' for each in report.fallbacks[:1])}")

@@ -6,12 +6,11 @@ import operator
 import threading
 import types
 from collections.abc import Set
-from typing import Any
 
 import torch
 
 from trtcore._frontends.pytorch.state.code import words_in
-from trtcore._frontends.pytorch.state.snapshot import Snapshot
+from trtcore._frontends.pytorch.state.snapshot import Snapshot, equal
 from trtcore._hybrid.accelerate.fingerprint import (
     NOTE,
     NUMBER,
@@ -19,6 +18,7 @@ from trtcore._hybrid.accelerate.fingerprint import (
     WEIGHT,
     Fingerprint,
     attribute_at,
+    bases_of,
     differences,
     fingerprint_of,
     form_in,
@@ -29,7 +29,7 @@ from trtcore._hybrid.accelerate.seals import Sealed
 
 # A module that has changed before this many calls in a row is looked at only now and then, since a look is slow.
 _RESTLESS_CALLS, _CALLS_BETWEEN_LOOKS = 8, 32
-_requires_grad, _forward_of = operator.attrgetter("requires_grad"), operator.attrgetter("forward")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Verdict(enum.Enum):
@@ -113,6 +113,11 @@ class Baseline:
         """Settles a doubt against the engines, until the module changes again."""
         self.verdict = Verdict.CHANGED
 
+    def before_original(self) -> None:
+        """Takes note of other code's changes to attributes, so that `after_original` sees only the call's own."""
+        if not self._has_same_objects():
+            self.check()
+
     def after_original(self, was_covered: bool) -> None:
         """Takes note of the caches that a call in PyTorch has filled. `was_covered` says if an engine takes that call.
 
@@ -160,17 +165,16 @@ class Baseline:
         self._sealed.release()
 
     def _has_same_objects(self) -> bool:
-        return self._snapshot.unchanged() and self._code() == self._known_code
-
-    def _code(self) -> tuple[list[type], list[Any]]:
-        return list(map(type, self._modules)), list(map(_forward_of, self._classes))
+        has_same_classes = list(map(type, self._modules)) == self._classes
+        return has_same_classes and equal(self._members, self._known_members) and self._snapshot.unchanged()
 
     def _read(self, snapshot: Snapshot) -> None:
         self._snapshot, self._sealed = snapshot, Sealed(snapshot.tensors)
         self._modules = snapshot.each(torch.nn.Module)
-        self._classes = set(map(type, self._modules))
+        self._classes = list(map(type, self._modules))
+        self._members = [vars(base) for base in {base for each in set(self._classes) for base in bases_of(each)}]
+        self._known_members = list(map(dict, self._members))
         self._words: set[str] | None = None
-        self._known_code = self._code()
         self.current = fingerprint_of(snapshot, self._sealed.checksums)
         self.devices = {each.device for each in snapshot.tensors}
 

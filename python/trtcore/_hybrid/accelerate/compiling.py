@@ -7,9 +7,10 @@ import glob
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from trtcore._base import torch_internals as internals
@@ -62,9 +63,12 @@ def renew(part: Part, context: PartsContext, paths: Sequence[str], samples: Sequ
     Raises UnsupportedError if the part must stay in Python.
     """
     location = location_of(part, context.options)
-    if (serving := part.serving) and part.adaptive and not _still_serves(part, serving.baseline, context):
+    require_eval(part.path, part.module)
+    serving = part.serving
+    is_futile = serving and serving.baseline.is_restless and part.engine_calls == part.calls_at_compile
+    if serving and part.adaptive and (is_futile or not _still_serves(part, serving.baseline, context)):
         part.serving = None
-        if serving.baseline.is_restless or not context.in_place:
+        if is_futile or not context.in_place:
             raise UnsupportedError(CHANGED_BY_OTHERS)
         # Earlier calls would not fit a module that has been cast or moved.
         samples = [*samples, *(part.adaptive.samples if _weight_kinds(part) == part.weight_kinds else ())]
@@ -73,7 +77,6 @@ def renew(part: Part, context: PartsContext, paths: Sequence[str], samples: Sequ
     if not (samples := [each for each in samples if not adaptive.takes(each)]):
         adaptive.compiles += 1
         return
-    require_eval(part.path, part.module)
     require_plain_calls(part, samples, location.device)
     baseline = part.serving.baseline if part.serving else Baseline(part.module)
     earlier = list(adaptive.built)
@@ -82,18 +85,18 @@ def renew(part: Part, context: PartsContext, paths: Sequence[str], samples: Sequ
     state = Snapshot(twin)
     with leaving_no_trace(state) as watch:
         with watch:
-            caches = _caches_of(twin, forward, [*samples[:_MOST_TRIED], *adaptive.samples[:1]])
+            caches = _caches_of(twin, forward, [*samples, *adaptive.samples], part.open_batch)
         if watch.written:
             raise UnsupportedError(CHANGES_ITSELF)
     baseline.caches |= caches
     if part.open_batch:
         samples = [dataclasses.replace(x, open_axes=_first_axes(x)) for x in samples]
     with state.undoing():
-        adaptive.extend(Callee(forward, state.storages(), location, bool(baseline.caches)), samples)
+        adaptive.extend(Callee(forward, state.storages(), location), samples)
         baseline.look()
         if context.in_place:
             _drop_slower(adaptive, [each for each in adaptive.built if each not in earlier], forward, baseline)
-    part.weight_kinds = _weight_kinds(part)
+    part.weight_kinds, part.calls_at_compile = _weight_kinds(part), part.engine_calls
     part.adaptive, part.serving = adaptive, Serving(baseline, adaptive.engines)
 
 
@@ -161,7 +164,10 @@ def location_of(part: Part, options: Options) -> Location:
 def require_plain_calls(part: Part, samples: Sequence[Sample], device: torch.device) -> None:
     if any(each.device != device for sample in samples for each in sample.tensors):
         raise UnsupportedError(f"it takes a tensor that is not on {device}")
-    values = (x.value for sample in samples for x in within(sample.structure) if isinstance(x, Constant))
+    values = [x.value for sample in samples for x in within(sample.structure) if isinstance(x, Constant)]
+    # An engine would serve that one array, and a saved file would hold it.
+    if any(isinstance(each, np.ndarray | bytes | bytearray) for each in values):
+        raise UnsupportedError("it takes a NumPy array or bytes, which an engine would bake in")
     if any(callable(each) and not isinstance(each, type) for each in values):
         raise UnsupportedError("it takes a module or a function as an argument")
     if not all(each.tensors for each in samples):
@@ -177,7 +183,9 @@ def _first_axes(sample: Sample) -> dict[tuple[int, int], str]:
     return {(index, 0): "batch" for index, each in enumerate(sample.tensors) if each.dim()}
 
 
-def _caches_of(module: torch.nn.Module, forward: Callable[..., Any], samples: Iterable[Sample]) -> set[str]:
+def _caches_of(
+    module: torch.nn.Module, forward: Callable[..., Any], samples: Sequence[Sample], open_batch: bool
+) -> set[str]:
     """Returns the attributes in which these calls keep tensors that a repeated call leaves alone.
 
     Raises UnsupportedError for any other change, since other code may read what an engine would not write.
@@ -191,11 +199,17 @@ def _caches_of(module: torch.nn.Module, forward: Callable[..., Any], samples: It
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                raise UnsupportedError(f"it fails on a recorded call, with {first_line(error)}") from error
+                if sample is not doubled:
+                    raise UnsupportedError(f"it fails on a recorded call, with {first_line(error)}") from error
         return filled_caches(before)
 
+    # What a module notes of its sizes shows only in calls of several.
+    distinct = list({each.shapes: each for each in samples}.values())
+    tried = [*distinct[:_MOST_TRIED], *samples[:_MOST_TRIED]][:_MOST_TRIED]
+    shapes = tuple(torch.Size([2 * each[0], *each[1:]]) if each else each for each in tried[0].shapes)
+    doubled = dataclasses.replace(tried[0], shapes=shapes)
     caches, before = set[str](), snapshot_of(module)
-    for sample in samples:
+    for sample in [*tried, *[doubled] * open_batch]:
         if (filled := changes(sample, before)) is None:
             raise UnsupportedError(CHANGES_ITSELF)
         if filled and changes(sample, before := snapshot_of(module)) != set():

@@ -1,6 +1,7 @@
 """Describes all that a module's engines have baked in, in a form that can be compared between processes."""
 
 import enum
+import functools
 import hashlib
 import pathlib
 import types
@@ -42,6 +43,7 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
     """Returns the fingerprint of a snapshot, given the checksums of its `tensors`."""
     by_tensor = dict(zip(map(id, snapshot.tensors), checksums, strict=True))
     found: Fingerprint = {}
+    methods_of = functools.cache(_methods_token)
     for path, value in snapshot.places.items():
         holder = snapshot.places.get(path[:-1])
         is_empty = value is None or (isinstance(value, dict | list | set) and not value)
@@ -64,7 +66,7 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
         if is_plain_data(value) and not isinstance(value, set):
             found[joined_path(name, "[numbers]")] = NUMBER + _digest(_items_of(value, texts=False))
         elif isinstance(value, torch.nn.Module):
-            found[joined_path(name, "forward()")] = TEXT + _digest(_text_of(type(value).forward))
+            found[joined_path(name, "methods()")] = methods_of(type(value))
     return found
 
 
@@ -83,6 +85,21 @@ def kinds_at(name: str, *fingerprints: Mapping[str, str]) -> set[str]:
 def form_in(token: str) -> str:
     """Returns a tensor's token without its checksum."""
     return token.rpartition(" ")[0]
+
+
+def bases_of(cls: type) -> list[type]:
+    """Returns the class of a module and its bases, without those that every module has."""
+    return [each for each in cls.__mro__ if each not in torch.nn.Module.__mro__]
+
+
+def _methods_token(cls: Any) -> str:
+    members = ((name, member) for base in bases_of(cls) for name, member in vars(base).items())
+    codes = ((name, getattr(x, "fget", None) or getattr(x, "__func__", x)) for name, x in members if _is_method(x))
+    return TEXT + _digest(sorted(f"{name} {_text_of(code)}" for name, code in codes))
+
+
+def _is_method(member: Any) -> bool:
+    return isinstance(member, types.FunctionType | property | staticmethod | classmethod | functools.partialmethod)
 
 
 def is_hook_table(name: Any) -> bool:

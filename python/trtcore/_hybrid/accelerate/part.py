@@ -82,10 +82,12 @@ class Part(Interposed):
         # The dtypes and devices of its weights when it was last compiled.
         self.weight_kinds: set[tuple[torch.dtype, torch.device]] = set()
         self.engine_calls = self.missed_calls = self._trials = 0
+        # The count of engine calls when it was last compiled.
+        self.calls_at_compile = 0
         vars(module)["forward"] = self
 
     @property
-    def __wrapped__(self) -> Any:  # type: ignore[override]
+    def __wrapped__(self) -> Any:
         # The class is asked each time, since it may be patched or swapped.
         return self._replaced if self.replaces_attribute else type(self.module).forward.__get__(self.module)
 
@@ -198,7 +200,7 @@ class Part(Interposed):
         if thread.caller is None:
             self.owner.note_miss(self, cause)
         if (serving := self.serving) is not None and not was_covered:
-            serving.baseline.check()
+            serving.baseline.before_original()
         result = self._record(sample, lambda: self.__wrapped__(*args, **kwargs))
         if serving is not None:
             serving.baseline.after_original(was_covered)

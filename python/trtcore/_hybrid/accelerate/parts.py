@@ -83,7 +83,8 @@ class Parts(Opaque):
         return part
 
     def _retire(self, part: Part) -> None:
-        for each in filter(None, (part, self.generating.pop(part, None))):
+        retired: list[Any] = [part, self.generating.pop(part, None)]
+        for each in filter(None, retired):
             each.remove()
             self.context.report.engine_calls += each.engine_calls
             self.context.report.missed_calls += each.missed_calls

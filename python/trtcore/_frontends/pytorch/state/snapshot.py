@@ -258,7 +258,7 @@ class Snapshot:
         Writes to tensors do not count, and neither do memoised functions and generators, which other code advances.
         """
         return (
-            _equal(self._containers, self._contents)
+            equal(self._containers, self._contents)
             and all(_own(holder, name) is value for holder, name, value in self._attributes)
             and all(state_of(box) == contents for box, contents in self._boxes if isinstance(box, ARRAYS))
         )
@@ -415,7 +415,8 @@ def _refill(live: Any, saved: Any) -> None:
         base.__setitem__(live, key, value)
 
 
-def _equal(live: Any, saved: Any) -> bool:
+def equal(live: Any, saved: Any) -> bool:
+    """Returns whether containers hold equal values. It is quick for items that are the same objects."""
     try:
         return bool(live == saved)
     except (RuntimeError, ValueError):  # a tensor or an array was replaced, and they compare element by element
