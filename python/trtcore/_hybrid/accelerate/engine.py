@@ -18,6 +18,8 @@ from trtcore._spec.structure import describe, rebuild
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MOST_REMEMBERED = 4096
+# A call that an engine takes: the program for it, and its flat tensors.
+Taken = tuple[Program, Sequence[torch.Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Engine:
         self.is_pure = not behaviour.written and not self.draws
         self._programs: dict[Hashable, Program | None] = {}
 
-    def taking(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Program, Sequence[torch.Tensor]] | None:
+    def taking(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Taken | None:
         """Returns the program for a call and the call's flat tensors, or None if the engine does not take it."""
         try:
             tensors = self._contents.form.flatten(args, kwargs)

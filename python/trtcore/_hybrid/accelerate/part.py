@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,9 +18,8 @@ from trtcore._hybrid.accelerate.adaptive import Adaptive
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict
 from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.context import fallback_for
-from trtcore._hybrid.accelerate.engine import Engine, tensors_in
+from trtcore._hybrid.accelerate.engine import Engine, Taken, tensors_in
 from trtcore._hybrid.accelerate.recording import CallLog, bypassing, metering, thread
-from trtcore._runtime.program import Program
 from trtcore._spec.report import Fallback
 
 # The modules inside one that has no engines are recorded in this many of its calls, since each may take another
@@ -96,35 +95,27 @@ class Part(Interposed):
             return self.__wrapped__(*args, **kwargs)
         if (serving := self.serving) is not None:
             for engine in serving.engines:
-                if (found := engine.taking(args, kwargs)) is not None:
-                    return self._serve(serving.baseline, engine, *found, args, kwargs)
+                if (taken := engine.taking(args, kwargs)) is not None:
+                    return self._serve(serving.baseline, engine, taken, args, kwargs)
         elif self.keeps_inside:
             with bypassing():
                 return self.__wrapped__(*args, **kwargs)
         return self._miss("they have new sizes, dtypes or arguments", args, kwargs)
 
-    def _serve(
-        self,
-        baseline: Baseline,
-        engine: Engine,
-        program: Program,
-        tensors: Sequence[torch.Tensor],
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
-        if _is_grad_enabled() and (_any_requires_grad(*tensors) or baseline.needs_gradients()):
+    def _serve(self, baseline: Baseline, engine: Engine, taken: Taken, args: Any, kwargs: Any) -> Any:
+        if _is_grad_enabled() and (_any_requires_grad(*taken[1]) or baseline.needs_gradients()):
             return self._pass("they need gradients; call under torch.no_grad()", args, kwargs)
         if torch.is_autocast_enabled(engine.device.type) or internals.is_transforming():
             return self._pass("they run under autocast or torch.func", args, kwargs)
         # The module is checked while the GPU works, where the results can be thrown away if it has changed.
         is_early = engine.is_pure and baseline.verdict is _SAME
         try:
-            result = engine.run(program, tensors) if is_early else None
+            result = engine.run(*taken) if is_early else None
             verdict = baseline.check()
             if engine.device not in baseline.devices:
                 return self._miss("it has moved to another device", args, kwargs)
             if verdict is _SAME:
-                result = result if is_early else engine.run(program, tensors)
+                result = result if is_early else engine.run(*taken)
                 self.engine_calls += 1
                 return result
         except InputError:
@@ -135,29 +126,21 @@ class Part(Interposed):
                 self.missed_calls += 1
                 return self.__wrapped__(*args, **kwargs)
         if verdict is Verdict.DOUBTFUL:
-            return self._try(baseline, engine, program, tensors, args, kwargs)
+            return self._try(baseline, engine, taken, args, kwargs)
         cause = f"its '{baseline.changes[0]}' has changed" if baseline.changes else "it keeps changing"
         return self._miss(cause, args, kwargs, was_covered=True)
 
-    def _try(
-        self,
-        baseline: Baseline,
-        engine: Engine,
-        program: Program,
-        tensors: Sequence[torch.Tensor],
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
+    def _try(self, baseline: Baseline, engine: Engine, taken: Taken, args: Any, kwargs: Any) -> Any:
         """Makes a call both ways, to settle whether a small change to the module matters."""
         got: list[torch.Tensor] = []
         with contextlib.suppress(InputError), bypassing():
             if engine.is_pure:
-                got = tensors_in(engine.run(program, tensors))
+                got = tensors_in(engine.run(*taken))
         with bypassing():
             result = self.__wrapped__(*args, **kwargs)
         baseline.after_original(was_covered=True)
         want, report = tensors_in(result), engine.module.report
-        dtypes = [each.dtype for each in (*tensors, *self.module.parameters())]
+        dtypes = [each.dtype for each in (*taken[1], *self.module.parameters())]
         bounds = Bounds.of([*dtypes, torch_dtype(report.precision or "float32")], report.quantize)
         pairs = [(ours.cpu(), theirs.cpu()) for ours, theirs in zip(got, want, strict=False)]
         agrees = len(got) == len(want) and not any(Comparison(*pair, bounds).objection for pair in pairs)
