@@ -92,7 +92,8 @@ Tensor convolve_rows(const Tensor& x, const Weights& kernel, const Ints& shape, 
 Tensor ordinary(const Tensor& x, const Tensor& kernel, const Tensor& bias, const net::Window& window,
                 std::int64_t groups) {
   const auto weights = x.builder->weights(kernel);
-  const bool is_image = x.rank() == 4 && known(x.shape) && !x.empty() && x.size(1).value() <= kImageChannels;
+  const bool is_image =
+      x.rank() == 4 && known({x.shape.begin() + 1, x.shape.end()}) && !x.empty() && x.size(1).value() <= kImageChannels;
   if (weights && is_image && is_half(x.dtype) && groups == 1) {
     const Ints shape = values(kernel.shape);
     const std::int64_t row = shape[1] * shape[3];

@@ -14,7 +14,7 @@ from trtcore._engines.tensorrt import TensorRT
 
 def network_of(fast):
     ((plan, _),) = fast._contents.programs[0].engines()
-    return deserialize_structure(bytes(Plan.unpack(plan).network))
+    return deserialize_structure(bytes(Plan.unpack(plan).network)).unpadded()
 
 
 def layers(fast, kind):

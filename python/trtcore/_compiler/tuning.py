@@ -73,7 +73,8 @@ class Tuner:
     def _alternatives(self, fast: CompiledModule) -> dict[str, Options]:
         """Returns the other sets of options to try, each under the text that a user would write to ask for it."""
         given, changes = self.settings.options, dict[str, dict[str, Any]]()
-        if self.space.symbols and not given.specialize:
+        # Only the optimal shapes are timed, which would favour giving up the buckets that serve the others.
+        if self.space.symbols and not given.specialize and not any(each.buckets for each in fast.report.padding):
             changes["specialize=True"] = {"specialize": True}
         # With one shape, attention has been placed already.
         if self.space.symbols and given.fallback and any(each.op == _ATTENTION for each in fast.report.operations):
