@@ -137,7 +137,7 @@ def attend(
     (batch, query_heads, count, key_width), (_, heads, slots, value_width) = query.shape, values.shape
     group, padded = query_heads // heads, max(16, triton.next_power_of_2(max(key_width, value_width)))
     tile_slots = min(64, max(16, _TILE_BYTES // (2 * padded * query.element_size())))
-    tile_rows = 16 if count == 1 else tile_slots if query.element_size() > 2 else 2 * tile_slots
+    tile_rows = 16 if count == 1 else tile_slots
     tiles = triton.cdiv(count * group, tile_rows)
     splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (tiles * batch * heads))) if count == 1 else 1
 
@@ -149,9 +149,7 @@ def attend(
     bias_stride = 0 if bias is None or len(bias) == 1 else bias[0].numel()
     tensors = query, *new, keys, values, mask.view(torch.uint8), spans, bias, sinks, parts, log_sums
     sizes = heads, group, slots, key_width, value_width, padded, tile_rows, tile_slots
-    _attend[tiles, batch * heads, splits](
-        *tensors, bias_stride, count, splits, scale, softcap, *sizes, num_warps=8 if tile_rows > 64 else 4, num_stages=2
-    )
+    _attend[tiles, batch * heads, splits](*tensors, bias_stride, count, splits, scale, softcap, *sizes, num_stages=2)
     if splits > 1:
         _join[(batch * query_heads,)](parts, log_sums, result, splits, _MOST_SPLITS, value_width, padded)
     return result
