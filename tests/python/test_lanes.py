@@ -3,6 +3,7 @@
 tests/cpp/streams checks the same on a simulated GPU. These tests need CUDA's own streams, graphs and kernels.
 """
 
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.gpu
 THREADS = 6
 WIDTH = 1024
 PATIENCE_SECONDS = 20
+seeds = itertools.count()
 
 
 @pytest.fixture
@@ -36,6 +38,8 @@ def contexts(monkeypatch):
 
 def lookup():
     """A model with a value check, and slow enough that calls meet."""
+    # With the weights of an earlier test's model, it could share that one's engine and lanes.
+    torch.manual_seed(next(seeds))
     layers = [nn.Embedding(50, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 4)]
     return nn.Sequential(*layers).to(DEVICE).eval().requires_grad_(False)
 
