@@ -10,6 +10,7 @@ import transformers
 import trtcore
 from generation_support import GROUPED, PADDED, Listener, causal, same_logits, same_tokens, text
 from support import DEVICE
+from trtcore._hybrid.generation import operators
 
 
 @pytest.fixture(scope="module")
@@ -151,6 +152,23 @@ def test_a_saved_generator_needs_no_model_and_keeps_its_settings(llama, tmp_path
         trtcore.load(path, into=model)
     with pytest.raises(trtcore.UnsupportedError, match="loaded"):
         loaded.save_pretrained(tmp_path)
+
+
+@pytest.mark.gpu
+def test_a_step_is_one_cuda_graph(llama, monkeypatch):
+    same_tokens(*llama, PADDED, max_new_tokens=3)
+    calls, attend = [], operators._by_kernel
+    monkeypatch.setattr(operators, "_by_kernel", lambda *args: calls.append(args[0]) or attend(*args))
+    same_tokens(*llama, PADDED, max_new_tokens=10)
+    assert calls == ["attend", "attend"]  # the prompt's two layers
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_triton(llama, monkeypatch):
+    monkeypatch.setattr(operators, "_without_kernel", set())
+    monkeypatch.setattr("trtcore._hybrid.generation.kernels.attend", None)
+    with pytest.warns(UserWarning, match="Triton cannot run"):
+        same_logits(*llama, text([[0, 1, 1], [1, 1, 1], [0, 0, 1]]), 9)
 
 
 def test_a_cache_is_used_again_without_a_trace_of_the_last_text(llama):

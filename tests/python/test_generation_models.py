@@ -101,6 +101,18 @@ def test_another_kind_of_state_is_refused(kind, settings):
         trtcore.compile_generator(causal(kind, **settings), max_length=12)
 
 
+def test_embeddings_are_refused_if_the_model_also_looks_at_their_ids():
+    sizes = {"vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8, "laurel_rank": 4}
+    layers = {
+        "layer_types": ["full_attention"] * 2,
+        "activation_sparsity_pattern": [0.0] * 2,
+        "num_kv_shared_layers": 1,
+    }
+    with torch.no_grad():
+        layout, _ = tried_layout(causal("gemma3n_text", **GROUPED | WINDOW | sizes | layers), 12, 1)
+    assert (len(layout.layers), layout.attends_by_operator, layout.takes_embeddings) == (1, True, False)
+
+
 def test_a_step_that_branches_on_data_is_refused():
     model = causal("llama", **ONE_LAYER)
     model.model.norm.register_forward_hook(lambda module, args, result: result if result.sum() < 1e9 else -result)

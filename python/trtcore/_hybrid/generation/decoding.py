@@ -170,9 +170,8 @@ class _Call:
             require_tokens(new, layout.vocabulary)
         for name in (name for name in _OUTPUTS if name in keywords):
             refuse(name)
-        if not prefix and not internals.tree_leaves(
-            [x for name, x in keywords.items() if name not in _TEXT + _IGNORED]
-        ):
+        others = [each for name, each in keywords.items() if name not in _TEXT + _IGNORED]
+        if not prefix and not internals.tree_leaves(others):
             return text
         moved = internals.tree_map_only(Tensor, lambda each: each.to(self.device), keywords)
         given = decoder_arguments(self._decoder.front, moved | {CACHE: store})

@@ -83,11 +83,17 @@ def survey(model: Any, max_length: int, max_batch: int, by_operator: bool) -> La
 
 
 def _takes_embeddings(model: Any, ids: Tensor, passed_on: Tensor | None) -> bool:
-    """Returns whether the model, and its decoder, take as `inputs_embeds` just what the embedding gives."""
+    """Returns whether `inputs_embeds` is just what the embedding gives, and the ids count for nothing else.
+
+    `passed_on` is what the model gives its decoder for these ids. This changes the model.
+    """
     embeddings = embedding_of(model)(ids)
     try:
         logits = model(**_sample_call(model, inputs_embeds=embeddings)).logits
     except (TypeError, ValueError, AttributeError):
         return False
+    # A step takes embeddings in this way.
+    embedding_of(model).register_forward_hook(lambda *_: embeddings)
+    by_hook = (model(**_sample_call(model, input_ids=each)).logits for each in (ids, torch.zeros_like(ids)))
     is_passed_on = passed_on is None or torch.equal(passed_on, embeddings)
-    return is_passed_on and torch.allclose(logits, model(**_sample_call(model, input_ids=ids)).logits, 2e-2, 1e-3)
+    return is_passed_on and all(torch.allclose(logits, each, 2e-2, 1e-3) for each in by_hook)
