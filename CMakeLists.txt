@@ -26,11 +26,14 @@ endforeach()
 target_link_libraries(trtcore_runtime PUBLIC ${CMAKE_DL_LIBS})
 target_link_libraries(trtcore_ops PUBLIC torch_stable)
 
-# The library holds the text of its kernel, to compile it for the GPU in use.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/ops/window_kernel.h)
-file(READ csrc/ops/window_kernel.h kernel_text)
-file(CONFIGURE OUTPUT generated/window_kernel_text.h @ONLY
-     CONTENT "inline constexpr const char* kWindowKernelText = R\"cuda(@kernel_text@)cuda\";\n")
+# The library holds the text of its kernels, to compile them for the GPU in use.
+foreach(name elements window group_norm)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/kernels/${name}.h)
+  file(READ csrc/kernels/${name}.h text)
+  string(APPEND kernel_text "${text}")
+endforeach()
+file(CONFIGURE OUTPUT generated/kernel_text.h @ONLY
+     CONTENT "inline constexpr const char* kKernelText = R\"cuda(@kernel_text@using namespace trtcore::kernels;)cuda\";\n")
 target_include_directories(trtcore_ops SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
 
 # Everything that running an engine needs. It never links Python.

@@ -89,9 +89,22 @@ Tensor convolve_rows(const Tensor& x, const Weights& kernel, const Ints& shape, 
                      1);
 }
 
+// For one pixel, as in squeeze and excitation, a product takes half the time of a convolution.
+Tensor convolve_pixel(const Tensor& x, const Tensor& kernel, const Tensor& bias) {
+  const Tensor rows = reshape(x, {x.size(0), x.size(1)});
+  const Tensor product = matmul(rows, reshape(kernel, {kernel.size(0), kernel.size(1)}), true);
+  Shape shape = x.shape;
+  shape[1] = kernel.size(0);
+  return reshape(bias.present() ? product + bias : product, shape);
+}
+
 Tensor ordinary(const Tensor& x, const Tensor& kernel, const Tensor& bias, const net::Window& window,
                 std::int64_t groups) {
   const auto weights = x.builder->weights(kernel);
+  const auto is_one_pixel = [](const Tensor& each) { return volume({each.shape.begin() + 2, each.shape.end()}) == 1; };
+  if (is_one_pixel(x) && is_one_pixel(kernel) && groups == 1 && std::ranges::max(window.pad_before) == 0) {
+    return convolve_pixel(x, kernel, bias);
+  }
   const bool is_image =
       x.rank() == 4 && known({x.shape.begin() + 1, x.shape.end()}) && !x.empty() && x.size(1).value() <= kImageChannels;
   if (weights && is_image && is_half(x.dtype) && groups == 1) {

@@ -97,6 +97,12 @@ Tensor normalization(const Tensor& x, const Tensor& scale, const Tensor& bias, c
   if (const auto rows = by_row ? as_permuted_rows(x) : std::nullopt) {
     return permute(normalization(rows->source, scale, bias, axes, epsilon), rows->order);
   }
+  // A result that leaves the engine as a stack is written twice as slowly if a reshape follows the norm.
+  if (const auto stack = by_row ? workaround::stack_behind(x) : std::nullopt) {
+    const Shape row{1, 1, x.size(-1)};
+    const Tensor stack_scale = reshape(scale, row);
+    return reshape(normalization(*stack, stack_scale, reshape(bias, row), {2}, epsilon), x.shape);
+  }
   return x.builder->add("normalization", {x, scale, bias}, {{"axes", to_ints(axes)}, {"epsilon", epsilon}},
                         {x.dtype, x.shape});
 }

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <climits>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -13,10 +14,17 @@
 namespace trtcore::ops {
 namespace {
 
+// PyTorch reaches NVRTC through a library beside its own, in whose dependencies a symbol is looked for too.
+void* open_nvrtc() {
+  void* const torch = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+  std::array<char, PATH_MAX> folder{};
+  if (torch == nullptr || dlinfo(torch, RTLD_DI_ORIGIN, folder.data()) != 0) return nullptr;
+  return dlopen(text(folder.data(), "/libcaffe2_nvrtc.so").c_str(), RTLD_NOW);
+}
+
 template <class... Arguments>
 int nvrtc(const char* name, Arguments... arguments) {
-  // A symbol is also looked for in the libraries that this one needs.
-  static void* const library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+  static void* const library = open_nvrtc();
   void* const function = library != nullptr ? dlsym(library, name) : nullptr;
   if (function == nullptr) throw LoadError("this module needs NVRTC, which this build of PyTorch lacks");
   return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);

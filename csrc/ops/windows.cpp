@@ -1,45 +1,20 @@
-// The operators that run trtcore's own kernel. Their schemas are frozen, since saved files hold them. Images are
-// (batch, height, width, channels).
+// The operators for depthwise convolutions and max pooling.
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
-#include <torch/headeronly/util/BFloat16.h>
-#include <torch/headeronly/util/Half.h>
-
-#include <array>
-#include <cmath>
-#include <limits>
-#include <map>
 
 #include "common/errors.h"
-#include "common/window.h"
-#include "ops/hooks.h"
-#include "ops/nvrtc.h"
-#include "ops/tensors.h"
-#include "ops/window_kernel.h"
-#include "window_kernel_text.h"
+#include "common/kernel_limits.h"
+#include "kernels/window.h"
+#include "ops/kernel_support.h"
 
 namespace trtcore::ops {
 namespace {
 
+using kernels::Activation;
+using kernels::Window;
+using kernels::WindowAxis;
 using runtime::Device;
 
 constexpr unsigned kThreadsPerBlock = 128;
-constexpr std::size_t kWidestLoad = 16;
-
-template <class T>
-struct OnHost {
-  using Element = T;
-  template <class Elements>
-  static Elements choose(bool reads, const Elements* from, long long at, Elements otherwise) {
-    return reads ? from[at] : otherwise;
-  }
-  static float infinity() { return std::numeric_limits<float>::infinity(); }
-  static float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
-  static float maximum(float a, float b) { return b > a || std::isnan(b) ? b : a; }
-  static Element padding(bool lowest) { return lowest ? -infinity() : 0; }
-  static float widened(Element x) { return x; }
-  static Element narrowed(float x) { return x; }
-};
 
 // The addresses of a call, in the kernel's order.
 struct Operands {
@@ -56,25 +31,23 @@ std::int64_t threads_for(const Window& window, std::int64_t batch, int lanes) {
 
 // Chooses how much one thread computes, and returns its number of channels. Large windows are bound by arithmetic, and
 // gain from large tiles. Small ones are bound by memory, and gain from wide loads.
-int divide_work(Window& window, std::int64_t batch, DType dtype) {
+int divide_work(Window& window, std::int64_t batch) {
   // With fewer, a large GPU would stand partly idle.
   constexpr std::int64_t kEnoughThreads = 1 << 15;
   const bool is_large = window.rows.size * window.columns.size > 9;
-  int lanes = is_large ? 2 : 4;
+  const int lanes = lanes_for(window.channels, is_large ? 2 : 4);
   window.columns.tile = window.columns.results % 7 == 0 ? 7 : 8;
   window.rows.tile = 2;
   if (window.columns.stride > 1 || !is_large) window.columns.tile = 4;
-  lanes = std::min(lanes, static_cast<int>(kWidestLoad / item_size(dtype)));
-  while (window.channels % lanes != 0) lanes /= 2;
   for (int* tile : {&window.rows.tile, &window.columns.tile}) {
     while (*tile > 1 && threads_for(window, batch, lanes) < kEnoughThreads) *tile = (*tile + 1) / 2;
   }
   return lanes;
 }
 
-template <class T>
+template <class Type>
 void run_on_host(const Window& window, std::int64_t batch, const Operands& at) {
-  using Work = Tile<OnHost<T>, 1>;
+  using Work = kernels::Tile<Type, 1>;
   for (unsigned thread = 0; thread < threads_for(window, batch, 1); ++thread) {
     Work(window, thread)
         .compute(static_cast<typename Work::Elements*>(at.input), static_cast<typename Work::Floats*>(at.weights),
@@ -89,28 +62,18 @@ std::string initialiser(const WindowAxis& axis) {
 
 // Every size but the batch is a constant of the kernel, so that its loops are unrolled.
 void run_on_gpu(const Window& window, std::int64_t batch, int lanes, DType dtype, Device device, Operands at) {
-  const std::string source =
-      text("using namespace trtcore::ops; using Work = Tile<", dtype, ",", lanes, ">;\n",
-           "extern \"C\" __global__ void __launch_bounds__(", kThreadsPerBlock, ") run(",
-           "const Work::Elements* __restrict__ input, const Work::Floats* __restrict__ weights,",
-           "const Work::Floats* __restrict__ bias, Work::Elements* __restrict__ output, unsigned threads) {\n",
-           "constexpr Window window{", initialiser(window.rows), ",", initialiser(window.columns), ",", window.channels,
-           ", Combination(", static_cast<int>(window.combination), ")};\n",
-           "const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;\n",
-           "if (thread < threads) Work(window, thread).compute(input, weights, bias, output);\n}");
-  const runtime::cuda::DeviceScope scope(device.index);
+  const std::string source = text(
+      "using Work = Tile<", dtype, ",", lanes, ">;\n", "extern \"C\" __global__ void __launch_bounds__(",
+      kThreadsPerBlock, ") run(", "const Work::Elements* __restrict__ input, const Work::Floats* __restrict__ weights,",
+      "const Work::Floats* __restrict__ bias, Work::Elements* __restrict__ output, unsigned threads) {\n",
+      "constexpr Window window{", initialiser(window.rows), ",", initialiser(window.columns), ",", window.channels,
+      ", bool(", window.pools, "), Activation(", static_cast<int>(window.activation), ")};\n",
+      "const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;\n",
+      "if (thread < threads) Work(window, thread).compute(input, weights, bias, output);\n}");
   auto threads = static_cast<unsigned>(threads_for(window, batch, lanes));
-  std::array<void*, 5> arguments{static_cast<void*>(&at.input), static_cast<void*>(&at.weights),
-                                 static_cast<void*>(&at.bias), static_cast<void*>(&at.output), &threads};
-  runtime::cuda::launch_kernel(compiled_kernel(kWindowKernelText, source, device.index),
-                               ((threads - 1) / kThreadsPerBlock) + 1, kThreadsPerBlock, arguments.data(),
-                               current_stream(device));
-}
-
-// The tensor in this type and on this device, contiguous, and aligned for the widest load.
-Tensor readable(const Tensor& tensor, DType dtype, Device device) {
-  const Tensor dense = conform(tensor, dtype, device);
-  return reinterpret_cast<std::uintptr_t>(dense.data_ptr()) % kWidestLoad == 0 ? dense : torch::stable::clone(dense);
+  launch(source, device, ((threads - 1) / kThreadsPerBlock) + 1, kThreadsPerBlock,
+         {static_cast<void*>(&at.input), static_cast<void*>(&at.weights), static_cast<void*>(&at.bias),
+          static_cast<void*>(&at.output), &threads});
 }
 
 // The arguments of a window, each for the height and the width.
@@ -122,14 +85,12 @@ struct Geometry {
   Ints results;
 };
 
-Window window_for(const Tensor& image, Geometry geometry, Combination combination) {
+Window window_for(const Tensor& image, Geometry geometry, bool pools, Activation activation) {
   const auto& [size, stride, padding, results] = geometry;
   const auto is_pair = [](const Ints& pair, std::int64_t least) {
     return pair.size() == 2 && std::ranges::min(pair) >= least && std::ranges::max(pair) < (1 << 29);
   };
-  const DType dtype = dtype_of(image);
-  const bool fits = image.dim() == 4 && image.numel() > 0 && (is_half(dtype) || dtype == DType::Float32) &&
-                    device_of(image) && is_pair(size, 1) && is_pair(stride, 1) && is_pair(padding, 0) &&
+  const bool fits = is_image(image) && is_pair(size, 1) && is_pair(stride, 1) && is_pair(padding, 0) &&
                     has_window_kernel({image.size(0), image.size(3), image.size(1), image.size(2)}, size, stride);
   for (int axis = 0; fits && std::ssize(results) == axis && axis < 2; ++axis) {
     geometry.results.push_back(
@@ -141,7 +102,7 @@ Window window_for(const Tensor& image, Geometry geometry, Combination combinatio
     return WindowAxis{narrow(image.size(axis + 1)),  narrow(geometry.results[axis]), narrow(geometry.size[axis]),
                       narrow(geometry.stride[axis]), narrow(geometry.padding[axis]), 1};
   };
-  return {along(0), along(1), static_cast<int>(image.size(3)), combination};
+  return {along(0), along(1), static_cast<int>(image.size(3)), pools, activation};
 }
 
 Tensor slide(const Tensor& image, Window window, const std::optional<Tensor>& weights,
@@ -149,24 +110,18 @@ Tensor slide(const Tensor& image, Window window, const std::optional<Tensor>& we
   const DType dtype = dtype_of(image);
   const Device device = device_of(image).value_or(Device{});
   const std::int64_t batch = image.size(0);
-  const int lanes = divide_work(window, batch, dtype);
+  const int lanes = divide_work(window, batch);
   if (threads_for(window, batch, 1) > std::numeric_limits<unsigned>::max())
     throw InputError("the image is too large for trtcore's kernel");
-  std::vector<Tensor> held;
-  const auto address = [&](const std::optional<Tensor>& tensor, DType type) {
-    return tensor ? held.emplace_back(readable(*tensor, type, device)).data_ptr() : nullptr;
-  };
+  const auto pixels = readable(image, dtype, device);
+  const auto factors = readable(weights, DType::Float32, device);
+  const auto terms = readable(bias, DType::Float32, device);
   Tensor result = allocate({batch, window.rows.results, window.columns.results, window.channels}, dtype, device);
-  const Operands at{address(image, dtype), address(weights, DType::Float32), address(bias, DType::Float32),
-                    result.data_ptr()};
+  const Operands at{pixels.get(), factors.get(), terms.get(), result.data_ptr()};
   if (device.type == Device::Type::Cuda) {
     run_on_gpu(window, batch, lanes, dtype, device, at);
-  } else if (dtype == DType::Float32) {
-    run_on_host<float>(window, batch, at);
-  } else if (dtype == DType::Float16) {
-    run_on_host<c10::Half>(window, batch, at);
   } else {
-    run_on_host<c10::BFloat16>(window, batch, at);
+    on_host(dtype, [&]<class Type>(Type) { run_on_host<Type>(window, batch, at); });
   }
   return result;
 }
@@ -175,20 +130,15 @@ Tensor slide(const Tensor& image, Window window, const std::optional<Tensor>& we
 // `weight` is (1, height, width, channels).
 Tensor depthwise_convolution(Tensor input, Tensor weight, std::optional<Tensor> bias, Ints stride, Ints padding,
                              std::string activation) {
-  static const std::map<std::string, Combination> combinations{{"", Combination::Sum},
-                                                               {"relu", Combination::SumRelu},
-                                                               {"relu6", Combination::SumRelu6},
-                                                               {"silu", Combination::SumSilu},
-                                                               {"hardswish", Combination::SumHardswish}};
   const bool fits = input.dim() == 4 && weight.dim() == 4 && weight.size(0) == 1 && weight.size(3) == input.size(3) &&
-                    (!bias || bias->numel() == input.size(3)) && combinations.contains(activation);
-  if (!fits) throw InputError("the weights or the activation do not fit a depthwise convolution of this image");
+                    (!bias || bias->numel() == input.size(3));
+  if (!fits) throw InputError("the weights do not fit a depthwise convolution of this image");
   const Geometry geometry{{weight.size(1), weight.size(2)}, stride, padding, {}};
-  return slide(input, window_for(input, geometry, combinations.at(activation)), weight, bias);
+  return slide(input, window_for(input, geometry, false, activation_named(activation)), weight, bias);
 }
 
 Tensor max_pool(Tensor input, Ints size, Ints stride, Ints padding, Ints output_size) {
-  return slide(input, window_for(input, {size, stride, padding, output_size}, Combination::Maximum), {}, {});
+  return slide(input, window_for(input, {size, stride, padding, output_size}, true, Activation::None), {}, {});
 }
 // NOLINTEND(performance-unnecessary-value-param)
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "common/window.h"
+#include "common/kernel_limits.h"
 #include "graph/patterns.h"
 #include "graph/precision.h"
 
@@ -15,6 +15,7 @@ using graph::kNoValue;
 using graph::Node;
 
 const Order kHeadsLast{0, 2, 1, 3};
+constexpr std::int64_t kTermsOfNorm = 8;
 
 Ints shape_of(const Graph& graph, const Node& node, std::string_view name) {
   return values(graph.values[node.operand(name)].shape);
@@ -172,7 +173,7 @@ void write_attention(Rewriter& rewriter, const Node& node, const Node* /*activat
   rewriter.define(result, rewriter.permuted(rewriter.reshaped(rows, permuted(shape, kHeadsLast)), kHeadsLast));
 }
 
-// --- Convolutions and pooling ---
+// --- Images ---
 
 bool is_convolution(const Graph& graph, const Node& node) {
   return node.op == "aten.convolution" && !flag(node, "transposed") && shape_of(graph, node, "input").size() == 4 &&
@@ -232,21 +233,46 @@ std::string activation_name(const Node& node) {
   return name == "relu" || name == "silu" || name == "hardswish" ? name : "";
 }
 
+bool has_kernel_activation(const Graph& /*graph*/, const Node& /*node*/, const Node& activation) {
+  return !activation_name(activation).empty();
+}
+
+// A constant argument as trtcore's kernels take it, or None.
+int as_floats(Rewriter& rewriter, int id, const Order& order) {
+  if (id == kNoValue) return id;
+  const graph::Value given = rewriter.value(id);
+  const Weights wide = given.constant.value_or(Weights::owning({})).to(DType::Float32);
+  return rewriter.dense_operand(rewriter.constant(wide, values(given.shape)), order);
+}
+
 void write_depthwise(Rewriter& rewriter, const Node& node, const Node* activation) {
-  const auto as_floats = [&](std::string_view name, const Order& order) {
-    const graph::Value given = rewriter.value(node.operand(name));
-    const Weights wide = given.constant.value_or(Weights::owning({})).to(DType::Float32);
-    return rewriter.dense_operand(rewriter.constant(wide, values(given.shape)), order);
-  };
   const int result = node.outputs.front();
   const Arguments arguments{{"input", ref(rewriter.dense_operand(node.operand("input"), kChannelsLast))},
-                            {"weight", ref(as_floats("weight", {1, 2, 3, 0}))},
-                            {"bias", ref(node.operand("bias") == kNoValue ? kNoValue : as_floats("bias", {0}))},
+                            {"weight", ref(as_floats(rewriter, node.operand("weight"), {1, 2, 3, 0}))},
+                            {"bias", ref(as_floats(rewriter, node.operand("bias"), {0}))},
                             {"stride", list(integers(node, "stride", 2))},
                             {"padding", list(integers(node, "padding", 2))},
                             {"activation", {activation != nullptr ? activation_name(*activation) : ""}}};
   const Ints shape = permuted(rewriter.shape(result), kChannelsLast);
   rewriter.give(rewriter.call("trtcore.depthwise_convolution", arguments, result, shape), result, kChannelsLast);
+}
+
+bool is_group_norm(const Graph& graph, const Node& node) {
+  return node.op == "aten.native_group_norm" && shape_of(graph, node, "input").size() == 4 &&
+         is_constant(graph, node.operand("weight")) && is_constant(graph, node.operand("bias")) &&
+         has_group_norm_kernel(shape_of(graph, node, "input"));
+}
+
+void write_group_norm(Rewriter& rewriter, const Node& node, const Node* activation) {
+  const int result = node.outputs.front();
+  const Arguments arguments{{"input", ref(rewriter.dense_operand(node.operand("input"), kChannelsLast))},
+                            {"weight", ref(as_floats(rewriter, node.operand("weight"), {0}))},
+                            {"bias", ref(as_floats(rewriter, node.operand("bias"), {0}))},
+                            {"groups", *node.argument("group")},
+                            {"eps", *node.argument("eps")},
+                            {"activation", {activation != nullptr ? activation_name(*activation) : ""}}};
+  const Ints shape = permuted(rewriter.shape(result), kChannelsLast);
+  rewriter.give(rewriter.call("trtcore.group_norm", arguments, result, shape), result, kChannelsLast);
 }
 
 Ints pooling_stride(const Node& node) {
@@ -326,16 +352,16 @@ std::int64_t window_terms(const Graph& graph, const Node& node) {
   return kernel[1] * kernel[2] * kernel[3];
 }
 
-constexpr std::array<Form, 7> kForms{{
+constexpr std::array<Form, 8> kForms{{
     {"attention", is_attention, never,
      [](const Graph& graph, const Node& node) { return 2 * shape_of(graph, node, "key")[2]; }, write_attention},
     {"product", is_product, is_epilogue,
      [](const Graph& graph, const Node& node) { return shape_of(graph, node, factors_of(node).rows).back(); },
      write_product},
     {"convolution", is_pointwise_convolution, is_epilogue, window_terms, write_pointwise_convolution},
-    {"depthwise", is_depthwise,
-     [](const Graph&, const Node&, const Node& activation) { return !activation_name(activation).empty(); },
-     window_terms, write_depthwise},
+    {"depthwise", is_depthwise, has_kernel_activation, window_terms, write_depthwise},
+    {"norm", is_group_norm, has_kernel_activation, [](const Graph&, const Node&) { return kTermsOfNorm; },
+     write_group_norm},
     {"convolution", is_convolution, never, window_terms, write_convolution, true},
     {"pooling", is_max_pooling, never,
      [](const Graph&, const Node& node) { return volume(to_shape(integers(node, "kernel_size", 2))).value(); },

@@ -52,6 +52,8 @@ class Survey {
     const Node& node = graph_.nodes[index];
     const Form* form = form_for(graph_, node);
     if (form == nullptr) return std::nullopt;
+    // trtcore's kernel does not give a norm's statistics.
+    if (form->kind == "norm" && uses_[node.outputs[1]] + uses_[node.outputs[2]] > 0) return std::nullopt;
     const std::int64_t work = volume(graph_.values[node.outputs.front()].shape).value() * form->terms(graph_, node);
     if (work < kLeastWork) return std::nullopt;
     Candidate found{index, std::string(form->kind), {}, static_cast<double>(work), {}};

@@ -89,6 +89,13 @@ def test_convolutions_and_pooling(kinds, dtype, width):
     assert len(fast.report.placements) == {1: 1, 2: 3, 0: 4}[len(kinds)]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_group_norm_takes_its_activation_with_it(dtype):
+    model = nn.Sequential(nn.Conv2d(32, 40, 1), nn.GroupNorm(4, 40), nn.SiLU(), nn.Conv2d(40, 8, 1)).to(dtype)
+    fast = placed(model, image(dtype=dtype), kinds=["norm"])
+    assert [each.kernel for each in fast.report.placements] == ["trtcore"] and "activation" not in layers(fast)[1]
+
+
 def test_half_images_cross_with_their_channels_last():
     first, second = layers(placed(Mobile().half(), image(dtype=torch.half), kinds=["depthwise"]))
     assert first.count("to_channels_last") == 1 and second.count("from_channels_last") == 2
@@ -211,6 +218,23 @@ def test_the_window_kernel_is_pytorchs_convolution_and_pooling(dtype):
         assert_close(summed.movedim(-1, 1), activation(want).to(dtype))
         want = F.max_pool2d(x, size, stride, padding, ceil_mode=not name)
         assert_close(torch.ops.trtcore.max_pool(pixels, size, stride, padding, want.shape[2:]).movedim(-1, 1), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((2, 320, 17, 19), 32), ((3, 12, 1, 2), 1), ((1, 64, 150, 151), 64), ((2, 2048, 3, 5), 2)]
+)
+def test_the_group_norm_kernel_is_pytorchs(shape, groups, dtype):
+    # The mean of the first image is far above its deviation, and the squares of the last overflow float16.
+    x, (weight, bias) = torch.randn(shape), torch.randn(2, shape[1])
+    x[0] += 50
+    x[-1] *= 1000
+    x[0, 0, 0, 0] = torch.nan if groups > 1 else 0
+    pixels, exact = x.to(DEVICE, dtype).movedim(1, -1), x.to(dtype).double()
+    got = torch.ops.trtcore.group_norm(pixels, weight, bias, groups, 1e-5, "silu").movedim(-1, 1)
+    assert_close(got, F.silu(F.group_norm(exact, groups, weight.double(), bias.double())).to(dtype))
+    got = torch.ops.trtcore.group_norm(pixels, None, None, groups, 0.5, "").movedim(-1, 1)
+    assert_close(got, F.group_norm(exact, groups, eps=0.5).to(dtype))
 
 
 @pytest.mark.parametrize(

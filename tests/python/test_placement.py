@@ -34,7 +34,7 @@ def gpu(monkeypatch):
             Kernel("", 0.102, [f"{x.kind}_{at}"]) for at, x in enumerate(layers) if x.kind in ("matmul", "attention")
         ]
 
-    def outside(heavy, was_fused, device):
+    def outside(heavy, fused, device):
         made_up.timed.append(heavy.candidate.key)
         return made_up.outside.get(heavy.candidate.kind, 0.1)
 
@@ -77,11 +77,12 @@ def test_a_choice_that_the_whole_module_does_not_confirm_gives_way(case, gpu):
     assert placed(compile_unchecked(*case)) == {ATTENTION}
 
 
-def test_tuning_goes_on_after_the_first_gain(case, gpu):
+def test_the_faster_of_two_gains_is_kept(case, gpu):
     gpu.outside.update(attention=0.01, product=0.08)
     gpu.calls.update({frozenset({ATTENTION, LINEAR}): 0.9, frozenset({ATTENTION}): 0.8})
+    assert placed(compile_unchecked(*case)) == {ATTENTION}
+    gpu.calls[frozenset({ATTENTION})] = 0.95
     assert placed(compile_unchecked(*case)) == {ATTENTION, LINEAR}
-    assert placed(compile_unchecked(*case, tune=True)) == {ATTENTION}
 
 
 def test_nothing_is_timed_with_no_fallback_for_a_range_or_for_little_work(case, gpu):

@@ -20,7 +20,7 @@ from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.profiling import timed_kernels
 
 # The layers that a kernel is built around, and those that cost nothing once it has been.
-_HEAVY_LAYERS = {"attention", "convolution", "matmul", "pooling"}
+_HEAVY_LAYERS = {"attention", "convolution", "group_normalization", "matmul", "pooling"}
 _FREE_LAYERS = {"cast", "constant", "identity", "permute", "reshape", "slice"}
 # The events that time a kernel add about this much to it. With less than this to gain, an operator is not tried.
 _EVENT_MILLISECONDS = 0.002
@@ -38,10 +38,10 @@ class Heavy:
 
 @dataclasses.dataclass
 class _Inside:
-    """The time of an operator's kernels in TensorRT, and whether they also do other operators' work."""
+    """The time of an operator's kernels in TensorRT, and the layers of other operators that are fused into them."""
 
     milliseconds: float = 0
-    is_fused: bool = False
+    fused: int = 0
 
 
 def operator_times(
@@ -63,7 +63,7 @@ def operator_times(
         # Other work may have disturbed some of them.
         inside = min((in_engine(x.engine)[x.candidate.node] for x in operators), key=lambda x: x.milliseconds)
         if inside.milliseconds > max(_LEAST_MILLISECONDS, _LEAST_SHARE * call / len(operators)):
-            times[key] = Timing(inside.milliseconds, _outside(operators[0], inside.is_fused, whole.device))
+            times[key] = Timing(inside.milliseconds, _outside(operators[0], inside.fused, whole.device))
             builder.cache.write(entries[key], json.dumps(times[key]).encode())
     return times
 
@@ -83,16 +83,20 @@ def _in_tensorrt(engine: tuple[torch.Tensor, str], heavy: Sequence[Heavy], build
         work = sum(candidates[node].work for node in mains)
         for node in mains:
             found[node].milliseconds += max(kernel.milliseconds - _EVENT_MILLISECONDS, 0) * candidates[node].work / work
-            found[node].is_fused |= any(kind not in _FREE_LAYERS and other not in owners for kind, other in held)
+            found[node].fused += sum(kind not in _FREE_LAYERS and other not in owners for kind, other in held)
     return found
 
 
-def _outside(heavy: Heavy, was_fused: bool, device: torch.device) -> float:
-    """Returns an operator's milliseconds outside TensorRT, with one more pass over its result if fusion is lost."""
+def _outside(heavy: Heavy, fused: int, device: torch.device) -> float:
+    """Returns an operator's milliseconds outside TensorRT, with those for the layers that are no longer fused.
+
+    They need one more pass over its result. But a single layer, such as a residual sum, mostly joins the next kernel.
+    """
     trial = _C.trial(heavy.graph, heavy.candidate)
     with torch.cuda.device(device), torch.no_grad(), torch.autocast("cuda", enabled=False):
-        launch, value = launcher(trial, device), trial.outputs[0]
-        if not (was_fused or heavy.candidate.leaves_bias):
-            return timing.kernel_milliseconds(launch)
+        alone, value = timing.kernel_milliseconds(launcher(trial, device), device), trial.outputs[0]
+        if not (left := fused + heavy.candidate.leaves_bias):
+            return alone
         result = torch.zeros(trial.shape(value), dtype=torch_dtype(trial.dtype(value)), device=device)
-        return timing.kernel_milliseconds(lambda: (launch(), result.neg()))
+        joins = left == 1 and heavy.candidate.kind == "product"
+        return alone + timing.kernel_milliseconds(result.neg, device) * (0.5 if joins else 1)

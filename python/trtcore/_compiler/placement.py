@@ -21,7 +21,7 @@ from trtcore._runtime.module import CompiledModule
 # A module with less work than this, in multiplications, is over before another engine would have started.
 _LEAST_WORK = 1e7
 # An operator is faster alone than in a model, where its weights are not in the cache and an engine ends before it.
-_LEAST_SHARE_SAVED, _BOUNDARY_MILLISECONDS = 0.1, 0.001
+_LEAST_SHARE_SAVED, _BOUNDARY_MILLISECONDS = 0.04, 0.0003
 # A kind of operator must promise this share of a call.
 _LEAST_SHARE_OF_KIND = 0.01
 _MOST_TRIED = 2
@@ -53,18 +53,23 @@ class Placer:
         builder, options = settings.builder, settings.options
         machine = __version__, torch.__version__, gpu, builder.tensorrt.name, repr(builder.settings)
         model = *(node.op for graph in graphs for node in graph.nodes), *(each.candidate.key for each in heavy)
-        entry = f"{digest_of(*machine, *model, repr((options.cuda_graphs, options.tune))).hex()}.timing"
+        name = digest_of(*machine, *model, repr((options.cuda_graphs, options.tune))).hex()
+        # The engines of every choice have most of their kernels in common.
+        placer, entry = (
+            dataclasses.replace(self, settings=dataclasses.replace(settings, builder=builder.of_family(name))),
+            f"{name}.timing",
+        )
         if (known := builder.cache.read(entry)) is not None:
-            return None, self._with({key: Timing(*times) for key, times in json.loads(bytes(known)).items()})
-        whole = self.source.build(settings, self.step)
+            return None, placer._with({key: Timing(*times) for key, times in json.loads(bytes(known)).items()})
+        whole = self.source.build(placer.settings, self.step)
         try:
             with restoring():
-                fast, choice = self._confirmed(whole, heavy, machine)
+                fast, choice = placer._confirmed(whole, heavy, machine)
         except (BuildError, InputError, LoadError, torch.OutOfMemoryError) as error:
             log.info("All operators stay in TensorRT, since they could not be timed: %s", error)
             return whole, settings
         builder.cache.write(entry, json.dumps(choice).encode())
-        return fast, self._with(choice)
+        return fast, placer._with(choice)
 
     def _with(self, choice: Choice) -> Settings:
         return dataclasses.replace(self.settings, placed=choice)
@@ -85,8 +90,6 @@ class Placer:
             log.info("A call takes %.3f ms with them outside, against %.3f ms", after, before)
             if after < before * (1 - timing.LEAST_GAIN):
                 best = fast, choice
-                if not tunes:
-                    break
         return best
 
 

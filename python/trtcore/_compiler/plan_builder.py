@@ -50,6 +50,7 @@ class PlanBuilder:
         self._quantize = options.quantize
         self._verifies = options.verify
         self._makes_probes = True
+        self._facts: dict[str, Any] = {}
 
     def _require_types(self, options: Options) -> None:
         targets = {f"the target SM{each}": each for each in options.target}
@@ -81,6 +82,12 @@ class PlanBuilder:
         builder.settings = dataclasses.replace(self.settings, specialize=specialize)
         return builder
 
+    def of_family(self, name: str) -> "PlanBuilder":
+        """Returns a builder whose engines, which must have fixed shapes, share the kernels that TensorRT compiles."""
+        builder = copy.copy(self)
+        builder._facts = {"family": name}
+        return builder
+
     def updating(self, update: Update) -> "PlanBuilder":
         """Returns an uncached builder that refits the update's old engines where it can."""
         builder = self.uncached()
@@ -103,7 +110,7 @@ class PlanBuilder:
             return pool.map(build, parts, chunksize=1)
 
     def plan(self, network: Network | OnnxNetwork) -> Plan:
-        facts = self._check_for(network)
+        facts = self._facts | self._check_for(network)
         refits = self._update if self.location.executor == "tensorrt" else None
         if refits and isinstance(network, Network) and network.outputs:
             plan = refits.plan(self.tensorrt, network, self.settings, self.location.device, **facts)

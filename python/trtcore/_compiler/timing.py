@@ -1,9 +1,10 @@
 """Times modules and single operators on the GPU, for the choices that are made by measurement."""
 
 import contextlib
-import statistics
+import functools
+import itertools
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.profiling import hold_up_stream
 from trtcore._runtime.program import preserving
+from trtcore._runtime.recorder import Recorder
 from trtcore._spec.space import ShapeSpace
 
 Name = TypeVar("Name", bound=Hashable)
@@ -22,7 +24,8 @@ LEAST_GAIN = 0.02
 # These are enough calls for one shape of a range to get its CUDA graph. A module for one shape needs only two.
 _WARM_UP_CALLS = 12
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_FOR_ROUNDS = 3, 40, 0.2
-_RUNS_IN_A_ROW = 5
+_RUNS_IN_A_ROW = 6
+_SECONDS_TO_ENQUEUE = 0.001
 
 
 def timed_gpu(builder: PlanBuilder) -> str | None:
@@ -31,7 +34,7 @@ def timed_gpu(builder: PlanBuilder) -> str | None:
 
 
 def milliseconds(modules: Mapping[Name, CompiledModule], space: ShapeSpace) -> dict[Name, float]:
-    """Returns each module's median time for one call at each optimal point. The modules share their state."""
+    """Returns each module's time for one call at each optimal point. The modules share their state."""
     first = next(iter(modules.values()))
     contents, device = contents_of(first), first.device
     # A call may change its inputs, which are the user's examples.
@@ -51,7 +54,7 @@ def milliseconds(modules: Mapping[Name, CompiledModule], space: ShapeSpace) -> d
 
 
 def _in_turns(modules: Mapping[Name, CompiledModule], work: Callable[[CompiledModule], None]) -> dict[Name, float]:
-    """Returns the median milliseconds of `work` on each module. They take turns, so a busy machine slows all alike."""
+    """Returns the milliseconds of `work` on each module. They take turns, so a busy machine slows all alike."""
     times: dict[Name, list[float]] = {name: [] for name in modules}
     end = time.perf_counter() + _SECONDS_FOR_ROUNDS
     for done in range(_MOST_ROUNDS):
@@ -61,21 +64,29 @@ def _in_turns(modules: Mapping[Name, CompiledModule], work: Callable[[CompiledMo
             start = time.perf_counter()
             work(fast)
             times[name].append(time.perf_counter() - start)
-    return {name: 1e3 * statistics.median(each) for name, each in times.items()}
+    # Other work on the machine only ever adds to a time.
+    return {name: 1e3 * sorted(each)[len(each) // 4] for name, each in times.items()}
 
 
-def kernel_milliseconds(launch: Callable[[], Any]) -> float:
-    """Returns the time that the GPU spends on the kernels that a function launches. It must have run before."""
-    start = time.perf_counter()
-    launch()
-    pause, times = 2 * _RUNS_IN_A_ROW * (time.perf_counter() - start), []
-    for _ in range(_FEWEST_ROUNDS):
-        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        hold_up_stream(pause)
-        before.record()
+def kernel_milliseconds(launch: Callable[[], Any], device: torch.device) -> float:
+    """Returns the time that the GPU spends on the kernels that a function launches, when they are in a CUDA graph."""
+
+    def in_a_row(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         for _ in range(_RUNS_IN_A_ROW):
             launch()
-        after.record()
-        after.synchronize()
-        times.append(before.elapsed_time(after) / _RUNS_IN_A_ROW)
-    return min(times)
+        return []
+
+    replay = functools.partial(Recorder(device, multiplies=True, one_shape=True).call, in_a_row, [])
+    replay()
+    return _on_gpu(replay) / _RUNS_IN_A_ROW
+
+
+def _on_gpu(replay: Callable[[], Any]) -> float:
+    """Returns the least milliseconds between the start and the end of some work on the current stream."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_FEWEST_ROUNDS + 2)]
+    hold_up_stream(_SECONDS_TO_ENQUEUE)
+    for event in events:
+        replay()
+        event.record()
+    events[-1].synchronize()
+    return min(before.elapsed_time(after) for before, after in itertools.pairwise(events))

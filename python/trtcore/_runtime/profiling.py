@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import json
 import re
-import statistics
 import time
 from collections.abc import Sequence
 
@@ -54,9 +53,7 @@ def timed_kernels(packed: torch.Tensor, text: str) -> list[Kernel]:
     with torch.cuda.device(signature.device):
         driver = TensorRTDriver(plan.digest, (plan.about, plan.engine, plan.network, plan.weights), signature)
         samples, sources = _measure(driver, signature)
-    return [
-        Kernel(name, statistics.median(times), _labels_in(sources.get(name, ""))) for name, times in samples.items()
-    ]
+    return [Kernel(name, min(times), _labels_in(sources.get(name, ""))) for name, times in samples.items()]
 
 
 def hold_up_stream(seconds: float) -> None:
@@ -66,11 +63,12 @@ def hold_up_stream(seconds: float) -> None:
 
 def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str, list[float]], dict[str, str]]:
     """The milliseconds of each run of each fused layer, and each layer's metadata, both by the layer's name."""
-    api, samples = driver.tensorrt.api, collections.defaultdict(list)
+    api, samples, run = driver.tensorrt.api, collections.defaultdict[str, list[float]](lambda: [0] * _RUNS), 0
 
     class Profiler(api.IProfiler):  # type: ignore[name-defined]
         def report_layer_time(self, name: str, milliseconds: float) -> None:
-            samples[name].append(milliseconds)
+            # A layer in a loop is reported for each step.
+            samples[name][run] += milliseconds
 
     symbols, stream, profiler = signature.optimal[0], torch.cuda.Stream(), Profiler()
     with torch.cuda.stream(stream):
@@ -100,7 +98,7 @@ def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str,
         # The profiler's events make an enqueue slower.
         pause = 3 * (time.perf_counter() - start)
         context.report_to(profiler)
-        for _ in range(_RUNS):
+        for run in range(_RUNS):  # noqa: B007
             hold_up_stream(pause)
             context.enqueue(stream.cuda_stream)
         stream.synchronize()

@@ -17,7 +17,7 @@ from trtcore._spec.signature import built_with, printable
 from trtcore._spec.structure import leaf_paths
 
 Places = list[tuple[Place, ComputedIn]]
-_IN_OWN_KERNEL = ("depthwise", "pooling")
+_IN_OWN_KERNEL = ("depthwise", "norm", "pooling")
 
 
 @dataclasses.dataclass(frozen=True)

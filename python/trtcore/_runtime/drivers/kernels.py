@@ -57,6 +57,10 @@ class Kernels:
         source: tuple[Any, ...] = (plan.digest,)
         if plan.portable:
             source = deserialize_structure(bytes(plan.network)).structure(), json.dumps(plan.facts["settings"])
+        self._member = digest_of(*source)
+        # The engines that placement makes of one model share their kernels.
+        self._family = plan.facts.get("family")
+        source = (self._family,) if self._family else source
         self._name = f"{digest_of(*source, tensorrt.name, torch.cuda.get_device_name(device), purpose).hex()}.kernels"
         self._compiled = _compiled(self._name, tensorrt, device)
         self._written = bytes(cache.read(self._name) or b"")
@@ -82,13 +86,15 @@ class Kernels:
 
     def note(self, occasion: Hashable) -> None:
         """Records that a step may have compiled kernels. Repeating a step with the same `occasion` compiles none."""
-        self._compiled.occasions.add(occasion)
+        self._compiled.occasions.add((self._member, occasion))
 
-    def keep(self) -> None:
-        """Writes the kernels to the cache if there are new ones."""
+    def keep(self, is_last: bool = False) -> None:
+        """Writes the kernels to the cache if there are new ones. A family's many engines do so only now and then."""
         compiled = self._compiled
         # TensorRT-RTX 1.6.1 leaks a copy of the runtime cache each time that it serialises it.
-        if (occasions := len(compiled.occasions)) > compiled.occasions_kept:
+        if (occasions := len(compiled.occasions)) > compiled.occasions_kept * (
+            2 if self._family and not is_last else 1
+        ):
             compiled.occasions_kept = occasions
             if self.store is not None and (current := self.store.serialize()) is not None:
                 compiled.serialized = bytes(current)

@@ -77,14 +77,14 @@ class TensorRTDriver:
     def __del__(self) -> None:
         # Calls may have added kernels for the shapes that they had.
         if not sys.is_finalizing():
-            self._keep_kernels()
+            self._keep_kernels(is_last=True)
         # TensorRT wants an engine destroyed before its runtime, and both before their recorder.
         self.engine = None
         self._runtime = None
 
-    def _keep_kernels(self) -> None:
+    def _keep_kernels(self, is_last: bool = False) -> None:
         for kernels in self._kernels.values():
-            kernels.keep()
+            kernels.keep(is_last)
 
     @_exclusive
     def create_context(self, profile: int, use: _C.Use, stream: int) -> "_Context":

@@ -1,3 +1,4 @@
+// What trtcore's own kernels take. Images are (batch, channels, height, width).
 #pragma once
 
 #include <algorithm>
@@ -6,7 +7,6 @@
 
 namespace trtcore {
 
-// Whether trtcore's own kernel slides such a window over an image (batch, channels, height, width).
 inline bool has_window_kernel(const Ints& image, const Ints& size, const Ints& stride) {
   // The kernel is unrolled, and counts within one image in 32 bits.
   constexpr std::int64_t kLargestSide = 9;
@@ -14,6 +14,14 @@ inline bool has_window_kernel(const Ints& image, const Ints& size, const Ints& s
   constexpr std::int64_t kMostElements = 1 << 29;
   return std::ranges::max(size) <= kLargestSide && std::ranges::max(stride) <= kLargestStride &&
          image[1] * (image[2] + kLargestSide) * (image[3] + kLargestSide) <= kMostElements;
+}
+
+inline bool has_group_norm_kernel(const Ints& image) {
+  // A block has 512 threads, and each takes 4 or 8 channels of one pixel.
+  constexpr std::int64_t kMostChannels = 2048;
+  constexpr std::int64_t kMostPixels = 1 << 29;
+  return image[1] % 4 == 0 && image[1] <= (image[1] % 8 == 0 ? 2 : 1) * kMostChannels &&
+         image[2] * image[3] <= kMostPixels;
 }
 
 }  // namespace trtcore

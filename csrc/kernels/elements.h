@@ -1,0 +1,113 @@
+// What trtcore's kernels share. The library holds the text of this folder, and compiles it for the GPU in use. Most of
+// it also runs on a CPU. So it includes nothing from elsewhere.
+#pragma once
+
+#ifdef __CUDACC__
+#define TRTCORE_INLINE __device__ __forceinline__
+#define TRTCORE_UNROLL _Pragma("unroll")
+#else
+#define TRTCORE_INLINE inline
+#define TRTCORE_UNROLL
+#endif
+
+// NOLINTBEGIN(*-avoid-c-arrays)
+namespace trtcore::kernels {
+
+enum class Activation : unsigned char { None, Relu, Relu6, Silu, Hardswish };
+
+// Neighbouring channels, which a thread moves at once.
+template <class T, int kLanes>
+struct alignas(sizeof(T) * kLanes > 16 ? 16 : sizeof(T) * kLanes) Lanes {
+  T at[kLanes];
+};
+
+// Each keeps a NaN.
+template <class Type>
+TRTCORE_INLINE float activated(float x, Activation activation) {
+  const auto within = [](float value, float high) { return value < 0 ? 0 : (value > high ? high : value); };  // NOLINT
+  switch (activation) {
+    case Activation::Relu:
+      return x < 0 ? 0 : x;
+    case Activation::Relu6:
+      return within(x, 6);
+    case Activation::Silu:
+      return x * Type::sigmoid(x);
+    case Activation::Hardswish:
+      return x * within(x + 3, 6) * (1.0F / 6);
+    default:
+      return x;
+  }
+}
+
+// A type converts between its `Element` and float. ops/kernel_support.h has those for a CPU.
+#ifdef __CUDACC__
+struct Arithmetic {
+  // Whole words are chosen, so that the load needs no branch and its halves are taken apart for free.
+  template <class T>
+  static TRTCORE_INLINE T choose(bool reads, const T* from, long long at, T otherwise) {
+    if constexpr (sizeof(T) < sizeof(unsigned)) {
+      return reads ? from[at] : otherwise;
+    } else {
+      using Words = Lanes<unsigned, sizeof(T) / sizeof(unsigned)>;
+      Words words;
+      memcpy(&words, &otherwise, sizeof(T));
+      if constexpr (sizeof(T) == sizeof(unsigned)) {
+        asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
+            : "+r"(words.at[0])
+            : "l"(from + at), "r"(static_cast<unsigned>(reads)));
+      } else if (reads) {
+        words = reinterpret_cast<const Words*>(from)[at];
+      }
+      TRTCORE_UNROLL for (unsigned& word : words.at) asm("" : "+r"(word));
+      memcpy(&otherwise, &words, sizeof(T));
+      return otherwise;
+    }
+  }
+  static TRTCORE_INLINE float infinity() { return __int_as_float(0x7f800000); }
+  static TRTCORE_INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+  static TRTCORE_INLINE float maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return b > a || b != b ? b : a;
+#endif
+  }
+};
+
+struct float32 : Arithmetic {
+  using Element = float;
+  static TRTCORE_INLINE Element padding(bool lowest) { return lowest ? -infinity() : 0; }
+  static TRTCORE_INLINE float widened(Element x) { return x; }
+  static TRTCORE_INLINE Element narrowed(float x) { return x; }
+};
+
+struct float16 : Arithmetic {
+  using Element = unsigned short;
+  static TRTCORE_INLINE Element padding(bool lowest) { return lowest ? 0xfc00 : 0; }
+  static TRTCORE_INLINE float widened(Element x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+    return wide;
+  }
+  static TRTCORE_INLINE Element narrowed(float x) {
+    Element narrow;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
+    return narrow;
+  }
+};
+
+struct bfloat16 : Arithmetic {
+  using Element = unsigned short;
+  static TRTCORE_INLINE Element padding(bool lowest) { return lowest ? 0xff80 : 0; }
+  static TRTCORE_INLINE float widened(Element x) { return __uint_as_float(static_cast<unsigned>(x) << 16); }
+  static TRTCORE_INLINE Element narrowed(float x) {
+    Element narrow;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
+    return narrow;
+  }
+};
+#endif
+
+}  // namespace trtcore::kernels
+// NOLINTEND(*-avoid-c-arrays)

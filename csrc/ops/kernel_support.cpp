@@ -1,0 +1,51 @@
+#include "ops/kernel_support.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <map>
+
+#include "common/errors.h"
+#include "kernel_text.h"
+#include "ops/hooks.h"
+#include "ops/nvrtc.h"
+
+namespace trtcore::ops {
+
+constexpr std::size_t kWidestLoad = 16;
+
+bool is_image(const Tensor& tensor) {
+  const DType dtype = dtype_of(tensor);
+  return tensor.dim() == 4 && tensor.numel() > 0 && (is_half(dtype) || dtype == DType::Float32) && device_of(tensor);
+}
+
+std::shared_ptr<void> readable(const std::optional<Tensor>& tensor, DType dtype, runtime::Device device) {
+  if (!tensor) return nullptr;
+  const auto dense = std::make_shared<Tensor>(conform(*tensor, dtype, device));
+  if (reinterpret_cast<std::uintptr_t>(dense->data_ptr()) % kWidestLoad != 0) *dense = torch::stable::clone(*dense);
+  return {dense, dense->data_ptr()};
+}
+
+int lanes_for(std::int64_t channels, int wanted) {
+  while (channels % wanted != 0) wanted /= 2;
+  return wanted;
+}
+
+kernels::Activation activation_named(const std::string& name) {
+  using kernels::Activation;
+  static const std::map<std::string, Activation> all{{"", Activation::None},
+                                                     {"relu", Activation::Relu},
+                                                     {"relu6", Activation::Relu6},
+                                                     {"silu", Activation::Silu},
+                                                     {"hardswish", Activation::Hardswish}};
+  if (!all.contains(name)) throw InputError("trtcore's kernels have no activation '", name, "'");
+  return all.at(name);
+}
+
+void launch(const std::string& source, runtime::Device device, std::int64_t blocks, unsigned threads_per_block,
+            std::vector<void*> arguments) {
+  const runtime::cuda::DeviceScope scope(device.index);
+  runtime::cuda::launch_kernel(compiled_kernel(kKernelText, source, device.index), static_cast<unsigned>(blocks),
+                               threads_per_block, arguments.data(), current_stream(device));
+}
+
+}  // namespace trtcore::ops
