@@ -101,7 +101,13 @@ def faster_rcnn() -> Job:
     images = [torch.rand(3, 300, 400).to(DEVICE), torch.rand(3, 500, 400).to(DEVICE)]
     model = seeded("fasterrcnn_mobilenet_v3_large_320_fpn", images)
     heavy = [model.backbone, model.rpn.head, model.roi_heads.box_head, model.roi_heads.box_predictor]
-    return Job(model, lambda: model(images), lambda: heavy, lambda found: found[0]["scores"][:5], compiles_whole=True)
+
+    def run() -> Any:
+        # Otherwise the CUDA graph of each module would overwrite the results of the one before.
+        torch.compiler.cudagraph_mark_step_begin()
+        return model(images)
+
+    return Job(model, run, lambda: heavy, lambda found: found[0]["scores"][:5], compiles_whole=True)
 
 
 JOBS = {"Stable Diffusion 1.5": stable_diffusion, "YOLO11n": yolo, "Faster R-CNN": faster_rcnn}

@@ -22,7 +22,7 @@ from support import relative_error
 from trtcore._hybrid.accelerate import compiling
 
 pytestmark = [pytest.mark.usefixtures("untimed_inference"), pytest.mark.filterwarnings("ignore:trtcore. calls of")]
-QUICK = ("yolo_detection", "faster_rcnn")
+QUICK = ("yolo_detection",)
 
 
 def assert_same(job, got, want):
@@ -66,8 +66,9 @@ def test_one_line_gives_the_same_results_and_reloads(name, tmp_path):
         subprocess.run([sys.executable, __file__, half.__name__, name, tmp_path], check=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["stable_diffusion", "sdxl", "flux"])
+@pytest.mark.parametrize(
+    "name", ["stable_diffusion", *(pytest.param(x, marks=pytest.mark.slow) for x in ("sdxl", "flux"))]
+)
 def test_a_diffusion_pipeline_follows_its_scheduler_and_its_lora(name, tmp_path):
     diffusers = pytest.importorskip("diffusers")
 

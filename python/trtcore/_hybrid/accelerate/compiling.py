@@ -5,7 +5,6 @@ import dataclasses
 import fnmatch
 import glob
 import itertools
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -234,7 +233,7 @@ def _drop_slower(adaptive: Adaptive, new: Sequence[Built], forward: Callable[...
 
 
 def milliseconds(engine: Engine, forward: Callable[..., Any], baseline: Baseline) -> tuple[float, float]:
-    """Returns the median time of the engine's example in the engine, checks included, and in the original.
+    """Returns the best time of the engine's example in the engine, checks included, and in the original.
 
     Both are 0 on the reference executor, whose speed says nothing.
     """
@@ -257,7 +256,8 @@ def milliseconds(engine: Engine, forward: Callable[..., Any], baseline: Baseline
     for _ in range(_WARM_UP_CALLS):
         in_engine()
     pairs = [(seconds(in_engine), seconds(lambda: forward(*args, **kwargs))) for _ in range(_TIMED_CALLS)]
-    ours, theirs = (1e3 * statistics.median(each) for each in zip(*pairs, strict=True))
+    # Other work on the machine only adds time, so the best call says the most.
+    ours, theirs = (1e3 * min(each) for each in zip(*pairs, strict=True))
     return ours, theirs
 
 

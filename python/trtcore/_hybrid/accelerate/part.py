@@ -1,7 +1,9 @@
 """`Part`, which stands in for one module's `forward` and sends each call to an engine or to the original."""
 
 import contextlib
+import inspect
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -61,7 +63,9 @@ class Part(Interposed):
         self.path = path
         self.module = module
         self.replaces_attribute = "forward" in vars(module)
-        self._replaced = vars(module).get("forward")
+        # A plain method is looked up in each call, since the class may be patched or swapped.
+        is_plain = isinstance(inspect.getattr_static(type(module), "forward"), types.FunctionType)
+        self._replaced = None if is_plain and not self.replaces_attribute else module.forward
         self.serving: Serving | None = None
         self.adaptive: Adaptive | None = None
         self.log = CallLog()
@@ -87,12 +91,14 @@ class Part(Interposed):
 
     @property
     def __wrapped__(self) -> Any:
-        # The class is asked each time, since it may be patched or swapped.
-        return self._replaced if self.replaces_attribute else type(self.module).forward.__get__(self.module)
+        return types.MethodType(type(self.module).forward, self.module) if self._replaced is None else self._replaced
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (_is_compiling() and _tracing.in_this_thread()) or self.is_idle or thread.bypassing or _is_tracing():
-            return self.__wrapped__(*args, **kwargs)
+            # Dynamo cannot trace the making of a method.
+            if self._replaced is None:
+                return type(self.module).forward(self.module, *args, **kwargs)
+            return self._replaced(*args, **kwargs)
         if (serving := self.serving) is not None:
             for engine in serving.engines:
                 if (taken := engine.taking(args, kwargs)) is not None:
@@ -228,7 +234,7 @@ class Part(Interposed):
 
     def __getattr__(self, name: str) -> Any:
         """Returns an attribute of the original `forward`, for the libraries that inspect it."""
-        if name in ("__wrapped__", "__deepcopy__", "replaces_attribute"):
+        if name in ("__wrapped__", "__deepcopy__", "_replaced"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
