@@ -1,16 +1,19 @@
 """Measures the entries of a benchmark's table, each in a process of its own.
 
 They compile side by side. While one is timed the others are suspended, so that nothing else uses the GPU or the CPU.
+Compilers that time their own choices take turns to do that.
 """
 
 import argparse
 import collections
 import contextlib
+import fcntl
 import json
 import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -28,6 +31,14 @@ Entry = tuple[str, str]
 Figures = dict[str, float]
 # Compiles an entry, and gives the function that measures it.
 Prepare = Callable[[str, str], Callable[[], Figures]]
+
+
+@contextlib.contextmanager
+def timing_alone() -> Iterator[None]:
+    """Waits until no other process of a benchmark is timing anything. It also serves as a decorator."""
+    with Path(tempfile.gettempdir(), f"trtcore-benchmark-{os.getuid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def median_milliseconds(call: Callable[[], Any]) -> float:
@@ -65,9 +76,12 @@ def measure(
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU.")
     entries = [(row, column) for row in rows for column in columns]
-    results = dict(run_entries(prepare, entries, arguments.batch, arguments.patience))
-    if arguments.json:
-        arguments.json.write_text(json.dumps([{"model": m, "peer": p, **result} for (m, p), result in results.items()]))
+    results = {}
+    for entry, figures in run_entries(prepare, entries, arguments.batch, arguments.patience):
+        results[entry] = figures
+        # A run that is cut short keeps what it has measured.
+        if arguments.json:
+            arguments.json.write_text(json.dumps([{"model": m, "peer": p, **x} for (m, p), x in results.items()]))
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     return results
 
@@ -123,7 +137,7 @@ def run_entries(
             others = [process.pid for each, (_, process) in running.items() if each is not pipe and process.is_alive()]
             with contextlib.suppress(EOFError, OSError):
                 if pipe.poll() and pipe.recv():
-                    with _suspended(others):
+                    with timing_alone(), _suspended(others):
                         pipe.send("go")
                         figures = pipe.poll(MOST_TIMED_SECONDS) and pipe.recv()
                     if figures:

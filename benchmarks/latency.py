@@ -1,6 +1,7 @@
 """Times one synchronised float16 call of each model with trtcore and its peers, and prints a table."""
 
 import argparse
+import time
 from collections.abc import Callable
 from statistics import geometric_mean
 
@@ -9,27 +10,39 @@ import models
 import peers
 
 
+GROUPS = {
+    "classics": models.CLASSICS,
+    "other families": models.OTHER_FAMILIES | models.HELD_OUT,
+    "held out": models.HELD_OUT,
+}
+Results = dict[harness.Entry, harness.Figures]
+
+
 def prepare(name: str, peer: str) -> Callable[[], harness.Figures]:
     model, inputs = models.load(name)
     expected = harness.in_float32(model, inputs)
     model, inputs = models.halved(model, inputs)
     eager_error = harness.relative_error(model(*inputs), expected)
+    start = time.perf_counter()
     call = peers.PEERS[peer](model, inputs)
     for _ in range(4):
         error = harness.relative_error(call(), expected)
-    return lambda: {"ms": harness.median_milliseconds(call), "error": error, "error_ratio": error / eager_error}
+    figures = {"error": error, "error_ratio": error / eager_error, "seconds": time.perf_counter() - start}
+    return lambda: figures | {"ms": harness.median_milliseconds(call)}
 
 
-def print_speedups(results: dict[harness.Entry, harness.Figures], names: list[str], columns: list[str]) -> None:
-    """Prints trtcore's mean speed-up over each peer, where both have a time for every one of these models."""
-    complete = [peer for peer in columns if names and all((name, peer) in results for name in names)]
-    ours = [peer for peer in complete if peer.startswith("trtcore")]
-    means = {
-        (own, peer): {"mean": geometric_mean(results[name, peer]["ms"] / results[name, own]["ms"] for name in names)}
-        for own in ours
-        for peer in complete
-    }
-    harness.print_table("Geometric mean of the speed-up, without the MLP", means, ours, complete, "mean", ".2f")
+def print_leads(results: Results, names: list[str], columns: list[str]) -> None:
+    """Prints trtcore's speed-up over the best peer of each row, and its geometric mean in each group of rows."""
+    others, leads = [each for each in columns if not each.startswith("trtcore")], {}
+    for name in names:
+        times = [results[name, peer]["ms"] for peer in others if (name, peer) in results]
+        if times and (name, "trtcore") in results:
+            leads[name] = min(times) / results[name, "trtcore"]["ms"]
+    for title, group in GROUPS.items():
+        if group.keys() <= leads.keys():
+            leads[f"Geometric mean, {title}"] = geometric_mean(leads[name] for name in group)
+    table = {(name, "trtcore"): {"lead": lead} for name, lead in leads.items()}
+    harness.print_table("Speed-up over the best peer", table, list(leads), ["trtcore"], "lead", ".2f")
 
 
 def main() -> None:
@@ -43,7 +56,7 @@ def main() -> None:
     harness.print_table(
         "That error, relative to eager's", results, arguments.models, arguments.peers, "error_ratio", ".2f"
     )
-    print_speedups(results, [name for name in arguments.models if name != "mlp"], arguments.peers)
+    print_leads(results, arguments.models, arguments.peers)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import harness
 import torch
 
 Call = Callable[[], torch.Tensor]
@@ -38,6 +39,15 @@ def eager_graph(model: torch.nn.Module, inputs: Inputs) -> Call:
 
 def inductor(model: torch.nn.Module, inputs: Inputs) -> Call:
     return functools.partial(torch.compile(model, mode="reduce-overhead"), *inputs)
+
+
+def inductor_autotuned(model: torch.nn.Module, inputs: Inputs) -> Call:
+    import torch._inductor.config
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    torch._inductor.config.freezing = True
+    benchmarker.benchmark_gpu = harness.timing_alone()(benchmarker.benchmark_gpu)
+    return functools.partial(torch.compile(model, mode="max-autotune"), *inputs)
 
 
 def _torch_tensorrt_module(model: torch.nn.Module, inputs: Inputs) -> Any:
@@ -94,7 +104,10 @@ def bare_engine(model: torch.nn.Module, inputs: Inputs) -> Call:
 
 def ours(model: torch.nn.Module, inputs: Inputs, **options: Any) -> Call:
     import trtcore
+    from trtcore._compiler import timing
 
+    for name in "_in_turns", "_on_gpu":
+        setattr(timing, name, harness.timing_alone()(getattr(timing, name)))
     return functools.partial(trtcore.compile(model, inputs, **options), *inputs)
 
 
@@ -102,9 +115,10 @@ PEERS: dict[str, Callable[[torch.nn.Module, Inputs], Call]] = {
     "eager": eager,
     "eager-graph": eager_graph,
     "inductor": inductor,
+    "inductor-autotuned": inductor_autotuned,
     "torch-trt": torch_trt,
     "torch-trt-graph": torch_trt_graph,
     "bare-engine": bare_engine,
     "trtcore": ours,
-    "trtcore-tuned": functools.partial(ours, tune=True),
+    "trtcore-whole": functools.partial(ours, fallback=False),
 }

@@ -196,8 +196,14 @@ void write_pointwise_convolution(Rewriter& rewriter, const Node& node, const Nod
                 kChannelsLast);
 }
 
-// PyTorch would add the bias in a slow kernel of its own, so the next engine adds it.
-void write_convolution(Rewriter& rewriter, const Node& node, const Node* /*activation*/) {
+// cuDNN has no such kernel for bfloat16.
+bool is_relu_of_cudnn(const Graph& graph, const Node& node, const Node& activation) {
+  return activation.op == "aten.relu" && graph.values[node.outputs.front()].dtype != DType::BFloat16 &&
+         node.operand("bias") != kNoValue;
+}
+
+// With no ReLU, PyTorch would add the bias in a slow kernel of its own, so the next engine adds it.
+void write_convolution(Rewriter& rewriter, const Node& node, const Node* activation) {
   const auto moved = [&](int id, const Order& order) {
     return rewriter.call("aten.permute", {{"self", ref(id)}, {"dims", list(order)}}, id,
                          permuted(rewriter.shape(id), order));
@@ -208,8 +214,14 @@ void write_convolution(Rewriter& rewriter, const Node& node, const Node* /*activ
   for (const std::string_view name : {"input", "weight"}) {
     call.set(name, ref(moved(rewriter.dense_operand(node.operand(name), kChannelsLast), inverse(kChannelsLast))));
   }
-  call.set("bias", {});
-  const int bias = node.operand("bias");
+  const int bias = activation == nullptr ? node.operand("bias") : kNoValue;
+  call.set("bias", ref(activation == nullptr ? kNoValue : rewriter.dense_operand(node.operand("bias"), {0})));
+  if (activation != nullptr) {
+    call.op = "trtcore.convolution_relu";
+    for (const std::string_view name : {"stride", "padding", "dilation"}) call.set(name, list(integers(node, name, 2)));
+    std::erase_if(call.arguments,
+                  [](const auto& each) { return each.first == "transposed" || each.first == "output_padding"; });
+  }
   const int sums = bias == kNoValue ? result : rewriter.add(rewriter.value(result).dtype, shape);
   rewriter.give(moved(rewriter.call(call.op, call.arguments, result, shape), kChannelsLast), sums, kChannelsLast);
   if (bias == kNoValue) return;
@@ -362,7 +374,7 @@ constexpr std::array<Form, 8> kForms{{
     {"depthwise", is_depthwise, has_kernel_activation, window_terms, write_depthwise},
     {"norm", is_group_norm, has_kernel_activation, [](const Graph&, const Node&) { return kTermsOfNorm; },
      write_group_norm},
-    {"convolution", is_convolution, never, window_terms, write_convolution, true},
+    {"convolution", is_convolution, is_relu_of_cudnn, window_terms, write_convolution, true},
     {"pooling", is_max_pooling, never,
      [](const Graph&, const Node& node) { return volume(to_shape(integers(node, "kernel_size", 2))).value(); },
      write_max_pooling},

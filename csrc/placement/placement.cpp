@@ -65,7 +65,7 @@ class Survey {
       found.absorbed.push_back(index_of(taken));
     }
     found.key = key.str();
-    found.leaves_bias = form->leaves_bias && node.operand("bias") != graph::kNoValue;
+    found.leaves_bias = form->leaves_bias && found.absorbed.empty() && node.operand("bias") != graph::kNoValue;
     if (node.op == graph::kAttention) add_rearrangements(node, found.absorbed);
     return found;
   }

@@ -14,12 +14,12 @@ from trtcore._compiler.settings import Timing
 
 
 @contextlib.contextmanager
-def placing(*kinds):
-    """Makes `compile` place every operator of these kinds, or of any kind if none is named."""
+def placing(*kinds, saved=1):
+    """Makes `compile` place every operator of these kinds, or of any kind, as if each saved so many milliseconds."""
 
     def fastest(self):
         found = [each for graph in self.source.engine_graphs(self.settings) for each in _C.candidates(graph)]
-        placed = {each.key: Timing(2, 1) for each in found if each.kind in kinds or not kinds}
+        placed = {each.key: Timing(1 + saved, 1) for each in found if each.kind in kinds or not kinds}
         return None, dataclasses.replace(self.settings, placed=placed)
 
     with mock.patch.object(Placer, "fastest", fastest):
@@ -44,17 +44,18 @@ class Block(nn.Module):
 
 
 class Mobile(nn.Module):
-    """A residual block with a pointwise, a depthwise and an ordinary convolution, and then max pooling."""
+    """A residual block with a pointwise, a depthwise and an ordinary convolution, then pooling and one more."""
 
     def __init__(self, width=32):
         super().__init__()
         self.enter = nn.Sequential(nn.Conv2d(width, width, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU())
         self.depthwise = nn.Sequential(nn.Conv2d(width, width, 5, padding=2, groups=width), nn.SiLU())
         self.leave = nn.Conv2d(width, width, 3, padding=1)
+        self.last = nn.Sequential(nn.Conv2d(width, width, 3, 2, groups=2), nn.ReLU())
 
     def forward(self, x):
         x = self.enter(x)
-        return F.max_pool2d(x + self.leave(self.depthwise(x)), 3, 2, 1)
+        return self.last(F.max_pool2d(x + self.leave(self.depthwise(x)), 3, 2, 1))
 
 
 def tokens(dtype=torch.float32):

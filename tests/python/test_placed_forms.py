@@ -86,7 +86,7 @@ def test_masks_and_rows_that_see_nothing(shape, dtype):
 @pytest.mark.parametrize("kinds", [["depthwise"], ["convolution", "pooling"], []], ids=["depthwise", "others", "all"])
 def test_convolutions_and_pooling(kinds, dtype, width):
     fast = placed(Mobile(width).to(dtype), image(width, dtype), kinds=kinds)
-    assert len(fast.report.placements) == {1: 1, 2: 3, 0: 4}[len(kinds)]
+    assert len(fast.report.placements) == {1: 1, 2: 4, 0: 5}[len(kinds)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -94,6 +94,15 @@ def test_a_group_norm_takes_its_activation_with_it(dtype):
     model = nn.Sequential(nn.Conv2d(32, 40, 1), nn.GroupNorm(4, 40), nn.SiLU(), nn.Conv2d(40, 8, 1)).to(dtype)
     fast = placed(model, image(dtype=dtype), kinds=["norm"])
     assert [each.kernel for each in fast.report.placements] == ["trtcore"] and "activation" not in layers(fast)[1]
+
+
+def test_a_nan_passes_a_convolution_and_its_relu():
+    model, x = (
+        nn.Sequential(nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 1), nn.ReLU()).half(),
+        image(dtype=torch.half),
+    )
+    x[0, 0, 9, 9] = torch.nan
+    assert len(placed(model, x).report.placements) == 2
 
 
 def test_half_images_cross_with_their_channels_last():
@@ -191,6 +200,15 @@ def test_save_engine_writes_the_engine_with_nothing_placed(shipped, tmp_path):
     assert sizes[0] == pytest.approx(sizes[1], rel=0.01)
     with pytest.raises(trtcore.UnsupportedError, match="fallback=False"):
         trtcore.save_engine(pickle.loads(pickle.dumps(fast)), tmp_path / "loaded.engine")
+
+
+def test_torchscript_gets_one_engine_where_placement_saves_little():
+    model, x = Block().eval().requires_grad_(False), tokens()
+    for saved, is_placed in (1, True), (0.001, False):
+        with placing("attention", saved=saved):
+            scripted = torch.jit.script(compile_unchecked(model, x))
+        assert ("scaled_dot_product_attention" in str(scripted.inlined_graph)) == is_placed
+        assert_close(scripted(on_device(x)), model(x))
 
 
 def test_new_weights_keep_the_placement(shipped):

@@ -77,12 +77,11 @@ def test_a_choice_that_the_whole_module_does_not_confirm_gives_way(case, gpu):
     assert placed(compile_unchecked(*case)) == {ATTENTION}
 
 
-def test_the_faster_of_two_gains_is_kept(case, gpu):
+def test_only_tuning_goes_on_after_the_first_gain(case, gpu):
     gpu.outside.update(attention=0.01, product=0.08)
     gpu.calls.update({frozenset({ATTENTION, LINEAR}): 0.9, frozenset({ATTENTION}): 0.8})
-    assert placed(compile_unchecked(*case)) == {ATTENTION}
-    gpu.calls[frozenset({ATTENTION})] = 0.95
     assert placed(compile_unchecked(*case)) == {ATTENTION, LINEAR}
+    assert placed(compile_unchecked(*case, tune=True)) == {ATTENTION}
 
 
 def test_nothing_is_timed_with_no_fallback_for_a_range_or_for_little_work(case, gpu):

@@ -19,6 +19,8 @@ from trtcore._engines.layers import layer_name
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.profiling import timed_kernels
 
+# The kinds of operator that run in trtcore's own kernels.
+OWN_KERNELS = ("depthwise", "norm", "pooling")
 # The layers that a kernel is built around, and those that cost nothing once it has been.
 _HEAVY_LAYERS = {"attention", "convolution", "group_normalization", "matmul", "pooling"}
 _FREE_LAYERS = {"cast", "constant", "identity", "permute", "reshape", "slice"}
@@ -57,25 +59,33 @@ def operator_times(
 
     @functools.cache
     def in_engine(engine: int) -> dict[int, _Inside]:
-        return _in_tensorrt(engines[engine], [each for each in heavy if each.engine == engine], builder)
+        return _in_tensorrt(engines[engine], [each for each in heavy if each.engine == engine], call, builder)
 
-    for key, operators in ((key, each) for key, each in alike.items() if key not in times):
+    wanted = {}
+    for key in alike.keys() - times.keys():
         # Other work may have disturbed some of them.
-        inside = min((in_engine(x.engine)[x.candidate.node] for x in operators), key=lambda x: x.milliseconds)
-        if inside.milliseconds > max(_LEAST_MILLISECONDS, _LEAST_SHARE * call / len(operators)):
-            times[key] = Timing(inside.milliseconds, _outside(operators[0], inside.fused, whole.device))
-            builder.cache.write(entries[key], json.dumps(times[key]).encode())
+        inside = min((in_engine(x.engine)[x.candidate.node] for x in alike[key]), key=lambda x: x.milliseconds)
+        if inside.milliseconds > max(_LEAST_MILLISECONDS, _LEAST_SHARE * call / len(alike[key])):
+            wanted[key] = inside
+    # trtcore's own kernels are compiled at their first run, which several threads can do at once.
+    own = [alike[key][0] for key in wanted if alike[key][0].candidate.kind in OWN_KERNELS]
+    list(builder.map(lambda each: launcher(_C.trial(each.graph, each.candidate), whole.device), own))
+    for key, inside in wanted.items():
+        times[key] = Timing(inside.milliseconds, _outside(alike[key][0], inside.fused, whole.device))
+        builder.cache.write(entries[key], json.dumps(times[key]).encode())
     return times
 
 
-def _in_tensorrt(engine: tuple[torch.Tensor, str], heavy: Sequence[Heavy], builder: PlanBuilder) -> dict[int, _Inside]:
+def _in_tensorrt(
+    engine: tuple[torch.Tensor, str], heavy: Sequence[Heavy], call: float, builder: PlanBuilder
+) -> dict[int, _Inside]:
     """Shares the time of an engine's kernels among its heavy operators, which it returns by their nodes."""
     candidates = {each.candidate.node: each.candidate for each in heavy}
     owners = {node: each for each in candidates.values() for node in (each.node, *each.absorbed)}
     network = heavy[0].graph.to_network(builder.limits, [])
     layers = {layer_name(layer, index): (layer.kind, layer.node) for index, layer in enumerate(network.layers)}
     found = {node: _Inside() for node in candidates}
-    for kernel in timed_kernels(*engine):
+    for kernel in (kernels := timed_kernels(*engine)):
         held = [layers[label] for label in kernel.labels if label in layers]
         mains = {node for kind, node in held if kind in _HEAVY_LAYERS and node in candidates}
         if not mains and all(node in owners for _, node in held):
@@ -84,6 +94,11 @@ def _in_tensorrt(engine: tuple[torch.Tensor, str], heavy: Sequence[Heavy], build
         for node in mains:
             found[node].milliseconds += max(kernel.milliseconds - _EVENT_MILLISECONDS, 0) * candidates[node].work / work
             found[node].fused += sum(kind not in _FREE_LAYERS and other not in owners for kind, other in held)
+    # The profile has only some steps of a loop, so recurrent layers share the time of a call that it leaves out.
+    loops = {node: each.work for node, each in candidates.items() if each.kind == "recurrent"}
+    unseen = max(call - sum(each.milliseconds for each in kernels), 0)
+    for node, work in loops.items():
+        found[node].milliseconds += unseen * work / sum(loops.values())
     return found
 
 

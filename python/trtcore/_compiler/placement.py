@@ -90,6 +90,8 @@ class Placer:
             log.info("A call takes %.3f ms with them outside, against %.3f ms", after, before)
             if after < before * (1 - timing.LEAST_GAIN):
                 best = fast, choice
+                if not tunes:
+                    break
         return best
 
 

@@ -11,7 +11,7 @@ from trtcore._base import tracing as _tracing
 from trtcore._base.atomic import replacing
 from trtcore._base.errors import warn
 from trtcore._files.saving import require_compiled
-from trtcore._runtime.module import CompiledModule, shipped_contents
+from trtcore._runtime.module import CompiledModule, shipped_contents, stepwise
 from trtcore._spec.signature import zeros
 
 
@@ -26,7 +26,8 @@ def save_program(module: CompiledModule, path: str | os.PathLike[str]) -> None:
     The program covers the module's whole range, or only the path of its optimal sizes if the model takes several.
     """
     require_compiled(module, path, "save")
-    contents = shipped_contents(module, "exported")
+    if (contents := stepwise(shipped_contents(module, "exported"))).report is not module.report:
+        module = CompiledModule(contents, {"device": module.device})
     first, *others = contents.programs
     if others:
         warn("the model takes several paths over its range, and an exported program holds one. TorchScript holds all.")

@@ -118,7 +118,7 @@ def save_engine(module: CompiledModule, path: str | os.PathLike[str]) -> None:
                 "a plain plan is one engine, but some of this module's operators run outside TensorRT, where they are "
                 "faster. Call save_engine on the result of trtcore.compile, or compile with fallback=False."
             )
-        (program,) = contents.rebuilder.unplaced().programs
+        (program,) = contents.rebuilder.unplaced(contents).programs
     engine = b""
     if program.whole is not None:
         plan = Plan.unpack(program.whole[0])

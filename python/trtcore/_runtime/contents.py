@@ -40,8 +40,8 @@ class Rebuilder(Protocol):
     def with_weights(self, contents: "Contents", weights: Mapping[str, torch.Tensor], refit: bool) -> "Contents":
         """Returns the contents with new weights and the same state."""
 
-    def unplaced(self) -> "Contents":
-        """Returns the contents of a new module in which no operator is placed outside TensorRT."""
+    def unplaced(self, contents: "Contents") -> "Contents":
+        """Returns the contents with no operator placed outside TensorRT, and the same state."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -31,6 +31,8 @@ from trtcore._spec.signature import located, parsed
 from trtcore._spec.structure import Leaf, rebuild
 
 _NOT_PICKLED = ("_signed_forward", "_contents")
+# About what it takes to launch one engine and the operators after it, and to copy their tensors.
+_STEP_MILLISECONDS = 0.03
 # Held while programs are added or replaced.
 _changing = threading.Lock()
 _is_tracing, _is_compiling = internals.is_tracing, torch.compiler.is_compiling
@@ -93,6 +95,19 @@ def shipped_contents(module: "CompiledModule", participle: str) -> Contents:
             if (contents := module._contents).rebuilder and contents.captures_late:
                 module._hold(contents.rebuilder.with_all_sizes(contents))
     return module._shipped(participle)
+
+
+def stepwise(contents: Contents) -> Contents:
+    """Returns the contents for a runtime that launches each step by itself, as TorchScript does.
+
+    Placement was measured with the whole call in one CUDA graph. Without that, it may cost more than it saves.
+    """
+    report = contents.report
+    saved = sum(each.tensorrt_milliseconds - each.milliseconds for each in report.placements)
+    if contents.rebuilder is None or not report.placements or saved > _STEP_MILLISECONDS * len(report.engines):
+        return contents
+    with _tracing.lock, _rebuilding("building one engine"):
+        return contents.rebuilder.unplaced(contents)
 
 
 def program_for(module: "CompiledModule", tensors: Sequence[torch.Tensor]) -> Program:
@@ -238,7 +253,7 @@ class CompiledModule(NotPretrained, StatefulModule):
         return contents
 
     def __prepare_scriptable__(self) -> torch.nn.Module:
-        contents = shipped_contents(self, "scripted")
+        contents = stepwise(shipped_contents(self, "scripted"))
         return scriptable(contents.form, contents.signature, contents.programs, self._home)
 
     def __getstate__(self) -> dict[str, Any]:

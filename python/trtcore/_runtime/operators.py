@@ -13,8 +13,9 @@ from trtcore._spec.signature import parsed, solve, zeros
 execute = torch.ops.trtcore.execute.default
 check = torch.ops.trtcore.check.default
 check_cast = torch.ops.trtcore.check_cast.default
-# The operators that run trtcore's own kernels.
-KERNELS = depthwise_convolution, group_norm, max_pool = (
+# The operators that placement calls, beside ATen's.
+KERNELS = convolution_relu, depthwise_convolution, group_norm, max_pool = (
+    torch.ops.trtcore.convolution_relu.default,
     torch.ops.trtcore.depthwise_convolution.default,
     torch.ops.trtcore.group_norm.default,
     torch.ops.trtcore.max_pool.default,
@@ -54,11 +55,12 @@ def _fake_max_pool(
 _library = torch.library.Library("trtcore", "FRAGMENT")
 torch.library.register_fake(execute, _fake_execute, lib=_library)
 torch.library.register_fake(check, _fake_check, lib=_library)
+torch.library.register_fake(convolution_relu, lambda *given: torch.conv2d(*given), lib=_library)
 torch.library.register_fake(depthwise_convolution, _fake_depthwise_convolution, lib=_library)
 torch.library.register_fake(group_norm, lambda x, *others: x.new_empty(x.shape), lib=_library)
 torch.library.register_fake(max_pool, _fake_max_pool, lib=_library)
 # Results never require grad.
-for _name in ("execute", "check", "admits", "check_cast", "depthwise_convolution", "group_norm", "max_pool"):
+for _name in ("execute", "check", "admits", "check_cast", *(each._opname for each in KERNELS)):
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 

@@ -63,12 +63,11 @@ def hold_up_stream(seconds: float) -> None:
 
 def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str, list[float]], dict[str, str]]:
     """The milliseconds of each run of each fused layer, and each layer's metadata, both by the layer's name."""
-    api, samples, run = driver.tensorrt.api, collections.defaultdict[str, list[float]](lambda: [0] * _RUNS), 0
+    api, samples = driver.tensorrt.api, collections.defaultdict(list)
 
     class Profiler(api.IProfiler):  # type: ignore[name-defined]
         def report_layer_time(self, name: str, milliseconds: float) -> None:
-            # A layer in a loop is reported for each step.
-            samples[name][run] += milliseconds
+            samples[name].append(milliseconds)
 
     symbols, stream, profiler = signature.optimal[0], torch.cuda.Stream(), Profiler()
     with torch.cuda.stream(stream):
@@ -98,7 +97,7 @@ def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str,
         # The profiler's events make an enqueue slower.
         pause = 3 * (time.perf_counter() - start)
         context.report_to(profiler)
-        for run in range(_RUNS):  # noqa: B007
+        for _ in range(_RUNS):
             hold_up_stream(pause)
             context.enqueue(stream.cuda_stream)
         stream.synchronize()

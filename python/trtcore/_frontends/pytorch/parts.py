@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from trtcore._base import _C
 from trtcore._base.errors import BuildError
+from trtcore._compiler.operator_times import OWN_KERNELS
 from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Timing
 from trtcore._engines.network import Network
@@ -17,7 +18,6 @@ from trtcore._spec.signature import built_with, printable
 from trtcore._spec.structure import leaf_paths
 
 Places = list[tuple[Place, ComputedIn]]
-_IN_OWN_KERNEL = ("depthwise", "norm", "pooling")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,9 +139,7 @@ def placed_segment(
     stages = divided.stages
     by_origin = {describe_place(*place): place for place, _ in places}
     placements = [
-        Placement(
-            *by_origin[nodes[x.node].origin], "trtcore" if x.kind in _IN_OWN_KERNEL else "PyTorch", *placed[x.key]
-        )
+        Placement(*by_origin[nodes[x.node].origin], "trtcore" if x.kind in OWN_KERNELS else "PyTorch", *placed[x.key])
         for x in chosen
     ]
     outside = {nodes[each.node].origin for each in chosen}

@@ -131,10 +131,12 @@ class TorchRebuilder:
         report = dataclasses.replace(built.report, tuning=contents.report.tuning)
         return dataclasses.replace(contents, programs=programs, report=report, rebuilder=rebuilder)
 
-    def unplaced(self) -> Contents:
+    def unplaced(self, contents: Contents) -> Contents:
         settings = dataclasses.replace(self.settings, placed={})
         source = TorchSource.starting(self.where_captured().recipe, None, settings)
-        return contents_of(Compilation(source, settings, log.info).verified()[0])
+        built = contents_of(Compilation(source, settings, log.info).verified()[0])
+        programs, rebuilder = self._on_live_state(built, source.state), dataclasses.replace(self, settings=settings)
+        return dataclasses.replace(contents, programs=programs, report=built.report, rebuilder=rebuilder)
 
     def where_captured(self) -> "TorchRebuilder":
         """Returns a copy whose weights may be changed and computed with, each on the device where it was captured."""
