@@ -7,7 +7,6 @@ Compilers that time their own choices take turns to do that.
 import argparse
 import collections
 import contextlib
-import fcntl
 import json
 import multiprocessing
 import os
@@ -20,12 +19,14 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+import filelock
 import psutil
 import torch
 
 WARM_UP_CALLS = 30
 TIMED_CALLS = 200
 MOST_TIMED_SECONDS = 300
+_TIMING = filelock.FileLock(Path(tempfile.gettempdir(), f"trtcore-benchmark-{os.getuid()}.lock"))
 # One cell of a table, named by its row and its column.
 Entry = tuple[str, str]
 Figures = dict[str, float]
@@ -36,8 +37,7 @@ Prepare = Callable[[str, str], Callable[[], Figures]]
 @contextlib.contextmanager
 def timing_alone() -> Iterator[None]:
     """Waits until no other process of a benchmark is timing anything. It also serves as a decorator."""
-    with Path(tempfile.gettempdir(), f"trtcore-benchmark-{os.getuid()}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _TIMING.acquire(poll_interval=0.002):
         yield
 
 

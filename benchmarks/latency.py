@@ -9,7 +9,6 @@ import harness
 import models
 import peers
 
-
 GROUPS = {
     "classics": models.CLASSICS,
     "other families": models.OTHER_FAMILIES | models.HELD_OUT,

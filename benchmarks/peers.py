@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import harness
 import torch
+
+import harness
 
 Call = Callable[[], torch.Tensor]
 Inputs = tuple[torch.Tensor, ...]
