@@ -231,7 +231,29 @@ def test_a_cache_that_a_miss_refills_does_not_cost_the_engine():
     model, x = Gridded(4, 4).to(DEVICE), rows(2)
     twin, handle = copy.deepcopy(model), accelerated(model, lambda: model(x))
     counts = [calls_of(handle, lambda y=y: assert_close(model(y), twin(y)))[0] for y in (x, rows(3), x, x, rows(5), x)]
-    assert counts == [1, 0, 0, 1, 0, 1]
+    assert counts == [1, 0, 1, 1, 0, 1]
+
+
+class Conditioned(nn.Linear):
+    first = None
+
+    def forward(self, x):
+        if self.first is None:
+            self.first = x.sum(0)
+        return super().forward(x) + self.first
+
+
+@pytest.mark.filterwarnings(MISSES)
+def test_what_a_module_keeps_of_its_inputs_is_no_cache(tmp_path):
+    model, x = Conditioned(4, 4).to(DEVICE), rows(2)
+    twin, new = copy.deepcopy(model), copy.deepcopy(model)
+    handle = accelerated(model, lambda: model(x))
+    trtcore.save(handle, tmp_path / "model.trtcore")
+    trtcore.load(tmp_path / "model.trtcore", into=new)
+    assert new.first is None
+    for first in (x, x, rows(2), rows(2), x):
+        model.first = twin.first = None
+        assert_close([model(first), model(x)], [twin(first), twin(x)])
 
 
 def test_what_a_module_leaves_for_others_to_read_is_still_written():

@@ -73,6 +73,7 @@ class Baseline:
         self.caches = set(caches)
         # The attributes that calls in PyTorch have filled with tensors, and that may therefore be caches.
         self._filled: set[str] = set()
+        self._not_caches: set[str] = set()
         self._read(snapshot_of(module))
         self.expected = self.current if expected is None else expected
         self._judge()
@@ -118,20 +119,22 @@ class Baseline:
         if not self._has_same_objects():
             self.check()
 
-    def after_original(self, was_covered: bool) -> None:
-        """Takes note of the caches that a call in PyTorch has filled. `was_covered` says if an engine takes that call.
-
-        Attributes are learnt to be caches when such a call brings a changed module back to its baseline.
-        """
+    def after_original(self) -> None:
+        """Takes note of the attributes that a call in PyTorch has filled with tensors."""
         with self._lock:
             if self._changes_in_a_row > _RESTLESS_CALLS or self._snapshot.unchanged():
                 return
-            filled = filled_caches(self._snapshot)
-            self._filled |= filled or set()
+            filled = filled_caches(self._snapshot) or set()
+            self._filled |= filled - self._not_caches
             if filled and filled <= self.caches:
                 self._snapshot.accept_contents()
-            elif filled and was_covered and self.verdict is Verdict.CHANGED and self.look() is not Verdict.CHANGED:
-                self.caches |= filled
+
+    def rule_out_caches(self) -> None:
+        """Notes that the attributes which calls have filled are no caches, so that they are not tried again."""
+        with self._lock:
+            self._not_caches |= self._filled
+            self._filled = set()
+            self.look()
 
     @property
     def is_restless(self) -> bool:
@@ -156,6 +159,8 @@ class Baseline:
     @property
     def may_differ_in_caches_only(self) -> bool:
         """Whether all the changes of the last look are in attributes that the module's own calls have filled."""
+        if not self._filled or not self.has_major_changes:
+            return False
         return all(map(self._is_minor, differences(self.expected, self.current, self.caches | self._filled)))
 
     def needs_gradients(self) -> bool:

@@ -1,6 +1,5 @@
 """Brings one part's engines up to date with its recorded calls and its weights, or finds why it can have none."""
 
-import contextlib
 import dataclasses
 import fnmatch
 import glob
@@ -21,15 +20,14 @@ from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
 from trtcore._hybrid.accelerate.adaptive import CHANGES_ITSELF, Adaptive, Built, Callee
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict, filled_caches, snapshot_of
+from trtcore._hybrid.accelerate.caches import refill_caches
 from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.context import PartsContext
 from trtcore._hybrid.accelerate.engine import Engine
 from trtcore._hybrid.accelerate.part import Part, Serving
-from trtcore._hybrid.accelerate.recording import bypassing
 from trtcore._runtime.module import contents_of
 from trtcore._spec.options import Location, Options, locate
 from trtcore._spec.report import joined_path
-from trtcore._spec.signature import zeros
 from trtcore._spec.structure import Constant, within
 
 CHANGED_BY_OTHERS = "its attributes or weights change between calls"
@@ -105,7 +103,7 @@ def _still_serves(part: Part, baseline: Baseline, context: PartsContext) -> bool
     was_rejected = baseline.verdict is Verdict.CHANGED and not baseline.has_major_changes
     engines = part.adaptive.engines
     if baseline.look() is Verdict.CHANGED and baseline.may_differ_in_caches_only:
-        refill_caches(part, baseline, engines)
+        refill_caches(part.module, part.__wrapped__, baseline, engines)
     verdict = baseline.verdict
     if any(each.device not in baseline.devices for each in engines):
         return False
@@ -128,23 +126,6 @@ def _still_serves(part: Part, baseline: Baseline, context: PartsContext) -> bool
             built.engine.working_bytes = old.working_bytes
     part.serving = Serving(baseline.with_current_weights(), part.adaptive.engines)
     return True
-
-
-def refill_caches(part: Part, baseline: Baseline, engines: Sequence[Engine]) -> None:
-    """Calls the original on zeros, in case it differs from its baseline only in what a call of each size leaves."""
-    if any(isinstance(each, internals.BatchNorm) and each.training for each in part.module.modules()):
-        return
-    for engine in engines:
-        contents = contents_of(engine.module)
-        signature = contents.programs[0].signature
-        symbols = {each.name: each.optimal[0] for each in signature.symbols}
-        args, kwargs = contents.form.unflatten(zeros(each, symbols, engine.device) for each in signature.inputs)
-        # A module that refuses zeros stays changed, which is safe.
-        with bypassing(), trial_run(), contextlib.suppress(Exception):
-            part.__wrapped__(*args, **kwargs)
-        baseline.after_original(was_covered=True)
-        if baseline.look() is not Verdict.CHANGED:
-            return
 
 
 def _weight_kinds(part: Part) -> set[tuple[torch.dtype, torch.device]]:

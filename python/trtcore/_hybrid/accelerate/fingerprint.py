@@ -43,7 +43,7 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
     """Returns the fingerprint of a snapshot, given the checksums of its `tensors`."""
     by_tensor = dict(zip(map(id, snapshot.tensors), checksums, strict=True))
     found: Fingerprint = {}
-    methods_of = functools.cache(_methods_token)
+    class_tokens: Any = functools.cache(lambda cls: (_methods_token(cls), _settings_token(cls, snapshot)))
     for path, value in snapshot.places.items():
         holder = snapshot.places.get(path[:-1])
         is_empty = value is None or (isinstance(value, dict | list | set) and not value)
@@ -66,7 +66,7 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
         if is_plain_data(value) and not isinstance(value, set):
             found[joined_path(name, "[numbers]")] = NUMBER + _digest(_items_of(value, texts=False))
         elif isinstance(value, torch.nn.Module):
-            found[joined_path(name, "methods()")] = methods_of(type(value))
+            found[joined_path(name, "methods()")], found[joined_path(name, "class()")] = class_tokens(type(value))
     return found
 
 
@@ -96,6 +96,13 @@ def _methods_token(cls: Any) -> str:
     members = ((name, member) for base in bases_of(cls) for name, member in vars(base).items())
     codes = ((name, getattr(x, "fget", None) or getattr(x, "__func__", x)) for name, x in members if _is_method(x))
     return TEXT + _digest(sorted(f"{name} {_text_of(code)}" for name, code in codes))
+
+
+def _settings_token(cls: Any, snapshot: Snapshot) -> str:
+    """Returns a token for the plain attributes of a class that code reads, which an installed package has too."""
+    members = ((name, x) for base in bases_of(cls) for name, x in vars(base).items() if not name.startswith("__"))
+    plain = [(name, x) for name, x in members if isinstance(x, bool | int | float | str) and snapshot.uses(name)]
+    return NUMBER + _digest(sorted(plain, key=repr)) if plain else ""
 
 
 def _is_method(member: Any) -> bool:

@@ -18,6 +18,7 @@ from trtcore._base.modes import Rehearsing
 from trtcore._frontends.pytorch.state.snapshot import Interposed
 from trtcore._hybrid.accelerate.adaptive import Adaptive
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict
+from trtcore._hybrid.accelerate.caches import refill_caches
 from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.context import fallback_for
 from trtcore._hybrid.accelerate.engine import Engine, Taken, tensors_in
@@ -117,7 +118,8 @@ class Part(Interposed):
         is_early = engine.is_pure and baseline.verdict is _SAME
         try:
             result = engine.run(*taken) if is_early else None
-            verdict = baseline.check()
+            if (verdict := baseline.check()) is Verdict.CHANGED and self._tries_caches(baseline):
+                verdict = baseline.verdict
             if engine.device not in baseline.devices:
                 return self._miss("it has moved to another device", args, kwargs)
             if verdict is _SAME:
@@ -136,6 +138,13 @@ class Part(Interposed):
         cause = f"its '{baseline.changes[0]}' has changed" if baseline.changes else "it keeps changing"
         return self._miss(cause, args, kwargs, was_covered=True)
 
+    def _tries_caches(self, baseline: Baseline) -> bool:
+        """Gets the baseline a new verdict if earlier misses may only have filled caches, and says if it did."""
+        if baseline.is_restless or not baseline.may_differ_in_caches_only or (serving := self.serving) is None:
+            return False
+        refill_caches(self.module, self.__wrapped__, baseline, serving.engines)
+        return True
+
     def _try(self, baseline: Baseline, engine: Engine, taken: Taken, args: Any, kwargs: Any) -> Any:
         """Makes a call both ways, to settle whether a small change to the module matters."""
         got: list[torch.Tensor] = []
@@ -144,7 +153,7 @@ class Part(Interposed):
                 got = tensors_in(engine.run(*taken))
         with bypassing():
             result = self.__wrapped__(*args, **kwargs)
-        baseline.after_original(was_covered=True)
+        baseline.after_original()
         want, report = tensors_in(result), engine.module.report
         dtypes = [each.dtype for each in (*taken[1], *self.module.parameters())]
         bounds = Bounds.of([*dtypes, torch_dtype(report.precision or "float32")], report.quantize)
@@ -192,7 +201,7 @@ class Part(Interposed):
             serving.baseline.before_original()
         result = self._record(sample, lambda: self.__wrapped__(*args, **kwargs))
         if serving is not None:
-            serving.baseline.after_original(was_covered)
+            serving.baseline.after_original()
         return result
 
     def _record(self, sample: Sample, call: Callable[[], Any]) -> Any:

@@ -13,7 +13,8 @@ from trtcore._files.archive import Reader, Writer
 from trtcore._files.saving import Loader, write_module
 from trtcore._hybrid.accelerate.adaptive import Adaptive, Built
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict
-from trtcore._hybrid.accelerate.compiling import options_for, refill_caches
+from trtcore._hybrid.accelerate.caches import refill_caches
+from trtcore._hybrid.accelerate.compiling import options_for
 from trtcore._hybrid.accelerate.engine import Behaviour, Engine
 from trtcore._hybrid.accelerate.fingerprint import MODULE, NUMBER, TENSOR, WEIGHT, Fingerprint, kinds_at
 from trtcore._hybrid.accelerate.part import Part, Serving
@@ -60,7 +61,7 @@ def _entry(part: Part, writer: Writer, portable: bool) -> dict[str, Any]:
         return entry | {"fallback": dataclasses.asdict(part.fallback), "keeps_inside": part.keeps_inside}  # type: ignore[arg-type]
     baseline, engines = part.serving
     if baseline.look() is Verdict.CHANGED and baseline.may_differ_in_caches_only:
-        refill_caches(part, baseline, engines)
+        refill_caches(part.module, part.__wrapped__, baseline, engines)
     if baseline.verdict is Verdict.CHANGED:
         raise UnsupportedError(
             f"'{joined_path(part.path, baseline.changes[0])}' has changed since the engines were made, so they would "
@@ -128,7 +129,7 @@ def _serve(parts: Parts, saved: _Saved, part: Part, is_late: bool) -> None:
     adaptive = Adaptive(parts.context, part.path, options, saved.built)
     baseline = Baseline(part.module, set(saved.caches), saved.fingerprint)
     if baseline.verdict is Verdict.CHANGED and not _differing(baseline, WEIGHT):
-        refill_caches(part, baseline, adaptive.engines)
+        refill_caches(part.module, part.__wrapped__, baseline, adaptive.engines)
     # An attribute that only one side has may be one that the object's first call adds. Until then, calls are missed.
     weights = _differing(baseline, WEIGHT) + _differing(baseline, TENSOR, in_both=True)
     if settings := weights + _differing(baseline, NUMBER, in_both=True) + _differing(baseline, MODULE, in_both=True):

@@ -129,6 +129,10 @@ class Snapshot:
         found = (path for path, value in self.places.items() if isinstance(value, Iterator))
         return [path for path in found if type(self.places[path]).__module__ in ("builtins", "itertools")]
 
+    def uses(self, name: str) -> bool:
+        """Returns whether any of the code that was reached names an attribute."""
+        return name in self._used
+
     def first_path(self, value: Any) -> Path | None:
         """Returns the path under which an object's contents are listed, if they are."""
         return self._seen.get(id(value))
