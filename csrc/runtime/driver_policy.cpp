@@ -11,6 +11,11 @@ Use use_for(const Signature& signature, std::size_t profile) {
 
 ContextSettings context_settings(const Signature& signature, std::size_t profile, Use use,
                                  std::size_t engine_profiles) {
+  // An engine whose buckets serve every call is built without the general profile.
+  if (signature.padding && engine_profiles == signature.optimum_count()) {
+    if (profile == 0) throw LoadError("no bucket of the engine holds this call");
+    return {static_cast<std::int32_t>(profile - 1), true};
+  }
   // An engine that reads no tensor of changing shape has just one profile.
   const std::size_t own = engine_profiles > 1 ? profile : 0;
   // A specialised profile gets kernels for its one shape, with or without CUDA graphs.
