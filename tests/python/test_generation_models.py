@@ -108,8 +108,12 @@ def test_embeddings_are_refused_if_the_model_also_looks_at_their_ids():
         "activation_sparsity_pattern": [0.0] * 2,
         "num_kv_shared_layers": 1,
     }
+    model = causal("gemma3n_text", **GROUPED | WINDOW | sizes | layers)
     with torch.no_grad():
-        layout, _ = tried_layout(causal("gemma3n_text", **GROUPED | WINDOW | sizes | layers), 12, 1)
+        # These start at zero, which would hide each layer's own embedding of the ids.
+        for layer in model.model.layers:
+            layer.altup.correct_output_scale.fill_(1)
+        layout, _ = tried_layout(model, 12, 1)
     assert (len(layout.layers), layout.attends_by_operator, layout.takes_embeddings) == (1, True, False)
 
 
