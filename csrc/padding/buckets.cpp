@@ -6,7 +6,6 @@
 #include <numeric>
 #include <random>
 
-#include "network/layers.h"
 #include "network/workarounds.h"
 #include "padding/cost.h"
 
@@ -123,7 +122,8 @@ class Chooser {
 
   // Nothing is known of the calls, so half are drawn evenly from the range, and half evenly from its logarithm.
   void draw() {
-    std::mt19937 generator;  // NOLINT(cert-msc32-c,cert-msc51-cpp): the same model must get the same buckets
+    // The same model must get the same buckets.
+    std::mt19937 generator;  // NOLINT(bugprone-random-generator-seed)
     std::set<SymbolValues> corners;
     for (int sample = 0; sample < kSamples; ++sample) {
       SymbolValues call;
@@ -148,14 +148,11 @@ class Chooser {
   // of one shape, TensorRT would meet them without.
   bool is_sound(const SymbolValues& values) const {
     if (std::ranges::any_of(masked_rows_, [&](const Size& rows) { return rows.evaluate(values) == 1; })) return false;
-    net::Builder scratch({}, {});
     return std::ranges::none_of(half_products_, [&](const net::Layer* layer) {
-      const auto operand = [&](int id) {
-        return scratch.input(DType::Float16, to_shape(evaluate(network_.tensors[id].shape, values)));
+      const auto shape = [&](int input) {
+        return to_shape(evaluate(network_.tensors[layer->inputs[input]].shape, values));
       };
-      const bool transposed = std::get<bool>(layer->attributes.at("transpose_b"));
-      return net::workaround::thin_half_product(operand(layer->inputs[0]), operand(layer->inputs[1]), transposed)
-          .has_value();
+      return net::workaround::is_thin(shape(0), shape(1), std::get<bool>(layer->attributes.at("transpose_b")));
     });
   }
 

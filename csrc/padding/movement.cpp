@@ -110,6 +110,8 @@ Results concatenation(Step& step) {
 
 // Makes the second input say where in the first one's axis its indices lie.
 void locate(Step& step) {
+  // Along an axis of known length, an index may also be negative.
+  if (step.inputs.front().size(step.axis()).known()) return;
   Padded& indices = step.inputs[1];
   indices = {step.padder.places(indices, step.inputs.front().layout[step.axis()]), indices.layout};
 }
