@@ -13,11 +13,11 @@ namespace trtcore::padding {
 namespace {
 
 // Each bucket takes about as long to build and to warm up as an engine of a fixed shape.
-constexpr std::size_t kMostBuckets = 5;
-// A further bucket must save this share of the average call's time.
+constexpr std::size_t kMostBuckets = 4;
+// A further bucket, or the general profile, must save this share of the average call's time.
 constexpr double kLeastGain = 0.04;
 // The general profile launches each kernel from the host, which multiplies the floor, and its kernels are slower.
-constexpr double kGeneralFloor = 10;
+constexpr double kGeneralFloor = 15;
 constexpr double kGeneralWork = 1.5;
 // So a bucket is worth taking unless it has over twice the call's work, and also over twice this many floors of it.
 constexpr std::int64_t kSlack = 2;
@@ -39,16 +39,18 @@ std::int64_t rounded_up(std::int64_t value) {
   return (value + step - 1) / step * step;
 }
 
-// The float16 products whose shapes change, each as a layer that has those shapes.
+// One layer for each pair of shapes that float16 products have.
 std::vector<const net::Layer*> half_products(const net::Network& network) {
   std::set<int> widened;
   std::map<std::string, const net::Layer*> distinct;
   for (const net::Layer& layer : network.layers) {
     const auto type = [&](std::size_t input) { return network.tensors[layer.inputs[input]]; };
     if (layer.kind == "cast" && type(0).dtype == DType::Float16) widened.insert(layer.outputs.front());
-    if (layer.kind == "matmul" && widened.contains(layer.inputs.front())) {
-      distinct.emplace(text(type(0).shape, type(1).shape, std::get<bool>(layer.attributes.at("transpose_b"))), &layer);
-    }
+    if (layer.kind != "matmul" || !widened.contains(layer.inputs.front())) continue;
+    const bool transposed = std::get<bool>(layer.attributes.at("transpose_b"));
+    // One that is always thin is a true float32 product.
+    if (net::workaround::is_thin(type(0).shape, type(1).shape, transposed)) continue;
+    distinct.emplace(text(type(0).shape, type(1).shape, transposed), &layer);
   }
   std::vector<const net::Layer*> products;
   products.reserve(distinct.size());
@@ -91,18 +93,14 @@ class Chooser {
     require(cost_.work.bounds(domain_.ranges()).high < kMostWork, "its largest sizes are too large to estimate");
     draw();
     for (const SymbolValues& optimum : optima) keep(bucket_for(optimum));
-    SymbolValues corner;
-    for (const auto& [name, range] : domain_.ranges()) corner[name] = range.high;
-    if (is_affordable(corner)) keep(point(corner));
-    const bool covers = has(corner);
-    add_best();
-
-    Buckets buckets{{}, price_, kSlack};
+    const std::vector<Point> optimal = chosen_;
+    const bool covers = cover();
+    if (!covers) {
+      chosen_ = optimal;
+      add_best();
+    }
+    Buckets buckets{{}, price_, covers ? 0 : kSlack};
     for (const Point& bucket : chosen_) buckets.sizes.push_back(bucket.values);
-    const auto has_bucket = [&](const Point& call) {
-      return std::ranges::any_of(chosen_, [&](const Point& bucket) { return takes(bucket, call); });
-    };
-    if (covers && std::ranges::all_of(calls_, has_bucket)) buckets.slack = 0;
     return buckets;
   }
 
@@ -185,16 +183,19 @@ class Chooser {
     return bucket.price <= call.price * kSlack && holds(bucket.values, call.values);
   }
 
-  // The time of each call in this bucket, or else in the general profile, relative to an engine for its own size.
-  std::vector<double> slowdowns(const Point* bucket) const {
-    std::vector<double> ratios;
-    ratios.reserve(calls_.size());
+  // Plain times would neglect the small calls, and ratios to their own times the large ones. This lies between.
+  double weighed(double time, const Point& call) const { return time / std::sqrt(floor() + call.work); }
+
+  // The weighed time of each call in this bucket, or else in the general profile.
+  std::vector<double> times(const Point* bucket) const {
+    std::vector<double> result;
+    result.reserve(calls_.size());
     for (const Point& call : calls_) {
       const double general = std::max(floor() * kGeneralFloor, floor() + (call.work * kGeneralWork));
       const double time = bucket != nullptr && takes(*bucket, call) ? floor() + bucket->work : general;
-      ratios.push_back(time / (floor() + call.work));
+      result.push_back(weighed(time, call));
     }
-    return ratios;
+    return result;
   }
 
   static double total(const std::vector<double>& a, const std::vector<double>& b) {
@@ -202,20 +203,44 @@ class Chooser {
     return std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus<>(), lesser);
   }
 
-  std::vector<double> slowdowns_without(std::size_t left_out) const {
-    std::vector<double> best = slowdowns(nullptr);
+  std::vector<double> times_without(std::size_t left_out) const {
+    std::vector<double> best = times(nullptr);
     for (std::size_t at = 0; at < chosen_.size(); ++at) {
       if (at == left_out) continue;
-      std::ranges::transform(best, slowdowns(&chosen_[at]), best.begin(), std::ranges::min);
+      std::ranges::transform(best, times(&chosen_[at]), best.begin(), std::ranges::min);
     }
     return best;
+  }
+
+  // Chooses buckets for every call, and says whether they do well enough without the general profile.
+  bool cover() {
+    SymbolValues largest;
+    for (const auto& [name, range] : domain_.ranges()) largest[name] = range.high;
+    if (!has(largest) && !is_affordable(largest)) return false;
+    keep(point(largest));
+    add_best();
+    return !needs_general_profile();
+  }
+
+  // It takes as long to build and warm up as a bucket, so it must earn its place. Some bucket holds each call.
+  bool needs_general_profile() const {
+    double without = 0;
+    for (const Point& call : calls_) {
+      double least = HUGE_VAL;
+      for (const Point& bucket : chosen_) {
+        if (holds(bucket.values, call.values)) least = std::min(least, bucket.work);
+      }
+      without += weighed(floor() + least, call);
+    }
+    const std::vector<double> with = times_without(chosen_.size());
+    return total(with, with) < without * (1 - kLeastGain);
   }
 
   // Adds the best candidate while that pays, and after each chooses the added ones again in the light of the others.
   void add_best() {
     std::vector<std::vector<double>> offers;
     offers.reserve(candidates_.size());
-    for (const Point& each : candidates_) offers.push_back(slowdowns(&each));
+    for (const Point& each : candidates_) offers.push_back(times(&each));
     const auto best_for = [&](const std::vector<double>& now) {
       std::vector<double> totals;
       totals.reserve(offers.size());
@@ -224,12 +249,12 @@ class Chooser {
     };
     const std::size_t first_added = chosen_.size();
     while (!offers.empty() && chosen_.size() < kMostBuckets) {
-      const std::vector<double> now = slowdowns_without(chosen_.size());
+      const std::vector<double> now = times_without(chosen_.size());
       const auto best = best_for(now);
       if (total(now, offers[best]) >= total(now, now) * (1 - kLeastGain)) return;
       chosen_.push_back(candidates_[best]);
       for (std::size_t at = first_added; at < chosen_.size(); ++at) {
-        chosen_[at] = candidates_[best_for(slowdowns_without(at))];
+        chosen_[at] = candidates_[best_for(times_without(at))];
       }
     }
   }

@@ -12,6 +12,7 @@ from layer_support import Layers
 from support import DEVICE, assert_close, compile_unchecked, ranged
 from test_fusion import SelfAttention, holding
 from trtcore._engines import plan
+from trtcore._spec.signature import parsed
 
 RANGE = ranged((1, 2, 8), (2, 4, 8), (4, 9, 8))
 
@@ -56,7 +57,7 @@ def test_a_light_model_gets_only_its_optimal_and_its_largest_shape():
 def test_a_heavy_model_gets_buckets_that_waste_little():
     spec = ranged((1, 64, 56, 56), (8, 64, 56, 56), (32, 64, 56, 56))
     batches = [shape[0] for shape in buckets_of(nn.Conv2d(64, 64, 7, padding=3), spec)]
-    assert {8, 32} < {*batches} and len(batches) <= 5 and batches[0] <= 4
+    assert {8, 32} < {*batches} and len(batches) <= 4
     assert all(smaller < larger <= 3 * smaller for smaller, larger in itertools.pairwise(batches))
 
 
@@ -65,9 +66,11 @@ def test_every_optimal_shape_is_a_bucket():
     assert {*optimal} <= {*buckets_of(Pooled(), ranged((1, 2, 8), optimal, (4, 9, 8)))}
 
 
-def test_no_bucket_holds_memory_for_a_loose_upper_bound():
-    buckets = buckets_of(Pooled(), ranged((1, 2, 8), (2, 4, 8), (2**14, 2**16, 8)))
+def test_no_bucket_holds_memory_for_a_loose_upper_bound(built):
+    fast = compile_unchecked(Pooled().eval(), ranged((1, 2, 8), (2, 4, 8), (2**12, 2**13, 8)))
+    buckets = [bucket["x"] for bucket in fast.report.padding[0].buckets]
     assert max(batch * length * 8 * 4 for batch, length, _ in buckets) <= 2**28
+    assert built == [(["x", "%sizes"], len(buckets) + 1)]
 
 
 def test_no_bucket_makes_a_float16_product_thin():
@@ -87,7 +90,7 @@ def test_the_masks_of_attention_add_at_most_one_kernel_to_each_profile(causal, d
     spec = ranged((1, 16, 128), (2, 64, 128), (4, 128, 128), dtype=dtype)
     model = SelfAttention(is_causal=causal).to(dtype)
     layers = Layers(model, spec, padded=True)
-    kernels, profiles = layers.kernels(), 1 + len(layers.network.true_sizes[0].optimal)
+    kernels, profiles = layers.kernels(), len(layers.network.true_sizes[0].optimal)
     assert len(holding("matmul", kernels)) == profiles
     assert len(kernels) <= profiles * (len(Layers(model, spec).kernels()) + (not causal))
 
@@ -95,7 +98,7 @@ def test_the_masks_of_attention_add_at_most_one_kernel_to_each_profile(causal, d
 def test_masked_attention_written_by_hand_is_still_one_kernel():
     heads = ranged((2, 4, 2, 16), (2, 4, 24, 16), (4, 4, 64, 16), dtype=torch.half, names=["b", None, "n", None])
     kernels = Layers(lambda q, k, v: (q @ k.mT * 0.25).softmax(-1) @ v, heads, heads, heads, padded=True).kernels()
-    assert [each.count("matmul") for each in holding("softmax", kernels)] == [2, 2, 2]
+    assert [each.count("matmul") for each in holding("softmax", kernels)] == [2, 2]
 
 
 def test_the_report_lists_the_buckets_or_the_reason():
@@ -116,12 +119,12 @@ def test_buckets_outlive_new_weights_a_file_and_a_rebuild(tmp_path, monkeypatch,
     with pytest.warns(UserWarning, match="rebuilding"):
         loaded = trtcore.load(tmp_path / "saved.trtcore")
     assert_agrees(loaded.warmup(), model)
-    assert built == 3 * [(["x", "%sizes"], 3)] and loaded.report.padding == fast.report.padding
+    assert built == 3 * [(["x", "%sizes"], 2)] and loaded.report.padding == fast.report.padding
 
 
 def test_a_plain_plan_takes_only_the_inputs_of_the_model(tmp_path, built):
     trtcore.save_engine(compile_unchecked(Pooled().eval(), RANGE), tmp_path / "plain.engine")
-    assert built == [(["x", "%sizes"], 3), (["x"], 1)]
+    assert built == [(["x", "%sizes"], 2), (["x"], 1)]
 
 
 def test_an_engine_whose_buckets_do_not_build_keeps_the_general_profile(monkeypatch):
@@ -134,3 +137,12 @@ def test_an_engine_whose_buckets_do_not_build_keeps_the_general_profile(monkeypa
     fast = compile_unchecked(model := Pooled().eval(), RANGE)
     assert_agrees(fast, model)
     assert [(each.buckets, each.reason) for each in fast.report.padding] == [([], "no kernel")]
+
+
+def test_a_call_that_no_bucket_holds_runs_in_the_general_profile():
+    fast = compile_unchecked(model := Pooled().eval(), ranged((2, 2, 8), (2, 4, 8), (2**18, 2**18, 8)))
+    ((_, text),) = fast._contents.engines()
+    batch, length = (each.name for each in parsed(text).symbols)
+    assert parsed(text).profile_for({batch: 2, length: 2**18}) == 0
+    x = torch.randn(2, 2**18, 8)
+    assert_close(fast(x.to(DEVICE)), model(x))

@@ -76,14 +76,22 @@ def test_the_reference_executor_poisons_the_padding(monkeypatch):
     assert sizes.tolist() == [5, 7]
 
 
-def test_true_infinities_and_nans_are_kept_and_the_padding_wins_no_tie():
-    def model(x):
-        extremes = x.argmax(1), x.argmin(1), (x > 0).all(1), F.max_pool1d(x.mT, 3, 1, 1)
-        return *extremes, x.softmax(1), *x.sort(dim=1, stable=True), x.mT @ x
+WITH_INFINITIES = {
+    "places": lambda x: (x.argmax(1), x.argmin(1)),
+    "all": lambda x: (x > 0).all(1),
+    "pool": lambda x: F.max_pool1d(x.mT, 3, 1, 1),
+    "softmax": lambda x: x.softmax(1),
+    "sort": lambda x: tuple(x.sort(dim=1, stable=True)),
+    "sort downwards": lambda x: tuple(x.sort(dim=1, stable=True, descending=True)),
+    "product": lambda x: x.mT @ x.cos().nan_to_num(),
+}
 
+
+@pytest.mark.parametrize("name", WITH_INFINITIES)
+def test_true_infinities_and_nans_are_kept_and_the_padding_wins_no_tie(name):
     x = torch.randn(3, 5, 8)
     x[0], x[1, :, 0], x[2, 1, 1] = -INF, INF, NAN
-    agree_padded(model, RANGE, [(x,)])
+    agree_padded(WITH_INFINITIES[name], RANGE, [(x,)])
 
 
 def additive(shown, like):

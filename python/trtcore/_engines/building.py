@@ -215,7 +215,8 @@ def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, se
         config.set_memory_pool_limit(tensorrt.api.MemoryPoolType.WORKSPACE, settings.workspace_bytes)
     inputs = {x.name: _C.ShapeRange(x.smallest, x.optimal, x.largest, x.ceilings) for x in network.inputs}
     is_padded = isinstance(network, Network) and bool(network.true_sizes)
-    for ranges in _C.optimization_profiles(inputs, settings.specialize or is_padded):
+    first = int(isinstance(network, Network) and network.only_buckets)
+    for ranges in _C.optimization_profiles(inputs, settings.specialize or is_padded)[first:]:
         profile = builder.create_optimization_profile()
         for name, shapes in ranges.items():
             profile.set_shape(name, *shapes)

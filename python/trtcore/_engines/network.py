@@ -67,6 +67,8 @@ class Network:
     weights: dict[str, np.ndarray]
     # For a padded network, the symbols. Its last input holds their true values, and each optimum is a bucket.
     true_sizes: Sequence[TrueSize] = ()
+    # Whether the buckets serve every call, so that the engine has no general profile.
+    only_buckets: bool = False
     # For a padded network, the one that it was made from, whose weights are among these.
     original: "Network | None" = None
 
@@ -93,6 +95,7 @@ class Network:
             [port_for(tensor, binding, symbols) for tensor, binding in zip(core.outputs, outputs, strict=True)],
             weights,
             true_sizes,
+            signature.padding is not None and signature.padding[1] == 0,
             original,
         )
 
@@ -111,6 +114,7 @@ class Network:
     def _parts(self) -> dict[str, Any]:
         names = ["layers", "inputs", "outputs"] + (["true_sizes"] if self.true_sizes else [])
         parts: dict[str, Any] = {name: [vars(each) for each in getattr(self, name)] for name in names}
+        parts |= {"only_buckets": True} if self.only_buckets else {}
         return parts | ({"original": self.original._parts()} if self.original else {})
 
 
@@ -155,7 +159,8 @@ def _from_parts(parts: dict[str, Any]) -> Any:
         return OnnxNetwork(base64.b64decode(parts["onnx"]), inputs, outputs, {})
     true_sizes = [TrueSize(**each) for each in parts.get("true_sizes", ())]
     original = _from_parts(parts["original"]) if "original" in parts else None
-    return Network([Layer(**layer) for layer in parts["layers"]], inputs, outputs, {}, true_sizes, original)
+    layers = [Layer(**layer) for layer in parts["layers"]]
+    return Network(layers, inputs, outputs, {}, true_sizes, parts.get("only_buckets", False), original)
 
 
 def port_for(tensor: int, binding: _C.Binding, symbols: Sequence[_C.Symbol]) -> Port:

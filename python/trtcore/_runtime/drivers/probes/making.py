@@ -51,13 +51,17 @@ def make_trial(network: Network | OnnxNetwork, number: int, most_work: int = MOS
         log.info("An engine gets no probe: %s", reason)
         return []
     calls, optima = [], range(len(network.inputs[0].optimal) if network.inputs else 1)
+    others, smallest = reference, None
+    if isinstance(network, Network) and network.true_sizes:
+        others, _ = _reference(network, most_work // _FURTHER_BUCKET_DIVISOR)
+        if network.only_buckets:
+            smallest = min(optima, key=lambda at: math.prod(each.optimal[at] for each in network.true_sizes))
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         for optimum in optima:
-            if optimum == 1 and isinstance(network, Network) and network.true_sizes:
-                reference, _ = _reference(network, most_work // _FURTHER_BUCKET_DIVISOR)
-            calls += _call(network, reference, bounds, optimum, number)
-        if not calls and most_work == MOST_WORK and any(each.smallest != each.largest for each in network.inputs):
-            calls += _call(network, reference, bounds, None, number)
+            calls += _call(network, others if optimum else reference, bounds, optimum, number)
+        is_range = any(each.smallest != each.largest for each in network.inputs)
+        if not calls and most_work == MOST_WORK and is_range and smallest != 0:
+            calls += _call(network, reference, bounds, smallest, number)
     return calls
 
 
