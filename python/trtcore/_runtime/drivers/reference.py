@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -50,8 +49,8 @@ class ReferenceDriver:
         symbols = {each.name: size for each, size in zip(self._signature.symbols, inputs[-1].tolist(), strict=True)}
         outputs = [each for each in self._signature.outputs if each.bound]
         shapes = [[evaluate(size, symbols) for size in each.shape] for each in outputs]
-        # The flag has no binding.
-        return [x[_corner(shape)] for x, shape in itertools.zip_longest(results, shapes, fillvalue=())]
+        # The flag comes last, and has no binding.
+        return [x[_corner(shape)] for x, shape in zip(results, shapes, strict=False)] + results[len(shapes) :]
 
 
 class _Context:
