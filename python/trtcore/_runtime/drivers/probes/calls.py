@@ -30,7 +30,7 @@ class Slot:
     shape: list[int]
     sample: str | None = None
     noisy: str | None = None
-    values: list[int] | None = None
+    values: list[int] | None = dataclasses.field(default=None, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)
