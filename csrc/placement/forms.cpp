@@ -6,6 +6,7 @@
 #include "common/kernel_limits.h"
 #include "graph/patterns.h"
 #include "graph/precision.h"
+#include "placement/written_attention.h"
 
 namespace trtcore::placement {
 namespace {
@@ -171,6 +172,23 @@ void write_attention(Rewriter& rewriter, const Node& node, const Node* /*activat
   const int rows = rewriter.add(rewriter.value(result).dtype, {shape[0], shape[2], shape[1] * shape[3]});
   rewriter.give(moved, rows, row_major(3));
   rewriter.define(result, rewriter.permuted(rewriter.reshaped(rows, permuted(shape, kHeadsLast)), kHeadsLast));
+}
+
+void write_written_attention(Rewriter& rewriter, const Node& node, const Node* /*activation*/) {
+  const auto with_heads = [](Ints shape) {
+    shape.insert(shape.begin(), 4 - shape.size(), 1);
+    return shape;
+  };
+  Node call = node;
+  call.op = graph::kAttention;
+  for (const std::string_view name : {"query", "key", "value"}) {
+    const int heads = rewriter.reshaped(node.operand(name), with_heads(rewriter.shape(node.operand(name))));
+    call.set(name, ref(name == "key" ? rewriter.permuted(heads, {0, 1, 3, 2}) : heads));
+  }
+  const int result = node.outputs.front();
+  call.outputs = {rewriter.add(rewriter.value(result).dtype, with_heads(rewriter.shape(result)))};
+  write_attention(rewriter, call, nullptr);
+  rewriter.define(result, call.outputs.front());
 }
 
 // --- Images ---
@@ -364,9 +382,12 @@ std::int64_t window_terms(const Graph& graph, const Node& node) {
   return kernel[1] * kernel[2] * kernel[3];
 }
 
-constexpr std::array<Form, 8> kForms{{
+constexpr std::array<Form, 9> kForms{{
     {"attention", is_attention, never,
      [](const Graph& graph, const Node& node) { return 2 * shape_of(graph, node, "key")[2]; }, write_attention},
+    {"attention", [](const Graph&, const Node& node) { return node.op == kWrittenAttention; }, never,
+     [](const Graph& graph, const Node& node) { return 2 * shape_of(graph, node, "key").back(); },
+     write_written_attention},
     {"product", is_product, is_epilogue,
      [](const Graph& graph, const Node& node) { return shape_of(graph, node, factors_of(node).rows).back(); },
      write_product},

@@ -5,6 +5,7 @@
 
 #include "graph/patterns.h"
 #include "placement/forms.h"
+#include "placement/written_attention.h"
 
 namespace trtcore::placement {
 namespace {
@@ -38,7 +39,18 @@ class Survey {
   explicit Survey(const Graph& graph) : graph_(graph), uses_(graph.use_counts()), producers_(graph) {
     for (int index = 0; index < std::ssize(graph.nodes); ++index) {
       for (const int id : graph.nodes[index].inputs()) readers_[id] = index;
+      if (auto found = written_attention(graph, producers_, uses_, graph.nodes[index]))
+        written_[index] = std::move(*found);
     }
+  }
+
+  // The operator that ends in this node.
+  const Node& operator_at(int index) const {
+    return written_.contains(index) ? written_.at(index).node : graph_.nodes[index];
+  }
+  // The other nodes that it consists of.
+  std::vector<const Node*> steps_before(int index) const {
+    return written_.contains(index) ? written_.at(index).steps : std::vector<const Node*>{};
   }
 
   // The activation that the form takes from the node, with only reshapes between them; or null.
@@ -49,7 +61,7 @@ class Survey {
   }
 
   std::optional<Candidate> candidate(int index) const {
-    const Node& node = graph_.nodes[index];
+    const Node& node = operator_at(index);
     const Form* form = form_for(graph_, node);
     if (form == nullptr) return std::nullopt;
     // trtcore's kernel does not give a norm's statistics.
@@ -66,7 +78,8 @@ class Survey {
     }
     found.key = key.str();
     found.leaves_bias = form->leaves_bias && found.absorbed.empty() && node.operand("bias") != graph::kNoValue;
-    if (node.op == graph::kAttention) add_rearrangements(node, found.absorbed);
+    for (const Node* step : steps_before(index)) found.absorbed.push_back(index_of(step));
+    if (form->kind == "attention") add_rearrangements(node, found.absorbed);
     return found;
   }
 
@@ -94,6 +107,7 @@ class Survey {
   std::vector<int> uses_;
   graph::Producers producers_;
   std::map<int, int> readers_;
+  std::map<int, WrittenAttention> written_;
 };
 
 }  // namespace
@@ -110,6 +124,13 @@ std::vector<Candidate> candidates(const Graph& graph) {
 
 Placed place(const Graph& graph, const std::set<std::string>& keys) {
   const Survey survey(graph);
+  std::set<int> chosen;
+  std::set<const Node*> replaced;
+  for (const Candidate& candidate : candidates(graph)) {
+    if (!keys.contains(candidate.key)) continue;
+    chosen.insert(candidate.node);
+    for (const Node* step : survey.steps_before(candidate.node)) replaced.insert(step);
+  }
   Rewriter rewriter(graph);
   std::set<const Node*> applied;
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
@@ -117,11 +138,12 @@ Placed place(const Graph& graph, const std::set<std::string>& keys) {
     rewriter.set_origin(node.origin);
     if (applied.contains(&node)) {
       rewriter.define(node.outputs.front(), node.operand("self"));
-    } else if (const auto candidate = survey.candidate(index); candidate && keys.contains(candidate->key)) {
-      const Form& form = *form_for(graph, node);
-      form.write(rewriter, node, *applied.insert(survey.activation(form, node)).first);
+    } else if (chosen.contains(index)) {
+      const Node& heavy = survey.operator_at(index);
+      const Form& form = *form_for(graph, heavy);
+      form.write(rewriter, heavy, *applied.insert(survey.activation(form, heavy)).first);
       rewriter.end_task();
-    } else {
+    } else if (!replaced.contains(&node)) {
       keep_in_engine(rewriter, node);
     }
   }
@@ -129,13 +151,14 @@ Placed place(const Graph& graph, const std::set<std::string>& keys) {
 }
 
 Graph trial(const Graph& graph, const Candidate& candidate) {
-  const Node& node = graph.nodes.at(candidate.node);
+  const Survey survey(graph);
+  const Node& node = survey.operator_at(candidate.node);
   const Form& form = *form_for(graph, node);
   Graph alone{graph.values, {}, {}, {node.outputs.front()}, {}};
   std::ranges::copy_if(node.inputs(), std::back_inserter(alone.inputs),
                        [&](int id) { return !graph.values[id].constant; });
   Rewriter rewriter(alone);
-  form.write(rewriter, node, Survey(graph).activation(form, node));
+  form.write(rewriter, node, survey.activation(form, node));
   rewriter.end_task();
   const Placed placed = rewriter.finish();
   return std::ranges::find(placed.stages, false, &Stage::engine)->graph;

@@ -17,7 +17,8 @@ struct Candidate {
   std::string key;
   // Its multiplications and additions, roughly.
   double work = 0;
-  // The nodes that would cost nothing any more: its activation, and the rearrangements around attention.
+  // The nodes that would cost nothing any more: its activation, or the steps of attention and the rearrangements
+  // around it.
   std::vector<int> absorbed;
   // Whether the engine after it would have to add its bias.
   bool leaves_bias = false;

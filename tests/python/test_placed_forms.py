@@ -62,6 +62,24 @@ def test_multihead_attention_needs_no_transposition():
     assert counts(fast)[ATTENTION] == 1 and "permute" not in layers(fast)[1]
 
 
+WRITTEN_OUT = {
+    "scaled scores": (lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, True),
+    "float32 softmax": (lambda q, k, v: ((q * 0.5) @ k.mT * 0.5).float().softmax(3).to(q.dtype) @ v[..., :8], True),
+    "merged heads": (lambda q, k, v: torch.bmm((q[0] @ k[0].mT * 0.25).softmax(2), v[0]), True),
+    "another axis": (lambda q, k, v: (q @ k.mT / 4).softmax(-2) @ v, False),
+    "scaled weights": (lambda q, k, v: (q @ k.mT / 4).softmax(-1) * 2 @ v, False),
+    "shared keys": (lambda q, k, v: (q @ k[:1].mT / 4).softmax(-1) @ v, False),
+    "weights returned": (lambda q, k, v: ((weights := (q @ k.mT / 4).softmax(-1)) @ v, weights), False),
+    "masked": (lambda q, k, v: (q @ k.mT / 4 + k[..., 0, None].mT).softmax(-1) @ v, False),
+}
+
+
+@pytest.mark.parametrize(("attend", "is_placed"), WRITTEN_OUT.values(), ids=WRITTEN_OUT)
+def test_attention_that_the_model_writes_out(attend, is_placed):
+    fast = placed(attend, torch.randn(2, 4, 40, 16).half(), *torch.randn(2, 2, 4, 48, 16).half(), kinds=["attention"])
+    assert len(fast.report.placements) == is_placed
+
+
 def test_heads_that_the_model_repeats_are_not_copied():
     def attend(query, pairs):
         key, value = pairs[:, :, :, None].expand(-1, -1, -1, 2, -1, -1).flatten(2, 3)
