@@ -1,4 +1,4 @@
-"""Times compiling a float16 model and its first call, with no cache and no verification, beside Torch-TensorRT."""
+"""Times compiling a float16 model and its first call, with no cache, beside Torch-TensorRT and without placement."""
 
 import argparse
 import functools
@@ -15,7 +15,8 @@ import peers
 # For each compiler, the package to import and the function that compiles.
 COMPILERS = {
     "torch-trt": ("torch_tensorrt", peers.torch_trt),
-    "trtcore": ("trtcore", functools.partial(peers.ours, verify=False, cache=False)),
+    "trtcore-whole": ("trtcore", functools.partial(peers.ours, fallback=False, cache=False)),
+    "trtcore": ("trtcore", functools.partial(peers.ours, cache=False)),
 }
 
 
@@ -39,7 +40,7 @@ def prepare(name: str, compiler: str) -> Callable[[], harness.Figures]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=models.MODELS, default=["resnet50-b1", "bert-1x128"])
+    parser.add_argument("--models", nargs="+", choices=models.MODELS, default=["resnet50-b1", "bert-32x128"])
     harness.add_arguments(parser)
     arguments = parser.parse_args()
     results = harness.measure(prepare, arguments.models, list(COMPILERS), arguments)

@@ -13,6 +13,7 @@ import os
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -27,6 +28,8 @@ WARM_UP_CALLS = 30
 TIMED_CALLS = 200
 MOST_TIMED_SECONDS = 300
 _TIMING = filelock.FileLock(Path(tempfile.gettempdir(), f"trtcore-benchmark-{os.getuid()}.lock"))
+# Set in an entry whose turn has come, for which the parent holds that lock.
+_is_alone = threading.Event()
 # One cell of a table, named by its row and its column.
 Entry = tuple[str, str]
 Figures = dict[str, float]
@@ -37,7 +40,7 @@ Prepare = Callable[[str, str], Callable[[], Figures]]
 @contextlib.contextmanager
 def timing_alone() -> Iterator[None]:
     """Waits until no other process of a benchmark is timing anything. It also serves as a decorator."""
-    with _TIMING.acquire(poll_interval=0.002):
+    with contextlib.nullcontext() if _is_alone.is_set() else _TIMING.acquire(poll_interval=0.002):
         yield
 
 
@@ -93,6 +96,7 @@ def _run_entry(prepare: Prepare, entry: Entry, pipe: Connection) -> None:
     figures = prepare(*entry)
     pipe.send("ready")
     pipe.recv()
+    _is_alone.set()
     pipe.send(figures())
     pipe.recv()
 

@@ -10,7 +10,7 @@ include(GoogleTest)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(trtcore_tests ${test_sources})
 target_link_libraries(trtcore_tests PRIVATE trtcore_common trtcore_graph trtcore_network trtcore_convert
-                                            trtcore_padding trtcore_runtime GTest::gtest_main)
+                                            trtcore_padding trtcore_placement trtcore_runtime GTest::gtest_main)
 gtest_discover_tests(trtcore_tests DISCOVERY_MODE PRE_TEST)
 
 file(GLOB stream_sources CONFIGURE_DEPENDS streams/*.cpp)
