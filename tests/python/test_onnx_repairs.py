@@ -11,7 +11,7 @@ import trtcore
 from onnx_support import agree, model_of, same
 from support import on_device
 from trtcore._engines.plan import Plan
-from trtcore._runtime.profiling import _modules_in
+from trtcore._runtime.profiling import _labels_in, _modules_in
 
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize")
@@ -271,4 +271,4 @@ def test_written_nodes_are_named_after_the_users_and_alike_in_each_compile(optio
     assert first.digest == second.digest
     layers = re.findall(r"\[ONNX Layer: [^]]*]", bytes(first.engine).decode("latin-1"))
     known = {f"[ONNX Layer: {name}]": name for name in ("upper", "product")}
-    assert set(_modules_in("\x1e".join(layers), known)) == {"upper", "product"}
+    assert set(_modules_in(_labels_in("\x1e".join(layers)), known)) == {"upper", "product"}

@@ -10,11 +10,10 @@ import torch
 
 from trtcore._base import _C
 from trtcore._base.cache import digest_of
-from trtcore._base.dtypes import torch_dtype
 from trtcore._compiler import timing
 from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Timing
-from trtcore._compiler.stages import launcher
+from trtcore._compiler.stages import launcher, type_of
 from trtcore._engines.layers import layer_name
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.profiling import timed_kernels
@@ -109,9 +108,10 @@ def _outside(heavy: Heavy, fused: int, device: torch.device) -> float:
     """
     trial = _C.trial(heavy.graph, heavy.candidate)
     with torch.cuda.device(device), torch.no_grad(), torch.autocast("cuda", enabled=False):
-        alone, value = timing.kernel_milliseconds(launcher(trial, device), device), trial.outputs[0]
+        alone = timing.kernel_milliseconds(launcher(trial, device), device)
         if not (left := fused + heavy.candidate.leaves_bias):
             return alone
-        result = torch.zeros(trial.shape(value), dtype=torch_dtype(trial.dtype(value)), device=device)
+        shape, dtype = type_of(trial, trial.outputs[0])
+        result = torch.zeros(shape, dtype=dtype, device=device)
         joins = left == 1 and heavy.candidate.kind == "product"
         return alone + timing.kernel_milliseconds(result.neg, device) * (0.5 if joins else 1)

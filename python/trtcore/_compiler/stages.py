@@ -13,10 +13,15 @@ from trtcore._base.dtypes import torch_dtype
 Apply = Callable[[_C.Node, Any, tuple[Any, ...], dict[str, Any]], list[Any]]
 
 
+def type_of(graph: _C.Graph, value: int) -> tuple[list[int], torch.dtype]:
+    """Returns the shape and the dtype of a value, in a graph of fixed shapes."""
+    return list(map(int, graph.shape(value))), torch_dtype(graph.dtype(value))
+
+
 def constant_of(graph: _C.Graph, value: int, device: torch.device) -> torch.Tensor:
     """Returns a copy of one of the graph's constants."""
-    stored = torch.from_numpy(graph.constant(value)).to(device, copy=True)
-    return stored.view(torch_dtype(graph.dtype(value))).view(graph.shape(value))
+    shape, dtype = type_of(graph, value)
+    return torch.from_numpy(graph.constant(value)).to(device, copy=True).view(dtype).view(shape)
 
 
 def run_stage(
@@ -54,11 +59,9 @@ def launcher(graph: _C.Graph, device: torch.device) -> Callable[[], None]:
         for target, args, kwargs in calls:
             target(*args, **kwargs)
 
-    inputs = {
-        value: torch.randn(
-            graph.shape(value), generator=generator, dtype=torch_dtype(graph.dtype(value)), device=device
-        )
-        for value in graph.inputs
-    }
+    def noise(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype, device=device)
+
+    inputs = {value: noise(*type_of(graph, value)) for value in graph.inputs}
     run_stage(graph, inputs, lambda value: constant_of(graph, value, device), apply)
     return launch

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -37,7 +37,7 @@ def layer_times(packed: torch.Tensor, text: str, index: int, operations: Sequenc
     """The report's entries for the kernels of one engine. `index` is the engine's place in the report."""
     modules = _modules_by_layer(Plan.unpack(packed), [each for each in operations if each.engine == index])
     return [
-        LayerTime(index, each.name, each.milliseconds, list({modules[x]: 0 for x in each.labels if x in modules}))
+        LayerTime(index, each.name, each.milliseconds, _modules_in(each.labels, modules))
         for each in timed_kernels(packed, text)
     ]
 
@@ -114,6 +114,10 @@ def _modules_by_layer(plan: Plan, operations: Sequence[Operation]) -> dict[str, 
     modules = {describe_place(each.op, each.module, each.source): each.module for each in operations}
     named = {layer_name(layer, index): layer.origin for index, layer in enumerate(network.layers)}
     return {name: modules[origin] for name, origin in named.items() if origin in modules}
+
+
+def _modules_in(labels: Sequence[str], modules: Mapping[str, str]) -> list[str]:
+    return list(dict.fromkeys(modules[each] for each in labels if each in modules))
 
 
 def _labels_in(metadata: str) -> list[str]:
