@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "common/errors.h"
 #include "ops/tensors.h"
 
 namespace trtcore::ops {
@@ -12,7 +13,7 @@ namespace {
 template <class... Arguments>
 Tensor call(const char* name, const Arguments&... arguments) {
   std::array<StableIValue, sizeof...(Arguments)> stack{torch::stable::detail::from(arguments)...};
-  STABLE_TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, "", stack.data(), TORCH_ABI_VERSION));
+  if (torch_call_dispatcher(name, "", stack.data(), TORCH_ABI_VERSION) != 0) throw ExecutionError(name, " failed");
   return torch::stable::detail::to<Tensor>(stack.front());
 }
 
