@@ -50,9 +50,38 @@ Results counting(Step& step) {
   return step.again(layout);
 }
 
+// Zeros, or with `hides` minus infinity, in the padding of scores. It joins the model's own mask, whether that is
+// added or chosen, since the builder crashes if two attentions share a mask that is not their last step.
+Tensor masked_scores(const Tensor& x, const Tensor& is_true, bool hides, int reach) {
+  net::Builder& builder = *x.builder;
+  const net::Layer layer = builder.producer(x) != nullptr && reach > 0 ? *builder.producer(x) : net::Layer{};
+  if (layer.kind == "cast" && is_float(builder.tensor(layer.inputs[0]).dtype)) {
+    const Tensor source = builder.tensor(layer.inputs[0]);
+    // The casts around a float16 product must touch it.
+    if (is_half(source.dtype)) return cast(masked_scores(source, is_true, hides, reach - 1), x.dtype);
+  } else if (layer.kind == "elementwise" && layer.attributes.at("operation") == net::Attribute("SUM")) {
+    Tensor scores = builder.tensor(layer.inputs[0]);
+    Tensor term = builder.tensor(layer.inputs[1]);
+    if (scores.shape != x.shape) std::swap(scores, term);
+    scores = masked_scores(scores, is_true, false, reach - 1);
+    return scores + masked_scores(term, is_true, hides, 0);
+  } else if (layer.kind == "select") {
+    const Tensor condition = builder.tensor(layer.inputs[0]);
+    const Tensor then = builder.tensor(layer.inputs[1]);
+    const Tensor otherwise = builder.tensor(layer.inputs[2]);
+    if (otherwise.shape == x.shape)
+      return select(condition | !is_true, masked_scores(then, is_true, hides, 0), otherwise);
+    return select(condition & is_true, then, masked_scores(otherwise, is_true, hides, 0));
+  }
+  return hides ? hidden(x, is_true) : select(is_true, x, like(x, 0));
+}
+
 Results softmax(Step& step) {
   Padded& x = step.inputs.front();
-  if (step.padder.has_padding(x.layout[step.axis()])) x = {hidden(x, step.padder.is_true(x, {step.axis()})), x.layout};
+  if (step.padder.has_padding(x.layout[step.axis()])) {
+    constexpr int kMostTerms = 4;
+    x = {masked_scores(x, step.padder.is_true(x, {step.axis()}), true, kMostTerms), x.layout};
+  }
   return like_first(step);
 }
 

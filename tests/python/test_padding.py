@@ -121,6 +121,29 @@ def test_fused_attention_hides_the_padded_keys(kind, dtype):
     agree_padded(model, ranged((2, 5, 96), (4, 16, 96), (6, 80, 96), dtype=dtype), calls)
 
 
+OWN_MASKS = {
+    "added": lambda scores, shown, bias: scores + bias,
+    "filled": lambda scores, shown, bias: scores.masked_fill(~shown, -INF),
+    "chosen and widened": lambda scores, shown, bias: torch.where(shown, scores, -1e4).float(),
+}
+
+
+@pytest.mark.parametrize("kind", OWN_MASKS)
+def test_two_attentions_by_hand_may_share_a_mask(kind):
+    """TensorRT's builder would crash if the padding were hidden in a step of its own."""
+
+    def model(x):
+        q, k, v = x.unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        shown = x[:, None, :, :1] * x[:, None, None, :, 0] >= 0
+        bias = additive(shown, q)
+        for _ in range(2):
+            q = OWN_MASKS[kind](q @ k.mT / 4, shown, bias).softmax(-1).half() @ v
+        return q
+
+    calls = [(torch.randn(*size, 96).half() / 2,) for size in [(2, 5), (5, 33)]]
+    agree_padded(model, ranged((2, 5, 96), (4, 16, 96), (6, 80, 96), dtype=torch.half), calls)
+
+
 @pytest.mark.parametrize("kind", ["plain", "by hand"])
 def test_no_bucket_leaves_attention_with_a_single_query(kind):
     """TensorRT's builder would crash."""
