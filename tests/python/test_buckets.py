@@ -11,7 +11,7 @@ import trtcore
 from layer_support import Layers
 from support import DEVICE, assert_close, compile_unchecked, ranged
 from test_fusion import SelfAttention, holding
-from trtcore._engines import plan
+from trtcore._engines import building, plan
 from trtcore._spec.signature import parsed
 
 RANGE = ranged((1, 2, 8), (2, 4, 8), (4, 9, 8))
@@ -38,15 +38,15 @@ def assert_agrees(fast, model):
 
 @pytest.fixture
 def built(monkeypatch):
-    """The networks that TensorRT is given to build."""
-    networks, build = [], tensorrt_rtx.Builder.build_serialized_network
+    """The inputs and the number of profiles of each model's network that TensorRT is given to build."""
+    networks, configure = [], building._config
 
-    def noting(builder, definition, config):
-        names = [definition.get_input(index).name for index in range(definition.num_inputs)]
-        networks.append((names, config.num_optimization_profiles))
-        return build(builder, definition, config)
+    def noting(tensorrt, builder, network, settings):
+        config = configure(tensorrt, builder, network, settings)
+        networks.append(([port.name for port in network.inputs], config.num_optimization_profiles))
+        return config
 
-    monkeypatch.setattr(tensorrt_rtx.Builder, "build_serialized_network", noting)
+    monkeypatch.setattr(building, "_config", noting)
     return networks
 
 
