@@ -137,12 +137,13 @@ void Context::add_replay(const Call& call, const Turn& turn) {
   }
   DriverContext& driver = specialized ? *specialized : *driver_;
   if (!driver.capturable(own)) return;
-  turn.lanes.undisturbed([&] {
+  turn.lanes.undisturbed(turn.index, [&] {
     StagedGraph graph(own, copies_in(call, *bound_), [&] {
       driver.enqueue(own);
       return copies_out(call, *bound_);
     });
     replays_.push_back({blocks_, *bound_, std::move(specialized), std::move(graph)});
+    return replays_.back().graph.barred_default_stream();
   });
 }
 

@@ -15,6 +15,7 @@ namespace {
 constexpr int kOutOfMemory = 2;
 constexpr int kNotInitialized = 3;
 constexpr int kNotReady = 600;
+constexpr int kCaptureImplicit = 906;
 constexpr unsigned kPortableAndMapped = 3;
 constexpr unsigned kDestructorWithoutSync = 1;
 constexpr unsigned kMoveReference = 1;
@@ -217,6 +218,11 @@ bool is_capturing(Stream stream) {
   int status = 0;
   if (stream != nullptr) api().stream_is_capturing(stream, &status);
   return status != 0;
+}
+
+bool is_default_stream_barred() {
+  int status = 0;
+  return api().stream_is_capturing.unchecked(nullptr, &status) == kCaptureImplicit;
 }
 
 bool is_idle(Stream stream) {

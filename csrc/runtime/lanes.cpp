@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "common/errors.h"
 
@@ -11,10 +10,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// For how long no lane is added after one could not be.
-constexpr std::chrono::seconds kPause{30};
+constexpr std::chrono::seconds kLongestPause{3600};
 // How long a capture waits for the other callers to come back.
-constexpr std::chrono::milliseconds kPatience{30};
+constexpr std::chrono::milliseconds kPatience{50};
 // One call that meets no other does not mean that the other threads have gone.
 constexpr std::uint64_t kCallsUntilAlone = 16;
 
@@ -25,7 +23,19 @@ bool may_be_the_lanes_fault(const Error& error) {
   });
 }
 
+std::atomic<std::size_t (*)()>& thread_counter() {
+  static std::atomic<std::size_t (*)()> counter{[] { return SIZE_MAX; }};
+  return counter;
+}
+
 }  // namespace
+
+void Lanes::set_thread_counter(std::size_t (*counter)()) { thread_counter() = counter; }
+
+void Lanes::Tenant::pause() {
+  paused_until_ = Clock::now() + pause_;
+  pause_ = std::min(2 * pause_, kLongestPause);
+}
 
 bool Lanes::Tenant::may_grow() const { return lanes_ < most_ && bytes_ > 0 && Clock::now() >= paused_until_; }
 
@@ -59,27 +69,35 @@ void Lanes::run(Tenant& tenant, Stream caller, const std::function<void(const Tu
       if (turn.index == 0 || !may_be_the_lanes_fault(error)) throw;
       const std::scoped_lock lock(mutex_);
       tenant.lanes_ = std::min(tenant.lanes_, turn.index);
-      tenant.paused_until_ = Clock::now() + kPause;
+      tenant.pause();
     }
   }
+}
+
+template <class Condition>
+void Lanes::park_until(std::unique_lock<std::mutex>& lock, const Condition& condition) {
+  const auto may_go_on = [&] { return captures_ == 0 && condition(); };
+  if (may_go_on()) return;
+  parked_.push_back(std::this_thread::get_id());
+  if (captures_ > 0) changed_.notify_all();
+  changed_.wait(lock, may_go_on);
+  std::erase(parked_, std::this_thread::get_id());
 }
 
 Turn Lanes::take(Tenant& tenant, Stream caller, bool& has_grown) {
   const std::thread::id thread = std::this_thread::get_id();
   std::unique_lock lock(mutex_);
+  park_until(lock, [] { return true; });
   const std::uint64_t call = ++calls_;
-  recent_threads_.at(call % kRecentCalls) = thread;
   note_finished_calls();
   const bool is_aside = is_shared(caller) && (tenant.lanes_ > 1 || tenant.may_grow());
   std::optional<std::size_t> index = lane_without_wait(tenant, caller);
   has_grown = !index && grow(tenant);
-  ++callers_;
-  if (captures_ > 0) changed_.notify_all();
   if (has_grown) {
     index = tenant.lanes_ - 1;
-    changed_.wait(lock, [&] { return !seats_.at(*index).is_held; });
+    park_until(lock, [&] { return !seats_.at(*index).is_held; });
   } else if (!index) {
-    changed_.wait(lock, [&] { return (index = longest_unheld(tenant)).has_value(); });
+    park_until(lock, [&] { return (index = longest_unheld(tenant)).has_value(); });
   }
   Seat& seat = seats_.at(index.value_or(0));
   seat.lane->mark_every_stream(seat.thread != thread && seat.call > 0);
@@ -97,8 +115,8 @@ void Lanes::release(const Turn& turn, Tenant& tenant, bool has_grown) {
   seat.is_busy = !turn.is_aside;
   if (has_grown) tenant.is_growing_ = false;
   changed_.notify_all();
-  changed_.wait(lock, [&] { return captures_ == 0; });
-  --callers_;
+  park_until(lock, [] { return true; });
+  recent_threads_.at(++returns_ % kRecentCalls) = std::this_thread::get_id();
 }
 
 void Lanes::note_finished_calls() {
@@ -145,7 +163,7 @@ bool Lanes::grow(Tenant& tenant) {
   tenant.waits_ = 0;
   const cuda::RelaxedCapture relaxed;
   if (cuda::free_bytes() < (2 * tenant.bytes_) + kSpareBytes) {
-    tenant.paused_until_ = Clock::now() + kPause;
+    tenant.pause();
     return false;
   }
   std::shared_ptr<Lane>& lane = seats_.at(tenant.lanes_).lane;
@@ -170,16 +188,28 @@ void Lanes::hold(std::size_t index, const std::function<void(const std::shared_p
 }
 
 // CUDA fails a wait for the whole device during a capture, and the capture with it. Callers often make one after a
-// call, so this waits until the recent ones are all in their next, and `release` keeps them there.
-void Lanes::undisturbed(const std::function<void()>& capture) {
+// call, so this waits until the recent ones are all parked in their next.
+void Lanes::undisturbed(std::size_t index, const std::function<bool()>& capture) {
   const Exclusive exclusive;
+  const auto is_harmless = [&](std::thread::id thread) {
+    return thread == std::thread::id() || thread == std::this_thread::get_id() ||
+           std::ranges::count(parked_, thread) > 0;
+  };
+  const auto is_calm = [&] {
+    return std::ranges::all_of(recent_threads_, is_harmless) && std::ranges::count(seats_, true, &Seat::is_held) <= 1;
+  };
   std::unique_lock lock(mutex_);
-  std::set<std::thread::id> threads(recent_threads_.begin(), recent_threads_.end());
-  threads.erase(std::thread::id());
   ++captures_;
-  changed_.wait_for(lock, kPatience, [&] { return callers_ >= threads.size(); });
+  changed_.wait_for(lock, kPatience, is_calm);
+  const std::size_t callers = parked_.size() + 1;
   lock.unlock();
-  then_always(capture, [&] {
+  const auto record = [&] {
+    if (index > 0 && bars_default_stream_ && thread_counter().load()() > callers) {
+      throw ExecutionError("recording another lane would fail other threads' work on the default stream");
+    }
+    bars_default_stream_ = capture() || bars_default_stream_;
+  };
+  then_always(record, [&] {
     lock.lock();
     --captures_;
     changed_.notify_all();

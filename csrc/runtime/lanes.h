@@ -51,6 +51,7 @@ class Lanes {
    private:
     friend class Lanes;
     bool may_grow() const;
+    void pause();
 
     std::size_t most_;
     std::atomic<std::size_t> bytes_ = 0;
@@ -59,6 +60,8 @@ class Lanes {
     // Whether the memory of the newest lane has yet to be allocated.
     bool is_growing_ = false;
     std::chrono::steady_clock::time_point paused_until_;
+    // For how long no lane is added after the next that cannot be.
+    std::chrono::seconds pause_{30};
   };
 
   explicit Lanes(int device);
@@ -72,9 +75,11 @@ class Lanes {
   void run(Tenant& tenant, Stream caller, const std::function<void(const Turn&)>& work);
   // Keeps every call out of one lane during the work. The lane is null if it has not been added.
   void hold(std::size_t index, const std::function<void(const std::shared_ptr<Lane>&)>& work);
-  // Records a CUDA graph under an Exclusive, while the other callers are kept in their calls, where they cannot wait
-  // for the whole device.
-  void undisturbed(const std::function<void()>& capture);
+  // Records a CUDA graph for a lane under an Exclusive, while the other callers are kept in their calls. `capture` says
+  // whether it barred the default stream. Once one has, that of an added lane throws unless no other thread is running.
+  void undisturbed(std::size_t index, const std::function<bool()>& capture);
+  // Sets the function that counts the running threads of the process, held callers included. Without it there are many.
+  static void set_thread_counter(std::size_t (*counter)());
 
  private:
   // A lane, and the last call that took it.
@@ -91,6 +96,8 @@ class Lanes {
 
   Turn take(Tenant& tenant, Stream caller, bool& has_grown);
   void release(const Turn& turn, Tenant& tenant, bool has_grown);
+  template <class Condition>
+  void park_until(std::unique_lock<std::mutex>& lock, const Condition& condition);
   void note_finished_calls();
   bool is_shared(Stream caller);
   std::optional<std::size_t> lane_without_wait(const Tenant& tenant, Stream caller) const;
@@ -103,12 +110,17 @@ class Lanes {
   std::condition_variable changed_;
   std::array<Seat, kMostLanes> seats_;
   std::uint64_t calls_ = 0;
+  // The threads of the calls that returned last.
+  std::uint64_t returns_ = 0;
   std::array<std::thread::id, kRecentCalls> recent_threads_;
   // A stream on which two threads have met, and the last call that still counts it as shared.
   Stream shared_stream_ = nullptr;
   std::uint64_t shared_until_ = 0;
-  std::size_t callers_ = 0;
+  // The threads that cannot go on during a capture.
+  std::vector<std::thread::id> parked_;
   int captures_ = 0;
+  // It is guarded by the Exclusive.
+  bool bars_default_stream_ = false;
 };
 
 }  // namespace trtcore::runtime

@@ -61,11 +61,12 @@ void Recording::capture(const std::vector<Region>& inputs, const std::function<s
                         const Turn& turn) {
   capturing_ = true;
   inputs_ = copies_of(inputs);
-  turn.lanes.undisturbed([&] {
-    graph_.emplace(lane_->own_stream(), inputs_, [&] {
+  turn.lanes.undisturbed(turn.index, [&] {
+    const auto record = [&] {
       perform([&] { outputs_ = copies_of(work()); });
       return outputs_;
-    });
+    };
+    return graph_.emplace(lane_->own_stream(), inputs_, record).barred_default_stream();
   });
 }
 

@@ -4,15 +4,17 @@ tests/cpp/streams checks the same on a simulated GPU. These tests need CUDA's ow
 """
 
 import itertools
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 import trtcore
-from support import DEVICE, assert_close, compile_unchecked, ranged
+from support import DEVICE, assert_close, compile_unchecked, ranged, relative_error
 from trtcore._base import _C
 from trtcore._runtime.drivers.tensorrt import TensorRTDriver
 
@@ -102,6 +104,45 @@ def test_a_lane_that_finds_no_memory_fails_no_call(options, monkeypatch):
     monkeypatch.setattr(TensorRTDriver, "create_context", refuse)
     contend(fast, model, lambda: refused)
     assert refused
+
+
+@pytest.mark.parametrize("options", [{"fallback": False}, {"run_in_torch": "aten.max_pool2d"}, {}])
+@torch.no_grad()
+def test_a_deep_network_answers_as_it_does_to_one_thread(options, contexts):
+    torch.manual_seed(next(seeds))
+    model = torchvision.models.resnet50().to(DEVICE).eval().half()
+    images = [torch.randn(1, 3, 224, 224, device=DEVICE).half() * 0.1 * scale for scale in range(1, 9)]
+    fast = compile_unchecked(model, images[0], **options).warmup()
+    alone = [fast(x).cpu() for x in images]
+    contexts.clear()
+
+    def worst_error(_):
+        return max(relative_error(fast(images[call % 8]), alone[call % 8]) for call in range(1500))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert max(pool.map(worst_error, range(4))) < 2e-3
+    assert contexts
+
+
+def test_other_work_on_the_default_stream_goes_on_while_lanes_are_added():
+    """cuDNN may draw streams of its own into a capture, and CUDA then fails work on the default stream."""
+    layers = [nn.Conv2d(3, 64, 7, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 256, 1), nn.Tanh()]
+    model = nn.Sequential(*layers).to(DEVICE).eval().half().requires_grad_(False)
+    x, stop = torch.randn(8, 3, 224, 224, device=DEVICE).half(), threading.Event()
+    fast = compile_unchecked(model, x, run_in_torch="aten.convolution").warmup()
+
+    def other_work():
+        while not stop.is_set():
+            x.sum().item()
+
+    with ThreadPoolExecutor(5) as pool:
+        other = pool.submit(other_work)
+        try:
+            sums = list(pool.map(lambda _: fast(x).float().abs().mean().item(), range(2000)))
+        finally:
+            stop.set()
+        other.result()
+    assert sums == pytest.approx([model(x).float().abs().mean().item()] * len(sums), rel=4e-3)
 
 
 def test_a_module_with_state_keeps_to_one_lane(contexts):

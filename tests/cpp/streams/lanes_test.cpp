@@ -36,7 +36,10 @@ using Caller = std::function<void(Job&, Stream)>;
 // Whether the threads share the default stream.
 class SideBySide : public testing::TestWithParam<bool> {
  protected:
-  void TearDown() override { cuda::simulated_free_bytes() = cuda::kSimulatedBytes; }
+  void TearDown() override {
+    cuda::simulated_free_bytes() = cuda::kSimulatedBytes;
+    cuda::captures_bar_default_stream() = false;
+  }
 
   std::shared_ptr<Engine> load(const Allocator& allocate = allocate_plainly) {
     register_driver("watched",
@@ -89,16 +92,29 @@ TEST_P(SideBySide, ThreadsGetLanesUpToTheBoundAndOverlap) {
 TEST_P(SideBySide, ASplitModuleIsRecordedOnceInEachLane) {
   SplitModule module({load(keeping_allocator()), load(keeping_allocator())}, kLongest);
   contend(std::bind_front(&SplitModule::run, &module),
-          [&] { return module.recordings() == kMostLanes && overlap.most > 1; });
-  EXPECT_EQ(module.recordings(), kMostLanes);
+          [&] { return module.graphs() == kMostLanes && overlap.most > 1; });
+  EXPECT_EQ(module.graphs(), kMostLanes);
   EXPECT_GT(overlap.most, 1);
 }
 
 TEST_P(SideBySide, WorkWithStateTakesTurns) {
   SplitModule module({load(keeping_allocator()), load(keeping_allocator())}, kLongest, 1);
   contend(std::bind_front(&SplitModule::run, &module));
-  EXPECT_EQ(module.recordings(), 1);
+  EXPECT_EQ(module.graphs(), 1);
   EXPECT_EQ(overlap.most, 1);
+}
+
+TEST_P(SideBySide, WorkThatBarsTheDefaultStreamIsRecordedAgainOnlyIfNoOtherThreadRuns) {
+  cuda::captures_bar_default_stream() = true;
+  Lanes::set_thread_counter([]() -> std::size_t { return kThreads + 1; });
+  SplitModule beside_another({load(keeping_allocator()), load(keeping_allocator())}, kLongest);
+  contend(std::bind_front(&SplitModule::run, &beside_another));
+  EXPECT_EQ(beside_another.graphs(), 1);
+
+  Lanes::set_thread_counter([]() -> std::size_t { return 1; });
+  SplitModule alone({load(keeping_allocator()), load(keeping_allocator())}, kLongest);
+  contend(std::bind_front(&SplitModule::run, &alone), [&] { return alone.graphs() == kMostLanes; });
+  EXPECT_EQ(alone.graphs(), kMostLanes);
 }
 
 TEST_P(SideBySide, NoLaneIsAddedWithoutFreeMemory) {
@@ -144,7 +160,7 @@ TEST_P(SideBySide, OneCallerKeepsToOneLaneOnAnyNumberOfStreams) {
 TEST(Lanes, NoOtherThreadCallsTensorRTDuringACapture) {
   std::atomic<bool> has_called = false;
   std::jthread other;
-  Lanes(0).undisturbed([&] {
+  Lanes(0).undisturbed(0, [&] {
     other = std::jthread([&] {
       const Exclusive exclusive;
       has_called = true;
@@ -152,28 +168,30 @@ TEST(Lanes, NoOtherThreadCallsTensorRTDuringACapture) {
     const Exclusive again;
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     EXPECT_FALSE(has_called);
+    return false;
   });
   other.join();
   EXPECT_TRUE(has_called);
 }
 
-TEST(Lanes, NoCallReturnsDuringACapture) {
+TEST(Lanes, NoCallerMovesDuringACaptureHoweverLongItsLaneTookToPrepare) {
   Lanes lanes(0);
   Lanes::Tenant tenant;
-  std::atomic<bool> has_run = false;
-  std::atomic<bool> has_returned = false;
-  std::jthread other;
-  lanes.undisturbed([&] {
-    other = std::jthread([&] {
-      lanes.run(tenant, nullptr, [&](const Turn& /*turn*/) { has_run = true; });
-      has_returned = true;
+  std::atomic<int> steps = 0;
+  const auto call = [&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) lanes.run(tenant, nullptr, [&](const Turn& /*turn*/) { ++steps; });
+  };
+  const std::array others{std::jthread(call), std::jthread(call)};
+  while (steps < 200) std::this_thread::yield();
+  lanes.hold(1, [&](const auto& /*lane*/) {
+    lanes.undisturbed(1, [&] {
+      const int before = steps;
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      // A thread that the system kept waiting past the capture's patience finishes its work.
+      EXPECT_LE(steps, before + 1);
+      return false;
     });
-    while (!has_run) std::this_thread::yield();
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    EXPECT_FALSE(has_returned);
   });
-  other.join();
-  EXPECT_TRUE(has_returned);
 }
 
 INSTANTIATE_TEST_SUITE_P(OnOneStreamOrMany, SideBySide, testing::Bool());

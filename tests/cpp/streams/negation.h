@@ -97,11 +97,10 @@ class SplitModule {
     work_.replay(std::array<void*, 1>{job.input.data()}, std::array<void*, 1>{job.output.data()},
                  std::bind_front(&SplitModule::record, this), stream);
   }
-  int recordings() const { return recordings_; }
+  int graphs() const { return graphs_; }
 
  private:
   std::optional<std::size_t> record(Recording& recording, const Turn& turn) {
-    ++recordings_;
     Job& first = jobs_.at(turn.index).emplace_back(length_, 7);
     Job& second = jobs_.at(turn.index).emplace_back(length_, 0);
     const Stream own = turn.lane->own_stream();
@@ -118,13 +117,14 @@ class SplitModule {
       return std::vector<Region>{{second.output.data(), bytes}};
     };
     recording.capture({{first.input.data(), bytes}}, results, turn);
+    ++graphs_;
     return bytes;
   }
 
   std::array<std::shared_ptr<Engine>, 2> engines_;
   std::int64_t length_;
   std::array<std::list<Job>, kMostLanes> jobs_;
-  std::atomic<int> recordings_ = 0;
+  std::atomic<int> graphs_ = 0;
   RecordedWork work_;
 };
 

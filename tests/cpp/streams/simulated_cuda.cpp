@@ -177,6 +177,12 @@ std::atomic<std::size_t>& simulated_free_bytes() {
   return bytes;
 }
 
+std::atomic<bool>& captures_bar_default_stream() {
+  static std::atomic<bool> bars = false;
+  return bars;
+}
+
+bool is_default_stream_barred() { return captures_bar_default_stream(); }
 std::size_t free_bytes() { return simulated_free_bytes(); }
 
 void* allocate_page_locked(std::size_t bytes) { return std::aligned_alloc(kAlignment, bytes); }
