@@ -171,6 +171,19 @@ def test_a_gpu_without_triton(llama, monkeypatch):
         same_logits(*llama, text([[0, 1, 1], [1, 1, 1], [0, 0, 1]]), 9)
 
 
+def test_verification_reaches_a_padded_text_at_a_batch_without_a_profile(monkeypatch):
+    def attend(query, key, value, length, mask, *others):
+        seen.add((len(query), query.shape[2], int(length), bool(mask[-1, ..., 0].any())))
+        return original(query, key, value, length, mask, *others)
+
+    seen, original = set(), operators.attend
+    monkeypatch.setattr(
+        operators, "attend", lambda *args: (attend if type(args[0]) is torch.Tensor else original)(*args)
+    )
+    trtcore.compile_generator(causal("gpt2", num_hidden_layers=1), max_length=16, max_batch=3)
+    assert {(2, 1, 8, False), (2, 3, 8, False)} <= seen
+
+
 def test_a_cache_is_used_again_without_a_trace_of_the_last_text(llama):
     for ids in ([[3, 4, 5, 6, 7, 8]], [[9]], [[2, 2, 30]]):
         with torch.inference_mode(len(ids[0]) > 3):

@@ -81,6 +81,7 @@ def test_experts_on_the_gpu():
     check_experts()
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="the GPU runs the same cases")
 def test_in_the_interpreter():
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([sys.executable, __file__], env=environment, check=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtcore._base.errors import AccuracyError
 from trtcore._base.progress import Step
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.capture.selection import Tally
@@ -21,7 +22,7 @@ from trtcore._hybrid.generation.encoder import encoder_call, use_engines
 from trtcore._hybrid.generation.layout import Layout, embedding_of
 from trtcore._hybrid.generation.operators import OPERATORS
 from trtcore._hybrid.generation.survey import sample_source
-from trtcore._hybrid.generation.trial import tried_layout
+from trtcore._hybrid.generation.trial import agrees, tried_layout
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.recordable import can_record
 from trtcore._spec.options import Options
@@ -109,5 +110,10 @@ def compile_engines(
         own = dataclasses.replace(options, run_in_torch=(*options.run_in_torch, *OPERATORS))
         # Decoding has so few shapes that each is worth kernels of its own. A source is too little work for buckets.
         own.specialize |= name != "encoder"
-        modules[name] = compile_part(ModelCall.of(function, inputs, None), own, tell, tally, (), updatable)
-    return Engines.of(model, layout, modules)
+        samples = step.later_steps(inputs, layout) if name == "step" else ()
+        modules[name] = compile_part(ModelCall.of(function, inputs, None), own, tell, tally, samples, updatable)
+    engines = Engines.of(model, layout, modules)
+    # TensorRT-RTX 1.6.1 has got such attention wrong for a batch of 2, and a CUDA graph has kernels of its own.
+    if options.verify and not (options.lowers or layout.attends_by_operator or agrees(engines.decoder, model)):
+        raise AccuracyError("the model's own attention gives other logits in the engines; use the original model")
+    return engines

@@ -25,7 +25,7 @@ from trtcore._hybrid.generation.layout import CACHE, Layout, Sizes, embedding_of
 from trtcore._hybrid.generation.rotary import settle_rotary_embeddings
 from trtcore._spec.input import Input
 
-_USUAL_PROMPT = 128
+_USUAL_PROMPT, _FEW_TOKENS = 128, 3
 # The names under which transformers knows a step's attention. The second stands in for "sdpa", which caps no scores.
 _CAPPED, _UNCAPPED = "trtcore", "trtcore_uncapped"
 
@@ -258,3 +258,22 @@ def step_inputs(model: Any, layout: Layout) -> list[Input]:
         Input(example=ids.new_zeros(())),
         *(each(real, "batch", None) for real in slots),
     ]
+
+
+def later_steps(inputs: Sequence[Input], layout: Layout) -> list[tuple[list[Tensor], dict[str, Any]]]:
+    """Returns calls to verify a step on, in the middle of a padded text and at sizes that have no profile of their own.
+
+    The compiler would try only an empty cache, and the ends of the ranges.
+    """
+    examples: Any = [each.example for each in inputs]
+    embeddings, ids, positions, zero, _, *slots = examples
+    length, calls = layout.max_length // 2, list[tuple[list[Tensor], dict[str, Any]]]()
+    batch = min(2, layout.max_batch)
+    for count in sorted({1, min(_FEW_TOKENS, layout.piece, layout.max_length - length)}):
+        picks = torch.arange(batch * count, device=ids.device).view(batch, count) % layout.piece
+        real = [each.repeat(batch, 1) for each in slots]
+        for each in real:
+            each[-1, : min(length, each.shape[1]) // 2] = False
+        own_positions = positions[..., :count].expand(*layout.position_axes, batch, -1) + length
+        calls.append(([embeddings[0, picks], ids[0, picks], own_positions, zero + length, zero, *real], {}))
+    return calls

@@ -61,9 +61,10 @@ def require_plain_cache(model: Any) -> None:
 
 
 def agrees(decoder: Decoder, model: Any) -> bool:
-    """Returns whether a compiled decoder gives a model's logits in a short text."""
+    """Returns whether a compiled decoder gives a model's logits in a short text, or a padded pair of them."""
     layout, model = decoder.pool.steps.layout, _copy(model, False)
-    keywords = _request(model, min(layout.max_length, _SHORT_TEXT), False)
+    length = min(layout.max_length, _SHORT_TEXT)
+    keywords = _request(model, length, min(layout.max_batch, 2) if length >= _SHORT_TEXT // 2 else 1)
     with silenced("transformers"):
         got = decoder.run(GenerationMixin.generate, settings_of(model), (), keywords()).logits
         gap = error_of(torch.stack(got), torch.stack(GenerationMixin.generate(model, **keywords()).logits))
@@ -83,7 +84,7 @@ def _tried(model: Any, most: int, batch: int, by_operator: bool) -> Layout:
         )
         with _as_refusal(what):
             real, front, stepped = (_copy(model, widens) for _ in range(3))
-            keywords = _request(real, length, padded)
+            keywords = _request(real, length, _PADDED_BATCH if padded else 1)
             got = _logits_by_steps(front, stepped, own, by_operator, keywords())
             want = torch.stack(GenerationMixin.generate(real, **keywords()).logits)
         if not (gap := error_of(got, want)) <= _tolerance(model.device, dtype):
@@ -112,14 +113,17 @@ def _texts(most: int) -> Iterator[tuple[int, bool]]:
     yield most, False
 
 
-def _request(model: Any, length: int, padded: bool) -> Callable[[], dict[str, Any]]:
-    """Returns a maker of arguments for `generate` that reach this length, with forced tokens so that ties are moot."""
+def _request(model: Any, length: int, batch: int) -> Callable[[], dict[str, Any]]:
+    """Returns a maker of arguments for `generate` that reach this length, with forced tokens so that ties are moot.
+
+    A batch of several is padded.
+    """
     new = min(_NEW_TOKENS, (length + 1) // 2)
-    prompt, batch = length - new + 1, _PADDED_BATCH if padded else 1
+    prompt = length - new + 1
     text = sample_tokens(model, batch * (length + 1)).view(batch, -1)
     mask = torch.ones_like(text[:, :prompt])
-    if padded:
-        mask[0, : prompt // 3] = mask[1, prompt // 3 : -2] = mask[2, -1] = 0
+    if batch > 1:
+        mask[0, : prompt // 3] = mask[1, prompt // 3 : -2] = mask[-1, -1] = 0
 
     def choose(so_far: Tensor, scores: Tensor) -> Tensor:
         return torch.zeros_like(scores).scatter(1, text[:, so_far.shape[1], None] % scores.shape[1], 1)
