@@ -55,6 +55,18 @@ std::shared_ptr<RecordedWork> create_work(std::shared_ptr<Lanes> lanes, bool sid
   return of_this_process(new RecordedWork(std::move(lanes), side_by_side ? runtime::kMostLanes : 1));
 }
 
+struct OwnedStream {
+  runtime::cuda::Handle handle = runtime::cuda::create_stream();
+};
+
+std::shared_ptr<OwnedStream> create_stream_on(int device) {
+  const runtime::cuda::DeviceScope scope(device);
+  const runtime::cuda::RelaxedCapture relaxed;
+  return of_this_process(new OwnedStream);
+}
+
+std::uintptr_t address_of(const OwnedStream& stream) { return reinterpret_cast<std::uintptr_t>(stream.handle.get()); }
+
 std::uintptr_t stream_of(const Lane& lane) { return reinterpret_cast<std::uintptr_t>(lane.own_stream()); }
 
 // A recording that is being made. It is valid only during the call of the Python function that gets it.
@@ -106,6 +118,9 @@ void bind_recordings(py::module_& module) {
   module.attr("MOST_LANES") = runtime::kMostLanes;
   module.attr("MOST_COUNTED") = runtime::kMostCounted;
   module.def("is_being_recorded", is_being_recorded, "Whether this thread's work goes into a CUDA graph.", "device"_a);
+  py::class_<OwnedStream, std::shared_ptr<OwnedStream>>(module, "Stream", "A stream that no other code is given.")
+      .def(py::init(&create_stream_on), "device"_a)
+      .def_property_readonly("address", address_of);
   py::class_<Lane, std::shared_ptr<Lane>>(module, "Lane", "A stream and scratch memory that engines take turns to use.")
       .def(py::init(&create_on<Lane>), "device"_a)
       .def_property_readonly("stream", stream_of);

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <iterator>
 #include <mutex>
 #include <utility>
 
 #include "common/errors.h"
+#include "runtime/cuda.h"
 #include "runtime/driver_policy.h"
 #include "runtime/exclusive.h"
 
@@ -93,6 +95,7 @@ class NativeContext final : public runtime::DriverContext {
       : scratch_bytes_(engine.getDeviceMemorySizeForProfileV2(settings.profile)) {
     const Exclusive exclusive;
     create(engine, about, settings);
+    std::generate_n(std::back_inserter(side_streams_), engine.getNbAuxStreams(), runtime::cuda::create_stream);
     // Engines describe their layers in full, which would slow each enqueue.
     if (context_->getNvtxVerbosity() == nvinfer1::ProfilingVerbosity::kDETAILED) {
       context_->setNvtxVerbosity(nvinfer1::ProfilingVerbosity::kLAYER_NAMES_ONLY);
@@ -132,6 +135,10 @@ class NativeContext final : public runtime::DriverContext {
 
   void enqueue(Stream stream) override {
     const Exclusive exclusive;
+    std::vector<cudaStream_t> sides(side_streams_.size());
+    std::ranges::transform(side_streams_, sides.begin(),
+                           [](const auto& side) { return static_cast<cudaStream_t>(side.get()); });
+    if (!sides.empty()) context_->setAuxStreams(sides.data(), static_cast<std::int32_t>(sides.size()));
     require_success(context_->enqueueV3(static_cast<cudaStream_t>(stream)), "run the engine");
   }
 
@@ -171,6 +178,7 @@ class NativeContext final : public runtime::DriverContext {
 #endif
 
   std::unique_ptr<nvinfer1::IExecutionContext> context_;
+  std::vector<runtime::cuda::Handle> side_streams_;
   std::int64_t scratch_bytes_;
 };
 

@@ -37,6 +37,8 @@ class DriverContext {
   // asks for those has no scratch memory and outputs with no address, and is followed by another before `enqueue`.
   virtual std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
                                  void* scratch) = 0;
+  // An engine with branches must get its side streams from `cuda::create_stream`. TensorRT's own are tied to the
+  // default stream, so while a graph is being recorded on them, that stream fails in every other thread.
   virtual void enqueue(Stream stream) = 0;
   // Whether `enqueue` may be recorded in a CUDA graph.
   virtual bool capturable(Stream stream) = 0;

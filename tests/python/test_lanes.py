@@ -179,3 +179,34 @@ def test_corners_of_any_width_and_alignment_are_copied(cuda_graphs):
     sizes = [(2 + w % 4, 2 + w % 8, w, w % 3) for w in range(2, 41)] + [(4, 8, 32), (3, 8, 32), (4, 7, 32)]
     inputs = [[tensor(dtype, *each) for dtype in dtypes] for each in sizes]
     assert_close([fast(*each) for each in inputs], [model(*each) for each in inputs])
+
+
+class Branches(nn.Module):
+    """Convolutions that TensorRT runs on several streams."""
+
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(64, 64, size, padding=size // 2), nn.ReLU(), nn.Conv2d(64, 64, 1))
+            for size in (1, 3, 5)
+        )
+
+    def forward(self, x):
+        for _ in range(4):
+            x = sum(branch(x) for branch in self.branches)
+        return x.cumsum(1)
+
+
+@pytest.mark.parametrize("options", [{}, {"run_in_torch": "aten.cumsum"}])
+def test_another_thread_uses_the_default_stream_while_graphs_are_recorded(options):
+    model, x = Branches().to(DEVICE).eval().requires_grad_(False), torch.randn(1, 64, 8, 8, device=DEVICE)
+    fast, want = compile_unchecked(model, x, **options), model(x)
+
+    def call():
+        return [fast(x) for _ in range(100)][-1]
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        calls = [pool.submit(call) for _ in range(THREADS)]
+        while not all(each.done() for each in calls):
+            torch.cuda.default_stream().synchronize()
+    assert all(relative_error(each.result(), want) < 0.005 for each in calls)

@@ -231,8 +231,16 @@ def test_contexts_of_different_engines_are_enqueued_one_at_a_time():
         inside.remove(stream)
 
     def enqueue(stream):
-        _Context(mock.Mock(), mock.Mock(execute_async_v3=execute), None, 0, mock.Mock()).enqueue(stream)
+        _Context(mock.Mock(), mock.Mock(execute_async_v3=execute), None, [], 0, mock.Mock()).enqueue(stream)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(enqueue, range(8)))
     assert seen == [1] * 8
+
+
+def test_every_enqueue_gives_tensorrt_the_side_streams():
+    native = mock.Mock()
+    context = _Context(mock.Mock(), native, None, [mock.Mock(address=7), mock.Mock(address=8)], 0, mock.Mock())
+    context.enqueue(1)
+    context.enqueue(1)
+    assert native.method_calls == [mock.call.set_aux_streams([7, 8]), mock.call.execute_async_v3(1)] * 2

@@ -37,6 +37,7 @@ __all__: list[str] = [
     "ShapeRange",
     "Signature",
     "Stage",
+    "Stream",
     "Symbol",
     "TensorType",
     "Treatment",
@@ -554,6 +555,14 @@ class ContextSettings:
     def kernels_per_shape(self) -> bool: ...
     @property
     def profile(self) -> int: ...
+
+class Stream:
+    """
+    A stream that no other code is given.
+    """
+    def __init__(self, device: int) -> None: ...
+    @property
+    def address(self) -> int: ...
 
 class Lane:
     """

@@ -114,7 +114,8 @@ class TensorRTDriver:
             kernels.note((profile, per_shape, kept))
 
         scratch_bytes = self.engine.get_device_memory_size_for_profile_v2(profile)
-        return _Context(self, context, (store, config), scratch_bytes, note_run)
+        side_streams = [_C.Stream(self._device.index) for _ in range(self.engine.num_aux_streams)]
+        return _Context(self, context, (store, config), side_streams, scratch_bytes, note_run)
 
     def take_errors(self) -> str:
         """The errors that TensorRT has reported, which are then forgotten. Raises if it ran out of GPU memory."""
@@ -149,11 +150,13 @@ class _Context:
         driver: TensorRTDriver,
         context: Any,
         outliving: Any,
+        side_streams: Sequence[_C.Stream],
         scratch_bytes: int,
         note_run: Callable[[Shapes], None],
     ) -> None:
         self._context = context
         self._outliving = outliving
+        self._side_streams = side_streams
         self._driver = driver
         self._scratch_bytes = scratch_bytes
         self._note_run = note_run
@@ -190,6 +193,8 @@ class _Context:
 
     @_exclusive
     def enqueue(self, stream: int) -> None:
+        if self._side_streams:
+            self._context.set_aux_streams([each.address for each in self._side_streams])
         self._driver.require(self._context.execute_async_v3(stream), "run the engine")
         if self._shapes is not None:
             self._note_run(self._shapes)
