@@ -36,9 +36,9 @@ int divide_work(Window& window, std::int64_t batch) {
   constexpr std::int64_t kEnoughThreads = 1 << 15;
   const bool is_large = window.rows.size * window.columns.size > 9;
   const int lanes = lanes_for(window.channels, is_large ? 2 : 4);
-  window.columns.tile = window.columns.results % 7 == 0 ? 7 : 8;
+  const int wide = window.columns.results % 7 == 0 ? 7 : 8;
+  window.columns.tile = is_large ? wide : 2;
   window.rows.tile = 2;
-  if (window.columns.stride > 1 || !is_large) window.columns.tile = 4;
   for (int* tile : {&window.rows.tile, &window.columns.tile}) {
     while (*tile > 1 && threads_for(window, batch, lanes) < kEnoughThreads) *tile = (*tile + 1) / 2;
   }

@@ -84,20 +84,22 @@ def _in_tensorrt(
     network = heavy[0].graph.to_network(builder.limits, [])
     layers = {layer_name(layer, index): (layer.kind, layer.node) for index, layer in enumerate(network.layers)}
     found = {node: _Inside() for node in candidates}
-    for kernel in (kernels := timed_kernels(*engine)):
+    unseen = call
+    for kernel in timed_kernels(*engine):
         held = [layers[label] for label in kernel.labels if label in layers]
+        milliseconds = max(kernel.milliseconds - _EVENT_MILLISECONDS, 0)
+        unseen -= milliseconds if held else 0
         mains = {node for kind, node in held if kind in _HEAVY_LAYERS and node in candidates}
         if not mains and all(node in owners for _, node in held):
             mains = {owners[node].node for _, node in held}
         work = sum(candidates[node].work for node in mains)
         for node in mains:
-            found[node].milliseconds += max(kernel.milliseconds - _EVENT_MILLISECONDS, 0) * candidates[node].work / work
+            found[node].milliseconds += milliseconds * candidates[node].work / work
             found[node].fused += sum(kind not in _FREE_LAYERS and other not in owners for kind, other in held)
-    # The profile has only some steps of a loop, so recurrent layers share the time of a call that it leaves out.
+    # Most steps of a loop name no layer, so recurrent layers share the time of a call that no layer accounts for.
     loops = {node: each.work for node, each in candidates.items() if each.kind == "recurrent"}
-    unseen = max(call - sum(each.milliseconds for each in kernels), 0)
     for node, work in loops.items():
-        found[node].milliseconds += unseen * work / sum(loops.values())
+        found[node].milliseconds += max(unseen, 0) * work / sum(loops.values())
     return found
 
 
