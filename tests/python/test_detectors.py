@@ -12,6 +12,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 import trtcore
 from support import DEVICE, relative_error
+from trtcore._compiler import timing
 
 
 def small_detector(kind):
@@ -70,7 +71,9 @@ def test_each_family_at_several_image_sizes(kind):
 
 
 @torch.no_grad()
-def test_faster_rcnn():
+def test_faster_rcnn(monkeypatch):
+    # Operators that are placed outside TensorRT would count as the model's own.
+    monkeypatch.setattr(timing, "timed_gpu", lambda builder: None)
     model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, box_score_thresh=0.012)
     model, images = model.to(DEVICE).eval(), pictures((300, 400), (500, 400))
     # With the statistics of these images, the untrained features do not vanish.

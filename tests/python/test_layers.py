@@ -273,10 +273,23 @@ def quantized(net, dtype):
     net.add("round_to_float8", randn(dtype, 16, 32) * 2, scale)
 
 
+def group_norms(net, dtype):
+    scale, bias = (net.constant(randn(dtype, 1, 16, 1, 1)) for _ in range(2))
+    net.add("group_normalization", randn(dtype, 2, 16, 5, 7), scale, bias, groups=4, epsilon=1e-5)
+
+
+def layouts(net, dtype):
+    net.add("unary", net.inner("from_channels_last", randn(dtype, 2, 8, 3, 5)), operation="NEG", dtype=dtype)
+    image = net.inner("unary", randn(dtype, 2, 8, 3, 5), operation="NEG")
+    net.results["channels last"] = net.inner("to_channels_last", image, dtype=dtype), dtype_name(dtype)
+
+
 CASES = [
     *itertools.product((pointwise, reductions, products, images, transformers, loops, quantized), FLOATS),
     *itertools.product((integers,), INTEGERS),
     *itertools.product((movement,), (*FLOATS, *INTEGERS, torch.bool)),
+    *itertools.product((group_norms,), FLOATS),
+    (layouts, torch.float16),
     (logic_and_bytes, torch.bool),
 ]
 each_case = pytest.mark.parametrize(("write", "dtype"), CASES, ids=[f"{w.__name__}-{dtype_name(d)}" for w, d in CASES])

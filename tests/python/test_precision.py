@@ -65,7 +65,7 @@ def test_the_network_is_that_of_the_half_model_but_for_its_two_ends():
     model, x = nn.Sequential(nn.Linear(32, 32), model), torch.randn(2, 8, 32)
     mixed = layers(compile_unchecked(model.eval(), x, precision=torch.float16))
     half = layers(compile_unchecked(copy.deepcopy(model).half(), x.half()))
-    assert sorted(mixed[:-1]) == sorted([*half[:-1], ("cast", "float16"), ("cast", "float32")])
+    assert sorted(mixed) == sorted([*half, ("cast", "float16"), ("cast", "float32")])
 
 
 @pytest.mark.parametrize("factor", [1e6, 1e-7])

@@ -46,7 +46,8 @@ def quantized(report):
 )
 def test_int8_weights_take_a_third_of_the_room(make, x, modules):
     model = make()
-    fast, wide = trtcore.compile(model, x, quantize="int8_weights"), compile_unchecked(model, x)
+    fast = trtcore.compile(model, x, quantize="int8_weights", fallback=False)
+    wide = compile_unchecked(model, x, fallback=False)
     assert quantized(fast.report) == modules
     assert fast.report.engines[0].size_bytes < 0.35 * wide.report.engines[0].size_bytes
     assert 1e-3 < relative_error(fast(on_device(x)), model(x)) < 0.02

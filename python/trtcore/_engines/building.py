@@ -164,15 +164,17 @@ class _Draft:
     def compute_outputs_again(self) -> None:
         """Replaces each float output x with max(x, x), which gives it a memory layout of its own."""
         definition, api = self._definition, self._tensorrt.api
+        channels_last = 1 << int(api.TensorFormat.HWC8)
         for output in [definition.get_output(index) for index in range(definition.num_outputs)]:
-            formats = output.allowed_formats
+            has_channels_last = output.allowed_formats == channels_last
             definition.unmark_output(output)
             if self._tensorrt.dtype_name(output.dtype) in ("float32", "float16", "bfloat16"):
                 name, output.name = output.name, f"{output.name}%inner"
                 output = definition.add_elementwise(output, output, api.ElementWiseOperation.MAX).get_output(0)
                 output.name = name
             definition.mark_output(output)
-            output.allowed_formats = formats
+            if has_channels_last:
+                output.allowed_formats = channels_last
 
     def build(self, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
         config = _config(self._tensorrt, self._builder, network, settings)

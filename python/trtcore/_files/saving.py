@@ -41,15 +41,14 @@ def save(module: Any, path: str | os.PathLike[str], portable: bool = True) -> No
     The write is atomic, so a failure leaves any earlier file at `path` as it was. With `portable`, the file also holds
     the networks, from which `load` rebuilds the engines for another TensorRT release or GPU.
     """
+    # Whatever needs the model's own Python writes its own manifest.
+    write = getattr(type(module), "_write", None) if type(module).__module__.startswith("trtcore") else None
+    if write is None:
+        require_compiled(module, path, "save")
     _require_path(path)
     require_archive_name(path)
     writer = Writer()
-    # Whatever needs the model's own Python writes its own manifest.
-    if (write := getattr(type(module), "_write", None)) and type(module).__module__.startswith("trtcore"):
-        manifest = write(module, writer, portable)
-    else:
-        require_compiled(module, path, "save")
-        manifest = write_module(module, writer, portable)
+    manifest = (write or write_module)(module, writer, portable)
     writer.write(path, {"writer": __version__} | manifest)
 
 
