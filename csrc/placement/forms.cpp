@@ -15,7 +15,7 @@ using graph::Graph;
 using graph::kNoValue;
 using graph::Node;
 
-const Order kHeadsLast{0, 2, 1, 3};
+Order heads_last() { return {0, 2, 1, 3}; }
 constexpr std::int64_t kTermsOfNorm = 8;
 
 Ints shape_of(const Graph& graph, const Node& node, std::string_view name) {
@@ -146,7 +146,7 @@ void write_attention(Rewriter& rewriter, const Node& node, const Node* /*activat
   const auto has_rows = [](const Ints& strides) { return strides.back() == 1; };
   const int result = node.outputs.front();
   Node call = node;
-  call.set("query", ref(rewriter.strided_operand(node.operand("query"), kHeadsLast, has_heads_last)));
+  call.set("query", ref(rewriter.strided_operand(node.operand("query"), heads_last(), has_heads_last)));
   const auto key = without_repeated_heads(rewriter.view(node.operand("key")));
   const auto value = without_repeated_heads(rewriter.view(node.operand("value")));
   // Only PyTorch's kernels for half types and no mask are sure to take groups of heads.
@@ -157,7 +157,7 @@ void write_attention(Rewriter& rewriter, const Node& node, const Node* /*activat
     call.set("enable_gqa", {true});
   } else {
     for (const std::string_view name : {"key", "value"}) {
-      call.set(name, ref(rewriter.strided_operand(node.operand(name), kHeadsLast, has_rows)));
+      call.set(name, ref(rewriter.strided_operand(node.operand(name), heads_last(), has_rows)));
     }
   }
   if (const int mask = node.operand("attn_mask"); mask != kNoValue) {
@@ -166,12 +166,12 @@ void write_attention(Rewriter& rewriter, const Node& node, const Node* /*activat
   }
   const Ints shape = rewriter.shape(result);
   const int heads = rewriter.call(call.op, call.arguments, result, shape);
-  const int moved = rewriter.call("aten.permute", {{"self", ref(heads)}, {"dims", list(kHeadsLast)}}, result,
-                                  permuted(shape, kHeadsLast));
+  const int moved = rewriter.call("aten.permute", {{"self", ref(heads)}, {"dims", list(heads_last())}}, result,
+                                  permuted(shape, heads_last()));
   // The base has the heads and their elements in one axis, as a product's operand does.
   const int rows = rewriter.add(rewriter.value(result).dtype, {shape[0], shape[2], shape[1] * shape[3]});
   rewriter.give(moved, rows, row_major(3));
-  rewriter.define(result, rewriter.permuted(rewriter.reshaped(rows, permuted(shape, kHeadsLast)), kHeadsLast));
+  rewriter.define(result, rewriter.permuted(rewriter.reshaped(rows, permuted(shape, heads_last())), heads_last()));
 }
 
 void write_written_attention(Rewriter& rewriter, const Node& node, const Node* /*activation*/) {
@@ -209,9 +209,9 @@ void write_pointwise_convolution(Rewriter& rewriter, const Node& node, const Nod
   const Ints kernel = rewriter.shape(node.operand("weight"));
   const int matrix = rewriter.dense_operand(rewriter.reshaped(node.operand("weight"), {kernel[0], kernel[1]}), {0, 1});
   const int weight = transposed(rewriter, matrix);
-  const int pixels = rewriter.dense_operand(node.operand("input"), kChannelsLast);
+  const int pixels = rewriter.dense_operand(node.operand("input"), channels_last());
   rewriter.give(multiply(rewriter, pixels, weight, node.operand("bias"), activation), node.outputs.front(),
-                kChannelsLast);
+                channels_last());
 }
 
 // cuDNN has no such kernel for bfloat16.
@@ -230,7 +230,7 @@ void write_convolution(Rewriter& rewriter, const Node& node, const Node* activat
   const Ints shape = rewriter.shape(result);
   Node call = node;
   for (const std::string_view name : {"input", "weight"}) {
-    call.set(name, ref(moved(rewriter.dense_operand(node.operand(name), kChannelsLast), inverse(kChannelsLast))));
+    call.set(name, ref(moved(rewriter.dense_operand(node.operand(name), channels_last()), inverse(channels_last()))));
   }
   const int bias = activation == nullptr ? node.operand("bias") : kNoValue;
   call.set("bias", ref(activation == nullptr ? kNoValue : rewriter.dense_operand(node.operand("bias"), {0})));
@@ -241,7 +241,7 @@ void write_convolution(Rewriter& rewriter, const Node& node, const Node* activat
                   [](const auto& each) { return each.first == "transposed" || each.first == "output_padding"; });
   }
   const int sums = bias == kNoValue ? result : rewriter.add(rewriter.value(result).dtype, shape);
-  rewriter.give(moved(rewriter.call(call.op, call.arguments, result, shape), kChannelsLast), sums, kChannelsLast);
+  rewriter.give(moved(rewriter.call(call.op, call.arguments, result, shape), channels_last()), sums, channels_last());
   if (bias == kNoValue) return;
   rewriter.end_task();
   const Arguments terms{
@@ -277,14 +277,14 @@ int as_floats(Rewriter& rewriter, int id, const Order& order) {
 
 void write_depthwise(Rewriter& rewriter, const Node& node, const Node* activation) {
   const int result = node.outputs.front();
-  const Arguments arguments{{"input", ref(rewriter.dense_operand(node.operand("input"), kChannelsLast))},
+  const Arguments arguments{{"input", ref(rewriter.dense_operand(node.operand("input"), channels_last()))},
                             {"weight", ref(as_floats(rewriter, node.operand("weight"), {1, 2, 3, 0}))},
                             {"bias", ref(as_floats(rewriter, node.operand("bias"), {0}))},
                             {"stride", list(integers(node, "stride", 2))},
                             {"padding", list(integers(node, "padding", 2))},
                             {"activation", {activation != nullptr ? activation_name(*activation) : ""}}};
-  const Ints shape = permuted(rewriter.shape(result), kChannelsLast);
-  rewriter.give(rewriter.call("trtcore.depthwise_convolution", arguments, result, shape), result, kChannelsLast);
+  const Ints shape = permuted(rewriter.shape(result), channels_last());
+  rewriter.give(rewriter.call("trtcore.depthwise_convolution", arguments, result, shape), result, channels_last());
 }
 
 bool is_group_norm(const Graph& graph, const Node& node) {
@@ -295,14 +295,14 @@ bool is_group_norm(const Graph& graph, const Node& node) {
 
 void write_group_norm(Rewriter& rewriter, const Node& node, const Node* activation) {
   const int result = node.outputs.front();
-  const Arguments arguments{{"input", ref(rewriter.dense_operand(node.operand("input"), kChannelsLast))},
+  const Arguments arguments{{"input", ref(rewriter.dense_operand(node.operand("input"), channels_last()))},
                             {"weight", ref(as_floats(rewriter, node.operand("weight"), {0}))},
                             {"bias", ref(as_floats(rewriter, node.operand("bias"), {0}))},
                             {"groups", *node.argument("group")},
                             {"eps", *node.argument("eps")},
                             {"activation", {activation != nullptr ? activation_name(*activation) : ""}}};
-  const Ints shape = permuted(rewriter.shape(result), kChannelsLast);
-  rewriter.give(rewriter.call("trtcore.group_norm", arguments, result, shape), result, kChannelsLast);
+  const Ints shape = permuted(rewriter.shape(result), channels_last());
+  rewriter.give(rewriter.call("trtcore.group_norm", arguments, result, shape), result, channels_last());
 }
 
 Ints pooling_stride(const Node& node) {
@@ -318,13 +318,13 @@ bool is_max_pooling(const Graph& graph, const Node& node) {
 
 void write_max_pooling(Rewriter& rewriter, const Node& node, const Node* /*activation*/) {
   const int result = node.outputs.front();
-  const Ints shape = permuted(rewriter.shape(result), kChannelsLast);
-  const Arguments arguments{{"input", ref(rewriter.dense_operand(node.operand("self"), kChannelsLast))},
+  const Ints shape = permuted(rewriter.shape(result), channels_last());
+  const Arguments arguments{{"input", ref(rewriter.dense_operand(node.operand("self"), channels_last()))},
                             {"size", list(integers(node, "kernel_size", 2))},
                             {"stride", list(pooling_stride(node))},
                             {"padding", list(integers(node, "padding", 2))},
                             {"output_size", list({shape[1], shape[2]})}};
-  rewriter.give(rewriter.call("trtcore.max_pool", arguments, result, shape), result, kChannelsLast);
+  rewriter.give(rewriter.call("trtcore.max_pool", arguments, result, shape), result, channels_last());
 }
 
 // --- Recurrent layers ---

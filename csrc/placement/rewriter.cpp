@@ -25,7 +25,7 @@ Rewriter::Rewriter(graph::Graph graph) : graph_(std::move(graph)) {
 
 View Rewriter::view(int id) const {
   if (const auto found = views_.find(id); found != views_.end()) return found->second.first;
-  return View::whole(id, shape(id), images_.contains(id) ? kChannelsLast : row_major(value(id).shape.size()));
+  return View::whole(id, shape(id), images_.contains(id) ? channels_last() : row_major(value(id).shape.size()));
 }
 
 bool Rewriter::is_whole(const View& view) const {
@@ -90,7 +90,7 @@ void Rewriter::define(int id, int source) { keep(node("aten.view", {{"self", ref
 // The value again, in a base of its own whose axes lie in this order.
 int Rewriter::copy(int id, const Order& order) {
   if (const auto found = copies_.find({id, order}); found != copies_.end()) return found->second;
-  const bool is_image = order == kChannelsLast && fits_channels_last(value(id).dtype, value(id).shape);
+  const bool is_image = order == channels_last() && fits_channels_last(value(id).dtype, value(id).shape);
   const int source = is_image ? id : permuted(id, order);
   const int base = add(value(id).dtype, shape(source));
   if (is_image) images_.insert(base);
@@ -153,7 +153,7 @@ int Rewriter::strided_operand(int id, const Order& order, const std::function<bo
 }
 
 void Rewriter::give(int result, int id, const Order& order) {
-  const bool is_image = order == kChannelsLast && fits_channels_last(value(id).dtype, value(id).shape);
+  const bool is_image = order == channels_last() && fits_channels_last(value(id).dtype, value(id).shape);
   const int base = is_image ? id : add(value(id).dtype, placement::permuted(shape(id), order));
   if (is_image) images_.insert(id);
   from_torch_.insert(base);

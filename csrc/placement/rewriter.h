@@ -9,7 +9,7 @@
 
 namespace trtcore::placement {
 
-inline const Order kChannelsLast{0, 2, 3, 1};
+inline Order channels_last() { return {0, 2, 3, 1}; }
 
 // Rewrites a graph, node by node, as tasks for engines and for PyTorch. Only bases cross from one stage to another.
 // Each stage makes again the views of them that it needs: an engine by their nodes, and PyTorch by strides.
