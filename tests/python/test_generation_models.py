@@ -41,7 +41,7 @@ COMPILED = {
     "phi3": LONG_ROPE | {"original_max_position_embeddings": 8, "max_position_embeddings": 32},
     "llama": rope("dynamic", factor=2.0) | {"max_position_embeddings": 8},
     "gpt_oss": WINDOW | EXPERTS,
-    # This one's own attention is compiled, since it adds distances to the scores.
+    # This one keeps its own attention, since it adds distances to the scores.
     "bloom": {},
 }
 

@@ -30,6 +30,8 @@ from trtcore._spec.report import Report
 
 # What PEFT puts before the keys of the model that it wraps.
 _WRAPPER_PREFIX = "base_model.model."
+# In a model's own attention, TensorRT-RTX 1.6.1 has got these wrong once a batch had kernels of its own.
+_STACKED_PRODUCTS = (torch.ops.aten.baddbmm.default, torch.ops.aten.bmm.default, torch.ops.aten.matmul.default)
 
 
 class Engines:
@@ -105,15 +107,15 @@ def compile_engines(
         source = step.ranged(sample_source(model, 1, layout.max_source, layout.source_width), names, [most], **most)
         calls["source"] = types.MethodType(step.read_source, stepped), [source]
 
-    modules = {}
+    modules, outside = {}, (*OPERATORS, *(() if layout.attends_by_operator else _STACKED_PRODUCTS))
     for name, (function, inputs) in calls.items():
-        own = dataclasses.replace(options, run_in_torch=(*options.run_in_torch, *OPERATORS))
+        own = dataclasses.replace(options, run_in_torch=(*options.run_in_torch, *outside))
         # Decoding has so few shapes that each is worth kernels of its own. A source is too little work for buckets.
         own.specialize |= name != "encoder"
         samples = step.later_steps(inputs, layout) if name == "step" else ()
         modules[name] = compile_part(ModelCall.of(function, inputs, None), own, tell, tally, samples, updatable)
     engines = Engines.of(model, layout, modules)
-    # TensorRT-RTX 1.6.1 has got such attention wrong for a batch of 2, and a CUDA graph has kernels of its own.
+    # A CUDA graph has kernels of its own, which verifying the step does not run.
     if options.verify and not (options.lowers or layout.attends_by_operator or agrees(engines.decoder, model)):
         raise AccuracyError("the model's own attention gives other logits in the engines; use the original model")
     return engines
