@@ -4,7 +4,6 @@
 #include "ops/hooks.h"
 #include "runtime/driver_policy.h"
 #include "runtime/exclusive.h"
-#include "runtime/lanes.h"
 
 namespace trtcore::bindings {
 namespace {
@@ -114,11 +113,6 @@ py::object exclusively(const py::typing::Callable<py::object()>& function) {
   return function();
 }
 
-std::size_t count_running_threads() {
-  return in_python(
-      [] { return py::module_::import("trtcore._runtime.threads").attr("count_running")().cast<std::size_t>(); });
-}
-
 void shut_down() {
   ops::set_release_scheduler([] {});
   ops::set_warning_handler(nullptr);
@@ -148,7 +142,6 @@ void bind_drivers(py::module_& module) {
   module.def("exclusively", exclusively,
              "Calls the function while no other thread calls TensorRT's runtime or records a CUDA graph.",
              "function"_a);
-  runtime::Lanes::set_thread_counter(count_running_threads);
   runtime::Exclusive::set_waiter(wait_without_gil);
   ops::set_warning_handler(warn_in_python);
   ops::set_release_scheduler(release_soon);

@@ -137,13 +137,12 @@ void Context::add_replay(const Call& call, const Turn& turn) {
   }
   DriverContext& driver = specialized ? *specialized : *driver_;
   if (!driver.capturable(own)) return;
-  turn.lanes.undisturbed(turn.index, [&] {
+  turn.lanes.undisturbed([&] {
     StagedGraph graph(own, copies_in(call, *bound_), [&] {
-      driver.enqueue(own);
+      enqueue_into_capture(driver, own);
       return copies_out(call, *bound_);
     });
     replays_.push_back({blocks_, *bound_, std::move(specialized), std::move(graph)});
-    return replays_.back().graph.barred_default_stream();
   });
 }
 

@@ -5,6 +5,8 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <set>
+#include <vector>
 
 #include "common/errors.h"
 #include "runtime/kernels.h"
@@ -15,7 +17,6 @@ namespace {
 constexpr int kOutOfMemory = 2;
 constexpr int kNotInitialized = 3;
 constexpr int kNotReady = 600;
-constexpr int kCaptureImplicit = 906;
 constexpr unsigned kPortableAndMapped = 3;
 constexpr unsigned kDestructorWithoutSync = 1;
 constexpr unsigned kMoveReference = 1;
@@ -27,6 +28,8 @@ constexpr int kCapabilityMinor = 76;
 constexpr int kThreadLocalCapture = 1;
 constexpr int kRelaxedCapture = 2;
 constexpr unsigned kCopyThreadsPerBlock = 256;
+// Older drivers record no edge that lets kernels overlap.
+constexpr int kFirstDriverWithEdgeData = 12030;
 
 void* find(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -66,6 +69,7 @@ struct KernelCall {
 
 struct Api {
   Function<unsigned> init{"cuInit"};
+  Function<int*> driver_version{"cuDriverGetVersion"};
   Function<int*, int> device_get{"cuDeviceGet"};
   Function<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
   Function<void**, int> primary_context{"cuDevicePrimaryCtxRetain"};
@@ -109,6 +113,25 @@ const Api& api() {
   static const Api functions;
   return functions;
 }
+
+// CUgraphEdgeData. It is zero if the second node waits for the end of the first.
+using EdgeData = std::uint64_t;
+
+struct Edges {
+  explicit Edges(void* graph) {
+    static const Function<void*, Node*, Node*, EdgeData*, std::size_t*> get{"cuGraphGetEdges_v2"};
+    std::size_t count = 0;
+    get(graph, nullptr, nullptr, nullptr, &count);
+    from.resize(count);
+    to.resize(count);
+    data.resize(count);
+    if (count > 0) get(graph, from.data(), to.data(), data.data(), &count);
+  }
+
+  std::vector<Node> from;
+  std::vector<Node> to;
+  std::vector<EdgeData> data;
+};
 
 // The context that PyTorch and TensorRT use for the device. It is retained for good.
 void* primary_context(int index) {
@@ -220,11 +243,6 @@ bool is_capturing(Stream stream) {
   return status != 0;
 }
 
-bool is_default_stream_barred() {
-  int status = 0;
-  return api().stream_is_capturing.unchecked(nullptr, &status) == kCaptureImplicit;
-}
-
 bool is_idle(Stream stream) {
   if (api().stream_query.unchecked(stream) == kNotReady) return false;
   finish(stream);  // which reports a failure
@@ -297,6 +315,27 @@ Handle capture(Stream stream, const std::function<void()>& work) {
             delete static_cast<InstantiatedGraph*>(owned);
             return 0;
           }};
+}
+
+void capture_without_overlap(Stream stream, const std::function<void()>& work) {
+  int version = 0;
+  api().driver_version(&version);
+  if (version < kFirstDriverWithEdgeData) return work();
+  using Change = Function<void*, const Node*, const Node*, const EdgeData*, std::size_t>;
+  static const Change add{"cuGraphAddDependencies_v2"};
+  static const Change remove{"cuGraphRemoveDependencies_v2"};
+  int status = 0;
+  void* graph = nullptr;
+  api().capture_info(stream, &status, nullptr, &graph, nullptr, nullptr);
+  const Edges before(graph);
+  const std::set<Node> earlier(before.to.begin(), before.to.end());
+  work();
+  const Edges edges(graph);
+  for (std::size_t at = 0; at < edges.data.size(); ++at) {
+    if (edges.data[at] == 0 || earlier.contains(edges.to[at])) continue;
+    remove(graph, &edges.from[at], &edges.to[at], &edges.data[at], 1);
+    add(graph, &edges.from[at], &edges.to[at], nullptr, 1);
+  }
 }
 
 void launch(const Handle& graph, Stream stream) { api().graph_launch(executable_of(graph), stream); }

@@ -65,8 +65,8 @@ void finish(Stream stream);
 void synchronize_device();
 // Whether the handle is CU_STREAM_PER_THREAD, which names another stream in each thread.
 inline bool is_per_thread(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream) == 2; }
-// Whether a capture under way has drawn in a stream that waits for the default one, which nobody may then use.
-bool is_default_stream_barred();
+// Runs work that is being captured on the stream, and makes each of its kernels wait for the end of the one before.
+void capture_without_overlap(Stream stream, const std::function<void()>& work);
 // Whether all work on the stream has finished.
 bool is_idle(Stream stream);
 bool is_capturing(Stream stream);

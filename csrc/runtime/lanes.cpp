@@ -23,14 +23,7 @@ bool may_be_the_lanes_fault(const Error& error) {
   });
 }
 
-std::atomic<std::size_t (*)()>& thread_counter() {
-  static std::atomic<std::size_t (*)()> counter{[] { return SIZE_MAX; }};
-  return counter;
-}
-
 }  // namespace
-
-void Lanes::set_thread_counter(std::size_t (*counter)()) { thread_counter() = counter; }
 
 void Lanes::Tenant::pause() {
   paused_until_ = Clock::now() + pause_;
@@ -189,7 +182,7 @@ void Lanes::hold(std::size_t index, const std::function<void(const std::shared_p
 
 // CUDA fails a wait for the whole device during a capture, and the capture with it. Callers often make one after a
 // call, so this waits until the recent ones are all parked in their next.
-void Lanes::undisturbed(std::size_t index, const std::function<bool()>& capture) {
+void Lanes::undisturbed(const std::function<void()>& capture) {
   const Exclusive exclusive;
   const auto is_harmless = [&](std::thread::id thread) {
     return thread == std::thread::id() || thread == std::this_thread::get_id() ||
@@ -201,15 +194,8 @@ void Lanes::undisturbed(std::size_t index, const std::function<bool()>& capture)
   std::unique_lock lock(mutex_);
   ++captures_;
   changed_.wait_for(lock, kPatience, is_calm);
-  const std::size_t callers = parked_.size() + 1;
   lock.unlock();
-  const auto record = [&] {
-    if (index > 0 && bars_default_stream_ && thread_counter().load()() > callers) {
-      throw ExecutionError("recording another lane would fail other threads' work on the default stream");
-    }
-    bars_default_stream_ = capture() || bars_default_stream_;
-  };
-  then_always(record, [&] {
+  then_always(capture, [&] {
     lock.lock();
     --captures_;
     changed_.notify_all();

@@ -75,11 +75,9 @@ class Lanes {
   void run(Tenant& tenant, Stream caller, const std::function<void(const Turn&)>& work);
   // Keeps every call out of one lane during the work. The lane is null if it has not been added.
   void hold(std::size_t index, const std::function<void(const std::shared_ptr<Lane>&)>& work);
-  // Records a CUDA graph for a lane under an Exclusive, while the other callers are kept in their calls. `capture` says
-  // whether it barred the default stream. Once one has, that of an added lane throws unless no other thread is running.
-  void undisturbed(std::size_t index, const std::function<bool()>& capture);
-  // Sets the function that counts the running threads of the process, held callers included. Without it there are many.
-  static void set_thread_counter(std::size_t (*counter)());
+  // Records a CUDA graph under an Exclusive, while the other callers are kept in their calls, where they cannot wait
+  // for the whole device.
+  void undisturbed(const std::function<void()>& capture);
 
  private:
   // A lane, and the last call that took it.
@@ -119,8 +117,6 @@ class Lanes {
   // The threads that cannot go on during a capture.
   std::vector<std::thread::id> parked_;
   int captures_ = 0;
-  // It is guarded by the Exclusive.
-  bool bars_default_stream_ = false;
 };
 
 }  // namespace trtcore::runtime

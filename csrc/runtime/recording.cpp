@@ -31,7 +31,8 @@ void redirect(StagedGraph::Copies& copies, void* cuda::Copy::* end, std::span<vo
 
 void enqueue_into_capture(DriverContext& driver, Stream stream) {
   if (!driver.capturable(stream)) throw ExecutionError("TensorRT cannot record this engine in a CUDA graph");
-  driver.enqueue(stream);
+  // TensorRT-RTX 1.6.1 lets a kernel start early, and some then read an operand that has not been written.
+  cuda::capture_without_overlap(stream, [&] { driver.enqueue(stream); });
 }
 
 Recording::~Recording() {
@@ -61,12 +62,11 @@ void Recording::capture(const std::vector<Region>& inputs, const std::function<s
                         const Turn& turn) {
   capturing_ = true;
   inputs_ = copies_of(inputs);
-  turn.lanes.undisturbed(turn.index, [&] {
-    const auto record = [&] {
+  turn.lanes.undisturbed([&] {
+    graph_.emplace(lane_->own_stream(), inputs_, [&] {
       perform([&] { outputs_ = copies_of(work()); });
       return outputs_;
-    };
-    return graph_.emplace(lane_->own_stream(), inputs_, record).barred_default_stream();
+    });
   });
 }
 

@@ -8,7 +8,6 @@ StagedGraph::StagedGraph(Stream stream, const Copies& inputs, const std::functio
     : graph_(cuda::capture(stream, [&] {
         inputs_ = capture_stages(inputs, stream);
         outputs_ = capture_stages(work(), stream);
-        barred_default_stream_ = cuda::is_default_stream_barred();
       })) {}
 
 void StagedGraph::launch(const Copies& inputs, const Copies& outputs, Stream stream) {

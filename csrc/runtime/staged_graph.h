@@ -19,9 +19,6 @@ class StagedGraph {
   // Launches it with these copies in the place of those that were recorded. Earlier launches keep theirs.
   void launch(const Copies& inputs, const Copies& outputs, Stream stream);
 
-  // Whether other threads could not use the default stream while it was recorded.
-  bool barred_default_stream() const { return barred_default_stream_; }
-
  private:
   struct Stage {
     cuda::Copy copy;
@@ -34,7 +31,6 @@ class StagedGraph {
 
   std::vector<Stage> inputs_;
   std::vector<Stage> outputs_;
-  bool barred_default_stream_ = false;
   cuda::Handle graph_;
 };
 

@@ -36,10 +36,7 @@ using Caller = std::function<void(Job&, Stream)>;
 // Whether the threads share the default stream.
 class SideBySide : public testing::TestWithParam<bool> {
  protected:
-  void TearDown() override {
-    cuda::simulated_free_bytes() = cuda::kSimulatedBytes;
-    cuda::captures_bar_default_stream() = false;
-  }
+  void TearDown() override { cuda::simulated_free_bytes() = cuda::kSimulatedBytes; }
 
   std::shared_ptr<Engine> load(const Allocator& allocate = allocate_plainly) {
     register_driver("watched",
@@ -104,19 +101,6 @@ TEST_P(SideBySide, WorkWithStateTakesTurns) {
   EXPECT_EQ(overlap.most, 1);
 }
 
-TEST_P(SideBySide, WorkThatBarsTheDefaultStreamIsRecordedAgainOnlyIfNoOtherThreadRuns) {
-  cuda::captures_bar_default_stream() = true;
-  Lanes::set_thread_counter([]() -> std::size_t { return kThreads + 1; });
-  SplitModule beside_another({load(keeping_allocator()), load(keeping_allocator())}, kLongest);
-  contend(std::bind_front(&SplitModule::run, &beside_another));
-  EXPECT_EQ(beside_another.graphs(), 1);
-
-  Lanes::set_thread_counter([]() -> std::size_t { return 1; });
-  SplitModule alone({load(keeping_allocator()), load(keeping_allocator())}, kLongest);
-  contend(std::bind_front(&SplitModule::run, &alone), [&] { return alone.graphs() == kMostLanes; });
-  EXPECT_EQ(alone.graphs(), kMostLanes);
-}
-
 TEST_P(SideBySide, NoLaneIsAddedWithoutFreeMemory) {
   cuda::simulated_free_bytes() = kSpareBytes + kScratch;
   contend(whole());
@@ -160,7 +144,7 @@ TEST_P(SideBySide, OneCallerKeepsToOneLaneOnAnyNumberOfStreams) {
 TEST(Lanes, NoOtherThreadCallsTensorRTDuringACapture) {
   std::atomic<bool> has_called = false;
   std::jthread other;
-  Lanes(0).undisturbed(0, [&] {
+  Lanes(0).undisturbed([&] {
     other = std::jthread([&] {
       const Exclusive exclusive;
       has_called = true;
@@ -168,7 +152,6 @@ TEST(Lanes, NoOtherThreadCallsTensorRTDuringACapture) {
     const Exclusive again;
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     EXPECT_FALSE(has_called);
-    return false;
   });
   other.join();
   EXPECT_TRUE(has_called);
@@ -184,12 +167,11 @@ TEST(Lanes, NoCallerMovesDuringACaptureHoweverLongItsLaneTookToPrepare) {
   const std::array others{std::jthread(call), std::jthread(call)};
   while (steps < 200) std::this_thread::yield();
   lanes.hold(1, [&](const auto& /*lane*/) {
-    lanes.undisturbed(1, [&] {
+    lanes.undisturbed([&] {
       const int before = steps;
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
       // A thread that the system kept waiting past the capture's patience finishes its work.
       EXPECT_LE(steps, before + 1);
-      return false;
     });
   });
 }

@@ -177,12 +177,6 @@ std::atomic<std::size_t>& simulated_free_bytes() {
   return bytes;
 }
 
-std::atomic<bool>& captures_bar_default_stream() {
-  static std::atomic<bool> bars = false;
-  return bars;
-}
-
-bool is_default_stream_barred() { return captures_bar_default_stream(); }
 std::size_t free_bytes() { return simulated_free_bytes(); }
 
 void* allocate_page_locked(std::size_t bytes) { return std::aligned_alloc(kAlignment, bytes); }
@@ -201,6 +195,8 @@ void copy(const Copy& copy, Stream stream) { gpu().submit(stream, {{}, nullptr, 
 void zero(void* destination, std::size_t bytes, Stream stream) {
   submit(stream, [=] { std::memset(destination, 0, bytes); });
 }
+
+void capture_without_overlap(Stream /*stream*/, const std::function<void()>& work) { work(); }
 
 Handle capture(Stream stream, const std::function<void()>& work) {
   Handle graph = create<Graph>();

@@ -10,8 +10,6 @@ namespace trtcore::runtime::cuda {
 
 void submit(Stream stream, std::function<void()> kernel);
 inline constexpr std::size_t kSimulatedBytes = std::size_t{1} << 34;
-// What `is_default_stream_barred` gives.
-std::atomic<bool>& captures_bar_default_stream();
 // What `free_bytes` gives.
 std::atomic<std::size_t>& simulated_free_bytes();
 
