@@ -98,7 +98,7 @@ std::optional<Tensor> narrowed_deconvolution(const Tensor& x, DType dtype) {
 }
 
 std::optional<Tensor> sum_of_convolutions(const Tensor& a, const Tensor& b) {
-  if (a.dtype != DType::Float32 || a.shape != b.shape || a.rank() >= kMaxRank) return std::nullopt;
+  if (a.shape != b.shape || a.rank() >= kMaxRank) return std::nullopt;
   if (convolution_behind(a) == nullptr || convolution_behind(b) == nullptr) return std::nullopt;
   return reduce("SUM", concat({unsqueeze(a, 0), unsqueeze(b, 0)}, 0), {0}, false);
 }

@@ -9,7 +9,7 @@
 
 namespace trtcore::net::workaround {
 
-// Where a float32 convolution takes another's result as its fused addend, the two race.
+// Where a convolution takes another's result as its fused addend, the two race.
 std::optional<Tensor> sum_of_convolutions(const Tensor& a, const Tensor& b);
 // When shapes change, grouped convolutions that differ only in the size of their windows get one another's kernels.
 std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias,

@@ -121,7 +121,9 @@ def test_a_lane_that_finds_no_memory_fails_no_call(options, monkeypatch):
     assert refused
 
 
-@pytest.mark.parametrize("options", [{"fallback": False}, {"run_in_torch": "aten.max_pool2d"}, {}])
+@pytest.mark.parametrize(
+    "options", [{"fallback": False}, {"fallback": False, "cuda_graphs": False}, {"run_in_torch": "aten.max_pool2d"}, {}]
+)
 @torch.no_grad()
 def test_a_deep_network_answers_as_it_does_to_one_thread(options, contexts):
     torch.manual_seed(next(seeds))

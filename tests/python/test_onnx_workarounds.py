@@ -43,9 +43,10 @@ def weights(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def test_two_convolutions_are_added_by_a_reduction():
-    text = "(float[1, 8, 4, 4] x) => (float[1, 8, 4, 4] y) { a = Conv (x, u)  b = Conv (x, v)  y = Add (a, b) }"
-    net = Nodes(text, u=weights(8, 8, 1, 1), v=-weights(8, 8, 1, 1))
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("float16", np.float16)])
+def test_two_convolutions_are_added_by_a_reduction(name, dtype):
+    text = f"({name}[1, 8, 4, 4] x) => ({name}[1, 8, 4, 4] y) {{ a = Conv (x, u)  b = Conv (x, v)  y = Add (a, b) }}"
+    net = Nodes(text, u=weights(8, 8, 1, 1).astype(dtype), v=-weights(8, 8, 1, 1).astype(dtype))
     assert "ReduceSum" in net.names and "Add" not in net.names
 
 

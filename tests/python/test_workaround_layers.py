@@ -21,8 +21,10 @@ ROWS = ranged((1, 8), (3, 8), (9, 8))
 
 
 @pytest.mark.parametrize("after", [lambda y: y, lambda y: y.relu() * 2], ids=["plain", "with pointwise layers"])
-def test_two_convolutions_are_added_by_a_reduction(after):
-    net = Layers(lambda x, w: after(F.conv2d(x, w)) + F.conv2d(-x, w), randn(1, 8, 4, 4), randn(8, 8, 1, 1))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_two_convolutions_are_added_by_a_reduction(dtype, after):
+    x, w = randn(1, 8, 4, 4).to(dtype), randn(8, 8, 1, 1).to(dtype)
+    net = Layers(lambda x, w: after(F.conv2d(x, w)) + F.conv2d(-x, w), x, w)
     assert net.only("SUM").kind == "reduce"
 
 

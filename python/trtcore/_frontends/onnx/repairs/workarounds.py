@@ -33,7 +33,7 @@ def _comes_from_convolution(value: ir.Value) -> bool:
 @rule("Add", "Sum", change=_AVOIDED)
 def sum_of_convolutions(site: Site) -> Replacement:
     terms = [each for each in site.inputs if each is not None]
-    if sum(_comes_from_convolution(each.value) for each in terms) < 2 or terms[0].value.dtype != T.FLOAT:
+    if sum(_comes_from_convolution(each.value) for each in terms) < 2:
         return None
     if (
         any(x.value.shape is None or x.known_shape != terms[0].known_shape for x in terms)
