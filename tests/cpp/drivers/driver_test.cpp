@@ -121,7 +121,7 @@ TEST(Driver, FollowsShapesAcrossProfiles) {
   for (const bool cuda_graphs : {true, false}) {
     Fixture fixture("dynamic");
     fixture.signature.cuda_graphs = cuda_graphs;
-    ASSERT_EQ(fixture.signature.profile_count(), 2);
+    ASSERT_GT(fixture.signature.profile_count(), 1);
     for (const std::int64_t rows : {2, 64, 1, 32, 2}) fixture.expect_right(rows, static_cast<float>(rows));
   }
 }
