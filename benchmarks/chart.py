@@ -9,6 +9,7 @@ import matplotlib.pyplot as plt
 PEERS = {
     "eager-graph": ("Eager in a CUDA graph", "s"),
     "inductor": ("Inductor", "^"),
+    "inductor-autotuned": ("Inductor, autotuned", "v"),
     "torch-trt-graph": ("Torch-TensorRT with graphs", "o"),
     "bare-engine": ("Bare engine", "D"),
 }
