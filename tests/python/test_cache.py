@@ -167,7 +167,7 @@ def test_kernels_are_shared_by_weights_of_one_network_and_kept_for_a_plain_engin
 @pytest.mark.parametrize(("use", "occasions"), [("STAGED", 1 + 7), ("CAPTURED", 1 + 100)])
 def test_a_context_that_repeats_another_gives_no_occasion_to_serialise(use, occasions):
     driver, noted = mock.MagicMock(), set()
-    driver.engine.num_optimization_profiles = 1
+    driver.engine.num_optimization_profiles, driver.engine.num_aux_streams = 1, 0
     driver._signature = trtcore._base._C.Signature([])
     driver._kernels.get.return_value.note = noted.add
     driver.tensorrt.create_context.return_value = mock.MagicMock(), None
