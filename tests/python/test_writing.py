@@ -101,10 +101,13 @@ def test_no_command_overwrites_what_it_reads(words, capfd):
 def test_no_save_overwrites_the_files_that_a_model_was_compiled_from():
     torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)), "m.pt2")
     trtcore.explain("m.pt2")
+    Path("soft.trtcore").symlink_to("m.pt2")
     fast, before = trtcore.compile("m.onnx"), contents()
     for write in WRITERS.values():
-        for path in ("m.onnx", "soft.ts", "m.pt2"):
-            with pytest.raises(trtcore.InputError, match="would destroy"):
+        for path in ("m.onnx", "soft.ts", "m.pt2", "soft.trtcore"):
+            # trtcore.save refuses the name of another format before it looks at the file.
+            is_misnamed = write is trtcore.save and not path.endswith(".trtcore")
+            with pytest.raises(trtcore.InputError, match="own format" if is_misnamed else "would destroy"):
                 write(fast, path)
     assert contents() == before
 
