@@ -40,6 +40,7 @@ struct Negation : Driver, DriverContext {
     return shapes;
   }
   void enqueue(Stream stream) override {
+    EXPECT_EQ(cuda::forbids_overlap(), cuda::is_capturing(stream)) << "no kernel may start early in a graph";
     const std::span<int> middle(scratch, call.inputs[0].shape[0]);
     cuda::copy({scratch, call.inputs[0].address, middle.size_bytes()}, stream);
     if (call.outputs.size() > 1) {

@@ -196,7 +196,15 @@ void zero(void* destination, std::size_t bytes, Stream stream) {
   submit(stream, [=] { std::memset(destination, 0, bytes); });
 }
 
-void capture_without_overlap(Stream /*stream*/, const std::function<void()>& work) { work(); }
+bool& forbids_overlap() {
+  thread_local bool forbids = false;
+  return forbids;
+}
+
+void capture_without_overlap(Stream /*stream*/, const std::function<void()>& work) {
+  forbids_overlap() = true;
+  then_always(work, [] { forbids_overlap() = false; });
+}
 
 Handle capture(Stream stream, const std::function<void()>& work) {
   Handle graph = create<Graph>();
