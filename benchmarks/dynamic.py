@@ -97,14 +97,6 @@ def compiled(model: nn.Module, workload: Workload, peer: str) -> Any:
         return trtcore.compile(model, workload.ranges(), cache=False).warmup()
 
 
-def milliseconds(call: Any, inputs: Tensors) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    call(*inputs)
-    torch.cuda.synchronize()
-    return 1e3 * (time.perf_counter() - start)
-
-
 def prepare(name: str, peer: str) -> Callable[[], harness.Figures]:
     workload, draws = WORKLOADS[name], random.Random(0)
     torch.manual_seed(0)
@@ -124,7 +116,7 @@ def prepare(name: str, peer: str) -> Callable[[], harness.Figures]:
     requests = [workload.request(size) for size in sizes[REQUESTS:]]
 
     def figures() -> harness.Figures:
-        times = [milliseconds(call, inputs) for inputs in requests]
+        times = [harness.milliseconds(call, *inputs) for inputs in requests]
         steady = [harness.median_milliseconds(lambda inputs=inputs: call(*inputs)) for inputs in spread]
         found = {"mean": statistics.mean(times), "p99": statistics.quantiles(times, n=100)[-1], "error": error}
         return found | {"seconds": seconds} | dict(zip(FIXED, steady, strict=True))

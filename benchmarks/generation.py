@@ -3,7 +3,6 @@
 import argparse
 import copy
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -50,14 +49,7 @@ def whisper(layers: int = 12, width: int = 768) -> Any:
 
 def seconds(work: Callable[[], Any]) -> float:
     """Returns the shortest time of three runs."""
-    times = []
-    for _ in range(3):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(harness.milliseconds(work) for _ in range(3)) / 1e3
 
 
 def generating(model: Any, peer: str, max_length: int, batch: int) -> Callable[..., Any]:

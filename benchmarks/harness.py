@@ -44,15 +44,17 @@ def timing_alone() -> Iterator[None]:
         yield
 
 
-def median_milliseconds(call: Callable[[], Any]) -> float:
-    times = []
-    for _ in range(WARM_UP_CALLS + TIMED_CALLS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[WARM_UP_CALLS:])
+def milliseconds(call: Callable[..., Any], *inputs: Any) -> float:
+    """Times one call, from an idle GPU until its work has ended."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call(*inputs)
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def median_milliseconds(call: Callable[[], Any], timed: int = TIMED_CALLS, warm_up: int = WARM_UP_CALLS) -> float:
+    return statistics.median([milliseconds(call) for _ in range(warm_up + timed)][warm_up:])
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:

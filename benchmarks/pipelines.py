@@ -6,7 +6,6 @@ The models have their full sizes and seeded weights. Stable Diffusion needs diff
 import argparse
 import dataclasses
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -113,16 +112,6 @@ def faster_rcnn() -> Job:
 JOBS = {"Stable Diffusion 1.5": stable_diffusion, "YOLO11n": yolo, "Faster R-CNN": faster_rcnn}
 
 
-def milliseconds(job: Job) -> float:
-    times = []
-    for _ in range(job.repeats + job.repeats // 5):
-        start = time.perf_counter()
-        job.run()
-        torch.cuda.synchronize()
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times[-job.repeats :])
-
-
 def prepare(row: str, column: str) -> Callable[[], harness.Figures]:
     torch.manual_seed(0)
     job = JOBS[row]()
@@ -138,7 +127,7 @@ def prepare(row: str, column: str) -> Callable[[], harness.Figures]:
     figures = {"error": harness.relative_error(results[-1], expected), "seconds": time.perf_counter() - start}
 
     def measure() -> harness.Figures:
-        timed = figures | {"ms": milliseconds(job)}
+        timed = figures | {"ms": harness.median_milliseconds(job.run, job.repeats, job.repeats // 5)}
         if handle is not None:
             print(handle.report, file=sys.stderr)
         return timed
