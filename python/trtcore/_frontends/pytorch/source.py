@@ -59,6 +59,10 @@ class TorchSource:
         device = settings.builder.location.device
         return cls(recipe, original, {name: value.to(device, copy=True) for name, value in changed.items()})
 
+    @functools.cached_property
+    def _not_batchable(self) -> str | None:
+        return why_rows_may_mix(self._recipe)
+
     def dtypes(self) -> set[torch.dtype]:
         return {dtype for capture in self._recipe.captures for dtype in dtypes_in(capture)}
 
@@ -78,7 +82,7 @@ class TorchSource:
             step("Converting")
             for part in self._assembly(variant, settings, report).engines:
                 _list_engine(report, part, None)
-        report.not_batchable = why_rows_may_mix(self._recipe)
+        report.not_batchable = self._not_batchable
         return report
 
     def engine_graphs(self, settings: Settings) -> list[_C.Graph]:
@@ -88,7 +92,7 @@ class TorchSource:
     def build(self, settings: Settings, step: Step) -> CompiledModule:
         recipe, report, location = self._recipe, settings.builder.new_report(), settings.builder.location
         programs = tuple(self._program(variant, settings, report, step) for variant in recipe.variants)
-        report.not_batchable = why_rows_may_mix(recipe)
+        report.not_batchable = self._not_batchable
         call = _C.Signature(self.space.bindings, symbols=self.space.symbols, cast_inputs=settings.options.cast_inputs)
         contents = Contents(recipe.form, located(call, location), programs, report)
         return CompiledModule(contents, {**recipe.attributes, "device": location.device})
