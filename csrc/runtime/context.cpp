@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/recording.h"
+#include "runtime/shape_kernels.h"
 
 namespace trtcore::runtime {
 
@@ -134,6 +135,7 @@ void Context::add_replay(const Call& call, const Turn& turn) {
     bind_checked(*specialized, *bound_, scratch_.get());
     // It must have run once before it is recorded, and have finished before it can go.
     then_always([&] { lane_->enqueue(*specialized, turn.stream()); }, [&] { cuda::finish(own); });
+    specialized = confirmed(std::move(specialized), engine_, profile_, *bound_, scratch_.get(), own);
   }
   DriverContext& driver = specialized ? *specialized : *driver_;
   if (!driver.capturable(own)) return;

@@ -106,6 +106,7 @@ struct Api {
   Function<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**>
       kernel_launch{"cuLaunchKernel"};
   Function<void*, const void*, std::size_t, void*> copy{"cuMemcpyDtoDAsync_v2"};
+  Function<void*, const void*, std::size_t, void*> read{"cuMemcpyDtoHAsync_v2"};
   Function<void*, unsigned char, std::size_t, void*> fill{"cuMemsetD8Async"};
 };
 
@@ -291,6 +292,12 @@ void spoil_if_refused(const void* flag, void* note, void* destination, std::size
 void copy(const Copy& copy, Stream stream) {
   if (copy.source == nullptr || copy.axis_count > 0) return launch_copy(copy, stream);
   api().copy(copy.destination, copy.source, copy.row_bytes, stream);
+}
+
+void read(void* destination, const void* source, std::size_t bytes, Stream stream) {
+  const RelaxedCapture relaxed;
+  api().read(destination, source, bytes, stream);
+  finish(stream);
 }
 
 void zero(void* destination, std::size_t bytes, Stream stream) { api().fill(destination, 0, bytes, stream); }

@@ -116,6 +116,8 @@ struct Copy {
 };
 
 void copy(const Copy& copy, Stream stream);
+// Copies device memory to the host once the stream's work has finished, and blocks until then.
+void read(void* destination, const void* source, std::size_t bytes, Stream stream);
 void zero(void* destination, std::size_t bytes, Stream stream);
 // Records what `work` puts on the stream, without disturbing other threads. It needs an Exclusive.
 Handle capture(Stream stream, const std::function<void()>& work);

@@ -7,6 +7,7 @@
 #include "runtime/driver_policy.h"
 #include "runtime/fork.h"
 #include "runtime/recording.h"
+#include "runtime/shape_kernels.h"
 
 namespace trtcore::runtime {
 namespace {
@@ -214,7 +215,9 @@ Context& Engine::context_for_capture(const Call& call, std::size_t profile, Stre
   const cuda::RelaxedCapture relaxed;
   // The caller launches its graph in no lane's turn, so this context shares nothing.
   const auto lane = std::make_shared<Lane>(signature_->device.index);
-  auto context = std::make_unique<Context>(*driver_, profile, Use::Captured, lane, allocate_);
+  // A capture has no real inputs, on which kernels for one shape of a range could be confirmed.
+  const Use use = signature_->has_one_shape(profile) ? Use::Captured : Use::Staged;
+  auto context = std::make_unique<Context>(*driver_, profile, use, lane, allocate_);
   context->warm_up(call);
   context->drain();
   const auto token = std::make_shared<bool>();
@@ -229,6 +232,12 @@ std::unique_ptr<DriverContext> Engine::context_for_recording(std::size_t profile
     lanes_->hold(lane, [&](const auto& /*held*/) { drop_contexts(lane); });
   }
   return driver_->create_context(profile, Use::Captured, stream);
+}
+
+std::unique_ptr<DriverContext> Engine::confirm(std::unique_ptr<DriverContext> context, std::size_t profile,
+                                               const Call& bound, void* scratch, Stream stream) {
+  if (signature_->has_one_shape(profile)) return context;
+  return confirmed(std::move(context), *driver_, profile, bound, scratch, stream);
 }
 
 }  // namespace trtcore::runtime

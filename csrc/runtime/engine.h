@@ -27,6 +27,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
                 const SymbolValues& symbols, Stream stream);
   // A context that is the caller's alone. The engine must outlive it.
   std::unique_ptr<DriverContext> context_for_recording(std::size_t profile, Stream stream);
+  // For such a context that has just been enqueued, gives the one to record. See shape_kernels.h.
+  std::unique_ptr<DriverContext> confirm(std::unique_ptr<DriverContext> context, std::size_t profile, const Call& bound,
+                                         void* scratch, Stream stream);
   // Throws InputError, once, if a launch of a caller's own CUDA graph has failed a check. Nothing could be thrown then.
   void report_earlier_refusal();
 

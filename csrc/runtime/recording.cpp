@@ -106,7 +106,7 @@ void Recording::run(Engine& engine, const Call& call, std::size_t profile, const
   if (stream != lane_->own_stream() || next_ >= steps_.size() || steps_[next_].engine.get() != &engine) {
     throw ExecutionError("the work that is recorded differs from the work that was rehearsed");
   }
-  const Step& step = steps_[next_++];
+  Step& step = steps_[next_++];
   DriverContext& driver = *step.driver;
   // All ask for as much as the largest, so that each gets the memory that the one before it gave back.
   scratch_bytes_ = std::max(scratch_bytes_, driver.scratch_bytes());
@@ -125,6 +125,7 @@ void Recording::run(Engine& engine, const Call& call, std::size_t profile, const
     enqueue_into_capture(driver, stream);
   } else {
     driver.enqueue(stream);
+    step.driver = engine.confirm(std::move(step.driver), profile, placed, borrowed.front().get(), stream);
   }
   enqueue_copies(copies_out(call, placed), stream);
   if (step.flag && !capturing_) require_passed(engine.signature(), step.flag->await(stream));

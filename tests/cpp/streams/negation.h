@@ -21,13 +21,21 @@ inline bool& enqueue_fails() {
   return flag;
 }
 
+// Whether the kernels that are compiled for one shape leave their result unnegated.
+inline bool& shape_kernels_are_wrong() {
+  thread_local bool flag = false;
+  return flag;
+}
+
 inline constexpr int kForbidden = -12345;
 
 // Negates in two kernels, with the scratch memory between them. With a check, it first looks for kForbidden.
 struct Negation : Driver, DriverContext {
   explicit Negation(std::size_t needed) : bytes(needed) {}
-  std::unique_ptr<DriverContext> create_context(std::size_t /*profile*/, Use /*use*/, Stream /*stream*/) override {
-    return std::make_unique<Negation>(bytes);
+  std::unique_ptr<DriverContext> create_context(std::size_t /*profile*/, Use use, Stream /*stream*/) override {
+    auto context = std::make_unique<Negation>(bytes);
+    context->is_wrong = use == Use::Captured && shape_kernels_are_wrong();
+    return context;
   }
   std::size_t scratch_bytes() override { return bytes; }
   std::vector<Ints> bind(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs, void* memory) override {
@@ -49,7 +57,9 @@ struct Negation : Driver, DriverContext {
     }
     if (enqueue_fails()) throw ExecutionError("planted");
     auto* const output = static_cast<int*>(call.outputs[0].address);
-    cuda::submit(stream, [=] { std::ranges::transform(middle, output, std::negate<>()); });
+    cuda::submit(stream, [=, factor = is_wrong ? 1 : -1] {
+      std::ranges::transform(middle, output, [=](int value) { return factor * value; });
+    });
   }
   bool capturable(Stream /*stream*/) override { return true; }
 
@@ -57,6 +67,7 @@ struct Negation : Driver, DriverContext {
   Call call;
   int* scratch = nullptr;
   int shape_changes = 0;
+  bool is_wrong = false;
 };
 
 struct Job {

@@ -192,6 +192,11 @@ void spoil_if_refused(const void* flag, void* note, void* destination, std::size
 
 void copy(const Copy& copy, Stream stream) { gpu().submit(stream, {{}, nullptr, copy}); }
 
+void read(void* destination, const void* source, std::size_t bytes, Stream stream) {
+  submit(stream, [=] { std::memcpy(destination, source, bytes); });
+  finish(stream);
+}
+
 void zero(void* destination, std::size_t bytes, Stream stream) {
   submit(stream, [=] { std::memset(destination, 0, bytes); });
 }

@@ -2,11 +2,13 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <list>
 #include <thread>
 
 #include "negation.h"
 #include "runtime/fork.h"
+#include "runtime/shape_kernels.h"
 
 namespace trtcore::runtime {
 namespace {
@@ -77,6 +79,35 @@ TEST_P(Streams, ShapesThatRecurAreReplayedWithoutTheDriver) {
   enqueue_fails() = false;
   cuda::synchronize_device();
   EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
+}
+
+TEST_P(Streams, WrongKernelsForOneShapeOfARangeReachNoGraph) {
+  if (std::get<0>(GetParam()) == Lengths::Fixed) GTEST_SKIP() << "compiling verifies the kernels of a fixed shape";
+  shape_kernels_are_wrong() = true;
+  const Allocator keeping = keeping_allocator();
+  const auto engine = load();
+  SplitModule module({load("", kLongest * sizeof(int), keeping), load("", kLongest * sizeof(int), keeping)}, length(1));
+  const cuda::Handle stream = cuda::create_stream();
+  std::list<Job> jobs;
+  for (int call = 1; call <= 2 * kCallsBeforeGraph; ++call) {
+    jobs.emplace_back(length(1), call).run(*engine, nullptr);
+    module.run(jobs.emplace_back(length(1), call), nullptr);
+  }
+  Job& recorded = jobs.emplace_back(length(1), 1);
+  const cuda::Handle graph = cuda::capture(stream.get(), [&] { recorded.run(*engine, stream.get()); });
+  cuda::launch(graph, stream.get());
+  cuda::synchronize_device();
+  shape_kernels_are_wrong() = false;
+  EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
+}
+
+TEST(ShapeKernels, AgreeWithinRoundingAndNoFurther) {
+  const auto floats = [](const std::vector<double>& values) { return Weights::of(DType::Float16, values); };
+  const double nan = std::nan("");
+  EXPECT_TRUE(agree(floats({1, -2, 0, 0.001, nan}), floats({1.02, -2.04, 0.01, -0.001, nan})));
+  EXPECT_FALSE(agree(floats({1, 2, -60000, -60000}), floats({2, 1, -60000, -60000})));
+  EXPECT_FALSE(agree(floats({1, 2}), floats({1, nan})));
+  EXPECT_FALSE(agree(Weights::of(DType::Int32, std::vector{100}), Weights::of(DType::Int32, std::vector{101})));
 }
 
 TEST_P(Streams, ContextsAreReplacedBeforeChangesOfShapePileUp) {
