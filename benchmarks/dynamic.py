@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import random
 import statistics
 import time
@@ -86,6 +87,7 @@ FIXED = tuple(f"fixed-{index}" for index in range(len(TEXTS[-1])))
 
 def compiled(model: nn.Module, workload: Workload, peer: str) -> Any:
     if peer in FIXED:
+        harness.make_trtcore_time_alone()
         return trtcore.compile(model, workload.request(workload.spread[FIXED.index(peer)]), verify=False, cache=False)
     if peer in ("eager", "inductor"):
         # cuDNN's attention would spend 50 ms on planning each new shape.
@@ -117,7 +119,7 @@ def prepare(name: str, peer: str) -> Callable[[], harness.Figures]:
 
     def figures() -> harness.Figures:
         times = [harness.milliseconds(call, *inputs) for inputs in requests]
-        steady = [harness.median_milliseconds(lambda inputs=inputs: call(*inputs)) for inputs in spread]
+        steady = [harness.median_milliseconds(functools.partial(call, *inputs), 40, 10) for inputs in spread]
         found = {"mean": statistics.mean(times), "p99": statistics.quantiles(times, n=100)[-1], "error": error}
         return found | {"seconds": seconds} | dict(zip(FIXED, steady, strict=True))
 

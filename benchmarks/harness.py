@@ -44,6 +44,14 @@ def timing_alone() -> Iterator[None]:
         yield
 
 
+def make_trtcore_time_alone() -> None:
+    """Makes the choices that trtcore takes by measurement wait for their turn."""
+    from trtcore._compiler import timing
+
+    for name in "in_turns", "_on_gpu":
+        setattr(timing, name, timing_alone()(getattr(timing, name)))
+
+
 def milliseconds(call: Callable[..., Any], *inputs: Any) -> float:
     """Times one call, from an idle GPU until its work has ended."""
     torch.cuda.synchronize()

@@ -105,10 +105,8 @@ def bare_engine(model: torch.nn.Module, inputs: Inputs) -> Call:
 
 def ours(model: torch.nn.Module, inputs: Inputs, **options: Any) -> Call:
     import trtcore
-    from trtcore._compiler import timing
 
-    for name in "_in_turns", "_on_gpu":
-        setattr(timing, name, harness.timing_alone()(getattr(timing, name)))
+    harness.make_trtcore_time_alone()
     return functools.partial(trtcore.compile(model, inputs, **options), *inputs)
 
 

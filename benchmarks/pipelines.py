@@ -117,6 +117,7 @@ def prepare(row: str, column: str) -> Callable[[], harness.Figures]:
     job = JOBS[row]()
     expected, start, handle = job.figures(job.run()).float(), time.perf_counter(), None
     if column == "trtcore":
+        harness.make_trtcore_time_alone()
         handle = trtcore.accelerate(job.target, job.run)
     if column == "torch.compile" and job.compiles_whole:
         job.target.compile()

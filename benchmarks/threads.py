@@ -53,6 +53,7 @@ def prepare(name: str, kind: str) -> Callable[[], harness.Figures]:
     if kind.endswith("each thread"):
         modules += [_changed(model, number) for number in range(1, THREADS)]
     if kind != "eager":
+        harness.make_trtcore_time_alone()
         options = {"run_in_torch": SPLIT_AT[name]} if kind.endswith("split") else {}
         modules = [trtcore.compile(each, inputs, verify=False, cache=False, **options).warmup() for each in modules]
     calls = [lambda at=at: modules[at % len(modules)](*inputs) for at in range(THREADS)]

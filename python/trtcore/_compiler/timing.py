@@ -45,24 +45,26 @@ def milliseconds(modules: Mapping[Name, CompiledModule], space: ShapeSpace) -> d
     def make_calls(fast: CompiledModule) -> None:
         for args, kwargs in calls:
             fast(*args, **kwargs)
-        torch.cuda.current_stream(device).synchronize()
 
     with torch.no_grad(), preserving(contents.state()), private_random_numbers() if draws else contextlib.nullcontext():
         for fast in [*modules.values()] * (_WARM_UP_CALLS if space.symbols else 2):
             make_calls(fast)
-        return _in_turns(modules, make_calls)
+        return in_turns({name: functools.partial(make_calls, fast) for name, fast in modules.items()}, device)
 
 
-def _in_turns(modules: Mapping[Name, CompiledModule], work: Callable[[CompiledModule], None]) -> dict[Name, float]:
-    """Returns the milliseconds of `work` on each module. They take turns, so a busy machine slows all alike."""
-    times: dict[Name, list[float]] = {name: [] for name in modules}
+def in_turns(calls: Mapping[Name, Callable[[], Any]], device: torch.device) -> dict[Name, float]:
+    """Returns the milliseconds of each call on the GPU. They take turns, so a busy machine slows all alike."""
+    times: dict[Name, list[float]] = {name: [] for name in calls}
+    stream = torch.cuda.current_stream(device)
+    stream.synchronize()
     end = time.perf_counter() + _SECONDS_FOR_ROUNDS
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.perf_counter() > end:
             break
-        for name, fast in modules.items():
+        for name, call in calls.items():
             start = time.perf_counter()
-            work(fast)
+            call()
+            stream.synchronize()
             times[name].append(time.perf_counter() - start)
     # Other work on the machine only ever adds to a time.
     return {name: 1e3 * sorted(each)[len(each) // 4] for name, each in times.items()}

@@ -4,7 +4,6 @@ import dataclasses
 import fnmatch
 import glob
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import Error, InputError, UnsupportedError, first_line
 from trtcore._base.progress import log
+from trtcore._compiler import timing
 from trtcore._frontends.pytorch.isolation import stand_in
 from trtcore._frontends.pytorch.state.code import is_installed
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
@@ -37,7 +37,7 @@ _ACTIVE_IN_TRAINING = (internals.Dropout, internals.BatchNorm)
 # The calls on which a module's side effects are looked for.
 _MOST_TRIED = 4
 # These are enough calls for a shape of a dynamic engine to get its CUDA graph.
-_WARM_UP_CALLS, _TIMED_CALLS = 12, 9
+_WARM_UP_CALLS = 12
 
 
 class SlowerError(UnsupportedError):
@@ -214,7 +214,7 @@ def _drop_slower(adaptive: Adaptive, new: Sequence[Built], forward: Callable[...
 
 
 def milliseconds(engine: Engine, forward: Callable[..., Any], baseline: Baseline) -> tuple[float, float]:
-    """Returns the best time of the engine's example in the engine, checks included, and in the original.
+    """Returns the time of the engine's example in the engine, checks included, and in the original.
 
     Both are 0 on the reference executor, whose speed says nothing.
     """
@@ -228,17 +228,9 @@ def milliseconds(engine: Engine, forward: Callable[..., Any], baseline: Baseline
             engine.run(*found)
         baseline.check()
 
-    def seconds(call: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        call()
-        torch.cuda.current_stream(engine.device).synchronize()
-        return time.perf_counter() - start
-
     for _ in range(_WARM_UP_CALLS):
         in_engine()
-    pairs = [(seconds(in_engine), seconds(lambda: forward(*args, **kwargs))) for _ in range(_TIMED_CALLS)]
-    # Other work on the machine only adds time, so the best call says the most.
-    ours, theirs = (1e3 * min(each) for each in zip(*pairs, strict=True))
+    ours, theirs = timing.in_turns({0: in_engine, 1: lambda: forward(*args, **kwargs)}, engine.device).values()
     return ours, theirs
 
 
