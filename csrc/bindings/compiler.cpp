@@ -1,5 +1,6 @@
 // Graphs in, segments and networks out.
 #include <ranges>
+#include <utility>
 
 #include "bindings/bindings.h"
 #include "convert/convert.h"
@@ -62,12 +63,20 @@ void add_node(Graph& graph, const std::string& op, const py::typing::Dict<py::st
   graph.nodes.push_back(std::move(node));
 }
 
+using Ranges = std::map<std::string, std::pair<std::int64_t, std::int64_t>>;
+
+SymbolRanges with_ranges(SymbolRanges intervals, const Ranges& ranges) {
+  for (const auto& [name, range] : ranges) intervals[name] = {range.first, range.second};
+  return intervals;
+}
+
 void bind_graph(py::module_& module) {
   py::class_<graph::Segment>(module, "Segment", "A run of nodes that goes into one engine, or stays in PyTorch.")
       .def_readonly("engine", &graph::Segment::engine)
       .def_readonly("nodes", &graph::Segment::nodes)
       .def_readonly("inputs", &graph::Segment::inputs)
-      .def_readonly("outputs", &graph::Segment::outputs);
+      .def_readonly("outputs", &graph::Segment::outputs)
+      .def_readonly("data_sizes", &graph::Segment::data_sizes);
   py::class_<graph::Node>(module, "Node", "One call of an operator.")
       .def_readonly("op", &graph::Node::op)
       .def_readonly("outputs", &graph::Node::outputs)
@@ -120,24 +129,33 @@ void bind_graph(py::module_& module) {
           "Whether the value's elements are known to lie in a range.", "value"_a, "low"_a, "high"_a)
       .def(
           "refusals",
-          [](Graph& graph, const net::Limits& limits) {
+          [](Graph& graph, const net::Limits& limits, const Ranges& narrowed) {
             // The graph is complete by now.
             graph::find_value_ranges(graph);
-            return convert::refusals(graph, limits);
+            const SymbolRanges own = std::exchange(graph.ranges, with_ranges(graph.ranges, narrowed));
+            std::vector<std::string> reasons = convert::refusals(graph, limits);
+            graph.ranges = own;
+            return reasons;
           },
-          "The reason why each node cannot go into an engine, which is empty if it can.", "limits"_a)
+          "The reason why each node cannot go into an engine over the `narrowed` ranges, which is empty if it can.",
+          "limits"_a, "narrowed"_a = Ranges{})
       .def(
           "partition",
-          [](const Graph& graph, const std::vector<bool>& converts, std::optional<std::size_t> most_nodes) {
-            return graph::partition(graph, converts, most_nodes.value_or(graph.nodes.size()));
+          [](const Graph& graph, const std::vector<bool>& converts, std::optional<std::size_t> most_nodes,
+             const graph::DataSizes& data_sizes) {
+            return graph::partition(graph, converts, most_nodes.value_or(graph.nodes.size()), data_sizes);
           },
-          "The graph's segments, in the order in which they run.", "converts"_a, "most_nodes"_a)
+          "The graph's segments, in the order in which they run.", "converts"_a, "most_nodes"_a,
+          "data_sizes"_a = graph::DataSizes{})
       .def(
           "optimized",
-          [](const Graph& graph, const graph::Segment& segment, const net::Limits& limits) {
-            return convert::optimized(graph::extract(graph, segment), limits);
+          [](const Graph& graph, const graph::Segment& segment, const net::Limits& limits, const Ranges& narrowed) {
+            Graph part = graph::extract(graph, segment);
+            part.ranges = with_ranges(part.ranges, narrowed);
+            return convert::optimized(std::move(part), limits);
           },
-          "A segment as a graph of its own, in the forms and types that TensorRT is given.", "segment"_a, "limits"_a)
+          "A segment as a graph of its own, in the forms and types that TensorRT is given.", "segment"_a, "limits"_a,
+          "narrowed"_a = Ranges{})
       .def("to_network", convert::to_network, "The TensorRT layers for an optimised graph.", "limits"_a,
            "exact_shapes"_a);
 }
@@ -194,10 +212,8 @@ void bind_compiler(py::module_& module) {
       "size_symbols", [](const Size& size) { return size.symbols(); }, "The symbols that a size depends on.", "size"_a);
   module.def(
       "size_bounds",
-      [](const Size& size, const std::map<std::string, std::pair<std::int64_t, std::int64_t>>& ranges) {
-        SymbolRanges intervals;
-        for (const auto& [name, range] : ranges) intervals[name] = {range.first, range.second};
-        const auto [low, high] = size.bounds(intervals);
+      [](const Size& size, const Ranges& ranges) {
+        const auto [low, high] = size.bounds(with_ranges({}, ranges));
         return std::pair{low, high};
       },
       "A range that holds a size in every call. It may be wider than necessary.", "size"_a, "ranges"_a);

@@ -180,6 +180,7 @@ void bind_signature(py::module_& module) {
       .def_readonly("specialized", &Signature::specialized)
       .def_readonly("follows", &Signature::follows)
       .def_readonly("passed", &Signature::passed)
+      .def_readonly("guards", &Signature::guards)
       .def_readonly("cast_inputs", &Signature::cast_inputs)
       .def_readonly("checks", &Signature::checks)
       .def_readonly("gives_flag", &Signature::gives_flag)

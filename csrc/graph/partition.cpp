@@ -8,16 +8,74 @@ namespace trtcore::graph {
 
 namespace {
 
-// A stage, and which of its segments. Even stages run in PyTorch and odd ones in engines.
+using Names = std::set<std::string>;
+
+// A stage, and which of its segments.
 using Place = std::pair<int, std::size_t>;
 // Inputs and constants come before all stages.
 constexpr Place kGiven{-1, 0};
 
-bool is_engine(int stage) { return stage % 2 == 1; }
+// Where the nodes of a stage run.
+struct Kind {
+  bool engine = false;
+  Names data_sizes;
+
+  bool operator==(const Kind&) const = default;
+};
+
+void add_symbols(const Argument& argument, Names& names) {
+  if (const auto* size = std::get_if<Size>(&argument.value)) names.merge(size->symbols());
+  if (const auto* items = std::get_if<Argument::List>(&argument.value)) {
+    for (const Argument& item : *items) add_symbols(item, names);
+  }
+}
+
+// The sizes from data in each node's arguments and shapes.
+std::vector<Names> mentioned(const Graph& graph, const DataSizes& data_sizes) {
+  std::vector<Names> all(graph.nodes.size());
+  if (data_sizes.empty()) return all;
+  for (std::size_t index = 0; index < all.size(); ++index) {
+    const Node& node = graph.nodes[index];
+    for (const auto& [name, argument] : node.arguments) add_symbols(argument, all[index]);
+    for (const std::vector<int>& ids : {node.inputs(), node.outputs}) {
+      for (const int id : ids) {
+        for (const Size& size : graph.values.at(id).shape) all[index].merge(size.symbols());
+      }
+    }
+    std::erase_if(all[index], [&](const std::string& name) { return !data_sizes.contains(name); });
+  }
+  return all;
+}
+
+// For each node, the sizes that it mentions or that are mentioned both before and after it. So the arithmetic on a mean
+// over such an axis stays in the engine of the tensor that it then normalises.
+std::vector<Names> spanning(const Graph& graph, const std::vector<Names>& mentions) {
+  const auto pass_on = [&](std::size_t index, const auto& from, const auto& to, std::vector<Names>& of_value) {
+    Names names = mentions[index];
+    for (const int id : from) names.insert(of_value.at(id).begin(), of_value.at(id).end());
+    for (const int id : to) of_value.at(id).insert(names.begin(), names.end());
+    return names;
+  };
+  std::vector<Names> before(graph.values.size());
+  std::vector<Names> after(graph.values.size());
+  std::vector<Names> spans;
+  spans.reserve(mentions.size());
+  for (const Node& node : graph.nodes) spans.push_back(pass_on(spans.size(), node.inputs(), node.outputs, before));
+  for (std::size_t index = spans.size(); index-- > 0;) {
+    const Names later = pass_on(index, graph.nodes[index].outputs, graph.nodes[index].inputs(), after);
+    std::erase_if(spans[index], [&](const std::string& name) { return !later.contains(name); });
+  }
+  return spans;
+}
 
 }  // namespace
 
-std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& converts, std::size_t most_nodes) {
+std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& converts, std::size_t most_nodes,
+                               const DataSizes& data_sizes) {
+  const std::vector<Names> mentions = mentioned(graph, data_sizes);
+  const std::vector<Names> spans = data_sizes.empty() ? mentions : spanning(graph, mentions);
+  std::vector<Kind> stages{Kind{}};
+  std::vector<int> stage_of_node(graph.nodes.size());
   std::vector<Place> place_of_value(graph.values.size(), kGiven);
   std::map<Place, Segment> places;
   std::map<int, std::size_t> nodes_in_stage;
@@ -28,12 +86,18 @@ std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& conv
     const Node& node = graph.nodes[index];
     const std::vector<int> inputs = node.inputs();
     const bool ordered = node.ordered && node.op != kRequire;
-    int stage = ordered ? last_ordered : 0;
+    Kind kind = converts.at(index) ? Kind{true, spans[index]} : Kind{};
+    // An engine relies on the assertions about its sizes.
+    int stage = ordered || !kind.data_sizes.empty() ? last_ordered : 0;
     for (const int id : inputs) stage = std::max(stage, place_of_value.at(id).first);
-    if (is_engine(stage) != converts.at(index)) ++stage;
+    for (const std::string& name : spans[index]) stage = std::max(stage, stage_of_node.at(data_sizes.at(name)));
+    if (node.op == kRequire && kind.engine && stages[stage].engine) kind = stages[stage];
+    stage = static_cast<int>(std::find(stages.begin() + stage, stages.end(), kind) - stages.begin());
+    if (stage == std::ssize(stages)) stages.push_back(kind);
     if (ordered) last_ordered = stage;
+    stage_of_node[index] = stage;
 
-    const Place place{stage, is_engine(stage) ? nodes_in_stage[stage]++ / most_nodes : 0};
+    const Place place{stage, kind.engine ? nodes_in_stage[stage]++ / most_nodes : 0};
     places[place].nodes.push_back(static_cast<int>(index));
     for (const int id : node.outputs) place_of_value.at(id) = place;
     for (const int id : inputs) {
@@ -48,7 +112,8 @@ std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& conv
 
   std::vector<Segment> segments;
   for (auto& [place, segment] : places) {
-    segment.engine = is_engine(place.first);
+    segment.engine = stages[place.first].engine;
+    segment.data_sizes = stages[place.first].data_sizes;
     segment.inputs.assign(crossing_into[place].begin(), crossing_into[place].end());
     const bool checks = std::ranges::any_of(segment.nodes, [&](int at) { return graph.nodes[at].op == kRequire; });
     if (!segment.engine || !segment.outputs.empty() || checks) segments.push_back(std::move(segment));

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <limits>
+#include <map>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "graph/graph.h"
@@ -15,12 +18,19 @@ struct Segment {
   std::vector<int> inputs;
   // Values that later segments or the caller read.
   std::vector<int> outputs;
+  // For an engine, the sizes from data that it is built over. It runs only while all of them are within their ranges.
+  std::set<std::string> data_sizes;
 };
+
+// Each symbol whose value depends on data, with the node from whose results it is read. That node must not convert.
+using DataSizes = std::map<std::string, int>;
 
 // Splits the graph into alternating segments, in running order. Each node joins the earliest segment of its
 // kind that has its inputs, so independent fallbacks share one break. An engine's segment is cut after `most_nodes`.
+// Nodes over different sizes from data get different engines, so that one expert with no tokens stops no other.
 std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& converts,
-                               std::size_t most_nodes = std::numeric_limits<std::size_t>::max());
+                               std::size_t most_nodes = std::numeric_limits<std::size_t>::max(),
+                               const DataSizes& data_sizes = {});
 
 // The segment as a graph of its own. Values keep their indices.
 Graph extract(const Graph& graph, const Segment& segment);

@@ -128,6 +128,8 @@ class Segment:
     A run of nodes that goes into one engine, or stays in PyTorch.
     """
     @property
+    def data_sizes(self) -> set[str]: ...
+    @property
     def engine(self) -> bool: ...
     @property
     def inputs(self) -> list[int]: ...
@@ -191,17 +193,24 @@ class Graph:
         """
         Whether the value's elements are known to lie in a range.
         """
-    def optimized(self, segment: Segment, limits: Limits) -> Graph:
+    def optimized(
+        self, segment: Segment, limits: Limits, narrowed: collections.abc.Mapping[str, tuple[int, int]] = {}
+    ) -> Graph:
         """
         A segment as a graph of its own, in the forms and types that TensorRT is given.
         """
-    def partition(self, converts: collections.abc.Sequence[bool], most_nodes: int | None) -> list[Segment]:
+    def partition(
+        self,
+        converts: collections.abc.Sequence[bool],
+        most_nodes: int | None,
+        data_sizes: collections.abc.Mapping[str, int] = {},
+    ) -> list[Segment]:
         """
         The graph's segments, in the order in which they run.
         """
-    def refusals(self, limits: Limits) -> list[str]:
+    def refusals(self, limits: Limits, narrowed: collections.abc.Mapping[str, tuple[int, int]] = {}) -> list[str]:
         """
-        The reason why each node cannot go into an engine, which is empty if it can.
+        The reason why each node cannot go into an engine over the `narrowed` ranges, which is empty if it can.
         """
     def shape(self, value: int) -> list[int | str]: ...
     def to_network(
@@ -457,6 +466,8 @@ class Signature:
     def follows(self) -> bool: ...
     @property
     def gives_flag(self) -> bool: ...
+    @property
+    def guards(self) -> list[int | str]: ...
     @property
     def host(self) -> bool: ...
     @property

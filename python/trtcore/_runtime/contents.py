@@ -40,6 +40,11 @@ class Rebuilder(Protocol):
     def with_weights(self, contents: "Contents", weights: Mapping[str, torch.Tensor], refit: bool) -> "Contents":
         """Returns the contents with new weights and the same state."""
 
+    def with_room(
+        self, contents: "Contents", program: Program, sizes: Mapping[str, int], tensors: Sequence[torch.Tensor]
+    ) -> "Contents":
+        """Returns the contents with engines that take these values of a program's sizes from data."""
+
     def unplaced(self, contents: "Contents") -> "Contents":
         """Returns the contents with no operator placed outside TensorRT, and the same state."""
 

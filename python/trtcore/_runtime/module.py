@@ -14,7 +14,7 @@ import torch
 
 from trtcore._base import torch_internals as internals
 from trtcore._base import tracing as _tracing
-from trtcore._base.errors import InputError, UnsupportedError, naming_errors, restored, restoring, warn
+from trtcore._base.errors import Error, InputError, UnsupportedError, naming_errors, restored, restoring, warn
 from trtcore._runtime import shutdown
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.encoding.graphs import Tensors, decode_graph, encode_graph
@@ -55,6 +55,8 @@ def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
         else:
             program = contents.only or program_for(module, tensors)
             results = program.run(tensors)
+            if program.outgrown:
+                _make_room(module, program, tensors)
             if type(program.result) is Leaf:
                 return results[0]
             returned = rebuild(program.result, iter(results))
@@ -129,7 +131,31 @@ def call_flat(module: "CompiledModule", tensors: Sequence[torch.Tensor]) -> Any:
     """Calls a module with flat tensors. Assignments to arguments are returned in the result, and are not made."""
     with restoring():
         program = module._contents.only or program_for(module, tensors)
-        return rebuild(program.result, iter(program.run(tensors)))
+        results = program.run(tensors)
+        if program.outgrown:
+            _make_room(module, program, tensors)
+        return rebuild(program.result, iter(results))
+
+
+def _make_room(module: "CompiledModule", program: Program, tensors: Sequence[torch.Tensor]) -> None:
+    """Widens the ranges that a call has just passed. Other threads do not wait for that, since PyTorch answers them."""
+    sizes = program.outgrown.copy()
+    program.outgrown.clear()
+    if module._contents.rebuilder is None:
+        warn(
+            "a size that depends on data is past the range of its engine, so PyTorch runs that part of such calls. "
+            "Call the module with the largest inputs that you expect before you save it."
+        )
+    elif sizes and program.may_grow and _changing.acquire(blocking=False):
+        try:
+            if (contents := module._contents).rebuilder and program in contents.programs:
+                with _rebuilding("widening a range"), torch.autocast(module.device.type, enabled=False):
+                    module._hold(contents.rebuilder.with_room(contents, program, sizes, tensors))
+        except (Error, torch.OutOfMemoryError) as error:
+            program.may_grow = False
+            warn(f"a size that depends on data has passed its range, so PyTorch runs that part of such calls: {error}")
+        finally:
+            _changing.release()
 
 
 @contextlib.contextmanager

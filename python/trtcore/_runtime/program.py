@@ -15,6 +15,7 @@ from trtcore._runtime.operators import execute
 from trtcore._runtime.recordable import can_record, is_harmless_on_zeros, may_use_cublas
 from trtcore._runtime.recorder import Recorder
 from trtcore._runtime.refusals import as_input_error
+from trtcore._runtime.resumption import ENGINE_CALLS, resume
 from trtcore._runtime.turns import turns_for
 from trtcore._spec.signature import parsed, zeros
 from trtcore._spec.structure import Structure
@@ -44,6 +45,11 @@ class Program(torch.nn.Module):
         if len(engines) == 1 and parsed(engines[0].args[1]) == signature:
             results: Any = graph.graph.output_node().args[0]
             self.whole = getattr(graph, engines[0].args[0].target), [each.args[1] for each in results]
+        # The sizes from data that calls have found too large for their engines, and whether to make room for them.
+        self.outgrown: dict[str, int] = {}
+        self.may_grow = True
+        for node in (each for each in engines if each.target is resume):
+            getattr(graph, node.args[-1].target).outgrown = self.outgrown
         self.recordable = self.device.type == "cuda" and bool(engines) and can_record(graph)
         self.multiplies = may_use_cublas(graph)
         self._is_static = not signature.symbols
@@ -61,7 +67,7 @@ class Program(torch.nn.Module):
             )
 
     def _engine_nodes(self) -> list[Any]:
-        return self.graph.graph.find_nodes(op="call_function", target=execute)
+        return [node for node in self.graph.graph.nodes if node.target in ENGINE_CALLS]
 
     def engines(self) -> list[tuple[torch.Tensor, str]]:
         """The plan and the signature's text of each engine, in the report's order. ONNX Runtime's parts are omitted."""

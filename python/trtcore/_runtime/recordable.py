@@ -12,6 +12,7 @@ from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.operators import is_random, op_name
 from trtcore._runtime.operators import KERNELS, check, execute
+from trtcore._runtime.resumption import resume
 from trtcore._spec.signature import parsed
 
 aten = torch.ops.aten
@@ -57,7 +58,7 @@ def _is_recordable(node: Node, converted: set[str]) -> bool:
     if target is aten.copy_.default:
         return node.all_input_nodes[0].op == "get_attr"  # the module's state, and not an input
     if not isinstance(target, internals.OperatorBase):
-        return True  # arithmetic on sizes
+        return target is not resume  # arithmetic on sizes
     if target in _PLUMBING or target in KERNELS or target is aten._addmm_activation.default:
         return True
     if not isinstance(target, internals.OpOverload) or target.namespace != "aten" or is_random(node):

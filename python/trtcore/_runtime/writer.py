@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from trtcore._base import _C
 from trtcore._base.cache import digest_of
@@ -15,6 +15,7 @@ from trtcore._engines.plan import Plan
 from trtcore._runtime.encoding.graphs import graph_module
 from trtcore._runtime.operators import check, execute
 from trtcore._runtime.program import Program
+from trtcore._runtime.resumption import ENGINE_CALLS, resume
 from trtcore._spec.options import Location
 from trtcore._spec.signature import FLAG, located, parsed
 from trtcore._spec.structure import Structure
@@ -33,6 +34,7 @@ class ProgramWriter:
         self.arguments = [self.graph.placeholder(f"input_{index}") for index in range(input_count)]
         self._root = torch.nn.Module()
         self._location = location
+        self.device = location.device
         self._is_split = False
         # For each engine with checks, its flag and its results.
         self._checked: dict[Node, list[Node]] = {}
@@ -73,6 +75,14 @@ class ProgramWriter:
             self._checked[results.pop()] = results
         return results
 
+    def resume(
+        self, plan: torch.Tensor, call: _C.Signature, inputs: list[Node], sizes: Sequence[Any], spare: GraphModule
+    ) -> list[Node]:
+        """Adds a call of an engine over sizes from data. It needs no flag, since no CUDA graph can hold its program."""
+        text = located(call, self._location).text()
+        arguments = self.hold("plan", plan), text, inputs, list(sizes), self.hold_graph(spare)
+        return self.unpack(self.graph.call_function(resume, arguments), len(call.outputs))
+
     # An engine that refuses a value raises at once. Inside a CUDA graph it cannot, and the rest of the program runs, so
     # what leaves the program goes through one of the next two. They come after the last engine.
 
@@ -105,10 +115,15 @@ class ProgramWriter:
     def unpack(self, call: Node, count: int) -> list[Node]:
         return [self.graph.call_function(operator.getitem, (call, index)) for index in range(count)]
 
+    def subgraph(self) -> GraphModule:
+        """The finished graph, for a program to hold. It must have its output by now."""
+        self.graph.eliminate_dead_code(_has_effect)
+        return graph_module(self._root, self.graph)
+
     def finish(self, signature: _C.Signature, result: Structure) -> Program:
         """The finished program. The graph must have its output by now."""
         self.graph.eliminate_dead_code(_has_effect)
-        if len(engines := self.graph.find_nodes(op="call_function", target=execute)) > 1:
+        if len(engines := [node for node in self.graph.nodes if node.target in ENGINE_CALLS]) > 1:
             lane = digest_of(*(Plan.unpack(getattr(self._root, each.args[0].target)).digest for each in engines))
             for each in engines:
                 each.update_arg(1, parsed(each.args[1]).replace(lane=lane.hex()[:_LANE_DIGITS]).text())
@@ -116,6 +131,6 @@ class ProgramWriter:
 
 
 def _has_effect(node: Node) -> bool:
-    if node.target is execute:
+    if node.target in ENGINE_CALLS:
         return bool(parsed(str(node.args[1])).checks)
     return node.is_impure() or node.target is aten.copy_.default

@@ -5,23 +5,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node, Proxy
-from torch.fx.node import map_aggregate
+from torch.fx import Node
 
 from trtcore._base import _C
-from trtcore._base.sizes import Size, evaluate
 from trtcore._compiler.settings import Settings
 from trtcore._compiler.stages import constant_of, run_stage
-from trtcore._frontends.pytorch.capture.nodes import place_of
 from trtcore._frontends.pytorch.core_graph import CoreGraph
+from trtcore._frontends.pytorch.operators import OperatorWriter, Sizes
 from trtcore._frontends.pytorch.parts import EnginePart, PlacedSegment, engine_part, is_whole, placed_segment
-from trtcore._runtime.encoding.graphs import result_type
+from trtcore._frontends.pytorch.spares import spare_for
 from trtcore._runtime.program import Program
 from trtcore._runtime.writer import ProgramWriter
-from trtcore._spec.report import describe_place
 from trtcore._spec.signature import solve
 
-aten = torch.ops.aten
 # An engine as it was built, and its plan.
 Built = tuple[EnginePart, torch.Tensor]
 
@@ -37,10 +33,11 @@ class Assembly:
         self._capture = core_graph.variant.capture
         self._writer = ProgramWriter(len(self._capture.inputs), location)
         self._graph, self._arguments = self._writer.graph, self._writer.arguments
-        self._nodes: dict[int, Node] = {}
-        self._symbols: dict[str, Proxy] = {}
-        self._views: set[int] = set()
-        self._steps = [self._converted(each, settings) if each.engine else each for each in core_graph.segments]
+        # The program and its spares share one copy of each constant.
+        self._constant = functools.cache(lambda value: core_graph.constants[value].to(location.device, copy=True))
+        self._operators = OperatorWriter(core_graph, self._writer, self._constant)
+        self._nodes, self._value = self._operators.nodes, self._operators.value
+        self._steps = [self._converted(x, settings) if core_graph.needs_engine(x) else x for x in core_graph.segments]
         placed = [each for each in self._steps if isinstance(each, PlacedSegment)]
         self.placements = [entry for each in placed for entry in each.placements]
         stages = (x for each in self._steps for x in (each.stages if isinstance(each, PlacedSegment) else [each]))
@@ -55,7 +52,7 @@ class Assembly:
         core_graph, remaining = self._core_graph, iter(built)
         if is_whole(core_graph) and not self.placements:
             signature = built[0][0].signature
-            self._nodes = dict(zip((core_graph.values[x] for x in self._capture.inputs), self._arguments, strict=True))
+            self._nodes |= zip((core_graph.values[x] for x in self._capture.inputs), self._arguments, strict=True)
         else:
             signature = self._enter()
         for step in self._steps:
@@ -65,7 +62,7 @@ class Assembly:
                 self._add_stages(step, remaining)
             else:
                 for index in step.nodes:
-                    self._add_operator(core_graph.nodes[index])
+                    self._operators.add(core_graph.nodes[index])
         self._leave()
         return self._writer.finish(signature, self._capture.result)
 
@@ -73,42 +70,22 @@ class Assembly:
         written = [at for at, node in enumerate(self._capture.inputs) if node in self._capture.mutated]
         call = self._core_graph.variant.signature.replace(cast_inputs=self._options.cast_inputs, written=written)
         admitted = self._writer.enter(call)
-        self._symbols = solve(call, [_Sizes(argument) for argument in self._arguments])
-        self._nodes = dict(zip((self._core_graph.values[node] for node in self._capture.inputs), admitted, strict=True))
+        self._operators.symbols = solve(call, [Sizes(argument) for argument in self._arguments])
+        self._nodes |= zip((self._core_graph.values[node] for node in self._capture.inputs), admitted, strict=True)
         for node, (name, _) in self._capture.held.items():
             if name in self._state:
                 self._nodes[self._core_graph.values[node]] = self._writer.hold("state", self._state[name])
         return call
 
-    def _value(self, value: int) -> Node:
-        if value not in self._nodes:
-            constant = self._core_graph.constants[value].to(self._location.device, copy=True)
-            self._nodes[value] = self._writer.hold("constant", constant)
-        return self._nodes[value]
-
-    def _size(self, size: Size) -> Any:
-        result = evaluate(size, self._symbols)
-        return result.node if isinstance(result, Proxy) else result
-
-    def _argument(self, value: Any) -> Any:
-        if isinstance(value, torch.device):
-            return self._location.device
-        if not isinstance(value, Node):
-            return value
-        if value in self._core_graph.sizes:
-            return self._size(self._core_graph.sizes[value])
-        if value.op == "get_attr":  # a branch or body of torch.cond and its kin
-            return self._writer.hold_graph(self._capture.module.get_submodule(str(value.target)))
-        ids = self._core_graph.values[value]
-        return [self._value(each) for each in ids] if isinstance(ids, list) else self._value(ids)
-
-    def _unpack(self, call: Node, values: list[int]) -> None:
-        self._nodes.update(zip(values, self._writer.unpack(call, len(values)), strict=True))
-
     def _add_engine(self, part: EnginePart, plan: torch.Tensor, node_of: Callable[[int], Node]) -> dict[int, Node]:
-        inputs = [node_of(value) for value in part.inputs]
-        sizes = [self._size(name) for name in part.signature.passed]
-        return dict(zip(part.outputs, self._writer.execute(plan, part.signature, inputs, sizes), strict=True))
+        call, inputs = part.signature, [node_of(value) for value in part.inputs]
+        sizes = [self._operators.size(name) for name in call.passed]
+        if part.resumed is None:
+            results = self._writer.execute(plan, call, inputs, sizes)
+        else:
+            spare = spare_for(self._core_graph, part.resumed, call.passed, self._constant, self._location)
+            results = self._writer.resume(plan, call, inputs, sizes, spare)
+        return dict(zip(part.outputs, results, strict=True))
 
     def _add_stages(self, segment: PlacedSegment, built: Iterator[Built]) -> None:
         nodes = {value: self._value(value) for value in segment.inputs}
@@ -132,28 +109,14 @@ class Assembly:
                 )
         self._nodes.update(zip(segment.outputs, map(nodes.__getitem__, segment.results), strict=True))
 
-    def _add_operator(self, node: Node) -> None:
-        # Tensors from engines and callers need not have the strides that were traced, which a view relies on.
-        target: Any = (
-            aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
-        )
-        args, kwargs = map_aggregate((node.args, node.kwargs), self._argument)
-        call = self._graph.call_function(target, args, kwargs)
-        call.meta.update(type=result_type(node), place=describe_place(*place_of(node)))
-        values = self._core_graph.values[node]
-        if isinstance(values, list):
-            self._unpack(call, values)
-        else:
-            self._nodes[values] = call
-        if getattr(node.target, "is_view", False):
-            self._views.update(values if isinstance(values, list) else [values])
-
     def _leave(self) -> None:
         def owned(result: Any) -> Any:
-            node = self._argument(result)
-            # A view may share memory with an input, a constant or the state.
-            borrowed = isinstance(result, Node) and self._core_graph.values.get(result) in self._views
-            return self._graph.call_function(aten.clone.default, (node,)) if borrowed else node
+            is_tensor = isinstance(result, Node) and isinstance(result.meta.get("val"), torch.Tensor)
+            return (
+                self._operators.owned(self._core_graph.values[result])
+                if is_tensor
+                else self._operators.argument(result)
+            )
 
         def returned(result: Any, value: Any) -> Any:
             example = result.meta.get("val") if isinstance(result, Node) else None
@@ -168,13 +131,3 @@ class Assembly:
             old = self._value(self._core_graph.values[node])
             self._writer.write(arguments.get(node, old), value, old)
         self._graph.output(results)
-
-
-class _Sizes:
-    """The shape of a tensor in an FX graph. Indexing it adds a node that reads that size."""
-
-    def __init__(self, tensor: Node) -> None:
-        self._tensor = tensor
-
-    def __getitem__(self, axis: int) -> Proxy:
-        return Proxy(self._tensor.graph.call_function(aten.sym_size.int, (self._tensor, axis)))

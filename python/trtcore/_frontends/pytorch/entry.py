@@ -15,6 +15,7 @@ from trtcore._frontends.pytorch.capture.selection import Tally
 from trtcore._frontends.pytorch.rebuilder import TorchRebuilder
 from trtcore._frontends.pytorch.recipe import Recipe
 from trtcore._frontends.pytorch.source import TorchSource
+from trtcore._frontends.pytorch.work import warn_of_work_outside
 from trtcore._runtime.module import CompiledModule, contents_of, program_for
 from trtcore._spec.options import Options
 from trtcore._spec.report import Report
@@ -22,7 +23,10 @@ from trtcore._spec.report import Report
 
 def compile_whole(model: ModelCall, options: Options, step: Step) -> CompiledModule:
     recipe, source, settings = _captured(model, options, step, None)
-    return _updatable(model, recipe, source, *Compilation(source, settings, step).module())
+    fast, settings = Compilation(source, settings, step).module()
+    if source.work_outside:
+        warn_of_work_outside(*source.work_outside)
+    return _updatable(model, recipe, source, fast, settings)
 
 
 def compile_part(

@@ -5,7 +5,6 @@ from trtcore._base.errors import UnsupportedError, restoring
 from trtcore._base.sizes import evaluate
 from trtcore._engines.network import Network
 from trtcore._frontends.pytorch.core_graph import CoreGraph
-from trtcore._spec.options import Options
 from trtcore._spec.report import Padding
 
 
@@ -14,19 +13,22 @@ def size_bindings(network: _C.Network) -> list[_C.Binding]:
 
 
 def with_padding(
-    converted: _C.Network, signature: _C.Signature, core_graph: CoreGraph, options: Options
+    converted: _C.Network, signature: _C.Signature, call: _C.Signature, core_graph: CoreGraph
 ) -> tuple[Network, _C.Signature, str]:
-    """Returns an engine's network and signature, padded if its shapes change, and the reason if it cannot be."""
+    """Returns an engine's network and signature, padded if its shapes change, and the reason if it cannot be.
+
+    `call` is the signature of the whole call.
+    """
     original = Network.of(converted, signature)
     if not original.outputs or not _changing(signature):
         return original, signature, ""
-    if options.specialize:
+    if signature.specialized:
         return original, signature, "specialize=True asks for exact shapes"
     if core_graph.variant.capture.mutated:
         return original, signature, "the model changes a buffer or an input in place"
     try:
         with restoring():
-            network, padded = _C.pad(converted, signature, core_graph.variant.signature, core_graph.limits)
+            network, padded = _C.pad(converted, signature, call, core_graph.limits)
     except UnsupportedError as reason:
         return original, signature, str(reason)
     padded = padded.replace(size_inputs=size_bindings(network))

@@ -35,6 +35,8 @@ class EnginePart:
     # The signature before padding, and why an engine whose shapes change has no buckets.
     original: _C.Signature
     why_unpadded: str
+    # The engine's segment, if it has sizes that depend on data.
+    resumed: _C.Segment | None = None
 
     def unpadded(self, why: str) -> "EnginePart":
         return dataclasses.replace(self, network=self.network.unpadded(), signature=self.original, why_unpadded=why)
@@ -55,7 +57,9 @@ def is_whole(core_graph: CoreGraph) -> bool:
 
 def engine_part(core_graph: CoreGraph, segment: _C.Segment, options: Options) -> EnginePart:
     """Converts one segment of the graph to TensorRT's layers, and works out its signature."""
-    core, capture, call = core_graph.core, core_graph.variant.capture, core_graph.variant.signature
+    core, capture, call = core_graph.core, core_graph.variant.capture, core_graph.call_for(segment)
+    # No call is more likely to have the optimal value of a size from data than any other.
+    options = dataclasses.replace(options, specialize=False) if segment.data_sizes else options
     given = {core_graph.values[node]: binding for node, binding in zip(capture.inputs, call.inputs, strict=True)}
     results = capture.outputs
     names = {
@@ -83,35 +87,43 @@ def engine_part(core_graph: CoreGraph, segment: _C.Segment, options: Options) ->
         used = {
             name for each in (*inputs, *size_inputs, *outputs) for size in each.shape for name in _C.size_symbols(size)
         }
+        used |= segment.data_sizes | core_graph.symbols_read(segment) if segment.data_sizes else set()
         symbols = [symbol for symbol in call.symbols if symbol.name in used]
         signature = _C.Signature(inputs, symbols=symbols, passed=[symbol.name for symbol in symbols])
     signature = signature.replace(outputs=outputs, size_inputs=size_inputs)
-    return _part(core_graph, converted, signature, options, values, segment.outputs, core_graph.places(segment))
+    part = _part(core_graph, converted, signature, call, options, values, segment.outputs, core_graph.places(segment))
+    return dataclasses.replace(part, resumed=segment) if segment.data_sizes else part
 
 
 def _part(
     core_graph: CoreGraph,
     converted: _C.Network,
     signature: _C.Signature,
+    call: _C.Signature,
     options: Options,
     inputs: list[int],
     outputs: list[int],
     places: Places,
 ) -> EnginePart:
     signature = built_with(signature.replace(checks=list(map(printable, converted.checks))), options)
-    network, padded, why = with_padding(converted, signature, core_graph, options)
+    network, padded, why = with_padding(converted, signature, call, core_graph)
     return EnginePart(network, padded, inputs, outputs, places, signature, why)
 
 
-def built(builder: PlanBuilder, part: EnginePart) -> tuple[EnginePart, Plan]:
-    """Returns the part that was built, which is the unpadded one if TensorRT refuses its buckets, and its plan."""
+def built(builder: PlanBuilder, part: EnginePart) -> tuple[EnginePart, Plan | BuildError]:
+    """Returns the part that was built, which is the unpadded one if TensorRT refuses its buckets, and its plan.
+
+    For an engine over sizes from data, whose ranges are only trtcore's guess, it returns the error in place of raising.
+    """
+    builder = builder.specializing(False) if part.resumed else builder
     try:
         return part, builder.plan(part.network)
     except BuildError as error:
-        if part.signature.padding is None:
+        if part.signature.padding is not None:
+            return built(builder, part.unpadded(str(error)))
+        if part.resumed is None:
             raise
-        part = part.unpadded(str(error))
-    return part, builder.plan(part.network)
+        return part, error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +145,7 @@ def placed_segment(
 ) -> PlacedSegment | None:
     """Divides a segment around the operators with these keys. Returns None if it has none of them."""
     graph = core_graph.optimized(segment)
-    if not (chosen := [each for each in _C.candidates(graph) if each.key in placed]):
+    if segment.data_sizes or not (chosen := [each for each in _C.candidates(graph) if each.key in placed]):
         return None
     divided, places, nodes = _C.place(graph, set(placed)), core_graph.places(segment), graph.nodes
     stages = divided.stages
@@ -170,4 +182,6 @@ def _stage_part(core_graph: CoreGraph, graph: _C.Graph, places: Places, options:
 
     signature = _C.Signature(bindings("in", graph.inputs), bindings("out", graph.outputs))
     converted = graph.to_network(core_graph.limits, [])
-    return _part(core_graph, converted, signature, options, graph.inputs, graph.outputs, places)
+    return _part(
+        core_graph, converted, signature, core_graph.variant.signature, options, graph.inputs, graph.outputs, places
+    )

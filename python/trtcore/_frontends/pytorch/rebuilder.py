@@ -20,6 +20,7 @@ from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.capture.stateful import capture_with_state, require_no_history
+from trtcore._frontends.pytorch.data_sizes import ceiling, note_size
 from trtcore._frontends.pytorch.isolation import private_copy
 from trtcore._frontends.pytorch.recipe import Recipe
 from trtcore._frontends.pytorch.source import TorchSource
@@ -129,6 +130,32 @@ class TorchRebuilder:
         settings = dataclasses.replace(settings, builder=self.settings.builder.uncached())
         rebuilder = dataclasses.replace(new, settings=settings, model=model)._on_host(built)
         report = dataclasses.replace(built.report, tuning=contents.report.tuning)
+        return dataclasses.replace(contents, programs=programs, report=report, rebuilder=rebuilder)
+
+    def with_room(
+        self, contents: Contents, program: Program, sizes: Mapping[str, int], tensors: Sequence[torch.Tensor]
+    ) -> Contents:
+        """Returns the contents with wider ranges for a program's sizes from data, verified on these tensors too."""
+        index = contents.programs.index(program)
+        observed = self.recipe.variants[index].capture.observed
+        # Such a range ends where one of the model's tensors becomes empty, and cannot grow.
+        if all(name in observed and size <= ceiling(observed[name].largest) // 2 for name, size in sizes.items()):
+            return contents
+        new = self.where_captured()
+        for name, size in sizes.items():
+            note_size(new.recipe.captures[index], name, size)
+        call = [each.detach().to(spec.dtype) for each, spec in zip(tensors, new.recipe.space.specs, strict=True)]
+        recipe = dataclasses.replace(new.recipe, samples=[call, *new.recipe.samples])
+        source = TorchSource.starting(recipe, None, self.settings)
+        fast, settings = Compilation(source, self.settings, log.info).verified()
+        built = contents_of(fast)
+        if lost := set(built.report.fallbacks) - set(contents.report.fallbacks):
+            raise UnsupportedError(str(min(lost, key=built.report.fallbacks.index)))
+        programs = self._on_live_state(built, source.state)
+        for each in programs:
+            each.warm_up()
+        report = dataclasses.replace(built.report, tuning=contents.report.tuning)
+        rebuilder = dataclasses.replace(new, settings=settings)._on_host(built)
         return dataclasses.replace(contents, programs=programs, report=report, rebuilder=rebuilder)
 
     def unplaced(self, contents: Contents) -> Contents:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from trtcore._base import _C
 from trtcore._base.accuracy import Bounds
-from trtcore._base.errors import InputError, UnsupportedError
+from trtcore._base.errors import BuildError, InputError, UnsupportedError, first_line
 from trtcore._base.progress import Step, log
 from trtcore._compiler.diagnosis import Cuts, Diagnosis
 from trtcore._compiler.precision.treatments import BY_HAND, BY_SEARCH
@@ -20,6 +20,7 @@ from trtcore._frontends.pytorch.capture.nodes import place_of
 from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.core_graph import CoreGraph
 from trtcore._frontends.pytorch.cuts import TorchCuts, fault_in_capture
+from trtcore._frontends.pytorch.data_sizes import DataSizes, observe
 from trtcore._frontends.pytorch.dependence import dtypes_in
 from trtcore._frontends.pytorch.padding import padding_entries
 from trtcore._frontends.pytorch.parts import EnginePart, built
@@ -28,10 +29,11 @@ from trtcore._frontends.pytorch.recipe import Recipe
 from trtcore._frontends.pytorch.rows import why_rows_may_mix
 from trtcore._frontends.pytorch.running import GraphRunner
 from trtcore._frontends.pytorch.verify import Original, verify, verify_call
+from trtcore._frontends.pytorch.work import shares
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import CompiledModule
 from trtcore._runtime.program import Program
-from trtcore._spec.report import Pin, Place, Report, counted, listing, operations
+from trtcore._spec.report import Fallback, Pin, Place, Report, counted, listing, operations
 from trtcore._spec.signature import located
 
 _CPU = torch.device("cpu")
@@ -51,6 +53,8 @@ class TorchSource:
         self._original = original
         # The core graphs on which placement is being tried, for the options and pins that they were made with.
         self._kept: dict[tuple[int, int, frozenset[Place]], tuple[CoreGraph, list[Pin]]] = {}
+        # The share of the work that the latest build left outside the engines unasked, and the first cause of it.
+        self.work_outside: tuple[float, Fallback] | None = None
 
     @classmethod
     def starting(cls, recipe: Recipe, original: Original | None, settings: Settings) -> "TorchSource":
@@ -71,6 +75,9 @@ class TorchSource:
             step("Calibrating")
             self.forget_calibration()
             calibrate(self._calls(self._recipe.samples), settings.options)
+        if any(DataSizes(each).origins for each in self._recipe.variants):
+            step("Measuring the sizes that depend on data")
+            observe(self._calls(self._recipe.samples))
 
     def forget_calibration(self) -> None:
         for capture in self._recipe.captures:
@@ -80,14 +87,22 @@ class TorchSource:
         report = settings.builder.new_report()
         for variant in self._recipe.variants:
             step("Converting")
-            for part in self._assembly(variant, settings, report).engines:
+            graph, pins = self._core_graph(variant, settings)
+            self._describe(report, graph, pins, assembly := Assembly(graph, settings, self.state))
+            for part in assembly.engines:
                 _list_engine(report, part, None)
         report.not_batchable = self._not_batchable
         return report
 
     def engine_graphs(self, settings: Settings) -> list[_C.Graph]:
         self._kept = {_key(each, settings): self._core_graph(each, settings) for each in self._recipe.variants}
-        return [graph.optimized(each) for graph, _ in self._kept.values() for each in graph.segments if each.engine]
+        # Nothing is placed out of an engine whose shapes change.
+        return [
+            _C.Graph() if each.data_sizes else graph.optimized(each)
+            for graph, _ in self._kept.values()
+            for each in graph.segments
+            if graph.needs_engine(each)
+        ]
 
     def build(self, settings: Settings, step: Step) -> CompiledModule:
         recipe, report, location = self._recipe, settings.builder.new_report(), settings.builder.location
@@ -129,10 +144,14 @@ class TorchSource:
                 yield runner, tensors
 
     def _core_graph(
-        self, variant: Variant, settings: Settings, in_torch: Container[Node] | None = None
+        self,
+        variant: Variant,
+        settings: Settings,
+        in_torch: Container[Node] | None = None,
+        refused: Mapping[Node, str] | None = None,
     ) -> tuple[CoreGraph, list[Pin]]:
         """Has the C++ core divide a capture and choose its precision. Returns its graph, and the pins."""
-        if in_torch is None and (kept := self._kept.get(_key(variant, settings))):
+        if in_torch is None and not refused and (kept := self._kept.get(_key(variant, settings))):
             return kept
         options, paths = settings.options, self._recipe.module_paths
         in_torch = Selection.of("run_in_torch", options, paths) if in_torch is None else in_torch
@@ -141,43 +160,50 @@ class TorchSource:
         def reason_to_pin(node: Node) -> str | None:
             return BY_HAND if node in in_fp32 else BY_SEARCH if place_of(node) in settings.pinned else None
 
-        graph = CoreGraph(variant, self.state.keys(), in_torch, settings.builder.limits, options.engine_operators)
+        graph = CoreGraph(
+            variant, self.state.keys(), in_torch, settings.builder.limits, options.engine_operators, refused
+        )
         return graph, graph.choose_treatments(options, reason_to_pin)
 
-    def _assembly(
-        self,
-        variant: Variant,
-        settings: Settings,
-        report: Report,
-        in_torch: Container[Node] | None = None,
-        strict: bool = False,
-    ) -> Assembly:
-        """Converts a capture, and adds all but its engines to the report. With `strict`, it may have no fallback."""
-        graph, pins = self._core_graph(variant, settings, in_torch)
-        if strict and (refused := graph.fallbacks(asked_for=False)):
-            raise UnsupportedError(
-                f"fallback=False, but {len(refused)} of the model's operators cannot run in TensorRT "
-                f"(trtcore.explain lists them all):{listing(refused)}"
-            )
-        assembly = Assembly(graph, settings, self.state)
+    def _describe(self, report: Report, graph: CoreGraph, pins: list[Pin], assembly: Assembly) -> None:
+        """Adds all of a capture but its engines to the report."""
         # Another capture of the same model repeats the entries of the first.
         listed = set(report.fallbacks)
         report.fallbacks += [each for each in graph.fallbacks() if each not in listed]
         report.pins = list(dict.fromkeys(report.pins + pins))
         report.placements += assembly.placements
-        return assembly
+        # The first capture is that of the optimal sizes.
+        if graph.variant is self._recipe.variants[0]:
+            report.work_share, self.work_outside = shares(graph.work())
 
     def _program(
         self, variant: Variant, settings: Settings, report: Report, step: Step, in_torch: Container[Node] | None = None
     ) -> Program:
-        step("Converting")
-        assembly = self._assembly(variant, settings, report, in_torch, strict=not settings.options.fallback)
-        parts, builder, engines = assembly.engines, settings.builder, []
-        step(f"Building {counted(len(parts), 'engine')} ({sum(len(each.network.layers) for each in parts)} layers)")
-        for part, plan in builder.map(functools.partial(built, builder), parts):
-            _list_engine(report, part, len(plan.engine))
-            engines.append((part, plan.pack(builder.cache)))
-        return assembly.program(engines)
+        builder, refused = settings.builder, dict[Node, str]()
+        while True:
+            step("Converting")
+            graph, pins = self._core_graph(variant, settings, in_torch, refused)
+            if not settings.options.fallback and (unwanted := graph.fallbacks(asked_for=False)):
+                raise UnsupportedError(
+                    f"fallback=False, but {len(unwanted)} of the model's operators cannot run in TensorRT "
+                    f"(trtcore.explain lists them all):{listing(unwanted)}"
+                )
+            assembly = Assembly(graph, settings, self.state)
+            parts, engines, before = assembly.engines, [], len(refused)
+            step(f"Building {counted(len(parts), 'engine')} ({sum(len(each.network.layers) for each in parts)} layers)")
+            for part, plan in builder.map(functools.partial(built, builder), parts):
+                if not isinstance(plan, BuildError):
+                    engines.append((part, plan.pack(builder.cache), len(plan.engine)))
+                    continue
+                assert part.resumed is not None
+                reason = f"its size depends on data, and its engine failed to build ({first_line(plan)})"
+                refused |= {graph.nodes[at]: reason for at in part.resumed.nodes}
+            if len(refused) == before:
+                break
+        self._describe(report, graph, pins, assembly)
+        for part, _, size in engines:
+            _list_engine(report, part, size)
+        return assembly.program([(part, plan) for part, plan, _ in engines])
 
 
 def _key(variant: Variant, settings: Settings) -> tuple[int, int, frozenset[Place]]:

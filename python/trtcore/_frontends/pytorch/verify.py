@@ -13,7 +13,7 @@ from torch.fx import Node
 from trtcore._base import torch_internals as internals
 from trtcore._base.accuracy import TF32_ROUNDING, Bounds, Comparison, Results, disturbed, first_objection, require_dtype
 from trtcore._base.dtypes import torch_dtype
-from trtcore._base.errors import AccuracyError, Error, InputError, failed_on_examples
+from trtcore._base.errors import AccuracyError, Error, InputError, failed_on_examples, ignoring_warnings
 from trtcore._base.modes import Drawing, Rehearsing
 from trtcore._base.operators import is_random, named_arguments
 from trtcore._base.progress import log
@@ -84,7 +84,12 @@ class _Pair:
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
         own = contents_of(self._fast).state()
-        with torch.no_grad(), preserving([*self._capture.changed_buffers.values(), *own]):
+        # Varied inputs may well pass the range of a size from data.
+        with (
+            ignoring_warnings("trtcore: a size that depends on data"),
+            torch.no_grad(),
+            preserving([*self._capture.changed_buffers.values(), *own]),
+        ):
             yield
 
     def _bounds_of(self, node: Node, is_lowered: bool = False) -> Bounds:

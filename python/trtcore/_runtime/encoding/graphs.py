@@ -15,11 +15,12 @@ from torch.fx import GraphModule, Node
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import LoadError, UnsupportedError
 from trtcore._runtime.encoding.values import decode, encode, spelled_out
-from trtcore._runtime.operators import check, execute
+from trtcore._runtime.operators import check
+from trtcore._runtime.resumption import ENGINE_CALLS, resume
 from trtcore._spec.options import Location
 from trtcore._spec.signature import located, parsed
 
-# The only Python functions that a graph may call: arithmetic on sizes, and on numbers read from tensors.
+# The only Python functions that a graph may call: arithmetic on sizes, and on numbers read from tensors, and `resume`.
 FUNCTIONS: dict[str, Any] = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module, names in {
@@ -30,7 +31,7 @@ FUNCTIONS: dict[str, Any] = {
         "_sym_cos _sym_tan _sym_asin _sym_acos _sym_atan _sym_sinh _sym_cosh _sym_tanh",
     }.items()
     for name in names.split()
-} | {"round": round}
+} | {"round": round, "resume": resume}
 _FUNCTION_NAMES = {function: name for name, function in FUNCTIONS.items()}
 _FILE_OPERATORS = ("aten.from_file", "aten.save")
 _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_scan", "flex_attention")
@@ -48,7 +49,8 @@ class Tensors:
         if id(tensor) not in self._indices:
             firsts = {user.target for user in node.users if user.args[:1] == (node,)}
             self._indices[id(tensor)] = len(self.items)
-            self.items.append(("plan" if execute in firsts else "anchor" if check in firsts else "value", tensor))
+            role = "plan" if firsts.intersection(ENGINE_CALLS) else "anchor" if check in firsts else "value"
+            self.items.append((role, tensor))
         return self._indices[id(tensor)]
 
 
@@ -125,7 +127,7 @@ def decode_graph(entries: list[dict[str, Any]], tensors: Sequence[torch.Tensor],
                 nodes.append(graph.get_attr(name))
             case "call":
                 target, args = _target(entry["target"]), spelled_out(decode(entry["args"], special))
-                if target in (execute, check):
+                if target in (*ENGINE_CALLS, check):
                     args[1] = located(parsed(args[1]), location).text()
                 kwargs = {_identifier(key): decode(value, special) for key, value in entry["kwargs"].items()}
                 nodes.append(graph.call_function(target, tuple(args), kwargs))

@@ -19,6 +19,7 @@ from trtcore._base.errors import UnsupportedError
 from trtcore._runtime.encoding.graphs import FUNCTIONS, Tensors, held, result_type
 from trtcore._runtime.operators import check, execute
 from trtcore._runtime.program import Program
+from trtcore._runtime.resumption import ranges_in, resume
 from trtcore._spec.signature import parsed
 
 aten = torch.ops.aten
@@ -134,6 +135,8 @@ class Source:
             return self._branches(module, depth, *node.args)
         if node.target is torch.ops.higher_order.while_loop:
             return self._loop(module, depth, *node.args)
+        if node.target is resume:
+            return self._resumed(module, depth, *node.args)
         if node.target is aten._assert_scalar.default:
             self._emit(depth, f"if not bool({self._value(node.args[0])}):")
             self._emit(depth + 1, f"raise RuntimeError({node.args[1]!r})")
@@ -153,6 +156,17 @@ class Source:
             self._emit(depth + 1, f"{name} = {tuple_of(results)}")
         return name
 
+    def _resumed(
+        self, module: GraphModule, depth: int, plan: Node, text: str, inputs: Any, sizes: Any, spare: Node
+    ) -> str:
+        name, ends = f"resumed{len(self._lines)}", zip(map(self._value, sizes), ranges_in(text), strict=True)
+        self._emit(depth, f"if {' and '.join(f'{low} <= {x} and {x} <= {high}' for x, (_, low, high) in ends)}:")
+        self._emit(depth + 1, f"{name} = {self._execution(plan, text, inputs, sizes)}")
+        self._emit(depth, "else:")
+        results = self._graph(held(module, spare), [self._value(each) for each in (*inputs, *sizes)], depth + 1)
+        self._emit(depth + 1, f"{name} = annotate(List[Tensor], [{', '.join(results)}])")
+        return name
+
     def _loop(self, module: GraphModule, depth: int, test: Node, body: Node, carried: Any, fixed: Any) -> str:
         state = self._assign(depth, tuple_of([self._value(each) for each in carried]))
         arguments = [f"{state}[{index}]" for index in range(len(carried))] + [self._value(each) for each in fixed]
@@ -162,13 +176,15 @@ class Source:
         self._emit(depth + 1, f"{going} = bool({self._graph(held(module, test), arguments, depth + 1)[0]})")
         return state
 
+    def _execution(self, plan: Node, text: str, inputs: Any, sizes: Any) -> str:
+        following = parsed(text).following().text()
+        tensors = ", ".join([*map(self._value, inputs), "home"])
+        numbers = f"annotate(List[int], {self._value(list(sizes))})"
+        return f"torch.ops.trtcore.execute({self._value(plan)}, {following!r}, [{tensors}], {numbers})"
+
     def _call(self, node: Any) -> str:
         if node.target is execute:
-            plan, text, inputs, sizes = node.args
-            following = parsed(str(text)).following().text()
-            tensors = ", ".join([*map(self._value, inputs), "home"])
-            numbers = f"annotate(List[int], {self._value(list(sizes))})"
-            return f"torch.ops.trtcore.execute({self._value(plan)}, {following!r}, [{tensors}], {numbers})"
+            return self._execution(*node.args)
         if node.target in _FORMS:
             return _FORMS[node.target].format(*map(self._value, node.args))
         if not isinstance(node.target, internals.OpOverload):

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import gc
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -38,6 +38,13 @@ from trtcore._spec.space import Point
 from trtcore._spec.structure import Structure
 
 
+class Observed(NamedTuple):
+    """The values that calls have given a size that depends on data."""
+
+    typical: int
+    largest: int
+
+
 @dataclasses.dataclass
 class Capture:
     """A model recorded as a graph at one point of its shape space, with the guards under which it is right.
@@ -60,6 +67,8 @@ class Capture:
     translator: Translator
     # For each node's name, the largest finite magnitude that calibration saw in each of its results.
     peaks: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    # The values seen of each size that depends on data, by its symbol's name.
+    observed: Mapping[str, Observed] = dataclasses.field(default_factory=dict)
 
     @property
     def outputs(self) -> list[Any]:

@@ -50,6 +50,10 @@ class Translator:
         self.ranges = ranges
         self._known: dict[Any, Size | None] = {}
 
+    def extended(self, expression: Any, name: str, bounds: tuple[int, int]) -> "Translator":
+        """Returns a translator that also takes an expression for the symbol of this name."""
+        return Translator({**self._names, expression: name}, {**self.ranges, name: bounds})
+
     def size(self, value: Any) -> Size | None:
         """Translates an int, a SymInt or an expression, or returns None if it cannot. A condition gives 0 or 1."""
         if isinstance(value, int):
