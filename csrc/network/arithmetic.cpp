@@ -189,6 +189,8 @@ Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
   shape.push_back(a.size(-2));
   shape.push_back(b.size(transpose_b ? -2 : -1));
   if (a.empty() || b.empty()) return full(*a.builder, shape, a.dtype, 0);
+  require(a.dtype != DType::Float32 || a.builder->has_layer("float32_matmul"),
+          "TensorRT-RTX has no float32 matrix multiplication on Turing GPUs; precision=torch.float16 avoids it");
   if (const auto rows = b.rank() == 2 ? as_permuted_rows(a) : std::nullopt) {
     return permute(matmul(rows->source, b, transpose_b), rows->order);
   }

@@ -51,6 +51,8 @@ bool above_one(const Ints& values) { return std::ranges::max(values) > 1; }
 Tensor convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias, const Window& window,
                    std::int64_t groups) {
   Attributes attributes = window_attributes("convolution", x, window);
+  require(x.rank() == 4 || x.builder->has_layer("convolution_3d"),
+          "TensorRT-RTX has no 3-D convolution on Turing GPUs");
   const Ints size = kernel_size(x, kernel, bias);
   if (const auto safe = workaround::lookalike_convolution(x, kernel, bias, window, groups)) return *safe;
   attributes.insert({{"size", size}, {"groups", groups}, {"channels", kernel.size(0).value()}});

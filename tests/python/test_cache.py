@@ -1,5 +1,6 @@
 import copy
 import os
+import types
 from unittest import mock
 
 import pytest
@@ -169,6 +170,8 @@ def test_a_context_that_repeats_another_gives_no_occasion_to_serialise(use, occa
     driver, noted = mock.MagicMock(), set()
     driver.engine.num_optimization_profiles, driver.engine.num_aux_streams = 1, 0
     driver._signature = trtcore._base._C.Signature([])
+    driver._plain_profiles = None
+    driver._create_context = types.MethodType(TensorRTDriver._create_context, driver)
     driver._kernels.get.return_value.note = noted.add
     driver.tensorrt.create_context.return_value = mock.MagicMock(), None
     for _ in range(2):

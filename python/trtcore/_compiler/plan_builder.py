@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from trtcore._base.cache import Cache
-from trtcore._base.errors import UnsupportedError, warn
+from trtcore._base.errors import InputError, UnsupportedError, warn
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._engines.building import BuildSettings
 from trtcore._engines.network import Network, OnnxNetwork
@@ -19,7 +19,7 @@ from trtcore._engines.plan import DUE, NEVER, Plan, make_plan
 from trtcore._engines.refit import Update
 from trtcore._runtime.drivers.probes.checking import encoded
 from trtcore._runtime.drivers.probes.making import make_trial
-from trtcore._spec.options import QUANTIZED_TYPES, Location, Options, locate
+from trtcore._spec.options import CURRENT_GPU, QUANTIZED_TYPES, Location, Options, locate
 from trtcore._spec.report import Report
 
 _MOST_BUILDS_AT_ONCE = 8
@@ -35,13 +35,19 @@ class PlanBuilder:
 
     def __init__(self, options: Options, near: torch.device | None) -> None:
         self.location = locate(options.device, options.executor, near)
-        self.tensorrt = _tensorrt.find()
-        self.tensorrt.check_target(options.target)
+        device, for_current_gpu = self.location.device, options.target == CURRENT_GPU
+        if for_current_gpu and device.type != "cuda":
+            raise InputError("target='current' needs a GPU. Name its compute capability instead, such as '8.9'.")
+        target = () if for_current_gpu else options.target
+        self.tensorrt = _tensorrt.find(device, target)
+        self.tensorrt.check_target(target, device)
         self.settings = BuildSettings(
-            options.target or self.tensorrt.default_target(self.location.device),
+            target or self.tensorrt.default_target(device),
             options.optimization_level,
             options.workspace_bytes,
             options.specialize,
+            options.tf32,
+            for_current_gpu,
         )
         self.cache = Cache.of(options.cache)
         self._update: Update | None = None
@@ -53,7 +59,7 @@ class PlanBuilder:
         self._facts: dict[str, Any] = {}
 
     def _require_types(self, options: Options) -> None:
-        targets = {f"the target SM{each}": each for each in options.target}
+        targets = {f"the target SM{each}": each for each in self.settings.target}
         if self.location.executor == "tensorrt":
             targets[torch.cuda.get_device_name(self.location.device)] = _tensorrt.capability_of(self.location.device)
         wanted = {
@@ -61,15 +67,15 @@ class PlanBuilder:
             f"quantize={options.quantize!r}": QUANTIZED_TYPES.get(options.quantize or ""),
         }
         for (option, dtype), (name, capability) in itertools.product(wanted.items(), targets.items()):
-            if capability < (first := _tensorrt.FIRST_WITH.get(dtype or "", 0)):
+            if capability < (first := self.tensorrt.first_with(dtype or "")):
                 raise UnsupportedError(
                     f"{option} needs compute capability {first / 10} or later, and {name} has {capability / 10}. "
-                    "Every GPU takes precision=torch.float16 and quantize='int8_weights'."
+                    "Every GPU takes precision=torch.float16."
                 )
 
     @property
     def limits(self) -> Any:
-        return self.tensorrt.limits(self.settings.target)
+        return self.tensorrt.limits(self.settings.target, self._precision is not None)
 
     def uncached(self) -> "PlanBuilder":
         """Returns a builder that uses no cache and makes no probes, for engines unlikely to be wanted again."""

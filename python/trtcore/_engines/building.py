@@ -1,4 +1,4 @@
-"""Builds a network into a serialised engine. Any error that TensorRT reports fails the build."""
+"""Builds a network into a serialised engine."""
 
 import bisect
 import contextlib
@@ -10,12 +10,15 @@ import numpy as np
 import torch
 
 from trtcore._base import _C
+from trtcore._base.cache import Cache
 from trtcore._base.errors import BuildError, warn
 from trtcore._base.progress import log
 from trtcore._engines.interruption import interruptible
 from trtcore._engines.layers import Replay, layer_name
 from trtcore._engines.network import Layer, Network, OnnxNetwork, Port
-from trtcore._engines.tensorrt import TensorRT
+from trtcore._engines.parsed import NO_CONVOLUTION_3D, objection_to
+from trtcore._engines.tensorrt import CONVOLUTION_3D, TensorRT
+from trtcore._engines.timings import reusing_timings
 
 # Without a GPU, TensorRT adds this to most refusals, whatever their cause.
 _UNRELATED = "CUDA driver version is insufficient"
@@ -34,6 +37,9 @@ class BuildSettings:
     optimization_level: int | None = None
     workspace_bytes: int | None = None
     specialize: bool = False
+    tf32: bool = True
+    # Whether TensorRT-RTX asks the GPU that is present what it has. The engine is then tied to that model of GPU.
+    for_current_gpu: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,19 +57,23 @@ class _Refused(Exception):
 
 
 def build_engine(
-    tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device
+    tensorrt: TensorRT,
+    network: Network | OnnxNetwork,
+    settings: BuildSettings,
+    device: torch.device,
+    cache: Cache | None = None,
 ) -> np.ndarray:
-    """Builds a network, and returns the engine's bytes.
+    """Builds a network, and returns the engine's bytes. `cache` keeps the times of classic TensorRT's kernels.
 
     Raises BuildError. For a network converted from PyTorch, the error names the operator and source line at fault.
     """
     with _on(device):
         try:
-            return _attempt(tensorrt, network, settings)
+            return _attempt(tensorrt, network, settings, device, cache)
         except _Refused as refusal:
             if isinstance(network, OnnxNetwork):
                 raise BuildError(str(refusal)) from None
-            layer = refusal.layer or _first_failing_layer(tensorrt, network, settings)
+            layer = refusal.layer or _first_failing_layer(tensorrt, network, settings, device)
             remedy = " To keep it out of the engine, name its operator or module in run_in_torch." if layer else ""
             place = f"{layer.origin} (a {layer.kind} layer)" if layer else "the engine"
             raise BuildError(f"{tensorrt.name} failed to build {place}: {refusal}.{remedy}") from None
@@ -73,7 +83,7 @@ def try_refittable(tensorrt: TensorRT, network: Network, settings: BuildSettings
     """The bytes of an engine whose weights can be replaced, or None if TensorRT does not build one."""
     with _on(device):
         try:
-            return _attempt(tensorrt, network, RefittableSettings(**dataclasses.asdict(settings)))
+            return _attempt(tensorrt, network, RefittableSettings(**dataclasses.asdict(settings)), device)
         except _Refused as refusal:
             warn(f"the engine cannot be made refittable here, so it is built in the ordinary way: {refusal}")
             return None
@@ -111,9 +121,11 @@ def _parser_logger(api: Any, errors: list[str]) -> Any:
 class _Draft:
     """A network definition, with the objects that must live until it is built."""
 
-    def __init__(self, tensorrt: TensorRT) -> None:
+    def __init__(self, tensorrt: TensorRT, settings: BuildSettings | None = None) -> None:
         self._tensorrt = tensorrt
-        self._builder = tensorrt.api.Builder(tensorrt.logger)
+        self._settings = settings or BuildSettings()
+        self._lacks = tensorrt.lacks(self._settings.target, self._settings.tf32)
+        self._builder = tensorrt.create_builder()
         self._definition = tensorrt.create_network(self._builder)
         # Set afterwards, so that the network does not inherit it. The ONNX parser crashes with a network that has one.
         self._builder.error_recorder = self._recorder = tensorrt.error_recorder()
@@ -124,11 +136,13 @@ class _Draft:
     def replay(self, network: Network) -> None:
         """Adds the layers of a network that was converted from PyTorch."""
         self._definition.error_recorder = self._recorder
-        replay = self._source = Replay(self._tensorrt, self._definition, network)
+        replay = self._source = Replay(self._tensorrt, self._definition, network, self._lacks)
         for port in network.inputs:
             shape = [low if low == high else -1 for low, high in zip(port.smallest, port.largest, strict=True)]
             replay.tensors[port.tensor] = self._definition.add_input(port.name, self._tensorrt.dtype(port.dtype), shape)
         for index, layer in enumerate(network.layers):
+            if CONVOLUTION_3D in self._lacks and layer.kind == "convolution" and len(layer.attributes["size"]) == 3:
+                raise _Refused([NO_CONVOLUTION_3D], layer)
             try:
                 replay.add(layer, layer_name(layer, index))
                 # Reading a shape makes TensorRT check the layer now, while it is known which one is at fault.
@@ -155,6 +169,8 @@ class _Draft:
             )
         if any(self._definition.get_input(index).is_shape_tensor for index in range(self._definition.num_inputs)):
             raise _Refused([FROM_DATA], None)
+        if objection := objection_to(self._definition, self._lacks):
+            raise _Refused([objection], None)
         outputs = [self._definition.get_output(index) for index in range(self._definition.num_outputs)]
         for port, output in zip(network.outputs, outputs, strict=True):
             if output.dtype != self._tensorrt.dtype(port.dtype) or output.shape.__len__() < 0:
@@ -176,18 +192,33 @@ class _Draft:
             if has_channels_last:
                 output.allowed_formats = channels_last
 
-    def build(self, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
-        config = _config(self._tensorrt, self._builder, network, settings)
-        with interruptible(self._tensorrt.api, config):
+    def build(self, network: Network | OnnxNetwork, device: torch.device, cache: Cache) -> np.ndarray:
+        tensorrt = self._tensorrt
+        config = _config(tensorrt, self._builder, network, self._settings)
+        if self._errors:
+            raise _Refused(self._errors, None)
+        tensorrt.make_room(device)
+        with reusing_timings(tensorrt, config, device, cache), interruptible(tensorrt.api, config):
+            # Times that TensorRT has declined are no reason for anything.
+            self._errors.clear()
             engine = self._builder.build_serialized_network(self._definition, config)
-        if engine is None or self._errors:
+        # RTX may return an engine without what it reported. Classic reports each kernel that it tries and gives up.
+        if engine is None or (self._errors and tensorrt.is_rtx):
             raise _Refused(self._errors, None)
         return np.frombuffer(engine, np.uint8)
 
 
-def _attempt(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings) -> np.ndarray:
+def _attempt(
+    tensorrt: TensorRT,
+    network: Network | OnnxNetwork,
+    settings: BuildSettings,
+    device: torch.device,
+    cache: Cache | None = None,
+) -> np.ndarray:
+    cache = cache or Cache(None)
+
     def drafted() -> _Draft:
-        draft = _Draft(tensorrt)
+        draft = _Draft(tensorrt, settings)
         if isinstance(network, Network):
             draft.replay(network)
         else:
@@ -195,18 +226,18 @@ def _attempt(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: Build
         return draft
 
     try:
-        return drafted().build(network, settings)
+        return drafted().build(network, device, cache)
     except _Refused as refusal:
         if _LOST_LAYOUT not in str(refusal):
             raise
     draft = drafted()
     draft.compute_outputs_again()
-    return draft.build(network, settings)
+    return draft.build(network, device, cache)
 
 
 def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, settings: BuildSettings) -> Any:
     config = builder.create_builder_config()
-    tensorrt.configure(config, settings.target)
+    tensorrt.configure(config, settings.target, settings.tf32, settings.for_current_gpu)
     # So that the engine says which layers each of its kernels stands for.
     config.profiling_verbosity = tensorrt.api.ProfilingVerbosity.DETAILED
     if isinstance(settings, RefittableSettings):
@@ -226,7 +257,9 @@ def _config(tensorrt: TensorRT, builder: Any, network: Network | OnnxNetwork, se
     return config
 
 
-def _first_failing_layer(tensorrt: TensorRT, network: Network, settings: BuildSettings) -> Layer | None:
+def _first_failing_layer(
+    tensorrt: TensorRT, network: Network, settings: BuildSettings, device: torch.device
+) -> Layer | None:
     """The first layer with which the network no longer builds.
 
     TensorRT's messages name fused regions at best, so this bisects with networks that are cut short.
@@ -242,7 +275,7 @@ def _first_failing_layer(tensorrt: TensorRT, network: Network, settings: BuildSe
         outputs = [Port(layer.outputs[0], f"cut{layer.outputs[0]}", layer.dtype, [], [], []) for layer in loose]
         try:
             if outputs:
-                _attempt(tensorrt, dataclasses.replace(network, layers=layers, outputs=outputs), settings)
+                _attempt(tensorrt, dataclasses.replace(network, layers=layers, outputs=outputs), settings, device)
         except _Refused:
             return True
         return False

@@ -1,13 +1,16 @@
 """Adds a network's layers to a TensorRT network definition, with one method for each kind of layer."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from trtcore._base import _C
 from trtcore._engines.half_attention import HalfAttention
 from trtcore._engines.network import ABSENT, Layer, Network
+from trtcore._engines.sketch import Sketch, Value
+from trtcore._engines.substitutes import Substitute, substitutes_for
 from trtcore._engines.tensorrt import TensorRT
 
 
@@ -60,31 +63,73 @@ class _Same:
 class Replay:
     """Adds the layers of one network to a TensorRT network definition.
 
-    Each method below `add` is named for a kind of layer. It takes that layer's inputs and attributes, and returns
-    TensorRT's layer.
+    Each method from `constant` on is named for a kind of layer. It takes that layer's inputs and attributes, and
+    returns TensorRT's layer. `lacks` says which layers get a substitute.
     """
 
-    def __init__(self, tensorrt: TensorRT, definition: Any, network: Network) -> None:
+    def __init__(self, tensorrt: TensorRT, definition: Any, network: Network, lacks: Set[str]) -> None:
         self._tensorrt = tensorrt
         self._api = tensorrt.api
         self._net = definition
-        self._network = network
+        self._sketch = Sketch()
+        self.weights = collections.ChainMap(network.weights, self._sketch.weights)
+        self._substitutes = substitutes_for(network, lacks)
+        # The layer that computes each tensor.
+        self._sources: dict[int, Layer] = {}
         self._constants: dict[Any, Any] = {}
         self._dtype: Any = None
         self._loops: dict[Any, tuple[Any, Any, list[Any], bool]] = {}
         self.tensors: dict[int, Any] = {ABSENT: None}
 
     def add(self, layer: Layer, name: str) -> None:
+        first = self._net.num_layers
+        added = self._add_or_substitute(layer, self._substitutes)
+        added.name = name
+        # One layer may become several in TensorRT, and a fused kernel may keep the label of any of them.
+        for each in (added, *map(self._net.get_layer, range(first, self._net.num_layers))):
+            # The attention of TensorRT 10.14 has no label.
+            if hasattr(each, "metadata"):
+                each.metadata = name
+
+    def _add_or_substitute(self, layer: Layer, substitutes: Sequence[Substitute]) -> Any:
+        for at, each in enumerate(substitutes):
+            if each.kind == layer.kind and each.applies(layer) and (not each.needs_float32 or self._is_wide(layer)):
+                result = each.write(*self._operands(layer), **layer.attributes)
+                return [self._add_or_substitute(x, substitutes[at + 1 :]) for x in self._sketch.take(result, layer)][-1]
+        return self._add(layer)
+
+    def _add(self, layer: Layer) -> Any:
         self._dtype = self._tensorrt.dtype(layer.dtype)
         method: Callable[..., Any] = getattr(self, layer.kind)
-        first = self._net.num_layers
         added = method(*(self.tensors[tensor] for tensor in layer.inputs), **layer.attributes)
-        added.name = added.metadata = name
-        # One layer may become several in TensorRT, and a fused kernel may keep the label of any of them.
-        for index in range(first, self._net.num_layers):
-            self._net.get_layer(index).metadata = name
         for index, tensor in enumerate(layer.outputs):
-            self.tensors[tensor] = added.get_output(index)
+            self.tensors[tensor], self._sources[tensor] = added.get_output(index), layer
+        return added
+
+    def _operands(self, layer: Layer) -> list[Any]:
+        """A layer's inputs, as its substitute takes them."""
+        values = [
+            None if each == ABSENT else Value(self._sketch, each, self._dtype_of(each), list(self.tensors[each].shape))
+            for each in layer.inputs
+        ]
+        if layer.kind == "cumulative":
+            return [values[0], self.weights[self._sources[layer.inputs[1]].attributes["weights"]].view("int32").item()]
+        return values
+
+    def _dtype_of(self, tensor: int) -> str:
+        return str(self._tensorrt.dtype_name(self.tensors[tensor].dtype))
+
+    def _is_wide(self, layer: Layer) -> bool:
+        """Whether a product or convolution computes in float32, as TensorRT does not for half or quantised operands."""
+        sources = [self._sources.get(each) for each in layer.inputs[:2]]
+        is_half = all(x and x.kind == "cast" and self._dtype_of(x.inputs[0]) == "float16" for x in sources)
+        return layer.dtype == "float32" and not is_half and not self._is_rounded(layer.inputs[0])
+
+    def _is_rounded(self, tensor: int) -> bool:
+        source = self._sources.get(tensor)
+        if source is not None and source.kind in ("reshape", "permute"):
+            return self._is_rounded(source.inputs[0])
+        return source is not None and source.kind.startswith("round_to")
 
     def _named_constant(self, shape: list[int], values: Any, name: str) -> Any:
         layer = self._net.add_constant(shape, values)
@@ -93,14 +138,14 @@ class Replay:
         return layer
 
     def constant(self, *, shape: list[int], weights: str) -> Any:
-        data, count = self._network.weights[weights], math.prod(shape)
+        data, count = self.weights[weights], math.prod(shape)
         values = self._api.Weights(self._dtype, data.ctypes.data, count) if count else self._api.Weights(self._dtype)
         layer = self._named_constant(shape, values, weights)
         self._constants[layer.get_output(0)] = values
         return layer
 
     def dequantized_constant(self, scale: Any, *, shape: list[int], axis: int, stored: str, weights: str) -> Any:
-        data = self._network.weights[weights]
+        data = self.weights[weights]
         values = self._api.Weights(self._tensorrt.dtype(stored), data.ctypes.data, data.size)
         elements = self._named_constant(shape, values, weights)
         return _set(self._net.add_dequantize(elements.get_output(0), scale, self._dtype), axis=axis)

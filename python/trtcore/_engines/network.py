@@ -19,6 +19,8 @@ from trtcore._spec.signature import FLAG
 ABSENT = -1
 # In the name of an ONNX node, it follows the name of the node that this one was written for.
 WRITTEN_FOR = "/trtcore:"
+# The most bytes of a constant that is compared by its values, and not by its name.
+_MOST_COMPARED = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +103,17 @@ class Network:
 
     def unpadded(self) -> "Network":
         return dataclasses.replace(self.original, weights=self.weights) if self.original else self
+
+    def likenesses(self) -> dict[int, int]:
+        """For each computed tensor, the first one that is computed in the same way, which TensorRT merges it with."""
+        firsts, likenesses = dict[Any, int](), dict[int, int]()
+        for layer in self.layers:
+            attributes = dict(layer.attributes)
+            if (data := self.weights.get(attributes.get("weights", ""))) is not None and data.size <= _MOST_COMPARED:
+                attributes["weights"] = data.tobytes()
+            way = layer.kind, layer.dtype, repr(attributes), *(likenesses.get(each, each) for each in layer.inputs)
+            likenesses |= {each: firsts.setdefault((way, at), each) for at, each in enumerate(layer.outputs)}
+        return likenesses
 
     def description(self) -> bytes:
         """The network without its weights, as JSON."""

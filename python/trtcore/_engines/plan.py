@@ -17,7 +17,7 @@ from trtcore._base.version import __version__
 from trtcore._engines.building import BuildSettings, build_engine
 from trtcore._engines.network import Network, OnnxNetwork, deserialize
 from trtcore._engines.packed_weights import parts_of
-from trtcore._engines.tensorrt import TensorRT
+from trtcore._engines.tensorrt import TensorRT, find
 
 # Values of the fact "check", which says whether an engine is checked against its probe when TensorRT first loads it. An
 # engine without that fact is checked only after it has been rebuilt.
@@ -84,6 +84,11 @@ class Plan:
         """Whether the plan holds a network for ONNX Runtime instead of an engine."""
         return self.facts["builder"] is None
 
+    def choose_tensorrt(self, device: torch.device) -> TensorRT:
+        """Returns the TensorRT for this plan on a device: the one that built it, unless the engine must be rebuilt."""
+        builder = find(device, built_by=self.facts["builder"])
+        return find(device) if self.portable and self.mismatch(builder, device) else builder
+
     def mismatch(self, tensorrt: TensorRT, device: torch.device) -> str | None:
         """Returns the reason why the engine does not suit this TensorRT and device, or None if it does."""
         facts = self.facts
@@ -91,7 +96,8 @@ class Plan:
             return None
         if facts["builder"] != tensorrt.name:
             return f"was built by {facts['builder']}, and this is {tensorrt.name}"
-        if not tensorrt.suits(device, facts["settings"]["target"], facts["gpu"]):
+        # Nothing says what a plain plan was built for, so TensorRT decides.
+        if "settings" in facts and not tensorrt.suits(device, facts["settings"]["target"], facts["gpu"]):
             return f"was built for another GPU than {torch.cuda.get_device_name(device)}"
         return None
 
@@ -100,13 +106,14 @@ class Plan:
         settings = BuildSettings(**self.facts["settings"])
         if device.type == "cuda" or not tensorrt.is_rtx:
             settings = dataclasses.replace(settings, target=tensorrt.default_target(device))
+        settings = dataclasses.replace(settings, for_current_gpu=False)
         about = describe_build(tensorrt, settings, device)
 
         def build() -> Any:
             announce()
             network = deserialize(bytes(self.network), bytes(self.weights))
             try:
-                return _engine(tensorrt, network, settings, device)
+                return _engine(tensorrt, network, settings, device, cache)
             except BuildError as error:
                 raise LoadError(f"the engine cannot be built again here, so compile the model again: {error}") from None
 
@@ -128,7 +135,7 @@ def make_plan(
     `facts` are stored in the plan. They must have no effect on the engine, since they are not in the cache's key.
     """
     about = describe_build(tensorrt, settings, device)
-    build = functools.partial(_engine, tensorrt, network, settings, device)
+    build = functools.partial(_engine, tensorrt, network, settings, device, cache)
     weights_digest = functools.cache(lambda: digest_of(*parts_of(network.weights)))
 
     def engine() -> Any:
@@ -169,14 +176,17 @@ def host_plan(network: OnnxNetwork) -> Plan:
     return plan_of(json.dumps({"builder": None}).encode(), bytes, network)
 
 
-def _engine(tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device) -> Any:
+def _engine(
+    tensorrt: TensorRT, network: Network | OnnxNetwork, settings: BuildSettings, device: torch.device, cache: Cache
+) -> Any:
     # A network whose results are all empty has nothing to compute.
-    return build_engine(tensorrt, network, settings, device) if network.outputs else b""
+    return build_engine(tensorrt, network, settings, device, cache) if network.outputs else b""
 
 
 def describe_build(tensorrt: TensorRT, settings: BuildSettings, device: torch.device, **more: Any) -> bytes:
     """Returns the `about` section for a plan that is built with these settings, with `more` as further facts."""
-    facts = {"builder": tensorrt.name, "gpu": tensorrt.tied_gpu(device), "settings": dataclasses.asdict(settings)}
+    gpu = tensorrt.tied_gpu(device, settings.for_current_gpu)
+    facts = {"builder": tensorrt.name, "gpu": gpu, "settings": dataclasses.asdict(settings)}
     return json.dumps(facts | more).encode()
 
 

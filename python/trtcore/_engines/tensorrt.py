@@ -1,15 +1,16 @@
-"""Finds TensorRT. Every difference between TensorRT-RTX and classic TensorRT is in this file."""
+"""Chooses a TensorRT, and knows how TensorRT-RTX and the releases of classic TensorRT differ."""
 
 import functools
-import importlib
+import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from trtcore._base import _C
 from trtcore._base.errors import BuildError, InputError
+from trtcore._engines.installing import install_hint
 
 _DTYPES = {
     "bool": "BOOL",
@@ -29,13 +30,20 @@ _LATER_LAYERS = {
     "group_normalization": "add_normalization_v2",
     "rotary_embedding": "add_rotary_embedding",
 }
-_FIRST_WITH_BFLOAT16 = 80
+# The other things that a release or a GPU may lack. csrc/network knows the first two by these names.
+FLOAT32_PRODUCT = "float32_matmul"
+CONVOLUTION_3D = "convolution_3d"
+INTEGER_NEGATION = "integer_negation"
+STRIDED_DILATION = "strided_dilated_convolution"
+FULL_FLOAT32 = "float32_without_tf32"
+
+_AMPERE = 80
 # The first compute capability with each type that some lack.
-FIRST_WITH = {"bfloat16": _FIRST_WITH_BFLOAT16, "float8_e4m3fn": 89}
-INSTALL_HINT = (
-    "pip install 'tensorrt-rtx>=1.6.1,<1.7' for RTX GPUs (Turing or later), or 'tensorrt>=10.3' for data-centre "
-    "GPUs and Jetson"
-)
+_FIRST_WITH = {"bfloat16": _AMPERE, "float8_e4m3fn": 89}
+# The compute capabilities in NVIDIA's support list for TensorRT-RTX.
+_RTX_SUPPORTS = (75, 86, 89, 120, 121)
+_CLASSIC, _RTX = "tensorrt", "tensorrt_rtx"
+_CHOICE = "TRTCORE_TENSORRT"
 
 
 class TensorRT:
@@ -48,7 +56,11 @@ class TensorRT:
         # GIL, so two threads would wait for each other. It also keeps the first logger that it sees for good.
         self.logger = api.Logger(api.Logger.INTERNAL_ERROR)
         self._first_runtime = api.Runtime(self.logger)
+        self._first_builder: Any = None
         self._store_makers: dict[torch.device, tuple[Any, Any]] = {}
+        if not self.is_rtx:
+            # Neither the parser nor the runtime registers NVIDIA's own plugins, such as EfficientNMS_TRT.
+            api.init_libnvinfer_plugins(self.logger, "")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorRT":
         return self
@@ -56,7 +68,7 @@ class TensorRT:
     @property
     def name(self) -> str:
         """The name of the release that an engine is tied to. It includes NVIDIA's switch for TF32."""
-        tf32 = " without TF32" if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" else ""
+        tf32 = " without TF32" if _is_tf32_overridden() else ""
         return f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.api.__version__}{tf32}"
 
     def error_recorder(self) -> Any:
@@ -72,7 +84,7 @@ class TensorRT:
                 self.errors.append(description.strip())
                 return False
 
-            def num_errors(self) -> int:
+            def get_num_errors(self) -> int:
                 return len(self.errors)
 
             def get_error_code(self, index: int) -> Any:
@@ -95,34 +107,62 @@ class TensorRT:
     def dtype_name(self, dtype: Any) -> str | None:
         return next((name for name, member in _DTYPES.items() if member == dtype.name), None)
 
-    def limits(self, target: Sequence[int]) -> _C.Limits:
-        """The layers and dtypes that this release lacks when it builds for these compute capabilities."""
-        layers = {kind for kind, method in _LATER_LAYERS.items() if not hasattr(self.api.INetworkDefinition, method)}
+    def lacks(self, target: Sequence[int], tf32: bool = True) -> set[str]:
+        """The kinds of layer, and the other things, that this release lacks for these compute capabilities."""
+        lacks = {kind for kind, method in _LATER_LAYERS.items() if not hasattr(self.api.INetworkDefinition, method)}
         if not self.is_rtx:
-            layers.add("grid_sample_3d")
+            return lacks | {"grid_sample_3d", INTEGER_NEGATION}
+        # RTX builds all of these. Then it refuses to run them, returns zeros, or ignores its builder's TF32 flag.
+        lacks.add(STRIDED_DILATION)
+        if any(each < _AMPERE for each in target):
+            lacks |= {FLOAT32_PRODUCT, CONVOLUTION_3D}
+        if not tf32 and not _is_tf32_overridden() and max(target, default=_AMPERE) >= _AMPERE:
+            lacks.add(FULL_FLOAT32)
+        return lacks
+
+    def limits(self, target: Sequence[int], lowers: bool = False) -> _C.Limits:
+        """What the converters must do without. `lowers` says that float32 operators may yet get a narrower type."""
+        # The substitute for attention is faster than what a converter would write.
+        layers = self.lacks(target) - {"attention"} - ({FLOAT32_PRODUCT} if lowers else set())
         dtypes = {name for name, member in _DTYPES.items() if not hasattr(self.api.DataType, member)}
-        if any(capability < _FIRST_WITH_BFLOAT16 for capability in target):
+        if any(capability < _AMPERE for capability in target):
             dtypes.add("bfloat16")
         return _C.Limits(self.name + "".join(f" for SM{each}" for each in sorted(target)[:1]), layers, dtypes)
+
+    def first_with(self, dtype: str) -> int:
+        """The first compute capability on which this release computes with a type, or with weights stored in it."""
+        return _FIRST_WITH.get(dtype, _AMPERE if self.is_rtx and dtype.startswith("int") else 0)
 
     def default_target(self, device: torch.device) -> tuple[int, ...]:
         """The compute capabilities to build for by default. None are needed for Ampere and later."""
         if device.type != "cuda":
             return ()
         capability = capability_of(device)
-        return (capability,) if capability < _FIRST_WITH_BFLOAT16 else ()
+        return (capability,) if capability < _AMPERE else ()
 
-    def tied_gpu(self, device: torch.device) -> str | None:
-        """The model of GPU that an engine built here needs. Only classic TensorRT ties an engine to one."""
-        return None if self.is_rtx or device.type != "cuda" else torch.cuda.get_device_name(device)
+    def tied_gpu(self, device: torch.device, for_current_gpu: bool = False) -> str | None:
+        """The model of GPU that an engine built here needs. TensorRT-RTX ties an engine to one only if asked."""
+        is_tied = device.type == "cuda" and (for_current_gpu or not self.is_rtx)
+        return torch.cuda.get_device_name(device) if is_tied else None
 
     def suits(self, device: torch.device, target: Sequence[int], gpu: str | None) -> bool:
         """Whether an engine that this release built for `target`, or on `gpu`, is one for the device."""
         if device.type != "cuda":
             return True
-        if not self.is_rtx:
-            return gpu == self.tied_gpu(device)
+        if gpu is not None or not self.is_rtx:
+            return gpu == torch.cuda.get_device_name(device)
         return capability_of(device) in target if target else not self.default_target(device)
+
+    def create_builder(self) -> Any:
+        if self.is_rtx:
+            return self.api.Builder(self.logger)
+        try:
+            builder = self.api.Builder(self.logger)
+        except TypeError:  # the bindings' way of saying that TensorRT made none
+            raise BuildError(f"{self.name} does not start its builder. {choice_hint()} {install_hint()}") from None
+        # Classic takes seconds to load its library of kernels, and unloads it with the last builder.
+        self._first_builder = self._first_builder or builder
+        return builder
 
     def create_network(self, builder: Any) -> Any:
         flag = None if self.is_rtx else getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -130,29 +170,42 @@ class TensorRT:
 
     def parses(self, op_type: str) -> bool:
         """Whether the ONNX parser knows the operator at all."""
-        builder = self.api.Builder(self.logger)
+        builder = self.create_builder()
         network = self.create_network(builder)
         return bool(self.api.OnnxParser(network, self.logger).supports_operator(op_type))
 
-    def configure(self, config: Any, target: Sequence[int]) -> None:
+    def configure(self, config: Any, target: Sequence[int], tf32: bool = True, for_current_gpu: bool = False) -> None:
         if hasattr(self.api.BuilderFlag, "STRICT_NANS"):
             config.set_flag(self.api.BuilderFlag.STRICT_NANS)
         if not self.is_rtx:
+            if not tf32:
+                config.clear_flag(self.api.BuilderFlag.TF32)
             return
         # REQUIRE_USER_ALLOCATION stays off: with it RTX 1.6.1 crashes on dynamic shapes, and a saved engine
         # refuses an ordinary context. A context whose memory is ours can be recorded without it.
-        if target:
-            config.num_compute_capabilities = len(target)
-        for index, capability in enumerate(target):
-            config.set_compute_capability(getattr(self.api.ComputeCapability, f"SM{capability}"), index)
+        names = ["CURRENT"] if for_current_gpu else [f"SM{each}" for each in target]
+        if names:
+            config.num_compute_capabilities = len(names)
+        for index, name in enumerate(names):
+            config.set_compute_capability(getattr(self.api.ComputeCapability, name), index)
 
-    def check_target(self, target: Sequence[int]) -> None:
-        if target and not self.is_rtx:
-            raise InputError(f"{self.name} builds for the GPU that is present only; target needs tensorrt-rtx")
+    def check_target(self, target: Sequence[int], device: torch.device) -> None:
+        if not self.is_rtx:
+            if target and (device.type != "cuda" or set(target) != {capability_of(device)}):
+                raise InputError(
+                    f"{self.name} builds only for the GPU that is present, so this target needs tensorrt-rtx. "
+                    f"{choice_hint()}"
+                )
+            return
+        known = [name for name in self.api.ComputeCapability.__members__ if name.startswith("SM")]
         for capability in target:
-            known = [name for name in self.api.ComputeCapability.__members__ if name.startswith("SM")]
             if f"SM{capability}" not in known:
-                raise InputError(f"{self.name} has no target SM{capability}; it has {', '.join(known)}")
+                raise InputError(f"{self.name} has no target SM{capability}; it has {', '.join(known)} and 'current'")
+
+    def make_room(self, device: torch.device) -> None:
+        """Frees the GPU memory that PyTorch keeps spare, since classic's builder skips kernels that it cannot time."""
+        if not self.is_rtx and device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def add_normalization(self, network: Any, *arguments: Any) -> Any:
         return getattr(network, "add_normalization_v2", network.add_normalization)(*arguments)
@@ -170,7 +223,7 @@ class TensorRT:
             return None
         if device not in self._store_makers:
             # A store comes from an engine, and should not keep a model's in memory.
-            builder = self.api.Builder(self.logger)
+            builder = self.create_builder()
             network, config = self.create_network(builder), builder.create_builder_config()
             network.mark_output(network.add_identity(network.add_input("x", self.api.float32, [1])).get_output(0))
             self.configure(config, self.default_target(device))
@@ -193,6 +246,7 @@ class TensorRT:
         return engine.create_execution_context(config), config
 
     def capturable(self, context: Any, stream: int) -> bool:
+        """Whether an engine may be recorded in a CUDA graph. Classic cannot tell, so there the runtime tries."""
         return not self.is_rtx or bool(context.is_stream_capturable(stream))
 
 
@@ -202,24 +256,69 @@ def capability_of(device: torch.device) -> int:
     return 10 * major + minor
 
 
-def find() -> TensorRT:
-    """The TensorRT to use: the one that TRTCORE_TENSORRT names, else classic if it imports and has a GPU, else RTX."""
-    chosen = os.environ.get("TRTCORE_TENSORRT")
-    failures = []
-    for name in [chosen] if chosen else ["tensorrt"] * torch.cuda.is_available() + ["tensorrt_rtx"]:
-        try:
-            return _load(name)
-        except (ImportError, OSError) as error:
-            failures.append(f"{name}: {error}")
-    named = f" TRTCORE_TENSORRT is '{chosen}'." if chosen else ""
-    raise BuildError(f"TensorRT does not import ({'; '.join(failures)}).{named} Install it: {INSTALL_HINT}.")
+def _is_tf32_overridden() -> bool:
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+
+
+def choice_hint() -> str:
+    """A sentence on how the TensorRT is chosen, for a message that another choice might have avoided."""
+    if chosen := os.environ.get(_CHOICE):
+        return f"{_CHOICE} is '{chosen}'."
+    return f"{_CHOICE} chooses between '{_CLASSIC}' and '{_RTX}' where both are installed."
+
+
+def find(device: torch.device | None = None, target: Sequence[int] = (), built_by: str | None = None) -> TensorRT:
+    """The TensorRT to use on a device, or on the current one. docs/tensorrt.md gives the order of preference.
+
+    `built_by` is the name of the release that built an engine. Raises BuildError if no TensorRT starts.
+    """
+    if built_by and (module := _RTX if built_by.startswith("TensorRT-RTX") else _CLASSIC) in _preferred(device, target):
+        found = _start(module)
+        if isinstance(found, TensorRT) and found.name == built_by:
+            return found
+    return next(usable(device, target))
+
+
+def usable(device: torch.device | None = None, target: Sequence[int] = ()) -> Iterator[TensorRT]:
+    """Yields each TensorRT that starts, the preferred one first. Raises BuildError if there is none."""
+    modules, failures = _preferred(device, target), []
+    for module in modules:
+        if isinstance(found := _start(module), TensorRT):
+            yield found
+        else:
+            failures.append(f"{module}: {found}")
+    if len(failures) == len(modules):
+        named = f" {choice_hint()}" if os.environ.get(_CHOICE) else ""
+        raise BuildError(f"no TensorRT starts ({'; '.join(failures)}).{named} {install_hint()}")
+
+
+def survey() -> dict[str, str]:
+    """For each TensorRT module that is installed, the name of its release or the reason why it does not start."""
+    found = {module: _start(module) for module in (_CLASSIC, _RTX) if importlib.util.find_spec(module)}
+    return {module: each if isinstance(each, str) else each.name for module, each in found.items()}
+
+
+def _preferred(device: torch.device | None, target: Sequence[int]) -> list[str]:
+    if chosen := os.environ.get(_CHOICE):
+        return [chosen]
+    if not torch.cuda.is_available() or importlib.util.find_spec(_CLASSIC) is None:
+        return [_RTX]
+    capability = capability_of(device if device is not None and device.type == "cuda" else torch.device("cuda"))
+    return [_RTX, _CLASSIC] if capability in _RTX_SUPPORTS or set(target) - {capability} else [_CLASSIC, _RTX]
 
 
 @functools.cache
-def _load(name: str) -> TensorRT:
-    api = importlib.import_module(name)
+def _start(module: str) -> TensorRT | str:
+    """The TensorRT in a Python module, or the reason why there is none."""
+    try:
+        api = importlib.import_module(module)
+    except (ImportError, OSError, RuntimeError) as error:
+        return str(error)
     if not hasattr(api, "Builder"):
-        raise ImportError("it is not a TensorRT module")
+        return "it is not a TensorRT module"
     if not hasattr(api, "ComputeCapability") and tuple(map(int, api.__version__.split(".")[:2])) < (10, 3):
-        raise ImportError(f"version {api.__version__} is older than 10.3")
-    return TensorRT(api)
+        return f"version {api.__version__} is older than 10.3"
+    try:
+        return TensorRT(api)
+    except TypeError:  # the bindings' way of saying that TensorRT made no runtime
+        return f"version {api.__version__} cannot start CUDA, as when it is built for a later CUDA than the driver's"

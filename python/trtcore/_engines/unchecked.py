@@ -7,7 +7,6 @@ import torch
 
 from trtcore._base import _C
 from trtcore._base.errors import UnsupportedError
-from trtcore._engines import tensorrt as _tensorrt
 from trtcore._engines.building import BuildSettings, build_engine
 from trtcore._engines.network import Network, OnnxNetwork, deserialize
 from trtcore._engines.plan import Plan
@@ -27,7 +26,7 @@ def engine_without_checks(plan: Plan, device: torch.device) -> Any:
         network = _without_flag(network)
     if not network.outputs:
         return b""
-    return build_engine(_tensorrt.find(), network, BuildSettings(**plan.facts["settings"]), device)
+    return build_engine(plan.choose_tensorrt(device), network, BuildSettings(**plan.facts["settings"]), device)
 
 
 def _without_flag(network: Network | OnnxNetwork) -> Network | OnnxNetwork:

@@ -16,9 +16,9 @@ from trtcore._base.cache import Cache, CacheOption, chosen_cache
 from trtcore._base.errors import Error, InputError, LoadError, UnsupportedError, restored, warn
 from trtcore._base.kinds import require_archive_name
 from trtcore._base.version import __version__
-from trtcore._engines import tensorrt as _tensorrt
 from trtcore._engines.packed_weights import views_in
 from trtcore._engines.plan import DUE, Plan
+from trtcore._engines.tensorrt import choice_hint
 from trtcore._engines.unchecked import engine_without_checks
 from trtcore._files.archive import Reader, Writer, reading
 from trtcore._files.engines import read_engine, write_engine
@@ -254,12 +254,14 @@ class Loader:
             if not plan.portable:
                 raise LoadError(f"the reference executor runs networks, which portable=False left out. {remedy}.")
             return plan
-        tensorrt = _tensorrt.find()
+        tensorrt = plan.choose_tensorrt(self.location.device)
         mismatch = plan.mismatch(tensorrt, self.location.device)
         if mismatch is None:
             return plan
         if not plan.portable:
-            raise LoadError(f"it {mismatch}, and portable=False left out what rebuilding needs. {remedy}.")
+            raise LoadError(
+                f"it {mismatch}, and portable=False left out what rebuilding needs. {remedy}. {choice_hint()}"
+            )
 
         def announce() -> None:
             self._announce(f"'{self.path}' {mismatch}; rebuilding its engines. Save it again to keep them.")

@@ -15,6 +15,8 @@ from trtcore._spec.mistakes import FOREIGN_OPTIONS
 from trtcore._spec.report import Report
 
 _EXECUTORS = ("auto", "tensorrt", "reference")
+# The value of `target` that asks for the GPU that is present.
+CURRENT_GPU = "current"
 # The type that each value of `quantize` stores.
 QUANTIZED_TYPES = {"int8_weights": "int8", "fp8": "float8_e4m3fn"}
 
@@ -43,6 +45,7 @@ class Options:
     optimization_level: int | None = None
     workspace_bytes: int | None = None
     engine_operators: int | None = None
+    tf32: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -77,7 +80,7 @@ class Options:
             isinstance(self.engine_operators, int) and self.engine_operators > 0
         ):
             raise InputError(f"engine_operators must be a whole number above 0, not {self.engine_operators!r}")
-        self.target = _capabilities(self.target)
+        self.target = CURRENT_GPU if self.target == CURRENT_GPU else _capabilities(self.target)
 
     def _check_precision(self) -> None:
         if self.precision not in (None, torch.float32, torch.float16, torch.bfloat16):
@@ -127,7 +130,7 @@ def _capabilities(target: Any) -> tuple[int, ...]:
         return tuple(capability for each in target for capability in _capabilities(each))
     digits = re.fullmatch(r"(?:sm_?)?(\d\d?)\.?(\d)", str(target).lower())
     if digits is None:
-        raise InputError(f"target must name compute capabilities, such as '8.9' or ['8.6', '12.0'], not {target!r}")
+        raise InputError(f"target must name compute capabilities, such as '8.9', or be 'current', not {target!r}")
     return (int("".join(digits.groups())),)
 
 

@@ -13,8 +13,10 @@ import torch
 from trtcore._base import _C
 from trtcore._base.cache import chosen_cache
 from trtcore._base.errors import Error, InputError, LoadError, warn
-from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.installing import install_hint
 from trtcore._engines.plan import Plan
+from trtcore._engines.tensorrt import choice_hint
+from trtcore._runtime.drivers.any_profile import AnyProfile
 from trtcore._runtime.drivers.kernels import Kernels
 from trtcore._runtime.drivers.probes.calls import Call
 from trtcore._runtime.drivers.probes.checking import check
@@ -46,14 +48,15 @@ class TensorRTDriver:
 
     def __init__(self, digest: bytes, sections: Sequence[memoryview], signature: _C.Signature) -> None:
         self._kernels: dict[bool, Kernels] = {}
-        self.tensorrt = _tensorrt.find()
         self._device = torch.device(signature.device)
         plan, cache = Plan(digest, *sections), chosen_cache(digest)
+        self.tensorrt = plan.choose_tensorrt(self._device)
         # `load` has seen to this already, but TorchScript, torch.export and pickle have not.
         if plan.portable and (mismatch := plan.mismatch(self.tensorrt, self._device)):
             plan = plan.rebuilt(self.tensorrt, self._device, cache, lambda: _announce_rebuild(mismatch))
         self._signature = signature
         self._built_by = plan.facts["builder"]
+        self._plain_profiles = plan.facts.get("profiles")
         self._recorder = self.tensorrt.error_recorder()
         self._runtime = self.tensorrt.api.Runtime(self.tensorrt.logger)
         self._runtime.error_recorder = self._recorder
@@ -86,11 +89,17 @@ class TensorRTDriver:
         for kernels in self._kernels.values():
             kernels.keep(is_last)
 
-    @_exclusive
-    def create_context(self, profile: int, use: _C.Use, stream: int) -> "_Context":
+    def create_context(self, profile: int, use: _C.Use, stream: int) -> "_Context | AnyProfile":
         """A new execution context for one of the signature's profiles."""
         settings = _C.context_settings(self._signature, profile, use, self.engine.num_optimization_profiles)
-        profile, per_shape = settings.profile, settings.kernels_per_shape
+        create = functools.partial(self._create_context, settings, stream)
+        if self._plain_profiles:
+            return AnyProfile(self._plain_profiles, create, self.engine.device_memory_size_v2)
+        return create(settings.profile)
+
+    @_exclusive
+    def _create_context(self, settings: _C.ContextSettings, stream: int, profile: int) -> "_Context":
+        per_shape = settings.kernels_per_shape
         kernels = self._kernels.get(per_shape, self._kernels[False])
         store, is_first = kernels.store, not kernels.serialized
         context, config = self.tensorrt.create_context(self.engine, settings, store)
@@ -133,7 +142,7 @@ class TensorRTDriver:
         raise LoadError(
             f"{self.tensorrt.name} refuses to run this engine (built by {self._built_by}) on {gpu.name}, compute "
             f"capability {gpu.major}.{gpu.minor}: {reasons}. Compile again on this machine with a TensorRT that "
-            f"supports the GPU: {_tensorrt.INSTALL_HINT}."
+            f"supports the GPU. {choice_hint()} {install_hint()}"
         )
 
     def require(self, succeeded: bool, action: str) -> None:
@@ -162,6 +171,7 @@ class _Context:
         self._note_run = note_run
         # Those that are bound, until they have run.
         self._shapes: Shapes | None = None
+        self._given_shapes: Shapes | None = None
 
     @_exclusive
     def __del__(self) -> None:
@@ -176,12 +186,15 @@ class _Context:
         context, require = self._context, self._driver.require
         if scratch:
             context.set_device_memory(scratch, self._scratch_bytes)
-        for name, shape, _ in inputs:
-            require(context.set_input_shape(name, shape), "take the shape of an input")
+        # Classic puts off the work for a new shape until the next enqueue, which may be inside a capture.
+        if (given_shapes := tuple(tuple(shape) for _, shape, _ in inputs)) != self._given_shapes:
+            self._given_shapes = None
+            for name, shape, _ in inputs:
+                require(context.set_input_shape(name, shape), "take the shape of an input")
         for name, _, address in (*inputs, *outputs):
             if address:
                 require(context.set_tensor_address(name, address), "take the address of a tensor")
-        self._shapes = tuple(tuple(shape) for _, shape, _ in inputs)
+        self._shapes = given_shapes
         try:
             shapes = [context.get_tensor_shape(name) for name, _, _ in outputs]
         except RuntimeError:  # other releases give a shape of negative length instead
@@ -189,6 +202,7 @@ class _Context:
         if shapes is None or any(shape.__len__() < 0 for shape in shapes):
             given = [(name, shape) for name, shape, _ in inputs]
             raise InputError(_C.describe_refused_shapes(given, self._driver.take_errors()))
+        self._given_shapes = given_shapes
         return [list(shape) for shape in shapes]
 
     @_exclusive

@@ -1,0 +1,40 @@
+"""Checks the layers that TensorRT's ONNX parser has made, for which trtcore cannot write substitutes."""
+
+from collections.abc import Set
+from typing import Any
+
+from trtcore._engines.tensorrt import CONVOLUTION_3D, FLOAT32_PRODUCT, FULL_FLOAT32
+
+_PRODUCTS, _CONVOLUTIONS = ("MATRIX_MULTIPLY", "EINSUM"), ("CONVOLUTION", "DECONVOLUTION")
+NO_CONVOLUTION_3D = (
+    "TensorRT-RTX has no 3-D convolution on Turing GPUs. Classic TensorRT has (TRTCORE_TENSORRT=tensorrt)"
+)
+_NO_FLOAT32_PRODUCT = (
+    "TensorRT-RTX has no float32 matrix multiplication on Turing GPUs. Use float16, or classic TensorRT "
+    "(TRTCORE_TENSORRT=tensorrt)"
+)
+_NO_FULL_FLOAT32 = (
+    "tf32=False does not reach a model that TensorRT-RTX's own parser reads. Set NVIDIA_TF32_OVERRIDE=0 before "
+    "starting Python"
+)
+
+
+def objection_to(definition: Any, lacks: Set[str]) -> str | None:
+    """The reason why a parsed network would not compute what it should, given what TensorRT lacks, or None."""
+    from_half = set()
+    for layer in map(definition.get_layer, range(definition.num_layers)):
+        kind = layer.type.name
+        if kind == "CAST" and layer.get_input(0).dtype.name in ("HALF", "BF16"):
+            from_half.add(layer.get_output(0).name)
+        if kind not in _PRODUCTS + _CONVOLUTIONS:
+            continue
+        x = layer.get_input(0)
+        is_cast = kind == "MATRIX_MULTIPLY" and from_half >= {x.name, layer.get_input(1).name}
+        is_float32 = x.dtype.name == "FLOAT" and not is_cast
+        if CONVOLUTION_3D in lacks and kind == "CONVOLUTION" and x.shape.__len__() == 5:
+            return NO_CONVOLUTION_3D
+        if FLOAT32_PRODUCT in lacks and is_float32 and kind in _PRODUCTS:
+            return _NO_FLOAT32_PRODUCT
+        if FULL_FLOAT32 in lacks and is_float32:
+            return _NO_FULL_FLOAT32
+    return None
