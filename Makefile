@@ -24,7 +24,7 @@ QUICK = admission calls compat compile dynamo fast_form_layers files fusion onnx
 	ops_pointwise ops_views partitioning precision probe released_files state structure torchscript verify \
 	workaround_layers
 
-.PHONY: demo check test lint tidy sanitize fuzz format wheel test-build googletest
+.PHONY: demo check test lint tidy sanitize fuzz format wheel test-build googletest classic-bindings
 
 demo: $(VENV)/group-build $(VENV)/group-demo
 	$(INSTALL)
@@ -36,7 +36,7 @@ check: lint
 	$(PYTEST) $(QUICK:%=tests/python/test_%.py)
 
 # Only a GPU needs the second run of pytest. Without one, the first has those tests too.
-test: lint tidy sanitize $(VENV)/triton-server
+test: lint tidy sanitize $(VENV)/triton-server classic-bindings
 	$(CTEST) $(BUILD)
 	$(PYTEST) --durations 10
 	if python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then pytest --tf32; fi
@@ -95,6 +95,13 @@ $(VENV)/pyvenv.cfg:
 $(VENV)/triton-server: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(PIP) install --quiet --no-deps --upgrade --target $@ --group triton-server
 	touch $@
+
+# For tests/python/test_classic.py: the Python bindings of classic TensorRT, each release in a folder of its own.
+classic-bindings: $(addprefix build/classic-bindings/,10.3 10.14 10.16 11)
+
+build/classic-bindings/%: | $(VENV)/pyvenv.cfg
+	$(PIP) install --quiet --no-deps --only-binary :all: --target $@ \
+		'tensorrt-cu$(if $(filter 11,$*),13,12)-bindings==$*.*' || echo "The tests of TensorRT $* will be skipped."
 
 $(VENV)/group-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(PIP) install --quiet --group $*
