@@ -13,11 +13,13 @@ import torch
 
 from trtcore._base.cache import CacheOption
 from trtcore._base.errors import InputError, LoadError, UnsupportedError, naming_errors
+from trtcore._base.kinds import start_of_plain_plan
 from trtcore._base.onnx_extra import is_onnx, require_onnx
 from trtcore._base.progress import Step, progress
 from trtcore._compiler.compilation import Compilation
 from trtcore._compiler.diagnosis import Diagnosis
 from trtcore._compiler.settings import Settings
+from trtcore._files.plain import load_engine
 from trtcore._files.saving import loading
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._spec.mistakes import advising_on
@@ -78,6 +80,8 @@ def load(
 ) -> Any:
     """Reads a file that `trtcore.save` wrote, and returns the compiled module or the generator.
 
+    It also opens a plain TensorRT plan from any tool, as a module that takes and returns the engine's tensors by name.
+
     An engine is GPU code, so load only files that you would trust as code.
 
     `device` is the current GPU by default, whichever one the module was compiled on. `executor` and `cache` are as in
@@ -88,6 +92,10 @@ def load(
 
     Raises LoadError if the file is damaged or cannot be used here.
     """
+    if isinstance(path, str | os.PathLike) and start_of_plain_plan(path) is not None:
+        if into is not None:
+            raise LoadError(f"cannot load '{os.fspath(path)}': a plain engine needs no model. Leave out into=.")
+        return load_engine(path, device, executor, cache)
     with loading(path, device, executor, cache) as (reader, loader):
         if "parts" not in reader.manifest:
             if into is not None:

@@ -239,7 +239,7 @@ def test_truncated_or_altered(saved):
 def test_foreign_missing_or_newer(saved, tmp_path):
     edit_manifest(saved, lambda manifest: manifest.update(version=2))
     torch.save({"a": torch.zeros(1)}, tmp_path / "weights.pt")
-    trtcore.save_engine(compiled("whole")[1], tmp_path / "m.engine")
+    (tmp_path / "m.engine").write_text("no engine")
     causes = {
         saved: "version 2.*upgrade trtcore",
         tmp_path / "weights.pt": "one for torch.load",

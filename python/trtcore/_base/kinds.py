@@ -58,7 +58,7 @@ def kind_of(path: str | os.PathLike[str]) -> Kind:
     name, start = os.fspath(path), _start_of(path)
     if start.startswith(b"PK"):
         kind = _kind_of_archive(name)
-    elif start.startswith(_ENGINE_MARK, 1):
+    elif start_of_plain_plan(name) is not None:
         kind = Kind.ENGINE
     else:
         kind = Kind.ONNX if start.startswith(_ONNX_START) or name.lower().endswith(".onnx") else None
@@ -70,6 +70,18 @@ def kind_of(path: str | os.PathLike[str]) -> Kind:
     if kind not in COMPILED_KINDS and not (kind is Kind.PROGRAM and _calls_engines(name)):
         protect(name, "model file")
     return kind
+
+
+def start_of_plain_plan(path: str | os.PathLike[str]) -> int | None:
+    """Returns the offset at which a file holds a plain plan, or None if it holds none or cannot be read."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        start = file.read(5)
+        # Ultralytics puts the length of some JSON, and that JSON, before the plan.
+        has_json = start[4:] == b"{" and not start.startswith(_ENGINE_MARK, 1)
+        offset = file.seek(4 + int.from_bytes(start[:4], "little") if has_json else 0)
+        if file.read(4).startswith(_ENGINE_MARK, 1):
+            return offset
+    return None
 
 
 def _calls_engines(program: str) -> bool:
