@@ -1,8 +1,6 @@
 import argparse
-import json
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +8,10 @@ import onnx
 import pytest
 import torch
 
+from cli_support import runner
 from onnx_support import detector, from_tensorflow, in_runtime, model_of
 from support import assert_close
 from trtcore._cli import flags
-from trtcore._cli.main import main
-from trtcore._engines import tensorrt as _tensorrt
-from trtcore._files.plain import signature_of
 
 RANGE = "--minShapes=input:0:1x5x7x3", "--optShapes='input:0':2x5x7x3", '--maxShapes="input:0":4x5x7x3'
 
@@ -31,27 +27,7 @@ class Pair(torch.nn.Module):
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capfd):
-    """Runs a command in a folder with tf.onnx. Gives its output, or with `fails` its one line of error."""
-    monkeypatch.chdir(tmp_path)
-    onnx.save(from_tensorflow("batch"), "tf.onnx")
-
-    def run(*words, fails=False):
-        capfd.readouterr()
-        before = set(tmp_path.iterdir())
-        try:
-            status = main(words)
-        except SystemExit as exit:
-            status = exit.code
-        out, err = capfd.readouterr()
-        assert bool(status) == fails, err
-        if not fails:
-            return json.loads(out) if "--json" in words else out
-        lines = [line for line in err.splitlines() if "there is no GPU" not in line]
-        assert (out, len(lines)) == ("", 1), err
-        assert {each for each in set(tmp_path.iterdir()) - before if each.name != "user-cache"} == set()
-        return lines[0]
-
-    return run
+    return runner(tmp_path, monkeypatch, capfd)
 
 
 @pytest.mark.parametrize("name", ["m.trtcore", "m.ts", pytest.param("m.engine", marks=pytest.mark.gpu)])
@@ -146,9 +122,9 @@ def test_arrays_by_name_and_of_another_type(cli):
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        ("--onnx=tf.onnx --int8 --useCudaGraph --plugins=x.so", "--int8, --useCudaGraph, --plugins"),
+        ("--onnx=tf.onnx --int9 --plugin=x.so", "--int9, --plugin"),
         ("--onnx=tf.onnx --fp", "--fp"),
-        ("--onnx=tf.onnx --fp16 --bf16", "--bf16"),
+        ("build tf.onnx -o m.ts --fp16 --bf16", "--bf16"),
         ("--fp16 build tf.onnx -o m.ts", "--fp16 goes after"),
         ("--fp16", "--onnx=FILE"),
         ("--onnx=tf.onnx --shapes=input:0:1x?x3", "'1x?x3'"),
@@ -230,21 +206,3 @@ def test_doctor(cli, monkeypatch):
     done = subprocess.run([sys.executable, "-m", "trtcore", "doctor"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "")
     assert "pip install 'tensorrt-rtx" in done.stdout
-
-
-def test_the_signature_of_a_plain_engine():
-    """TensorRT opens no engine without a GPU, so this one only answers as an engine does."""
-    tensorrt = _tensorrt.find()
-    tensors = {"x:0": ("INPUT", "HALF", (-1, 3)), "y": ("OUTPUT", "INT64", (-1,))}
-    engine = types.SimpleNamespace(
-        num_io_tensors=2,
-        get_tensor_name=list(tensors).__getitem__,
-        get_tensor_mode=lambda name: getattr(tensorrt.api.TensorIOMode, tensors[name][0]),
-        get_tensor_dtype=lambda name: getattr(tensorrt.api.DataType, tensors[name][1]),
-        get_tensor_shape=lambda name: tensors[name][2],
-        get_tensor_format=lambda name: tensorrt.api.TensorFormat.LINEAR,
-        get_tensor_profile_shape=lambda name, profile: [(1, 3), (4, 3), (9, 3)],
-        is_shape_inference_io=lambda name: False,
-    )
-    assert all(hasattr(tensorrt.api.ICudaEngine, name) for name in vars(engine))
-    assert signature_of(tensorrt, engine).describe_engine() == (["float16[1..9, 3]"], ["int64[?]"])

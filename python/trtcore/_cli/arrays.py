@@ -1,14 +1,17 @@
-"""Reads and writes tensors as NumPy's .npy and .npz files."""
+"""Reads and writes tensors as NumPy's .npy and .npz files, and reads trtexec's raw files."""
 
 import io
+import math
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from trtcore._base.atomic import replacing
+from trtcore._base.dtypes import dtype_name
 from trtcore._base.errors import InputError
 from trtcore._base.kinds import require_readable
 
@@ -53,6 +56,28 @@ def _tensors(path: str) -> dict[str | None, torch.Tensor]:
     except (ValueError, TypeError, EOFError, AttributeError, zipfile.BadZipFile) as error:
         cause = "" if "pickle" in str(error) else f": {error}"
         raise InputError(f"'{path}' is not a whole .npy or .npz file of numbers{cause}") from None
+
+
+def raw_files(pairs: Sequence[tuple[str, str]], names: Sequence[str]) -> dict[str, str]:
+    """Returns the paths in --loadInputs by the names of the model's inputs."""
+    paths: dict[str, str] = {}
+    for name, path in pairs:
+        if name not in names:
+            raise InputError(f"--loadInputs: the model has no input '{name}'; its inputs are {', '.join(names)}")
+        if paths.setdefault(name, path) != path:
+            raise InputError(f"--loadInputs: the input '{name}' is given twice")
+    return paths
+
+
+def read_raw(path: str, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Reads a file that holds nothing but a tensor's elements, as NumPy's `tofile` writes it."""
+    require_readable(path, "input file")
+    data, needed = bytearray(Path(path).read_bytes()), math.prod(shape) * dtype.itemsize
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        raise InputError(f"'{path}' is an .npy file, and --loadInputs takes raw ones; pass it with --inputs")
+    if len(data) != needed:
+        raise InputError(f"'{path}' has {len(data)} bytes, but {dtype_name(dtype)}{list(shape)} takes {needed}")
+    return torch.frombuffer(data, dtype=dtype).reshape(tuple(shape))
 
 
 def write(path: str, tensors: Mapping[str, torch.Tensor]) -> None:

@@ -10,7 +10,7 @@ import trtcore
 from trtcore._base import _C
 from trtcore._base.dtypes import dtype_name, torch_dtype
 from trtcore._base.errors import InputError, warn
-from trtcore._base.kinds import COMPILED_KINDS, PLAIN_SUFFIXES, kind_of
+from trtcore._base.kinds import PLAIN_SUFFIXES
 from trtcore._base.sizes import evaluate
 from trtcore._cli import arrays, flags, sources, timing
 from trtcore._cli.compiled import Runnable, open_compiled, save
@@ -18,13 +18,10 @@ from trtcore._cli.destination import require_writable
 from trtcore._cli.output import show
 from trtcore._runtime.program import describe_tensors
 
-_ITERATIONS = 200
-
 
 def _through(function: Any, path: str, given: argparse.Namespace) -> Any:
     """Calls `function`, which is `compile` or `explain`, on a model file with the options from the flags."""
-    if kind_of(path) in COMPILED_KINDS:
-        raise InputError(f"'{path}' is compiled already; 'trtcore inspect' describes it")
+    sources.require_source(path)
     arguments = sources.arguments(path, given)
     require_writable(given)
     return function(*arguments, **flags.options(given))
@@ -56,7 +53,7 @@ def explain(given: argparse.Namespace) -> None:
     show(report.to_dict() if given.json else {"report": report}, given.json)
 
 
-def _tensors(model: Runnable, given: argparse.Namespace, may_invent: bool) -> list[torch.Tensor]:
+def tensors_for(model: Runnable, given: argparse.Namespace, may_invent: bool) -> list[torch.Tensor]:
     """Returns a model's input tensors from the given files. With `may_invent`, any that are missing are made up.
 
     Made-up floats are random, and other values are 1, which is a valid token, mask and index.
@@ -64,6 +61,7 @@ def _tensors(model: Runnable, given: argparse.Namespace, may_invent: bool) -> li
     bindings = model.signature.inputs
     names = [each.name for each in bindings]
     values, shapes = arrays.read(given.inputs, names), sources.by_input(given.shapes, names)
+    raw = arrays.raw_files(given.load_inputs, names)
     if not may_invent and (missing := [name for name in names if name not in values]):
         raise InputError(f"there is no array for {', '.join(map(repr, missing))}; the inputs are {', '.join(names)}")
     point = {symbol.name: symbol.optimal[0] for symbol in model.signature.symbols}
@@ -76,6 +74,8 @@ def _tensors(model: Runnable, given: argparse.Namespace, may_invent: bool) -> li
         dtype, shape = torch_dtype(each.dtype), shapes.get(each.name, [evaluate(size, point) for size in each.shape])
         if each.name in values:
             tensors.append(sources.fitted(each.name, values[each.name], dtype, given.cast_inputs))
+        elif each.name in raw:
+            tensors.append(arrays.read_raw(raw[each.name], dtype, shape))
         else:
             tensors.append(torch.empty(shape, dtype=dtype, device="meta"))
     model.signature.check(describe_tensors(tensors))
@@ -93,7 +93,7 @@ def _tensors(model: Runnable, given: argparse.Namespace, may_invent: bool) -> li
 def run(given: argparse.Namespace) -> None:
     require_writable(given, (".npy", ".npz"))
     model = _runnable(given.model, given)
-    results = model.results(_tensors(model, given, may_invent=False))
+    results = model.results(tensors_for(model, given, may_invent=False))
     if given.output:
         arrays.write(given.output, results)
     if given.json:
@@ -104,11 +104,6 @@ def run(given: argparse.Namespace) -> None:
             print(f"{name}: {dtype_name(tensor.dtype)}{list(tensor.shape)}", *([] if given.output else [tensor.cpu()]))
 
 
-def _timed(model: Runnable, given: argparse.Namespace) -> dict[str, Any]:
-    tensors = _tensors(model, given, may_invent=True)
-    return timing.measure(model, tensors, given.iterations or _ITERATIONS, given.warm_up)
-
-
 def bench(given: argparse.Namespace) -> None:
     require_writable(given)
     model = _runnable(given.model, given)
@@ -116,27 +111,5 @@ def bench(given: argparse.Namespace) -> None:
         if model.module is None:
             raise InputError(f"'{given.model}' holds no report, so --html needs the model or a .trtcore file")
         model.module.profile().save(given.output)
-    show(_timed(model, given), given.json)
-
-
-def like_trtexec(given: argparse.Namespace) -> None:
-    """Handles trtexec's flags: builds or loads an engine, and then times it.
-
-    With no GPU, a new build is timed only if --iterations asks for that.
-    """
-    if given.load_engine is not None:
-        if given.output is not None:
-            raise InputError("--saveEngine needs --onnx, not --loadEngine")
-        show(_timed(_runnable(given.load_engine, given), given), given.json)
-        return
-    if given.onnx is None:
-        raise InputError("give a command, --onnx=FILE or --loadEngine=FILE (see 'trtcore --help')")
-    require_writable(given)
-    fast = _through(trtcore.compile, given.onnx, given)
-    result: dict[str, Any] = {"report": fast.report}
-    if fast.report.executor == "tensorrt" or given.iterations:
-        result |= _timed(Runnable.of(fast), given)
-    if given.output is not None:
-        save(fast, given.output)
-        result["wrote"] = given.output
-    show(result, given.json)
+    tensors = tensors_for(model, given, may_invent=True)
+    show(timing.measure(model, tensors, timing.Load(given.iterations, given.warm_up))[0], given.json)

@@ -10,7 +10,8 @@ import torch
 import trtcore
 from trtcore._base import _C
 from trtcore._base.kinds import Kind, kind_of
-from trtcore._files.plain import load_engine
+from trtcore._cli import flags
+from trtcore._cli.ports import outputs_of
 from trtcore._files.pytorch import save_script
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.torchscript.scripting import entry_of
@@ -55,14 +56,19 @@ class Runnable:
             describe(returned, "output", leaves)
         return dict(leaves)
 
+    def named_results(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Returns the results as `results` does, but an ONNX model's only output under its own name."""
+        results = self.results(tensors)
+        if self.module is None or list(results) != ["output"] or not contents_of(self.module).programs:
+            return results
+        return {outputs_of(contents_of(self.module))[0].name: results["output"]}
+
 
 def open_compiled(path: str, given: argparse.Namespace) -> Runnable | None:
     """Opens a file that holds a compiled model, or returns None if the model has yet to be compiled."""
     kind = kind_of(path)
-    if kind is Kind.TRTCORE:
-        return Runnable.of(trtcore.load(path, given.device, given.executor, cache=not given.no_cache))
-    if kind is Kind.ENGINE:
-        return Runnable.of(load_engine(path, given.device))
+    if kind in (Kind.TRTCORE, Kind.ENGINE):
+        return Runnable.of(trtcore.load(path, given.device, given.executor, cache=flags.cache(given)))
     if kind is not Kind.COMPILED_SCRIPT:
         return None
     location = locate(given.device, given.executor)

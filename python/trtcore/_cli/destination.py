@@ -15,13 +15,24 @@ from trtcore._cli import arrays
 _STDOUT = 1
 
 
+def files_to_write(given: argparse.Namespace) -> list[str]:
+    """Returns the paths in the flags that name files to write."""
+    return [path for name in given.writes if (path := getattr(given, name)) is not None]
+
+
 def require_writable(given: argparse.Namespace, suffixes: Sequence[str] = ()) -> None:
-    """Raises InputError if the output cannot be written, or would overwrite one of the command's inputs.
+    """Raises InputError if an output cannot be written, or would overwrite another or one of the command's inputs.
 
     It is called again after an ONNX model has been read, since only then are its external data files known.
     """
-    if (path := given.output) is None:
-        return
+    paths = files_to_write(given)
+    for path in paths:
+        _require_writable(path, given, suffixes)
+        if not is_stream(path) and list(map(os.path.realpath, paths)).count(os.path.realpath(path)) > 1:
+            raise InputError(f"two flags name '{path}' as the file to write")
+
+
+def _require_writable(path: str, given: argparse.Namespace, suffixes: Sequence[str]) -> None:
     real = os.path.realpath(path)
     if os.path.isdir(real) or not os.path.basename(path):
         raise InputError(f"'{path}' is a folder; name a file to write")
@@ -33,16 +44,18 @@ def require_writable(given: argparse.Namespace, suffixes: Sequence[str] = ()) ->
         if not os.access(folder, os.W_OK):
             raise InputError(f"cannot write '{path}': there is no permission to write in '{folder}'")
     read = {arrays.split(word)[1]: "an input file" for word in given.inputs}
-    for source, what in (read | {given.model or given.onnx: "the model itself"}).items():
+    read |= {source: "an input file" for _, source in given.load_inputs}
+    for source, what in (read | {given.model or given.onnx or given.load_engine: "the model itself"}).items():
         if os.path.exists(real) and os.path.exists(source) and os.path.samefile(real, source):
             raise InputError(f"'{path}' is {what}; name another file to write")
     require_not_original(path)
 
 
-def printing_elsewhere(path: str | None) -> contextlib.AbstractContextManager[object]:
-    """Returns a context that sends printed text to stderr if the file to write is the standard output."""
-    with contextlib.suppress(OSError):
-        status = os.fstat(_STDOUT)
-        if path and os.path.samestat(os.stat(path), status) and not stat.S_ISCHR(status.st_mode):
-            return contextlib.redirect_stdout(sys.stderr)
+def printing_elsewhere(paths: Sequence[str]) -> contextlib.AbstractContextManager[object]:
+    """Returns a context that sends printed text to stderr if a file to write is the standard output."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = os.fstat(_STDOUT)
+            if os.path.samestat(os.stat(path), status) and not stat.S_ISCHR(status.st_mode):
+                return contextlib.redirect_stdout(sys.stderr)
     return contextlib.nullcontext()

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from trtcore._base.cache import CacheOption
+from trtcore._spec.options import QUANTIZED_TYPES
+
 Shapes = dict[str, tuple[int, ...]]
 
 # A name may hold colons, and commas too if it is quoted. Shells leave a backslash before some quotes.
@@ -18,6 +21,7 @@ _IN_FLAGS = {
     "fallback=False": "--no-fallback",
     "portable=False": "--no-portable",
     "executor='reference'": "--executor=reference",
+    "tf32=False": "--no-tf32",
     "cast_inputs=True": "--cast-inputs",
     "run_in_torch": "--run-in-torch",
     "keep_fp32": "--keep-fp32",
@@ -54,7 +58,9 @@ def workspace_bytes(text: str) -> int:
     for entry in text.split(","):
         pool, _, size = entry.rpartition(":")
         if pool.strip() not in ("", "workspace"):
-            raise argparse.ArgumentTypeError(f"the pool {pool!r} cannot be set, only 'workspace'")
+            raise argparse.ArgumentTypeError(
+                f"the pool {pool!r} is refused, since trtcore sets only 'workspace'. Leave it out"
+            )
         if (parts := _BYTES.fullmatch(size.strip())) is None:
             raise argparse.ArgumentTypeError(f"{entry!r} is not a size such as workspace:1024 (MiB) or workspace:1G")
     if "," in text:
@@ -63,7 +69,7 @@ def workspace_bytes(text: str) -> int:
     return int(float(parts[1]) * _UNITS[(parts[2] or parts[3] or "m").lower()])
 
 
-def _at_least(least: int, kind: type) -> Any:
+def at_least(least: int, kind: type) -> Any:
     def number(text: str) -> Any:
         if not least <= (value := kind(text)) < math.inf:
             raise argparse.ArgumentTypeError(f"it must be {least} or more, not {text}")
@@ -98,7 +104,7 @@ def add_page(parser: argparse.ArgumentParser, meaning: str) -> None:
 
 def add_reporting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument("--verbose", action="store_true", help="log each step and TensorRT's messages")
+    parser.add_argument("--verbose", "-v", action="store_true", help="log each step and TensorRT's messages")
 
 
 def _add_shapes(parser: argparse.ArgumentParser) -> None:
@@ -113,20 +119,22 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     arrays = "real values: X.npy in order, NAME=X.npy, or an .npz file"
     parser.add_argument("--inputs", nargs="+", action="extend", default=[], metavar="ARRAYS", help=arrays)
     parser.add_argument("--cast-inputs", action="store_true", help="convert inputs of another dtype")
+    parser.set_defaults(load_inputs=[])
     _add_shapes(parser)
 
 
-def _add_building(parser: argparse.ArgumentParser) -> None:
+def add_precision(parser: argparse.ArgumentParser) -> None:
     precision = parser.add_mutually_exclusive_group()
     for flag, dtype in (("--fp16", torch.float16), ("--bf16", torch.bfloat16)):
         precision.add_argument(flag, dest="precision", action="store_const", const=dtype, help=f"compute in {dtype}")
-    parser.add_argument("--workspace", "--memPoolSize", type=workspace_bytes, metavar="SIZE", help="workspace:MiB")
-    parser.add_argument("--optimization-level", "--builderOptimizationLevel", type=int, choices=range(6))
 
 
 def add_compiling(parser: argparse.ArgumentParser) -> None:
-    _add_building(parser)
-    parser.add_argument("--quantize", choices=("int8_weights", "fp8"), help="fp8 takes its scales from --inputs")
+    parser.set_defaults(precision=None, cache=True)
+    parser.add_argument("--no-tf32", "--noTF32", action="store_true", help="keep float32's full precision")
+    parser.add_argument("--workspace", "--memPoolSize", type=workspace_bytes, metavar="SIZE", help="workspace:MiB")
+    parser.add_argument("--optimization-level", "--builderOptimizationLevel", type=int, choices=range(6))
+    parser.add_argument("--quantize", choices=QUANTIZED_TYPES, help="activations are calibrated on --inputs")
     for flag, meaning in (("--keep-fp32", "in float32"), ("--run-in-torch", "out of engines")):
         parser.add_argument(flag, action="append", default=[], metavar="GLOB", help=f"modules or operators {meaning}")
     parser.add_argument("--no-fallback", action="store_true", help="fail if anything cannot run in TensorRT")
@@ -138,22 +146,13 @@ def add_compiling(parser: argparse.ArgumentParser) -> None:
 
 
 def add_timing(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--iterations", type=_at_least(1, int), metavar="N", help="timed calls (default: 200)")
+    parser.add_argument("--iterations", type=at_least(1, int), metavar="N", help="timed calls (default: 200)")
     warm_up = "milliseconds of calls before timing (default: 200)"
-    parser.add_argument("--warm-up", "--warmUp", type=_at_least(0, float), default=200, metavar="MS", help=warm_up)
+    parser.add_argument("--warm-up", "--warmUp", type=at_least(0, float), default=200, metavar="MS", help=warm_up)
 
 
-def add_trtexec(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--onnx", metavar="FILE", help="the model to build")
-    source.add_argument("--loadEngine", dest="load_engine", metavar="FILE", help="the engine to time")
-    parser.add_argument("--saveEngine", dest="output", metavar="FILE", help="where to write the engine")
-    for add in (_add_shapes, _add_building, add_timing, add_reporting):
-        add(parser)
-    others = argparse.ArgumentParser()
-    add_inputs(others)
-    add_compiling(others)
-    parser.set_defaults(**vars(others.parse_args([])))
+def cache(given: argparse.Namespace) -> CacheOption:
+    return not given.no_cache and given.cache
 
 
 def options(given: argparse.Namespace) -> dict[str, Any]:
@@ -161,8 +160,9 @@ def options(given: argparse.Namespace) -> dict[str, Any]:
     same = "precision quantize keep_fp32 run_in_torch cast_inputs target device executor optimization_level"
     return {name: getattr(given, name) for name in same.split()} | {
         "workspace_bytes": given.workspace,
+        "tf32": not given.no_tf32,
         "fallback": not given.no_fallback,
         "verify": not given.no_verify,
-        "cache": not given.no_cache,
+        "cache": cache(given),
         "progress": not given.verbose,
     }

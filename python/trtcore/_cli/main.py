@@ -13,7 +13,10 @@ import trtcore
 from trtcore._base.errors import Error, restoring
 from trtcore._base.progress import verbose
 from trtcore._cli import commands, doctor, flags, inspection, triton_repository
-from trtcore._cli.destination import printing_elsewhere
+from trtcore._cli.destination import files_to_write, printing_elsewhere
+from trtcore._cli.trtexec.command import run as like_trtexec
+from trtcore._cli.trtexec.parser import add_flags as add_trtexec_flags
+from trtcore._cli.trtexec.rules import screened
 
 _MODEL = "an .onnx, .pt2 or TorchScript file"
 _COMPILED = f"a .trtcore, .ts or .engine file; or {_MODEL}"
@@ -34,11 +37,11 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="trtcore",
-        description="Compiles models into TensorRT engines. With no command, it takes trtexec's everyday flags.",
+        description="Compiles models into TensorRT engines. With no command, it takes trtexec's flags.",
     )
     parser.add_argument("--version", action="version", version=f"trtcore {trtcore.__version__}")
-    flags.add_trtexec(parser)
-    parser.set_defaults(command=commands.like_trtexec, model=None)
+    add_trtexec_flags(parser)
+    parser.set_defaults(command=like_trtexec, model=None)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(name: str, function: Any, summary: str, file: str | None, *adders: Any) -> argparse.ArgumentParser:
@@ -50,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
             add(each)
         return each
 
-    compiling = flags.add_inputs, flags.add_compiling
+    compiling = flags.add_inputs, flags.add_precision, flags.add_compiling
     build = command("build", commands.build, "compile a model and save it", _MODEL, *compiling)
     build.add_argument("-o", "--output", required=True, help="a .trtcore, .ts or .engine file")
     build.add_argument("--no-portable", action="store_true", help="leave out what another TensorRT or GPU needs")
@@ -74,6 +77,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if not arguments:
         parser.print_help(sys.stderr)
         parser.exit(_MISUSED)
+    first, notes = arguments[0], list[str]()
+    if first.startswith("-"):
+        arguments, notes, refusals = screened(arguments)
+        if refusals:
+            parser.exit(_MISUSED, "".join(f"trtcore: {line}\n" for line in refusals))
     given, unknown = parser.parse_known_args(arguments)
     if given.command is commands.run:
         # argparse takes only consecutive positional arguments, but input files may also follow an option.
@@ -81,8 +89,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         unknown = [word for word in unknown if word.startswith("-")]
     if unknown:
         parser.error(f"unknown argument {', '.join(word.partition('=')[0] for word in unknown)}")
-    if given.command is not commands.like_trtexec and arguments[0].startswith("-"):
-        parser.error(f"{arguments[0].partition('=')[0]} goes after the command")
+    if given.command is not like_trtexec and first.startswith("-"):
+        parser.error(f"{first.partition('=')[0]} goes after the command")
+    for line in notes:
+        _say(line)
     return given
 
 
@@ -101,7 +111,7 @@ def _cause(error: BaseException) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     given = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
-        with warnings.catch_warnings(), restoring(), verbose(given.verbose), printing_elsewhere(given.output):
+        with warnings.catch_warnings(), restoring(), verbose(given.verbose), printing_elsewhere(files_to_write(given)):
             if not given.verbose:
                 warnings.filterwarnings("ignore", message=r"(?!trtcore: )")
             warnings.showwarning = lambda message, *_, **__: _say(

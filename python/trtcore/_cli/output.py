@@ -18,5 +18,8 @@ def _lines(result: Mapping[str, Any], indent: str) -> Iterator[str]:
         elif isinstance(value, Mapping):
             yield f"{indent}{name}:"
             yield from _lines(value, indent + "  ")
+        elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+            yield f"{indent}{name}:"
+            yield from (f"{indent}  {json.dumps(each)}" for each in value)
         else:
             yield f"{indent}{name}: {f'{value:.3f}' if isinstance(value, float) else value}"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from trtcore._base.errors import InputError
+from trtcore._base.kinds import COMPILED_KINDS, kind_of
 from trtcore._base.onnx_extra import is_onnx, require_onnx
 from trtcore._cli import arrays
 from trtcore._cli.flags import Shapes
@@ -22,8 +23,13 @@ from trtcore._spec.input import Input
 Arguments = tuple[Any, Any, Mapping[str, Any] | None]
 
 
-def arguments(path: str, given: argparse.Namespace) -> Arguments:
-    """Returns the `model`, `inputs` and `kwargs` to pass to `compile` for this file and these flags."""
+def require_source(path: str) -> None:
+    if kind_of(path) in COMPILED_KINDS:
+        raise InputError(f"'{path}' is compiled already; 'trtcore inspect' describes it")
+
+
+def arguments(path: Any, given: argparse.Namespace) -> Arguments:
+    """Returns the `model`, `inputs` and `kwargs` to pass to `compile` for a file, or an ONNX model, and these flags."""
     if is_onnx(path):
         return _of_onnx(path, given)
     model = load_model(path)
@@ -44,13 +50,15 @@ def by_input(shapes: Shapes, names: Sequence[str]) -> Shapes:
     return found
 
 
-def _specs(given: argparse.Namespace, known: Mapping[str, torch.Tensor | torch.dtype]) -> dict[str, Input]:
+def _specs(
+    given: argparse.Namespace, known: Mapping[str, torch.Tensor | torch.dtype], declared: Shapes
+) -> dict[str, Input]:
     """Returns an `Input` for each of the model's inputs that the flags describe.
 
-    `known` holds the model's own example of each input, or else its dtype.
+    `known` holds the model's own example of each input, or else its dtype. `declared` has its fixed shapes.
     """
     names = list(known)
-    values = arrays.read(given.inputs, names)
+    values, raw = arrays.read(given.inputs, names), arrays.raw_files(given.load_inputs, names)
     fixed, low, optimal, high = (
         by_input(each, names) for each in (given.shapes, given.min_shapes, given.opt_shapes, given.max_shapes)
     )
@@ -60,6 +68,8 @@ def _specs(given: argparse.Namespace, known: Mapping[str, torch.Tensor | torch.d
         if (name in low) != (name in high):
             raise InputError(f"'{name}' needs both --minShapes and --maxShapes, or neither")
         shape = optimal.get(name, fixed.get(name, tuple(values[name].shape) if name in values else high.get(name)))
+        if name in raw and (shape := declared.get(name) if shape is None else shape) is not None:
+            values[name] = arrays.read_raw(raw[name], dtype, fixed.get(name, shape))
         if shape is None:
             continue
         if name in values:
@@ -81,13 +91,15 @@ def fitted(name: str, tensor: torch.Tensor, dtype: torch.dtype, cast: bool) -> t
     return cast_input(tensor, dtype, name)
 
 
-def _of_onnx(path: str, given: argparse.Namespace) -> Arguments:
+def _of_onnx(path: Any, given: argparse.Namespace) -> Arguments:
     require_onnx()
     from trtcore._frontends.onnx.inputs import declared_shape, input_dtype, unbounded
     from trtcore._frontends.onnx.reading import read
 
     values = read(path).graph.inputs
-    specs = _specs(given, {str(value.name): input_dtype(value) for value in values})
+    shapes: dict[str, Any] = {str(value.name): declared_shape(value) for value in values}
+    declared = {name: tuple(x) for name, x in shapes.items() if x is not None and all(type(n) is int for n in x)}
+    specs = _specs(given, {str(value.name): input_dtype(value) for value in values}, declared)
     if open_inputs := unbounded(values, specs):
         _ask_for_shapes({str(value.name): declared_shape(value) for value in open_inputs})
     return path, None, specs
@@ -108,12 +120,14 @@ def _ask_for_shapes(shapes: Mapping[str, Sequence[Any] | None]) -> None:
 
 
 def _of_program(program: torch.export.ExportedProgram, given: argparse.Namespace) -> Arguments:
-    if not (given.inputs or given.shapes or given.min_shapes or given.opt_shapes or given.max_shapes):
+    if not (
+        given.inputs or given.load_inputs or given.shapes or given.min_shapes or given.opt_shapes or given.max_shapes
+    ):
         return program, None, None
     if program.example_inputs is None:
         raise InputError("the exported program holds no example inputs, so the form of its call is unknown")
     form, leaves = CallForm.of(program.module().forward, *program.example_inputs)
-    specs = _specs(given, dict(leaves))
+    specs = _specs(given, dict(leaves), {name: tuple(example.shape) for name, example in leaves})
     if given.shapes or given.min_shapes or given.opt_shapes:
         return program, *form.unflatten(specs.get(name, example) for name, example in leaves)
     # If only values are given, the program keeps its own ranges.
@@ -131,7 +145,7 @@ def _of_script(script: Any, given: argparse.Namespace) -> Arguments:
     known = dict.fromkeys(parameters, next(weights, torch.float32))
     if not given.cast_inputs:
         known |= {name: each.dtype for name, each in arrays.read(given.inputs, list(known)).items()}
-    specs = _specs(given, known)
+    specs = _specs(given, known, {})
     if missing := [name for name, each in parameters.items() if name not in specs and each.default is each.empty]:
         _ask_for_shapes(dict.fromkeys(missing))
     leading = next((index for index, name in enumerate(parameters) if name not in specs), len(specs))
