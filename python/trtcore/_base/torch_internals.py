@@ -34,6 +34,7 @@ _HOMES = {
     "torch.cuda": {"spin_on_gpu": "_sleep"},
     "torch._decomp": {name: name for name in ("decomposition_table", "get_decompositions")},
     "torch._decomp.decompositions": {"decompositions": ""},
+    "torch._dynamo.backends.registry": {"dynamo_backends": "_BACKENDS"},
     "torch._dynamo.exc": {"DynamoTracingError": "TorchRuntimeError"},
     "torch._guards": {"active_fake_mode": "active_fake_mode"},
     "torch._ops": {name: name for name in ("HigherOrderOperator", "OperatorBase", "OpOverload", "OpOverloadPacket")},

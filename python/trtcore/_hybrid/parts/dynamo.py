@@ -34,14 +34,18 @@ def backend(
     module: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
     """Returns the callable that runs one of Dynamo's graphs. `options` are those of `trtcore.compile`."""
+    return graph_for(module, inputs, Options.parse(options or {}), options, mode)
+
+
+def graph_for(module: torch.fx.GraphModule, inputs: Sequence[Any], settings: Options, given: Any, mode: Any) -> Any:
+    """Does the work of `backend`. `given` is the user's own object of options, which all the model's graphs share."""
     if mode is not None:
         raise TypeError(f"mode={mode!r} belongs to Inductor; trtcore takes options={{...}}")
-    settings = Options.parse(options or {})
     devices = [each.device for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda]
     location = locate(settings.device, settings.executor, next(iter(devices), None))
     warn_of_reference_executor(settings, location)
     context = PartsContext(settings, Report(location.executor, _tensorrt.find().name))
-    context.tally = Tally.shared(options, settings)
+    context.tally = Tally.shared(given, settings)
     # Unless this graph ends at a graph break, no later graph will match the options' entries that are left.
     is_last = not module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
     return DynamoGraph(context, location, module, inputs, is_last)
