@@ -68,7 +68,10 @@ def _parser() -> argparse.ArgumentParser:
     triton = command("triton", triton_repository.triton, "write a model repository for Triton", "a .trtcore file")
     triton.add_argument("-o", "--output", required=True, metavar="FOLDER", help="the repository, made if necessary")
     triton.add_argument("--name", help="the model's name in the server (default: the file's)")
-    command("doctor", doctor.doctor, "check the installation and the GPU", None)
+    checkup = command("doctor", doctor.doctor, "check the installation and the GPU", None)
+    checkup.add_argument(
+        "--full", nargs="*", metavar="WORD", help="run minutes of checks on the GPU, or those with a WORD in their name"
+    )
     return parser
 
 
