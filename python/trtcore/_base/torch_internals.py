@@ -37,6 +37,7 @@ _HOMES = {
     "torch._dynamo.backends.registry": {"dynamo_backends": "_BACKENDS"},
     "torch._dynamo.exc": {"DynamoTracingError": "TorchRuntimeError"},
     "torch._guards": {"active_fake_mode": "active_fake_mode"},
+    "torch._library.fake_impl": {"FakeImplCtx": "FakeImplCtx"},
     "torch._ops": {name: name for name in ("HigherOrderOperator", "OperatorBase", "OpOverload", "OpOverloadPacket")},
     "torch._subclasses.fake_impls": {"fake_impls": ""},
     "torch._subclasses.fake_tensor": {name: name for name in ("FakeTensor", "FakeTensorMode")},

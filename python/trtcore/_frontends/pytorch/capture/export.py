@@ -30,7 +30,7 @@ from trtcore._frontends.pytorch.capture.python_numbers import with_symbolic_numb
 from trtcore._frontends.pytorch.capture.recurrent import restore_operators
 from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.capture.slices import sized_slices
-from trtcore._frontends.pytorch.capture.stand_ins import standing_in
+from trtcore._frontends.pytorch.capture.stand_ins import counts_from_zero, standing_in
 from trtcore._frontends.pytorch.capture.storage import fix_layouts
 from trtcore._frontends.pytorch.state.study import StateError
 from trtcore._spec import assignments as _assignments
@@ -105,7 +105,16 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
     dynamic += [{0: torch.export.Dim.AUTO} for _ in counters.examples]
     try:
         oblivious = internals.fx_config.patch(backed_size_oblivious=any(dynamic))
-        with _tracing.lock, _without_gc(), torch.no_grad(), _quiet(), _without_cudnn(), sized_slices(), oblivious:
+        with (
+            _tracing.lock,
+            _without_gc(),
+            torch.no_grad(),
+            _quiet(),
+            _without_cudnn(),
+            sized_slices(),
+            counts_from_zero(),
+            oblivious,
+        ):
             shapes = (tuple(dynamic),) if any(dynamic) else None
             with flat.snapshot().undoing(), standing_in(), counters.tying(flat), sizes.watching(flat):
                 traced = torch.export.export(flat, (*examples, *counters.examples), dynamic_shapes=shapes, strict=False)
@@ -127,7 +136,12 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
     inputs, held = _placeholders(program, flat)
     inputs = counters.remove(inputs)
     mutated = _mutated(program, inputs, held)
-    with _tracing.lock, internals.fx_config.patch(backed_size_oblivious=any(dynamic)), sized_slices():
+    with (
+        _tracing.lock,
+        internals.fx_config.patch(backed_size_oblivious=any(dynamic)),
+        sized_slices(),
+        counts_from_zero(),
+    ):
         narrow(program.graph, [*inputs, *mutated], in_torch)
     constants = {node: value for node, (_, value) in held.items() if node not in mutated}
     if (fault := sizes.read(inputs, [traced.graph, program.graph], constants)) is not None:

@@ -137,7 +137,7 @@ class _Fallback:
 
 
 def _counts_along(index: Any, length: Any) -> bool:
-    """Returns whether the integers are positions along an axis of this length, as from `nonzero`, `sort` or `topk`.
+    """Returns whether the integers are positions along an axis of this length, as from `nonzero`, `sort` or `nms`.
 
     The core cannot tell this where sizes depend on data.
     """
@@ -153,6 +153,8 @@ def _counts_along(index: Any, length: Any) -> bool:
         return _counts_along(index.args[0], length)
     if index.target is aten.nonzero.default:
         return [str(size) for size in index.args[0].meta["val"].shape] == [str(length)]
+    if op_name(index.target) == "torchvision.nms":
+        return str(index.args[1].meta["val"].shape[0]) == str(length)
     if index.target is not operator.getitem or index.args[1] != 1:
         return False
     if getattr(index.args[0].target, "overloadpacket", None) not in (aten.sort, aten.topk):
