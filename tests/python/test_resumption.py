@@ -122,8 +122,10 @@ def test_each_expert_has_an_engine_and_no_second_copy_of_its_weights():
     engines = {each.module[:9]: each.engine for each in fast.report.operations if each.op == "aten.linear"}
     assert len({*engines.values()}) == 3
     assert max(each.numel() for each in fast.buffers() if each.is_floating_point()) <= x.numel()
-    for second in (0, 1, 7, 20):
-        assert runs_in_engines(fast, model, x, (torch.arange(20) < second).long())
+    traced = torch.compile(fast, backend="eager", fullgraph=True)
+    for choice in ((torch.arange(20) < second).long() for second in (0, 1, 7, 20)):
+        assert runs_in_engines(fast, model, x, choice)
+        assert_agrees(traced(*on_device((x, choice))), model(x, choice))
 
 
 @pytest.fixture(scope="module")
@@ -137,8 +139,9 @@ def scripted(fast):
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
-def exported(fast):
-    torch.export.save(torch.export.export(fast, (on_device(rows(5)),), strict=False), file := io.BytesIO())
+def exported(fast, example=None):
+    example = on_device(rows(5) if example is None else example)
+    torch.export.save(torch.export.export(fast, (example,), strict=False), file := io.BytesIO())
     return torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
@@ -213,18 +216,20 @@ def test_an_engine_that_fails_to_build_leaves_its_operators_to_pytorch(monkeypat
 
 @torch.no_grad()
 @pytest.mark.filterwarnings("ignore:trtcore. a size that depends on data")
-def test_what_is_true_only_within_a_range_is_still_checked_outside_it():
+@pytest.mark.parametrize("shipped", [pickled, scripted, lambda x: exported(x, torch.tensor(5))])
+def test_what_is_true_only_within_a_range_is_still_checked_outside_it(shipped):
     table, weight = torch.randn(100, 8), torch.randn(8, 8)
 
     def model(count):
         positions = torch.arange(count.item())
         return F.embedding(positions, table) @ weight, table[positions.max()[None]]
 
-    fast = pickled(compile_unchecked(model, torch.tensor(5)))
+    fast = shipped(compile_unchecked(model, torch.tensor(5)))
     for count in (1, 64, 100):
         for got, want in zip(fast(on_device(torch.tensor(count))), model(torch.tensor(count)), strict=True):
             assert_agrees(got, want)
-    with pytest.raises(trtcore.InputError, match="index is out of range"):
+    # torch.export puts its own words in place of an assertion's.
+    with pytest.raises((RuntimeError, torch.jit.Error), match=r"index is out of range|Runtime assertion failed"):
         fast(on_device(torch.tensor(101)))
 
 

@@ -15,7 +15,7 @@ from trtcore._runtime.operators import execute
 from trtcore._runtime.recordable import can_record, is_harmless_on_zeros, may_use_cublas
 from trtcore._runtime.recorder import Recorder
 from trtcore._runtime.refusals import as_input_error
-from trtcore._runtime.resumption import ENGINE_CALLS, resume
+from trtcore._runtime.resumption import ENGINE_CALLS, prepare, resume
 from trtcore._runtime.turns import turns_for
 from trtcore._spec.signature import parsed, zeros
 from trtcore._spec.structure import Structure
@@ -49,7 +49,7 @@ class Program(torch.nn.Module):
         self.outgrown: dict[str, int] = {}
         self.may_grow = True
         for node in (each for each in engines if each.target is resume):
-            getattr(graph, node.args[-1].target).outgrown = self.outgrown
+            prepare(getattr(graph, node.args[-1].target), node.args[1], self.outgrown)
         self.recordable = self.device.type == "cuda" and bool(engines) and can_record(graph)
         self.multiplies = may_use_cublas(graph)
         self._is_static = not signature.symbols

@@ -1,5 +1,6 @@
 """Writes the operators of a `CoreGraph` that run in PyTorch into an FX graph."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -64,10 +65,11 @@ class OperatorWriter:
         """Adds a call of a node's operator, with what `argument` gives for each of its arguments."""
         graph, (args, kwargs) = self._writer.graph, map_aggregate((node.args, node.kwargs), argument)
         if node.target is require:
-            holds = graph.call_function(
-                aten._local_scalar_dense.default, (graph.call_function(aten.all.default, args[:1]),)
-            )
-            holds.meta["type"] = "truth"
+            # An exported program cannot hold a truth that is read from a tensor, so the failures are counted.
+            failures = graph.call_function(aten.sum.default, (graph.call_function(aten.logical_not.default, args[:1]),))
+            count = graph.call_function(aten._local_scalar_dense.default, (failures,))
+            count.meta["type"] = "int"
+            holds = graph.call_function(operator.le, (count, 0))
             return graph.call_function(aten._assert_scalar.default, (holds, f"[trtcore.InputError] {args[1]}"))
         # Tensors from engines and callers need not have the strides that were traced, which a view relies on.
         is_view = node.target in (aten.view.default, aten._unsafe_view.default)

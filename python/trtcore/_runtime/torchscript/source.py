@@ -19,7 +19,7 @@ from trtcore._base.errors import UnsupportedError
 from trtcore._runtime.encoding.graphs import FUNCTIONS, Tensors, held, result_type
 from trtcore._runtime.operators import check, execute
 from trtcore._runtime.program import Program
-from trtcore._runtime.resumption import ranges_in, resume
+from trtcore._runtime.resumption import resume
 from trtcore._spec.signature import parsed
 
 aten = torch.ops.aten
@@ -159,7 +159,7 @@ class Source:
     def _resumed(
         self, module: GraphModule, depth: int, plan: Node, text: str, inputs: Any, sizes: Any, spare: Node
     ) -> str:
-        name, ends = f"resumed{len(self._lines)}", zip(map(self._value, sizes), ranges_in(text), strict=True)
+        name, ends = f"resumed{len(self._lines)}", zip(map(self._value, sizes), held(module, spare).ranges, strict=True)
         self._emit(depth, f"if {' and '.join(f'{low} <= {x} and {x} <= {high}' for x, (_, low, high) in ends)}:")
         self._emit(depth + 1, f"{name} = {self._execution(plan, text, inputs, sizes)}")
         self._emit(depth, "else:")
