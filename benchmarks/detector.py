@@ -52,7 +52,7 @@ def milliseconds(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str,
 
 def part_errors(model: torch.nn.Module, fast: Any, images: list[torch.Tensor]) -> dict[str, float]:
     """Returns, for each submodule that has an engine, the largest relative L2 error among its results."""
-    paths = {model.get_submodule(engine.module): engine.module for engine in fast.report.engines}
+    paths = {model.get_submodule(engine.module): engine.module for engine in fast.report.engines if engine.module}
     errors = {}
 
     def compare(module: torch.nn.Module, args: Any, result: Any) -> None:
@@ -83,6 +83,7 @@ def main() -> None:
     print(f"compiled in {time.perf_counter() - start:.0f} s\n{fast.report}\n")
     for path, error in part_errors(model, fast, images).items():
         print(f"relative error of {path}: {error:.1e}")
+    fast(images)  # the first call runs the model's Python, which fills its caches
     for index, (got, want) in enumerate(zip(fast(images), model(images), strict=True)):
         overlap = torchvision.ops.box_iou(want["boxes"], got["boxes"]) * (want["labels"][:, None] == got["labels"])
         found = int((overlap > 0.9).any(1).sum())

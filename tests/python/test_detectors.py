@@ -1,5 +1,7 @@
 """torchvision's detectors, none of which exports whole."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -8,11 +10,13 @@ from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign, batched_nms, nms
 
 import trtcore
-from support import DEVICE, relative_error
+from support import DEVICE, on_device, relative_error
 from trtcore._compiler import timing
+from trtcore._hybrid.parts import module as parts_module
+from trtcore._hybrid.parts import shortcut
 
 
 def small_detector(kind):
@@ -88,3 +92,69 @@ def test_faster_rcnn(monkeypatch):
     assert flops_in_torch(fast, images) <= 0.1 * flops_in_torch(model, images)
     for got, want in zip(fast(images), model(images), strict=True):
         assert relative_error(got["scores"][:5], want["scores"][:5]) < 0.02
+
+
+class Finder(nn.Module):
+    """A detector in small, whose Python branches on how many boxes there are."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift, self.head = nn.Linear(4, 4), nn.Linear(4, 2)
+        self.threshold = 0.5
+
+    def suppress(self, boxes, scores):
+        return batched_nms(boxes, scores, torch.zeros_like(scores), 0.5)
+
+    def forward(self, boxes, scores):
+        boxes = boxes + self.shift(boxes).tanh() / 10
+        (likely,) = torch.where(scores > self.threshold)
+        kept = boxes[likely][self.suppress(boxes[likely], scores[likely])[:6]]
+        return kept, self.head(kept) + torch.ones(len(kept), 1, device=boxes.device)
+
+
+class ExportableFinder(Finder):
+    def forward(self, boxes, scores):
+        (likely,) = torch.where(scores > self.threshold)
+        return self.head(boxes[likely][nms(boxes[likely], scores[likely], 0.5)[:6]])
+
+
+def candidates(likely, total=24):
+    """Pairs of equal boxes, of which the first `likely` have high scores."""
+    corners = torch.arange(total).div(2, rounding_mode="floor")[:, None] * 3.0
+    return corners + torch.tensor([0, 0, 2, 2]), torch.linspace(0.4, 0.1, total) + (torch.arange(total) < likely) / 2
+
+
+def assert_finds_the_same(fast, model, *inputs):
+    torch.testing.assert_close(fast(*on_device(inputs)), model(*inputs), rtol=0.01, atol=0.05, check_device=False)
+
+
+@torch.no_grad()
+def test_suppression_may_keep_any_number_of_boxes_for_the_engine_after_it():
+    fast = trtcore.compile(model := ExportableFinder().eval(), candidates(8), cache=False)
+    assert any(each.module == "head" for each in fast.report.operations)
+    for likely in (0, 1, 2, 3, 24):
+        assert_finds_the_same(fast, model, *candidates(likely))
+
+
+@torch.no_grad()
+def test_a_model_that_branches_on_counts_is_one_program_while_they_are_ordinary(monkeypatch):
+    monkeypatch.setattr(parts_module, "timing", SimpleNamespace(timed_gpu=lambda builder: "a GPU"))
+    monkeypatch.setattr(shortcut, "milliseconds", lambda *given: (1, 2))
+    fast = trtcore.compile(model := Finder().eval(), candidates(8), cache=False)
+    assert {"", "shift", "head"} == {each.module for each in fast.report.engines}
+
+    def takes_shortcut(*sizes):
+        before = fast._run.shortcut.calls
+        assert_finds_the_same(fast, model, *candidates(*sizes))
+        return fast._run.shortcut.calls > before
+
+    assert all(map(takes_shortcut, (8, 1, 24)))
+    assert not takes_shortcut(0) and not takes_shortcut(5, 10) and takes_shortcut(3)
+    assert not any(map(takes_shortcut, (0, 0, 3))) and takes_shortcut(3)
+    fast.threshold = model.threshold = 0.8
+    assert not takes_shortcut(24)
+    fast.threshold = model.threshold = 0.5
+    assert takes_shortcut(24)
+    model.head.bias.add_(1)
+    fast.load_state_dict(model.state_dict())
+    assert not takes_shortcut(24)
