@@ -14,7 +14,7 @@ from trtcore._base.operators import is_random, named_arguments, op_name
 from trtcore._base.sizes import Size, evaluate
 from trtcore._compiler.precision.treatments import choose_treatments, peak_of, telling_key, treated_dtype
 from trtcore._frontends.pytorch.capture.coverage import Variant
-from trtcore._frontends.pytorch.capture.nodes import cast_of, place_of
+from trtcore._frontends.pytorch.capture.nodes import REFUSAL_KEY, cast_of, mark_of, place_of
 from trtcore._frontends.pytorch.capture.requirements import PROTECTS, protect_fallbacks, require
 from trtcore._frontends.pytorch.data_sizes import DataSizes, gives_number
 from trtcore._frontends.pytorch.simplify import simplify
@@ -264,6 +264,8 @@ class CoreGraph:
             refusal = "run_in_torch names it"
         elif PROTECTS in node.meta:
             refusal = "it protects an operator that runs in PyTorch"
+        elif mark_of(node, REFUSAL_KEY):
+            refusal = mark_of(node, REFUSAL_KEY)
         elif random:
             refusal = "it draws random numbers from PyTorch's generator"
         elif node in self._origins:

@@ -10,6 +10,10 @@ from trtcore._base.operators import op_name
 from trtcore._frontends.pytorch.capture.model import CAST_KEY, SOURCE_KEY, FlatModel
 from trtcore._spec.report import Place
 
+# Keys in the "custom" metadata of a node that another format was translated into: the operator that it stands for, and
+# the reason why it cannot be in an engine.
+OP_KEY, REFUSAL_KEY = "trtcore_op", "trtcore_refusal"
+
 
 def module_paths(node: Node) -> list[str]:
     """Returns the paths of the modules that the operator ran in, outermost first, without the model itself."""
@@ -22,12 +26,17 @@ def module_of(node: Node) -> str:
     return next(reversed(module_paths(node)), "")
 
 
+def mark_of(node: Node, key: str) -> str:
+    return node.meta.get("custom", {}).get(key, "")
+
+
 def source_of(node: Node) -> str:
-    return node.meta.get("custom", {}).get(SOURCE_KEY, "")
+    return mark_of(node, SOURCE_KEY)
 
 
 def place_of(node: Node) -> Place:
-    return Place(".".join(op_name(node.target).split(".")[:2]), module_of(node), source_of(node))
+    op = mark_of(node, OP_KEY) or ".".join(op_name(node.target).split(".")[:2])
+    return Place(op, module_of(node), source_of(node))
 
 
 def cast_of(node: Node) -> Any:

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from trtcore._base.operators import named_arguments, op_name
-from trtcore._frontends.pytorch.capture.nodes import module_of, source_of
+from trtcore._frontends.pytorch.capture.nodes import OP_KEY, mark_of, module_of, source_of
 from trtcore._spec.report import describe_place
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ def assert_for(target: Any, condition: torch.Tensor, problem: str) -> None:
 
 
 def _place(node: Node, op: str | None = None) -> str:
-    return describe_place(op or op_name(node.target), module_of(node), source_of(node))
+    return describe_place(mark_of(node, OP_KEY) or op or op_name(node.target), module_of(node), source_of(node))
 
 
 def rewrite_assertions(graph: torch.fx.Graph) -> None:
