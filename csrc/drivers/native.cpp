@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <iterator>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -58,6 +59,18 @@ std::string release() {
   return text(kProduct, " ", NV_TENSORRT_MAJOR, ".", NV_TENSORRT_MINOR, ".", NV_TENSORRT_PATCH, ".", NV_TENSORRT_BUILD);
 }
 
+// Classic TensorRT does not register NVIDIA's own plugins. Without their library, only an engine that has one fails.
+void register_plugins([[maybe_unused]] const std::filesystem::path& folder) {
+#ifndef TRT_MAJOR_RTX
+  const std::string name = text("libnvinfer_plugin.so.", NV_TENSORRT_MAJOR);
+  void* library = dlopen((folder / name).c_str(), RTLD_NOW);
+  if (library == nullptr) library = dlopen(name.c_str(), RTLD_NOW);
+  void* const symbol = library != nullptr ? dlsym(library, "initLibNvInferPlugins") : nullptr;
+  if (symbol == nullptr) return;
+  reinterpret_cast<bool (*)(void*, const char*)>(symbol)(static_cast<nvinfer1::ILogger*>(&logger()), "");
+#endif
+}
+
 // Opened, not linked, so that libtrtcore also loads beside Python's TensorRT, which may be another release.
 nvinfer1::IRuntime* create_runtime() {
   static const auto create = [] {
@@ -66,6 +79,7 @@ nvinfer1::IRuntime* create_runtime() {
     if (library == nullptr) library = dlopen(found.filename().c_str(), RTLD_NOW);
     void* const symbol = library != nullptr ? dlsym(library, "createInferRuntime_INTERNAL") : nullptr;
     if (symbol == nullptr) throw LoadError(release(), " does not load (", dlerror(), "); put it on LD_LIBRARY_PATH");
+    register_plugins(found.parent_path());
     return reinterpret_cast<decltype(&createInferRuntime_INTERNAL)>(symbol);
   }();
   return static_cast<nvinfer1::IRuntime*>(create(static_cast<nvinfer1::ILogger*>(&logger()), NV_TENSORRT_VERSION));
@@ -120,7 +134,12 @@ class NativeContext final : public runtime::DriverContext {
       nvinfer1::Dims shape{static_cast<std::int32_t>(input.shape.size()), {}};
       require_success(shape.nbDims <= nvinfer1::Dims::MAX_DIMS, "take so many axes");
       std::ranges::copy(input.shape, shape.d);
-      require_success(context_->setInputShape(input.binding->name.c_str(), shape), "take the shape of an input");
+      // Classic puts off the work for a new shape until the next enqueue, which may be inside a capture.
+      if (const auto given = given_shapes_.find(input.binding->name);
+          given == given_shapes_.end() || given->second != input.shape) {
+        require_success(context_->setInputShape(input.binding->name.c_str(), shape), "take the shape of an input");
+        given_shapes_[input.binding->name] = input.shape;
+      }
       set_address(input);
     }
     std::vector<Ints> shapes;
@@ -148,6 +167,7 @@ class NativeContext final : public runtime::DriverContext {
     return context_->isStreamCapturable(static_cast<cudaStream_t>(stream));
   }
 #else
+  // Classic cannot tell, so the runtime tries.
   bool capturable(Stream /*stream*/) override { return true; }
 #endif
 
@@ -180,6 +200,7 @@ class NativeContext final : public runtime::DriverContext {
   std::unique_ptr<nvinfer1::IExecutionContext> context_;
   std::vector<runtime::cuda::Handle> side_streams_;
   std::int64_t scratch_bytes_;
+  std::map<std::string, Ints> given_shapes_;
 };
 
 class NativeDriver final : public runtime::Driver {
