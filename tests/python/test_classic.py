@@ -13,11 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
-import test_layers
 import trtcore
 from classic.double import RELEASES, Classic, description_of
 from support import DEVICE, assert_close, ranged
 from test_substitutes import later_layers
+from trtcore._cli.checks.layer_cases import CASES
+from trtcore._cli.checks.layers import written
 from trtcore._engines import building, installing, tensorrt, timings
 from trtcore._engines.plan import Plan
 
@@ -57,7 +58,7 @@ def calls_of(module, method):
 @pytest.fixture(scope="module")
 def networks():
     """A network for each case of each kind of layer, converted for the latest release."""
-    return [test_layers.sketched(*case).network() for case in test_layers.CASES]
+    return [written(*case).network() for case in CASES]
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -131,7 +131,7 @@ class TensorRT:
 
     def first_with(self, dtype: str) -> int:
         """The first compute capability on which this release computes with a type, or with weights stored in it."""
-        return _FIRST_WITH.get(dtype, _AMPERE if self.is_rtx and dtype.startswith("int") else 0)
+        return _FIRST_WITH.get(dtype, _AMPERE if self.is_rtx and dtype in ("int8", "int4") else 0)
 
     def default_target(self, device: torch.device) -> tuple[int, ...]:
         """The compute capabilities to build for by default. None are needed for Ampere and later."""
