@@ -68,7 +68,7 @@ def convert_method_to_trt_engine(
     **settings: Any,
 ) -> bytes:
     """Compiles a model into one engine, and returns the bytes that `trtcore.save_engine` would write."""
-    call = _call(module, [inputs, arg_inputs], kwarg_inputs)
+    inputs, kwargs = _call(module, [inputs, arg_inputs], kwarg_inputs)
     options = options_for(module, settings | {"enabled_precisions": enabled_precisions}, for_engine=True)
     if method_name != "forward" and isinstance(module, torch.jit.ScriptModule):
         raise UnsupportedError(
@@ -76,7 +76,7 @@ def convert_method_to_trt_engine(
         )
     model = module if method_name == "forward" else getattr(module, method_name)
     with verbose(debug):
-        fast = trtcore.compile(model, *call, **options | {"fallback": False})
+        fast = trtcore.compile(model, inputs, kwargs, **options | {"fallback": False})
     return bytes_of(lambda path: trtcore.save_engine(fast, path))
 
 
@@ -96,8 +96,8 @@ def _call(model: Any, alternatives: Sequence[Any], kwargs: Mapping[str, Any] | N
     if isinstance(model, torch.export.ExportedProgram) and isinstance(inputs, list | tuple) and not kwargs:
         # Torch-TensorRT takes a program's keyword arguments in the same list as the others.
         leaves, form = internals.tree_leaves(inputs), model.call_spec.in_spec
-        if len(leaves) == form.num_leaves:
-            return internals.tree_unflatten(leaves, form)
+        if len(leaves) == form.num_leaves and (call := internals.tree_unflatten(leaves, form))[1]:
+            return call
     return inputs, kwargs
 
 
@@ -105,7 +105,7 @@ def _compiled(model: Any, call: tuple[Any, Any], options: dict[str, Any]) -> trt
     """Compiles a model. If it refuses float inputs of another type than its weights, the module casts those."""
     try:
         return trtcore.compile(model, *call, **options)
-    except (InputError, UnsupportedError) as error:
+    except InputError as error:
         state = model.state_dict if isinstance(model, torch.export.ExportedProgram) else {}
         weights = model.parameters() if isinstance(model, torch.nn.Module) else state.values()
         dtypes = {each.dtype for each in weights if each.is_floating_point()}
@@ -114,9 +114,9 @@ def _compiled(model: Any, call: tuple[Any, Any], options: dict[str, Any]) -> trt
             raise
         first = error
     (dtype,) = dtypes
-    retyped = internals.tree_map(lambda each: _retyped(each, dtype) if _is_float(each) else each, call)
+    inputs, kwargs = internals.tree_map(lambda each: _retyped(each, dtype) if _is_float(each) else each, call)
     try:
-        return trtcore.compile(model, *retyped, **options | {"cast_inputs": True})
+        return trtcore.compile(model, inputs, kwargs, **options | {"cast_inputs": True})
     except InputError:
         raise first from None
 

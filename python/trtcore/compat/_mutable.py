@@ -85,7 +85,9 @@ class MutableTorchTensorRTModule(torch.nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         own = self._updater
         archive = bytes_of(lambda path: trtcore.save(own.handle, path)) if self.report.engines else None
-        return _around, (own.model, own.options, own.debug, archive)
+        # A saved file holds none of the user's data, and an operator is pickled by its name.
+        names = {option: list(map(str, own.options[option])) for option in ("run_in_torch", "keep_fp32")}
+        return _around, (own.model, own.options | names | {"calibration": None}, own.debug, archive)
 
     @staticmethod
     def save(module: "MutableTorchTensorRTModule", path: str | os.PathLike[str]) -> None:

@@ -32,7 +32,8 @@ def save(
     The module knows its inputs and their ranges, so those arguments are not needed. An exported program holds one path
     through the model, and TorchScript holds all of them.
     """
-    _require_known("save", settings)
+    for name in screened({name: value for name, value in settings.items() if value is not None}):
+        raise TypeError(f"'{name}' is not an argument of save")
     if output_format not in _WRITERS:
         raise InputError(
             f"output_format must be 'exported_program' or 'torchscript', not {output_format!r}. A C++ program can "
@@ -51,8 +52,3 @@ def load(file_path: str | os.PathLike[str], extra_files: Any = None, *, format: 
     if kind is Kind.COMPILED_SCRIPT:
         return torch.jit.load(file_path)
     return load_model(os.fspath(file_path)) if kind in (Kind.PROGRAM, Kind.SCRIPT) else trtcore.load(file_path)
-
-
-def _require_known(function: str, settings: dict[str, Any]) -> None:
-    for name in screened({name: value for name, value in settings.items() if value is not None}):
-        raise TypeError(f"'{name}' is not an argument of {function}")

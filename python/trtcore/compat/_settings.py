@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trtcore._base import torch_internals as internals
-from trtcore._base.errors import InputError, warn
+from trtcore._base.errors import InputError, UnsupportedError, warn
 from trtcore._spec.options import Options
 from trtcore.compat._descriptions import Device
 from trtcore.compat._rules import screened, warn_once
@@ -25,6 +25,8 @@ TRANSLATED = (
 def options_for(model: Any, settings: Mapping[str, Any], for_engine: bool = False) -> dict[str, Any]:
     """Returns the options for compiling a model with these settings, among which may be trtcore's own."""
     own = screened(dict(settings), for_engine)
+    if own.pop("dryrun", False):
+        raise UnsupportedError("dryrun is refused here, since there is no report to print. Pass it to compile.")
     given = {name: own.pop(name, None) for name in TRANSLATED.split()}
     options = _precision(given) | {
         "tf32": not given["disable_tf32"],

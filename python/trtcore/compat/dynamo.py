@@ -54,8 +54,7 @@ def convert_exported_program_to_serialized_trt_engine(
 def trace(
     mod: torch.nn.Module, inputs: Any = None, *, arg_inputs: Any = None, kwarg_inputs: Any = None, **settings: Any
 ) -> torch.export.ExportedProgram:
-    """Exports a model for the ranges of its inputs. `settings` are those of `compile`, which are only checked."""
-    options_for(mod, settings)
+    """Exports a model for the ranges of its inputs. `settings` are those of `compile`, and exporting needs none."""
     given = arg_inputs if inputs is None else inputs
     args = tuple(given) if isinstance(given, list | tuple) else () if given is None else (given,)
     device = next(mod.parameters(), torch.empty(0)).device
@@ -130,8 +129,6 @@ def backend(
 ) -> Callable[..., Any]:
     """The back end for `torch.compile` under Torch-TensorRT's names, which takes its settings as `options`."""
     settings = dict(options or {})
-    if settings.pop("dryrun", False):
-        raise UnsupportedError("dryrun is refused here, since torch.compile gives no report. Pass it to compile.")
     debug = settings.pop("debug", False)
     graph = graph_for(module, inputs, Options.parse(options_for(None, settings)), options, mode)
     return verbose(True)(graph) if debug else graph

@@ -31,15 +31,11 @@ def build(given: argparse.Namespace) -> trtcore.CompiledModule:
         model, is_quantized = prepared(given.onnx, given.input_types, given.output_types)
     elif any((*(given.input_types or ()), *(given.output_types or ()))):
         raise InputError(f"only an ONNX model's inputs and outputs take other types; export '{given.onnx}' with them")
-    arguments = sources.arguments(model, given)
+    model, inputs, kwargs = sources.arguments(model, given)
     require_writable(given)
     options = flags.options(given) | _precision(given, is_quantized)
     options["cuda_graphs"] = not given.no_cuda_graph and given.rtx_cuda_graph_strategy != "disable"
-    if given.use_gpu:
-        if given.target or given.cpu_only or _is_portable(given):
-            raise InputError("--useGpu ties the engine to this GPU, so it cannot go with flags that ask for others")
-        return trtcore.compile(*arguments, **options | {"target": "current"})
-    return trtcore.compile(*arguments, **options | _hardware(given, Options.parse(options)))
+    return trtcore.compile(model, inputs, kwargs, **options | _hardware(given, Options.parse(options)))
 
 
 def _precision(given: argparse.Namespace, is_quantized: bool) -> dict[str, Any]:
@@ -75,7 +71,11 @@ def _is_portable(given: argparse.Namespace) -> bool:
 
 
 def _hardware(given: argparse.Namespace, options: Options) -> dict[str, Any]:
-    """Returns the options that leave the GPU out, if the flags ask for that or for engines that it cannot run."""
+    """Returns the options for the GPUs that the flags ask for. This GPU is left out if it is not among them."""
+    if given.use_gpu:
+        if given.target or given.cpu_only or _is_portable(given):
+            raise InputError("--useGpu ties the engine to this GPU, so it cannot go with flags that ask for others")
+        return {"target": CURRENT_GPU}
     location = locate(options.device, options.executor)
     is_for_others = False
     if location.executor == "tensorrt" and options.target not in ((), CURRENT_GPU) and not given.cpu_only:

@@ -72,7 +72,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(*names.split(), action="store_true", dest=_dest(names), help=meaning)
 
     def value(names: str, metavar: str, meaning: str, **settings: Any) -> None:
-        parser.add_argument(*names.split(), metavar=metavar, help=meaning, **{"dest": _dest(names)} | settings)
+        settings.setdefault("dest", _dest(names))
+        parser.add_argument(*names.split(), metavar=metavar, help=meaning, **settings)
 
     for name in ("--fp16", "--bf16", "--int8", "--fp8", "--int4"):
         switch(name, f"allow {name[2:]}")
