@@ -1,5 +1,6 @@
 """Classic TensorRT's contract, checked against its real bindings, and how trtcore behaves with it, on a double."""
 
+import contextlib
 import functools
 import json
 import re
@@ -46,7 +47,9 @@ def install(monkeypatch):
     return install
 
 
-def pretend_gpu(monkeypatch, capability):
+def pretend_gpu(monkeypatch, capability, rtx_runs=True):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(tensorrt.TensorRT, "runs_on", lambda self, device: rtx_runs or not self.is_rtx)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(tensorrt, "capability_of", lambda device: capability)
 
@@ -177,6 +180,17 @@ def test_a_classic_that_does_not_start_gives_way(install, monkeypatch):
     monkeypatch.setenv("TRTCORE_TENSORRT", "tensorrt")
     with pytest.raises(trtcore.BuildError, match=r"cannot start CUDA.*TRTCORE_TENSORRT is 'tensorrt'"):
         tensorrt.find()
+
+
+def test_an_rtx_that_opens_no_engine_gives_way(install, monkeypatch):
+    rtx = tensorrt.find()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
+        assert rtx.runs_on(DEVICE) == torch.cuda.is_available()
+    install(chosen=False)
+    pretend_gpu(monkeypatch, 89, rtx_runs=False)
+    assert not tensorrt.find().is_rtx and not tensorrt.find(built_by=rtx.name).is_rtx
+    assert "opens no engine" in tensorrt.survey()["tensorrt_rtx"]
 
 
 def test_messages_name_the_choice(install, tmp_path):

@@ -56,8 +56,9 @@ class TensorRT:
         # GIL, so two threads would wait for each other. It also keeps the first logger that it sees for good.
         self.logger = api.Logger(api.Logger.INTERNAL_ERROR)
         self._first_runtime = api.Runtime(self.logger)
-        self._first_builder: Any = None
-        self._store_makers: dict[torch.device, tuple[Any, Any]] = {}
+        self._idle_builder: Any = None
+        self._empty_engines: dict[torch.device, Any] = {}
+        self._store_makers: dict[torch.device, Any] = {}
         if not self.is_rtx:
             # Neither the parser nor the runtime registers NVIDIA's own plugins, such as EfficientNMS_TRT.
             api.init_libnvinfer_plugins(self.logger, "")
@@ -157,12 +158,12 @@ class TensorRT:
         if self.is_rtx:
             return self.api.Builder(self.logger)
         try:
-            builder = self.api.Builder(self.logger)
+            # Classic takes seconds to load its library of kernels, and unloads it with the last builder.
+            if self._idle_builder is None:
+                self._idle_builder = self.api.Builder(self.logger)
+            return self.api.Builder(self.logger)
         except TypeError:  # the bindings' way of saying that TensorRT made none
             raise BuildError(f"{self.name} does not start its builder. {choice_hint()} {install_hint()}") from None
-        # Classic takes seconds to load its library of kernels, and unloads it with the last builder.
-        self._first_builder = self._first_builder or builder
-        return builder
 
     def create_network(self, builder: Any) -> Any:
         flag = None if self.is_rtx else getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -217,19 +218,32 @@ class TensorRT:
         kinds = self.api.CausalMaskKind
         return network.add_attention_v2(query, key, value, softmax, kinds.UPPER_LEFT if causal else kinds.NONE)
 
+    def _empty_engine(self, device: torch.device) -> Any:
+        """An engine that does nothing, on the current device, or None if TensorRT does not open one there."""
+        if device not in self._empty_engines:
+            builder = self.create_builder()
+            network, config = self.create_network(builder), builder.create_builder_config()
+            network.mark_output(network.add_identity(network.add_input("x", self.api.float32, [1])).get_output(0))
+            self.configure(config, self.default_target(device))
+            plan = builder.build_serialized_network(network, config)
+            self._empty_engines[device] = None if plan is None else self._first_runtime.deserialize_cuda_engine(plan)
+        return self._empty_engines[device]
+
+    def runs_on(self, device: torch.device) -> bool:
+        """Whether it opens engines on a GPU. Unlike classic, RTX starts even with a driver that is too old for it."""
+        if not self.is_rtx:
+            return True
+        with torch.cuda.device(device):
+            return _C.exclusively(lambda: self._empty_engine(device)) is not None
+
     def create_kernel_store(self, device: torch.device) -> Any:
         """A new runtime cache for RTX's compiled kernels, on the current device. Classic engines need none."""
         if not self.is_rtx:
             return None
         if device not in self._store_makers:
             # A store comes from an engine, and should not keep a model's in memory.
-            builder = self.create_builder()
-            network, config = self.create_network(builder), builder.create_builder_config()
-            network.mark_output(network.add_identity(network.add_input("x", self.api.float32, [1])).get_output(0))
-            self.configure(config, self.default_target(device))
-            engine = self._first_runtime.deserialize_cuda_engine(builder.build_serialized_network(network, config))
-            self._store_makers.setdefault(device, (engine, engine.create_runtime_config()))
-        return self._store_makers[device][1].create_runtime_cache()
+            self._store_makers[device] = self._empty_engine(device).create_runtime_config()
+        return self._store_makers[device].create_runtime_cache()
 
     def create_context(self, engine: Any, settings: _C.ContextSettings, kernel_store: Any) -> tuple[Any, Any]:
         """An execution context whose memory the caller provides, and an object that must outlive it."""
@@ -272,8 +286,9 @@ def find(device: torch.device | None = None, target: Sequence[int] = (), built_b
 
     `built_by` is the name of the release that built an engine. Raises BuildError if no TensorRT starts.
     """
-    if built_by and (module := _RTX if built_by.startswith("TensorRT-RTX") else _CLASSIC) in _preferred(device, target):
-        found = _start(module)
+    modules = _preferred(device, target)
+    if built_by and (module := _RTX if built_by.startswith("TensorRT-RTX") else _CLASSIC) in modules:
+        found = _candidate(module, modules, device)
         if isinstance(found, TensorRT) and found.name == built_by:
             return found
     return next(usable(device, target))
@@ -283,7 +298,7 @@ def usable(device: torch.device | None = None, target: Sequence[int] = ()) -> It
     """Yields each TensorRT that starts, the preferred one first. Raises BuildError if there is none."""
     modules, failures = _preferred(device, target), []
     for module in modules:
-        if isinstance(found := _start(module), TensorRT):
+        if isinstance(found := _candidate(module, modules, device), TensorRT):
             yield found
         else:
             failures.append(f"{module}: {found}")
@@ -293,8 +308,9 @@ def usable(device: torch.device | None = None, target: Sequence[int] = ()) -> It
 
 
 def survey() -> dict[str, str]:
-    """For each TensorRT module that is installed, the name of its release or the reason why it does not start."""
-    found = {module: _start(module) for module in (_CLASSIC, _RTX) if importlib.util.find_spec(module)}
+    """For each TensorRT module that could be chosen, the name of its release or the reason why it does not start."""
+    modules = _preferred(None, ())
+    found = {each: _candidate(each, modules, None) for each in modules}
     return {module: each if isinstance(each, str) else each.name for module, each in found.items()}
 
 
@@ -303,8 +319,22 @@ def _preferred(device: torch.device | None, target: Sequence[int]) -> list[str]:
         return [chosen]
     if not torch.cuda.is_available() or importlib.util.find_spec(_CLASSIC) is None:
         return [_RTX]
-    capability = capability_of(device if device is not None and device.type == "cuda" else torch.device("cuda"))
-    return [_RTX, _CLASSIC] if capability in _RTX_SUPPORTS or set(target) - {capability} else [_CLASSIC, _RTX]
+    capability = capability_of(_gpu(device))
+    if set(target) - {capability}:
+        return [_RTX]
+    return [_RTX, _CLASSIC] if capability in _RTX_SUPPORTS else [_CLASSIC, _RTX]
+
+
+def _gpu(device: torch.device | None) -> torch.device:
+    return device if device is not None and device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+
+
+def _candidate(module: str, modules: Sequence[str], device: torch.device | None) -> TensorRT | str:
+    """A module's TensorRT, or the reason to pass it over. It is tried on the GPU only if there is another."""
+    found = _start(module)
+    if len(modules) > 1 and isinstance(found, TensorRT) and not found.runs_on(_gpu(device)):
+        return f"{found.name} opens no engine on this GPU, as when it is built for a later CUDA than the driver's"
+    return found
 
 
 @functools.cache

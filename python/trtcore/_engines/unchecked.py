@@ -10,6 +10,7 @@ from trtcore._base.errors import UnsupportedError
 from trtcore._engines.building import BuildSettings, build_engine
 from trtcore._engines.network import Network, OnnxNetwork, deserialize
 from trtcore._engines.plan import Plan
+from trtcore._engines.tensorrt import find
 
 
 def engine_without_checks(plan: Plan, device: torch.device) -> Any:
@@ -26,7 +27,8 @@ def engine_without_checks(plan: Plan, device: torch.device) -> Any:
         network = _without_flag(network)
     if not network.outputs:
         return b""
-    return build_engine(plan.choose_tensorrt(device), network, BuildSettings(**plan.facts["settings"]), device)
+    settings = BuildSettings(**plan.facts["settings"])
+    return build_engine(find(device, settings.target, plan.facts["builder"]), network, settings, device)
 
 
 def _without_flag(network: Network | OnnxNetwork) -> Network | OnnxNetwork:
