@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import onnx.parser
 import pytest
 import tensorrt_rtx
 import torch
@@ -21,6 +22,7 @@ from test_substitutes import later_layers
 from trtcore._cli.checks.layer_cases import CASES
 from trtcore._cli.checks.layers import written
 from trtcore._engines import building, installing, tensorrt, timings
+from trtcore._engines.parsed import objection_to
 from trtcore._engines.plan import Plan
 
 CPU = torch.device("cpu")
@@ -229,6 +231,27 @@ def test_turing_gets_no_layer_that_would_give_zeros(install, monkeypatch):
     monkeypatch.setattr(tensorrt.TensorRT, "limits", lambda *_: limits)
     with pytest.raises(trtcore.BuildError, match="no 3-D convolution on Turing"):
         compile_on_cpu(model, x, target="7.5")
+
+
+@pytest.mark.parametrize(
+    ("body", "lack", "objection"),
+    [
+        ("y = MatMul(x, x)", tensorrt.FLOAT32_PRODUCT, "no float32 matrix multiplication"),
+        ("y = MatMul(x, x)", tensorrt.FULL_FLOAT32, "NVIDIA_TF32_OVERRIDE"),
+        ("y = Conv(x, x)", tensorrt.CONVOLUTION_3D, "no 3-D convolution"),
+        ("w = Cast<to = 1>(h)  y = MatMul(w, w)", tensorrt.FLOAT32_PRODUCT, "no float32 matrix multiplication"),
+        ("w = Cast<to = 1>(h)  p = MatMul(w, w)  y = Cast<to = 10>(p)", tensorrt.FLOAT32_PRODUCT, "None"),
+    ],
+)
+def test_what_the_parser_makes_is_checked_too(body, lack, objection):
+    inputs, result = "float[1, 1, 2, 2, 2] x, float16[2, 2] h", "float16" if objection == "None" else "float"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g ({inputs}) => ({result} y) {{{body}}}')
+    release = tensorrt.find()
+    network = release.create_network(builder := release.create_builder())
+    parser = release.api.OnnxParser(network, release.logger)
+    assert builder and parser.parse(model.SerializeToString())
+    assert objection in str(objection_to(network, {lack}))
+    assert objection_to(network, set()) is None
 
 
 @pytest.mark.gpu

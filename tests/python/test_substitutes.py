@@ -111,6 +111,8 @@ def test_a_float32_product_that_must_stay_in_an_engine_for_turing(replayed):
     replayed.lacks = {tensorrt.FLOAT32_PRODUCT}
     agree(lambda a, b, c: (a @ b, F.linear(a, c)), randn(2, 3, 8), randn(2, 8, 5), randn(6, 8))
     assert "matmul" not in replayed.kinds
+    agree(lambda a, b: a.float() @ b.float(), randn(2, 3, 8).half(), randn(2, 8, 5).half())
+    assert "matmul" not in replayed.kinds
     agree(F.linear, randn(8, 16).half(), randn(8, 16).half())
     assert "matmul" in replayed.kinds
 

@@ -11,7 +11,7 @@ from trtcore._engines.half_attention import HalfAttention
 from trtcore._engines.network import ABSENT, Layer, Network
 from trtcore._engines.sketch import Sketch, Value
 from trtcore._engines.substitutes import Substitute, substitutes_for
-from trtcore._engines.tensorrt import TensorRT
+from trtcore._engines.tensorrt import FLOAT32_PRODUCT, FULL_FLOAT32, TensorRT
 
 
 def layer_name(layer: Layer | _C.Layer, index: int) -> str:
@@ -74,6 +74,7 @@ class Replay:
         self._sketch = Sketch()
         self.weights = collections.ChainMap(network.weights, self._sketch.weights)
         self._substitutes = substitutes_for(network, lacks)
+        self._cast_to_half = {x.inputs[0] for x in network.layers if x.kind == "cast" and x.dtype == "float16"}
         # The layer that computes each tensor.
         self._sources: dict[int, Layer] = {}
         self._constants: dict[Any, Any] = {}
@@ -93,7 +94,7 @@ class Replay:
 
     def _add_or_substitute(self, layer: Layer, substitutes: Sequence[Substitute]) -> Any:
         for at, each in enumerate(substitutes):
-            if each.kind == layer.kind and each.applies(layer) and (not each.needs_float32 or self._is_wide(layer)):
+            if each.kind == layer.kind and each.applies(layer) and self._needs(each.lack, layer):
                 result = each.write(*self._operands(layer), **layer.attributes)
                 return [self._add_or_substitute(x, substitutes[at + 1 :]) for x in self._sketch.take(result, layer)][-1]
         return self._add(layer)
@@ -119,16 +120,22 @@ class Replay:
     def _dtype_of(self, tensor: int) -> str:
         return str(self._tensorrt.dtype_name(self.tensors[tensor].dtype))
 
-    def _is_wide(self, layer: Layer) -> bool:
-        """Whether a product or convolution computes in float32, as TensorRT does not for half or quantised operands."""
-        sources = [self._sources.get(each) for each in layer.inputs[:2]]
-        is_half = all(x and x.kind == "cast" and self._dtype_of(x.inputs[0]) == "float16" for x in sources)
-        return layer.dtype == "float32" and not is_half and not self._is_rounded(layer.inputs[0])
+    def _needs(self, lack: str, layer: Layer) -> bool:
+        """Whether a layer needs what TensorRT lacks, as far as that depends on the layers around it."""
+        if lack == FULL_FLOAT32:
+            return self._is_wide(layer) and not self._is_quantized(layer.inputs[0])
+        return lack != FLOAT32_PRODUCT or self._is_wide(layer)
 
-    def _is_rounded(self, tensor: int) -> bool:
+    def _is_wide(self, layer: Layer) -> bool:
+        """Whether a layer computes in float32, which one does not if casts from and to float16 touch it all round."""
+        sources = [self._sources.get(each) for each in layer.inputs[:2]]
+        from_half = all(x and x.kind == "cast" and self._dtype_of(x.inputs[0]) == "float16" for x in sources)
+        return layer.dtype == "float32" and not (from_half and layer.outputs[0] in self._cast_to_half)
+
+    def _is_quantized(self, tensor: int) -> bool:
         source = self._sources.get(tensor)
         if source is not None and source.kind in ("reshape", "permute"):
-            return self._is_rounded(source.inputs[0])
+            return self._is_quantized(source.inputs[0])
         return source is not None and source.kind.startswith("round_to")
 
     def _named_constant(self, shape: list[int], values: Any, name: str) -> Any:

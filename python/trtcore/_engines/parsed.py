@@ -21,15 +21,18 @@ _NO_FULL_FLOAT32 = (
 
 def objection_to(definition: Any, lacks: Set[str]) -> str | None:
     """The reason why a parsed network would not compute what it should, given what TensorRT lacks, or None."""
-    from_half = set()
-    for layer in map(definition.get_layer, range(definition.num_layers)):
+    layers = [definition.get_layer(index) for index in range(definition.num_layers)]
+    casts = [(each.get_input(0), each.get_output(0)) for each in layers if each.type.name == "CAST"]
+    # With these on every side, a float32 product is a float16 one that sums in float32.
+    beside_half = {x.name for pair in casts for x, other in (pair, pair[::-1]) if other.dtype.name == "HALF"}
+    for layer in layers:
         kind = layer.type.name
-        if kind == "CAST" and layer.get_input(0).dtype.name in ("HALF", "BF16"):
-            from_half.add(layer.get_output(0).name)
         if kind not in _PRODUCTS + _CONVOLUTIONS:
             continue
         x = layer.get_input(0)
-        is_cast = kind == "MATRIX_MULTIPLY" and from_half >= {x.name, layer.get_input(1).name}
+        is_cast = kind == "MATRIX_MULTIPLY" and beside_half >= {
+            each.name for each in (x, layer.get_input(1), layer.get_output(0))
+        }
         is_float32 = x.dtype.name == "FLOAT" and not is_cast
         if CONVOLUTION_3D in lacks and kind == "CONVOLUTION" and x.shape.__len__() == 5:
             return NO_CONVOLUTION_3D

@@ -162,8 +162,6 @@ class Substitute:
     kind: str
     write: Callable[..., Value]
     applies: Callable[[Layer], bool] = lambda layer: True
-    # Whether it is only for operands that use the bits of float32, unlike those that were cast or dequantised.
-    needs_float32: bool = False
 
 
 def _is_integer_negation(layer: Layer) -> bool:
@@ -183,10 +181,10 @@ _SUBSTITUTES = (
     Substitute("rotary_embedding", "rotary_embedding", _rotary_embedding),
     Substitute(INTEGER_NEGATION, "unary", _negation, _is_integer_negation),
     Substitute(STRIDED_DILATION, "convolution", _convolution_then_stride, _is_strided_and_dilated),
-    Substitute(FLOAT32_PRODUCT, "matmul", _product_by_terms, needs_float32=True),
-    Substitute(FULL_FLOAT32, "matmul", _split_product, needs_float32=True),
+    Substitute(FLOAT32_PRODUCT, "matmul", _product_by_terms),
+    Substitute(FULL_FLOAT32, "matmul", _split_product),
     *(
-        Substitute(FULL_FLOAT32, kind, functools.partial(_split_convolution, kind), needs_float32=True)
+        Substitute(FULL_FLOAT32, kind, functools.partial(_split_convolution, kind))
         for kind in ("convolution", "deconvolution")
     ),
 )

@@ -69,7 +69,7 @@ def saved_file_and_plain_plan() -> None:
     fast = compiled(model, x)
     with tempfile.TemporaryDirectory() as folder:
         for save, name in (trtcore.save, "model.trtcore"), (trtcore.save_engine, "model.engine"):
-            save(fast, Path(folder, name))  # type: ignore[operator]
+            save(fast, Path(folder, name))
             compare(trtcore.load(Path(folder, name), cache=False)(x.to(fast.device)), model(x), f"from {name}")
 
 

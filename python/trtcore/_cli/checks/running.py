@@ -36,8 +36,8 @@ class Outcome:
 
 def select(words: Sequence[str]) -> dict[str, Check]:
     """The checks that have one of the words in their name, or all if there are no words."""
-    groups = {"layers": layers.CHECKS, "faults": faults.CHECKS, "calls": calls.CHECKS}
-    named: dict[str, Check] = {f"{group}: {name}": x for group, checks in groups.items() for name, x in checks.items()}
+    groups: dict[str, Mapping[str, Check]] = {"layers": layers.CHECKS, "faults": faults.CHECKS, "calls": calls.CHECKS}
+    named = {f"{group}: {name}": x for group, checks in groups.items() for name, x in checks.items()}
     for word in words:
         if not any(word in name for name in named):
             raise InputError(f"no check has '{word}' in its name. The groups are {', '.join(groups)}.")
