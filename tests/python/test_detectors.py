@@ -1,5 +1,7 @@
 """torchvision's detectors, none of which exports whole."""
 
+import copy
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -15,8 +17,8 @@ from torchvision.ops import MultiScaleRoIAlign, batched_nms, nms
 import trtcore
 from support import DEVICE, on_device, relative_error
 from trtcore._compiler import timing
-from trtcore._hybrid.parts import module as parts_module
-from trtcore._hybrid.parts import shortcut
+from trtcore._hybrid.accelerate import compiling, shortening
+from trtcore._hybrid.accelerate.shortcut import Shortcut
 
 
 def small_detector(kind):
@@ -100,15 +102,17 @@ class Finder(nn.Module):
     def __init__(self):
         super().__init__()
         self.shift, self.head = nn.Linear(4, 4), nn.Linear(4, 2)
-        self.threshold = 0.5
+        self.threshold, self.most, self.steps = 0.5, None, [10]
+        self.sizes = ((1, 2),) * 2
 
     def suppress(self, boxes, scores):
         return batched_nms(boxes, scores, torch.zeros_like(scores), 0.5)
 
     def forward(self, boxes, scores):
-        boxes = boxes + self.shift(boxes).tanh() / 10
+        self.most, self.steps = self.most or 6, list(self.steps)
+        boxes = boxes + self.shift(boxes).tanh() / self.steps[0]
         (likely,) = torch.where(scores > self.threshold)
-        kept = boxes[likely][self.suppress(boxes[likely], scores[likely])[:6]]
+        kept = boxes[likely][self.suppress(boxes[likely], scores[likely])[: self.most]]
         return kept, self.head(kept) + torch.ones(len(kept), 1, device=boxes.device)
 
 
@@ -136,25 +140,59 @@ def test_suppression_may_keep_any_number_of_boxes_for_the_engine_after_it():
         assert_finds_the_same(fast, model, *candidates(likely))
 
 
-@torch.no_grad()
-def test_a_model_that_branches_on_counts_is_one_program_while_they_are_ordinary(monkeypatch):
-    monkeypatch.setattr(parts_module, "timing", SimpleNamespace(timed_gpu=lambda builder: "a GPU"))
-    monkeypatch.setattr(shortcut, "milliseconds", lambda *given: (1, 2))
-    fast = trtcore.compile(model := Finder().eval(), candidates(8), cache=False)
-    assert {"", "shift", "head"} == {each.module for each in fast.report.engines}
+@pytest.fixture
+def takes_shortcut(monkeypatch):
+    """Lets shortcuts be compiled, and gives a function that compares one call and says whether a shortcut answered."""
+    answers, answer = [], Shortcut.answer
+    monkeypatch.setattr(shortening, "timing", SimpleNamespace(timed_gpu=lambda builder: "a GPU"))
+    monkeypatch.setattr(shortening, "milliseconds", lambda *given: (1, 2))
+    monkeypatch.setattr(compiling, "milliseconds", lambda *given: (1, 2))
+    monkeypatch.setattr(Shortcut, "answer", lambda *given: answers.append(answer(*given)) or answers[-1])
 
-    def takes_shortcut(*sizes):
-        before = fast._run.shortcut.calls
+    def compare(fast, model, *sizes):
+        answers.clear()
         assert_finds_the_same(fast, model, *candidates(*sizes))
-        return fast._run.shortcut.calls > before
+        return any(answers)
 
-    assert all(map(takes_shortcut, (8, 1, 24)))
-    assert not takes_shortcut(0) and not takes_shortcut(5, 10) and takes_shortcut(3)
-    assert not any(map(takes_shortcut, (0, 0, 3))) and takes_shortcut(3)
+    return compare
+
+
+@torch.no_grad()
+def test_a_model_that_branches_on_counts_is_one_program_while_they_are_ordinary(takes_shortcut):
+    fast = trtcore.compile(model := Finder().eval(), candidates(8), cache=False)
+    is_short = functools.partial(takes_shortcut, fast, model)
+    assert {"", "shift", "head"} == {each.module for each in fast.report.engines}
+    # The first call fills the model's cache.
+    assert not is_short(8) and all(map(is_short, (8, 1, 24)))
+    assert not is_short(0) and not is_short(5, 10) and is_short(3)
+    assert not any(map(is_short, (0, 0, 3))) and is_short(3)
     fast.threshold = model.threshold = 0.8
-    assert not takes_shortcut(24)
+    assert not is_short(24)
     fast.threshold = model.threshold = 0.5
-    assert takes_shortcut(24)
+    assert is_short(24)
     model.head.bias.add_(1)
     fast.load_state_dict(model.state_dict())
-    assert not takes_shortcut(24)
+    assert not is_short(24) and is_short(24)
+
+
+@torch.no_grad()
+def test_an_accelerated_models_shortcut_follows_its_weights_and_is_saved(takes_shortcut, tmp_path):
+    model = Finder().eval()
+    own, inputs = copy.deepcopy(model).to(DEVICE), on_device(candidates(8))
+    handle = trtcore.accelerate(own, lambda: own(*inputs), cache=False)
+    assert takes_shortcut(own, model, 5) and (handle.report.engine_calls, handle.report.missed_calls) == (1, 0)
+    for each in (model, own):
+        each.head.bias.data.add_(1)
+    # The part inside is the first to notice the change.
+    own.head(torch.ones(2, 4, device=DEVICE))
+    assert not takes_shortcut(own, model, 5)
+    handle.update()
+    assert takes_shortcut(own, model, 5)
+    with torch.enable_grad():
+        assert own(*inputs)[1].requires_grad
+
+    trtcore.save(handle, tmp_path / "finder.trtcore")
+    handle.restore()
+    assert not takes_shortcut(own, model, 5)
+    trtcore.load(tmp_path / "finder.trtcore", into=own)
+    assert takes_shortcut(own, model, 5)

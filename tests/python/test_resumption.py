@@ -12,8 +12,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import trtcore
-from support import TF32_BOUND, assert_close, compile_unchecked, on_device, ranged, relative_error
+from support import DEVICE, TF32_BOUND, assert_close, compile_unchecked, on_device, ranged, relative_error
 from trtcore._engines import plan as plans
+from trtcore._hybrid.accelerate import compiling
 
 pytestmark = pytest.mark.filterwarnings("ignore:trtcore. (there is no GPU|.* outside the engines)")
 
@@ -281,3 +282,14 @@ def test_a_warning_gives_the_share_outside_the_engines_and_its_cause():
         warnings.filterwarnings("error", ".*outside the engines")
         compile_unchecked(lambda x: light(x.lgamma()), torch.rand(4, 64))
         compile_unchecked(lambda x: light(x).relu(), torch.rand(4, 64), run_in_torch=["aten.linear"])
+
+
+@torch.no_grad()
+def test_an_accelerated_modules_range_grows_only_in_an_update(builds, monkeypatch):
+    monkeypatch.setattr(compiling, "milliseconds", lambda *given: (1, 2))
+    own = copy.deepcopy(model := Picker().eval()).to(DEVICE)
+    handle = trtcore.accelerate(own, lambda: own(on_device(rows(5))), cache=False)
+    builds.clear()
+    assert runs_in_engines(own, model, rows(9)) and not runs_in_engines(own, model, rows(400)) and not builds
+    handle.update()
+    assert runs_in_engines(own, model, rows(400))

@@ -41,7 +41,7 @@ class Rebuilder(Protocol):
         """Returns the contents with new weights and the same state."""
 
     def with_room(
-        self, contents: "Contents", program: Program, sizes: Mapping[str, int], tensors: Sequence[torch.Tensor]
+        self, contents: "Contents", program: Program, sizes: Mapping[str, int], tensors: Sequence[torch.Tensor] | None
     ) -> "Contents":
         """Returns the contents with engines that take these values of a program's sizes from data."""
 

@@ -56,7 +56,7 @@ def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
             program = contents.only or program_for(module, tensors)
             results = program.run(tensors)
             if program.outgrown:
-                _make_room(module, program, tensors)
+                make_room(module, program, tensors)
             if type(program.result) is Leaf:
                 return results[0]
             returned = rebuild(program.result, iter(results))
@@ -133,12 +133,15 @@ def call_flat(module: "CompiledModule", tensors: Sequence[torch.Tensor]) -> Any:
         program = module._contents.only or program_for(module, tensors)
         results = program.run(tensors)
         if program.outgrown:
-            _make_room(module, program, tensors)
+            make_room(module, program, tensors)
         return rebuild(program.result, iter(results))
 
 
-def _make_room(module: "CompiledModule", program: Program, tensors: Sequence[torch.Tensor]) -> None:
-    """Widens the ranges that a call has just passed. Other threads do not wait for that, since PyTorch answers them."""
+def make_room(module: "CompiledModule", program: Program, tensors: Sequence[torch.Tensor] | None) -> None:
+    """Widens the ranges that a call has passed, with these tensors if they are known.
+
+    Other threads do not wait for that, since PyTorch answers them meanwhile.
+    """
     sizes = program.outgrown.copy()
     program.outgrown.clear()
     if module._contents.rebuilder is None:

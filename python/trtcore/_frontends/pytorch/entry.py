@@ -35,7 +35,7 @@ def compile_part(
     """Compiles one part of a larger model, as a module that never captures during a call.
 
     `calls` are further real calls, as positional and keyword arguments, to calibrate and verify it on. With
-    `updatable`, the module keeps a copy of the weights.
+    `updatable`, or if it has ranges that may grow, the module keeps a copy of the weights.
     """
     settings = Settings.of(options, model.device)
     recipe = Recipe.captured(model, options, step, tally)
@@ -47,7 +47,11 @@ def compile_part(
     # The compilation has verified the first.
     for tensors in samples[1:] if options.verify else ():
         source.check_call(fast, tensors, Bounds.of([*source.dtypes(), options.precision], options.quantize))
-    return _updatable(model, recipe, source, fast, settings) if updatable else fast
+    return (
+        _updatable(model, recipe, source, fast, settings)
+        if updatable or any(each.observed for each in recipe.captures)
+        else fast
+    )
 
 
 def _updatable(

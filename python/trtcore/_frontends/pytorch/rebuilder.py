@@ -133,7 +133,7 @@ class TorchRebuilder:
         return dataclasses.replace(contents, programs=programs, report=report, rebuilder=rebuilder)
 
     def with_room(
-        self, contents: Contents, program: Program, sizes: Mapping[str, int], tensors: Sequence[torch.Tensor]
+        self, contents: Contents, program: Program, sizes: Mapping[str, int], tensors: Sequence[torch.Tensor] | None
     ) -> Contents:
         """Returns the contents with wider ranges for a program's sizes from data, verified on these tensors too."""
         index = contents.programs.index(program)
@@ -144,8 +144,10 @@ class TorchRebuilder:
         new = self.where_captured()
         for name, size in sizes.items():
             note_size(new.recipe.captures[index], name, size)
-        call = [each.detach().to(spec.dtype) for each, spec in zip(tensors, new.recipe.space.specs, strict=True)]
-        recipe = dataclasses.replace(new.recipe, samples=[call, *new.recipe.samples])
+        recipe = new.recipe
+        if tensors is not None:
+            call = [each.detach().to(spec.dtype) for each, spec in zip(tensors, recipe.space.specs, strict=True)]
+            recipe = dataclasses.replace(recipe, samples=[call, *recipe.samples])
         source = TorchSource.starting(recipe, None, self.settings)
         fast, settings = Compilation(source, self.settings, log.info).verified()
         built = contents_of(fast)

@@ -11,7 +11,7 @@ from trtcore._base.operators import is_random
 from trtcore._frontends.pytorch.state.snapshot import storage_of
 from trtcore._frontends.pytorch.state.watch import trial_run
 from trtcore._hybrid.accelerate.calls import Sample
-from trtcore._runtime.module import CompiledModule, contents_of
+from trtcore._runtime.module import CompiledModule, contents_of, make_room
 from trtcore._runtime.program import Program
 from trtcore._spec.assignments import Assignments, observe
 from trtcore._spec.structure import describe, rebuild
@@ -116,6 +116,18 @@ class Engine:
         # Whether a run has no effect, so that its results can be thrown away.
         self.is_pure = not behaviour.written and not self.draws
         self._programs: dict[Hashable, Program | None] = {}
+
+    def with_room(self) -> "Engine":
+        """Returns an engine whose ranges hold the sizes from data that calls have reached, or else this one."""
+        for program in self._contents.programs:
+            if program.outgrown and self._contents.rebuilder is not None:
+                make_room(self.module, program, None)
+            program.outgrown.clear()
+        if contents_of(self.module) is self._contents:
+            return self
+        wider = Engine(self.module, self.behaviour, self.example)
+        wider.working_bytes = self.working_bytes
+        return wider
 
     def taking(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Taken | None:
         """Returns the program for a call and the call's flat tensors, or None if the engine does not take it."""

@@ -23,6 +23,7 @@ from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.context import fallback_for
 from trtcore._hybrid.accelerate.engine import Engine, Taken, tensors_in
 from trtcore._hybrid.accelerate.recording import CallLog, bypassing, metering, thread
+from trtcore._hybrid.accelerate.shortcut import Shortcut
 from trtcore._spec.report import Fallback
 
 # The modules inside one that has no engines are recorded in this many of its calls, since each may take another
@@ -73,6 +74,8 @@ class Part(Interposed):
         # Why it stays in Python for good, if it does, and whether the modules inside it then do too.
         self.fallback: Fallback | None = None
         self.keeps_inside = False
+        # What may answer some of its calls all the same.
+        self.shortcut: Shortcut | None = None
         # The calls that did not compile although others did. They are left to the modules inside it.
         self.refused: list[Sample] = []
         # Whether it has only to pass calls on.
@@ -95,7 +98,12 @@ class Part(Interposed):
         return types.MethodType(type(self.module).forward, self.module) if self._replaced is None else self._replaced
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (_is_compiling() and _tracing.in_this_thread()) or self.is_idle or thread.bypassing or _is_tracing():
+        is_bypassed = (_is_compiling() and _tracing.in_this_thread()) or thread.bypassing or _is_tracing()
+        if is_bypassed or self.is_idle:
+            if not is_bypassed and (shortcut := self.shortcut) is not None:
+                for result in shortcut.answer(args, kwargs):
+                    self.engine_calls += 1
+                    return result
             # Dynamo cannot trace the making of a method.
             if self._replaced is None:
                 return type(self.module).forward(self.module, *args, **kwargs)
@@ -125,6 +133,8 @@ class Part(Interposed):
             if verdict is _SAME:
                 result = result if is_early else engine.run(*taken)
                 self.engine_calls += 1
+                if taken[0].outgrown and taken[0].may_grow:
+                    self.owner.has_news = True
                 return result
         except InputError:
             if (verdict := baseline.check()) is _SAME and not self.owner.in_place:
@@ -217,9 +227,9 @@ class Part(Interposed):
             if seen is None or not is_new:
                 return call()
             with metering() as meter:
-                self.open_batch |= meter.sizes_follow_data
-                before, result = meter.work, call()
-                seen.work, seen.has_returned = meter.work - before, True
+                self.open_batch |= meter.sizes_from_data > 0
+                work, sizes, result = meter.work, meter.sizes_from_data, call()
+                seen.work, seen.counts, seen.has_returned = meter.work - work, meter.sizes_from_data > sizes, True
                 return result
         finally:
             thread.caller, thread.depth = outer, thread.depth - 1
@@ -234,6 +244,9 @@ class Part(Interposed):
         """Gives the module its own `forward` back. If other code has wrapped this one since, it passes calls on."""
         if self.serving is not None:
             self.serving.baseline.release()
+        if self.shortcut is not None:
+            self.shortcut.baseline.release()
+        self.shortcut = None
         self.is_idle, self.serving, self.adaptive, self.log = True, None, None, CallLog()
         attributes = vars(self.module)
         if attributes.get("forward") is self and self.replaces_attribute:

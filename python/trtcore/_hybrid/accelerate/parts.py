@@ -15,6 +15,7 @@ from trtcore._base.errors import BuildError, UnsupportedError, ignoring_warnings
 from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.state.snapshot import Opaque
 from trtcore._hybrid.accelerate.adaptive import MOST_COMPILES, Built
+from trtcore._hybrid.accelerate.baseline import Verdict
 from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.compiling import SELECTIONS, MisplacedError, SlowerError, renew
 from trtcore._hybrid.accelerate.context import PartsContext
@@ -22,6 +23,7 @@ from trtcore._hybrid.accelerate.finding import Inventory, listen
 from trtcore._hybrid.accelerate.generating import GeneratingPart, generates
 from trtcore._hybrid.accelerate.part import Part
 from trtcore._hybrid.accelerate.recording import CallLog, Seen, bypassing, thread
+from trtcore._hybrid.accelerate.shortening import shortcut_for
 from trtcore._spec.report import Report
 
 _MISSES_BEFORE_WARNING = 2
@@ -158,7 +160,29 @@ class Parts(Opaque):
                     if part.adaptive is not None and part.adaptive.takes(each.samples[0]):
                         self.work_in_engines += each.work * sum(n for by, n in each.callers.items() if by in callers)
                 part.log = CallLog()
+            self._make_room()
+            for part in logs:
+                if (sample := _sample_for_shortcut(part, seen.get(part, []))) is not None:
+                    self.try_shortcut(part, sample)
             self.is_started, self.has_news, self._misses = True, False, {}
+
+    def _make_room(self) -> None:
+        for part, built in self.built():
+            if built.engine is not None and (wider := built.engine.with_room()) is not built.engine:
+                built.engine, built.report = wider, wider.module.report
+                if part.serving is not None and part.adaptive is not None:
+                    part.serving = part.serving._replace(engines=part.adaptive.engines)
+
+    def try_shortcut(self, part: Part, sample: Sample) -> None:
+        """Gives a part that stays in Python one program for calls like `sample`, if that works and is faster."""
+        if self.context.explaining:
+            return
+        with self.lock, _compiling():
+            part.shortcut, counts = None, {each: each.engine_calls for each in self.by_path.values()}
+            part.shortcut = shortcut_for(part, self.context, list(self.inventory.modules), sample)
+            # The calls that time it are not the user's.
+            for each, count in counts.items():
+                each.engine_calls = count
 
     def _renew(self, part: Part, paths: Sequence[str], calls: Sequence[Seen], log: CallLog) -> bool:
         """Compiles one part, and returns whether these calls are left to the modules inside it."""
@@ -194,8 +218,10 @@ class Parts(Opaque):
 
     def built(self) -> list[tuple[Part, Built]]:
         """Returns each compile whose engine is in use, with its part, in the order in which they were made."""
-        parts = [(part, part.adaptive) for part in list(self.by_path.values())]
-        return sorted(((part, x) for part, own in parts if own for x in own.built), key=lambda pair: pair[1].serial)
+        parts = [(part, part.adaptive, part.shortcut) for part in list(self.by_path.values())]
+        built = [(part, x) for part, own, _ in parts if own for x in own.built]
+        built += [(part, shortcut.built) for part, _, shortcut in parts if shortcut]
+        return sorted(built, key=lambda pair: pair[1].serial)
 
     def report(self) -> Report:
         """Returns the report of all parts as they are now."""
@@ -221,6 +247,19 @@ class Parts(Opaque):
             self.look_out(False)
             while self.by_path:
                 self._retire(self.by_path.popitem()[1])
+
+
+def _sample_for_shortcut(part: Part, calls: Sequence[Seen]) -> Sample | None:
+    """Returns the call to compile a part's shortcut for, if it has none for its module as it is now and may gain one.
+
+    Only an outermost part gets one, since each failure costs a trace, and only if its calls were all of one size.
+    """
+    if (shortcut := part.shortcut) is not None:
+        engine, is_stale = shortcut.built.engine, shortcut.baseline.look() is not Verdict.SAME
+        return engine.example if engine is not None and is_stale else None
+    if part.is_idle and len(calls) == 1 and calls[0].counts and None in calls[0].callers:
+        return calls[0].samples[0]
+    return None
 
 
 def _count(seen: Seen) -> int:

@@ -29,13 +29,13 @@ class Meter(internals.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.work = 0
-        # Whether an operator such as nonzero or torchvision's nms has run.
-        self.sizes_follow_data = False
+        # How many operators such as nonzero or torchvision's nms have run.
+        self.sizes_from_data = 0
 
     def __torch_dispatch__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(func, internals.OpOverload):
-            self.sizes_follow_data |= _has_size_from_data(func, args)
+            self.sizes_from_data += _has_size_from_data(func, args)
             first = result[0] if isinstance(result, tuple | list) and result else result
             if isinstance(first, torch.Tensor) and not first.is_nested and not func.is_view:
                 self.work += first.numel() * _steps_per_element(func.overloadpacket.__name__, args)
@@ -72,9 +72,9 @@ thread = _ThisThread()
 
 
 @contextlib.contextmanager
-def bypassing() -> Iterator[None]:
-    """Makes every module run in PyTorch, unrecorded, in this thread."""
-    before, thread.bypassing = thread.bypassing, True
+def bypassing(wanted: bool = True) -> Iterator[None]:
+    """Makes every module run in PyTorch, unrecorded, in this thread, or with `wanted` false undoes that."""
+    before, thread.bypassing = thread.bypassing, wanted
     try:
         yield
     finally:
@@ -108,6 +108,8 @@ class Seen:
     work: int = 0
     # Whether one has returned, so that it is worth compiling for.
     has_returned: bool = False
+    # Whether a size inside one depended on data.
+    counts: bool = False
 
 
 class CallLog:

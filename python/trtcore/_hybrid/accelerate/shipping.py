@@ -19,6 +19,7 @@ from trtcore._hybrid.accelerate.engine import Behaviour, Engine
 from trtcore._hybrid.accelerate.fingerprint import MODULE, NUMBER, TENSOR, WEIGHT, Fingerprint, kinds_at
 from trtcore._hybrid.accelerate.part import Part, Serving
 from trtcore._hybrid.accelerate.parts import Parts
+from trtcore._hybrid.accelerate.shortcut import Shortcut
 from trtcore._spec.options import Options
 from trtcore._spec.report import Fallback, joined_path
 
@@ -57,6 +58,9 @@ def write_parts(parts: Parts, writer: Writer, portable: bool) -> dict[str, Any]:
 
 def _entry(part: Part, writer: Writer, portable: bool) -> dict[str, Any]:
     entry = {"path": part.path, "late": part.is_late, "engines": []}
+    if (shortcut := part.shortcut) is not None and (engine := shortcut.built.engine) is not None:
+        fingerprint = writer.add(json.dumps(shortcut.baseline.expected).encode())
+        entry["shortcut"] = {"fingerprint": fingerprint} | _engine_entry(engine, writer, portable)
     if part.serving is None:
         return entry | {"fallback": dataclasses.asdict(part.fallback), "keeps_inside": part.keeps_inside}  # type: ignore[arg-type]
     baseline, engines = part.serving
@@ -70,14 +74,15 @@ def _entry(part: Part, writer: Writer, portable: bool) -> dict[str, Any]:
     return entry | {
         "fingerprint": writer.add(json.dumps(baseline.expected).encode()),
         "caches": sorted(baseline.caches),
-        "engines": [
-            {
-                "module": write_module(each.module, writer, portable, attributes=False),
-                "behaviour": dataclasses.asdict(each.behaviour),
-                "working_bytes": each.working_bytes,
-            }
-            for each in engines
-        ],
+        "engines": [_engine_entry(each, writer, portable) for each in engines],
+    }
+
+
+def _engine_entry(engine: Engine, writer: Writer, portable: bool) -> dict[str, Any]:
+    return {
+        "module": write_module(engine.module, writer, portable, attributes=False),
+        "behaviour": dataclasses.asdict(engine.behaviour),
+        "working_bytes": engine.working_bytes,
     }
 
 
@@ -93,10 +98,15 @@ def attach(parts: Parts, reader: Reader, loader: Loader) -> None:
     parts.work, parts.work_in_engines = map(int, reader.manifest["work"])
     for entry in reader.manifest["parts"]:
         path, part = entry["path"], parts.part_at(entry["path"])
+        own = loader if part is None else loader.near(next(iter(part.module.parameters()), None))
         if not entry["engines"]:
-            settle = functools.partial(_leave, Fallback(**entry["fallback"]), entry["keeps_inside"])
+            whole = None
+            if shortcut := entry.get("shortcut"):
+                whole = _Saved(
+                    [_read_engine(shortcut, reader, own)], json.loads(reader.blob(shortcut["fingerprint"])), []
+                )
+            settle = functools.partial(_leave, Fallback(**entry["fallback"]), entry["keeps_inside"], whole)
         else:
-            own = loader if part is None else loader.near(next(iter(part.module.parameters()), None))
             built = [_read_engine(each, reader, own) for each in entry["engines"]]
             saved = _Saved(built, json.loads(reader.blob(entry["fingerprint"])), entry["caches"])
             settle = functools.partial(_serve, parts, saved, is_late=part is None)
@@ -120,8 +130,10 @@ def _read_engine(entry: Mapping[str, Any], reader: Reader, loader: Loader) -> Bu
     return Built(engine, engine.module.report)
 
 
-def _leave(fallback: Fallback, keeps_inside: bool, part: Part) -> None:
+def _leave(fallback: Fallback, keeps_inside: bool, shortcut: _Saved | None, part: Part) -> None:
     part.leave_in_python(fallback.reason, keeps_inside)
+    if shortcut is not None:
+        part.shortcut = Shortcut(shortcut.built[0], Baseline(part.module, expected=shortcut.fingerprint))
 
 
 def _serve(parts: Parts, saved: _Saved, part: Part, is_late: bool) -> None:

@@ -17,8 +17,6 @@ from trtcore._hybrid.accelerate.compiling import require_eval
 from trtcore._hybrid.accelerate.context import PartsContext
 from trtcore._hybrid.accelerate.parts import Parts
 from trtcore._hybrid.accelerate.recording import metering
-from trtcore._hybrid.parts.shortcut import Shortcut
-from trtcore._spec.report import Report
 
 
 class AcceleratedCopy:
@@ -33,15 +31,12 @@ class AcceleratedCopy:
         # The model's Python may have state of its own.
         self._lock = threading.RLock()
         self.parts = Parts(model, context)
-        self.shortcut: Shortcut | None = None
         self._whole = self.parts.by_path.get("") if entry is model else None
         if self._whole is not None:
             self._whole.is_idle, self._whole.fallback = True, context.report.fallbacks[0]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._lock, torch.no_grad():
-            for result in self.shortcut.answer(args, kwargs) if self.shortcut else ():
-                return result
             result = self._entry(*args, **kwargs)
             if self.parts.has_news:
                 self.parts.compile(every_part=False)
@@ -53,27 +48,15 @@ class AcceleratedCopy:
         with trial_run(), leaving_no_trace(Snapshot(self._model, global_hooks())) as watch, watch:
             for args, kwargs in calls:
                 try:
-                    with metering():
+                    with metering() as meter:
                         self._entry(*args, **kwargs)
                 except Exception as error:
                     is_training = getattr(self._model, "training", False)
                     hint = " It is in training mode; call `.eval()` on it first." * is_training
                     raise failed_on_examples(error, Sample.of(args, kwargs).tensors, hint) from error
         self.parts.compile(every_part=False)
-
-    def try_shortcut(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """Compiles the whole model for calls of these sizes, if all its branches are on counts from data."""
-        if self._whole is not None:
-            self.shortcut = Shortcut.of(self.parts, self._whole, args, kwargs)
-
-    def report(self) -> Report:
-        """Returns the report of the parts as they are now, and then of the shortcut."""
-        report = self.parts.report()
-        if self.shortcut is not None:
-            report.include(own := self.shortcut.engine.module.report)
-            report.engine_calls += self.shortcut.calls
-            report.added_bytes += self.shortcut.engine.working_bytes + sum(x.size_bytes or 0 for x in own.engines)
-        return report
+        if self._whole is not None and len(calls) == 1 and meter.sizes_from_data:
+            self.parts.try_shortcut(self._whole, Sample.of(*calls[0]))
 
     def has_attribute(self, name: str) -> bool:
         """Returns whether the model has such an attribute, other than a method, which would bypass the lock."""

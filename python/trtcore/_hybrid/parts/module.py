@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from trtcore._base import _C
 from trtcore._base import torch_internals as internals
@@ -16,8 +15,7 @@ from trtcore._base.dtypes import torch_dtype
 from trtcore._base.errors import UnsupportedError, failed_on_examples, first_line, warn
 from trtcore._base.progress import Step, log
 from trtcore._base.randomness import without_rewinding
-from trtcore._compiler import timing
-from trtcore._compiler.plan_builder import PlanBuilder, warn_of_reference_executor
+from trtcore._compiler.plan_builder import warn_of_reference_executor
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._files.archive import Writer
 from trtcore._frontends.pytorch.capture.model import ModelCall
@@ -58,7 +56,7 @@ class PartialModule(CompiledModule):
     @property
     def report(self) -> Report:
         """The report of the parts that have been compiled so far."""
-        return self._run.report() if isinstance(self._run, AcceleratedCopy) else self._context.report
+        return self._run.parts.report() if isinstance(self._run, AcceleratedCopy) else self._context.report
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if internals.is_tracing() or _tracing.is_exporting_here():
@@ -131,8 +129,7 @@ class PartialModule(CompiledModule):
         """Returns the compiled module of each part, with its path, in the report's order."""
         if not isinstance(self._run, AcceleratedCopy):
             return [("", each) for each in self._context.modules]
-        parts = [(part.path, built.engine.module) for part, built in self._run.parts.built() if built.engine]
-        return parts + ([("", self._run.shortcut.engine.module)] if self._run.shortcut else [])
+        return [(part.path, built.engine.module) for part, built in self._run.parts.built() if built.engine]
 
     def warmup(self) -> "PartialModule":
         for _, fast in self._parts():
@@ -192,14 +189,6 @@ def compile_in_parts(
         model = (target if function is None else target.__self__).to(location.device)
         run = AcceleratedCopy(context, model, target)
         run.prepare(calls)
-        is_about_data = isinstance(refusal.__cause__, GuardOnDataDependentSymNode)
-        if (
-            is_about_data
-            and not explaining
-            and not space.symbols
-            and timing.timed_gpu(PlanBuilder(options, location.device))
-        ):
-            run.try_shortcut(*calls[0])
     context.step = log.info
     context.tally.warn(but=[] if model is None else [path for path, _ in model.named_modules(remove_duplicate=False)])
 
