@@ -181,13 +181,13 @@ class Report:
     - `repairs` lists the ONNX nodes that were rewritten.
     - `times` holds the time of each layer, once `CompiledModule.profile` has run.
     - `tuning` lists the alternatives that `tune=True` timed.
+    - `work_share` is the share of the model's arithmetic that is in engines, from 0 to 1.
     - `not_batchable` says why calls must not be joined along the first axis. It is None if they may be.
 
     These are for an accelerated object, or a module compiled in parts:
 
     - `engine_calls` counts the calls of modules that engines answered, and `missed_calls` those that no engine covered.
     - `added_bytes` is the GPU memory that the engines take besides the model's own.
-    - `work_share` is the share of the recorded arithmetic that is in engines, from 0 to 1.
     """
 
     __module__ = "trtcore"
