@@ -226,11 +226,9 @@ class CoreGraph:
         return None if is_early else size
 
     def _may_be_empty(self, node: Node) -> bool:
-        """Returns whether an axis that depends on data may be empty within the ranges, which engines do not take."""
         examples = internals.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
         sizes = (self._translator.size(size) for each in examples if torch.is_tensor(each) for size in each.shape)
-        shape = [size for size in dict.fromkeys(sizes) if size is not None and self.data.within(size)]
-        return 0 in _C.shape_range(shape, [*self.variant.signature.symbols, *self.data.symbols]).smallest
+        return any(self.data.may_be_empty(size) for size in sizes if size is not None)
 
     def _add_constant(self, tensor: torch.Tensor) -> int:
         if tensor.layout == torch.strided and not tensor.is_quantized and _C.fits_engine(dtype_name(tensor.dtype)):

@@ -11,8 +11,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from trtcore._base import _C
-from trtcore._base.operators import closure, op_name
+from trtcore._base.operators import aten_name, closure, op_name
 from trtcore._base.sizes import Size, evaluate, is_less
+from trtcore._frontends.pytorch.capture.assumptions import sizes_along
 from trtcore._frontends.pytorch.capture.coverage import Variant
 from trtcore._frontends.pytorch.capture.export import Capture, Observed
 from trtcore._frontends.pytorch.running import GraphRunner
@@ -20,6 +21,7 @@ from trtcore._frontends.pytorch.state.watch import trial_run
 
 aten = torch.ops.aten
 
+_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 _ANY_SIZE = 1 << 61
 # What a size is taken to be if the examples gave it no elements.
 _UNSEEN = 32
@@ -57,6 +59,7 @@ class DataSizes:
         self._graph = variant.capture.module.graph
         self.translator = variant.capture.translator
         self.origins: dict[str, Origin] = {}
+        self._may_be_empty: dict[Size, bool] = {}
         found = [(at, size) for node in self._graph.nodes for at, size in _open_sizes(node)]
         of_tensors = {size.node.expr for origin, size in found if origin.axis is not None}
         for origin, size in found:
@@ -89,17 +92,17 @@ class DataSizes:
         """Each size with the range and the optima that engines are built for. No range has 0."""
         call, symbols = self._variant.signature, list[_C.Symbol]()
         optima, ranges = call.optimal, {each.name: (each.low, each.high) for each in call.symbols}
-        sizes = {self.translator.size(size) for node in self._graph.nodes for _, size in _open_sizes(node, False)}
+        usual = self._usual() if self.origins else []
         for name in self.origins:
             seen = self._variant.capture.observed.get(name, Observed(0, 0))
             top, most = ceiling(seen.largest), self._most(name, ranges)
             top = most if most is not None and most <= _WORTH_COVERING * top else top
             typical = min(seen.typical or _UNSEEN, top := max(top, 1))
-            filled = [is_less(0, size) for size in sizes if size is not None and _C.size_symbols(size) == {name}]
             # The next call's size is as likely to be a little larger as a little smaller.
             wanted = min(typical + typical // 4 + 1, top)
             tried = np.unique(np.clip(np.add.outer([1, wanted, top], np.arange(-_TRIED, _TRIED)), 1, top))
-            conditions = [*self.guards, *(each for each in filled if evaluate(each, {name: typical}))]
+            own = (each for each in usual if _C.size_symbols(each) == {name} and evaluate(each, {name: typical}))
+            conditions = [*self.guards, *own]
             allowed = _meeting(conditions, name, tried, {})
             for optimum in optima:
                 possible = _meeting(self.guards, name, allowed, optimum)
@@ -107,6 +110,21 @@ class DataSizes:
             ranges[name] = int(allowed[0]), int(allowed[-1])
             symbols.append(_C.Symbol(name, *ranges[name], [each[name] for each in optima]))
         return symbols
+
+    def _usual(self) -> list[Size]:
+        """Returns the conditions under which every tensor has elements, and has as many axes as in the trace."""
+        sizes = (self.translator.size(size) for node in self._graph.nodes for _, size in _open_sizes(node, False))
+        conditions = [is_less(0, size) for size in dict.fromkeys(sizes) if size is not None]
+        for node in (each for each in self._graph.nodes if aten_name(each) == "squeeze"):
+            conditions += [is_less(1, size) for size in sizes_along(node, self.translator)]
+        return conditions
+
+    def may_be_empty(self, size: Size) -> bool:
+        """Returns whether a size that depends on data may be 0 within the ranges, which engines do not take."""
+        if size not in self._may_be_empty:
+            symbols = [*self._variant.signature.symbols, *self.symbols]
+            self._may_be_empty[size] = bool(self.within(size)) and _C.shape_range([size], symbols).smallest == [0]
+        return self._may_be_empty[size]
 
     def is_covered(self, name: str) -> bool:
         """Returns whether 0 is the only value that a size can have outside its range."""
@@ -122,9 +140,6 @@ class DataSizes:
             return None
         count = self.translator.size(operands[-1].numel())
         return None if count is None else _C.size_bounds(count, {**self.translator.ranges, **ranges})[1]
-
-
-_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 
 
 def ceiling(largest: int) -> int:

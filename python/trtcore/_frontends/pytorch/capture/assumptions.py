@@ -23,10 +23,12 @@ def missed_guards(
     """Yields each missing guard, with a description of what the model does wrong where the guard is 0."""
     for node in (*traced.nodes, *functional.nodes):
         if (kind := aten_name(node)) in ("squeeze", "squeeze_"):
-            open_sizes = (size for size in _sizes(node, translator) if isinstance(size, str))
+            open_sizes = (size for size in sizes_along(node, translator) if isinstance(size, str))
             yield from ((negation(is_equal(size, 1)), "squeezes an open axis") for size in open_sizes)
         elif kind in _CHOOSING and "other" not in named_arguments(node):
-            yield from ((is_less(0, size), f"takes the {kind} of no elements") for size in _sizes(node, translator))
+            yield from (
+                (is_less(0, size), f"takes the {kind} of no elements") for size in sizes_along(node, translator)
+            )
     counts = Counts(functional, translator, constants)
     for node in functional.nodes:
         for index, length, wraps in lookups(node):
@@ -34,7 +36,7 @@ def missed_guards(
                 yield _within(span, size, wraps, translator, length), "indexes past the end of a tensor"
 
 
-def _sizes(node: Node, translator: Translator) -> Iterator[Size]:
+def sizes_along(node: Node, translator: Translator) -> Iterator[Size]:
     """Yields the sizes of the axes that the operator works along."""
     arguments = named_arguments(node)
     if not torch.is_tensor(tensor := getattr(arguments.get("self"), "meta", {}).get("val")) or not tensor.dim():

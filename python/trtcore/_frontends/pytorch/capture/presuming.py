@@ -5,18 +5,20 @@ another way when the assertion fails.
 """
 
 import contextlib
-import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 
 from trtcore._base import torch_internals as internals
 from trtcore._base import tracing as _tracing
 from trtcore._base.errors import is_library_file
+from trtcore._frontends.pytorch.capture.model import FlatModel
 
 _ORDINARY_COUNT = 24
 
@@ -24,19 +26,21 @@ _ORDINARY_COUNT = 24
 @contextlib.contextmanager
 def presuming(model: torch.nn.Module) -> Iterator[None]:
     """Presumes ordinary counts in this thread's traces of a model."""
-    thread, decide = threading.get_ident(), torch.SymBool.__bool__
+    thread, decide = threading.get_ident(), SymNode.guard_bool
 
-    def presume(condition: torch.SymBool) -> bool:
+    def presume(condition: SymNode, *place: Any) -> bool:
         try:
-            return decide(condition)
+            return decide(condition, *place)
         except GuardOnDataDependentSymNode:
-            is_models = threading.get_ident() == thread and not is_library_file(sys._getframe(1).f_code.co_filename)
-            if not is_models or (outcome := _ordinary_outcome(condition)) is None:
+            # What is presumed once the model has returned might not be asserted.
+            codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+            is_in_model = threading.get_ident() == thread and FlatModel.observe.__code__ in codes
+            if not is_in_model or (outcome := _ordinary_outcome(condition)) is None:
                 raise
-        internals.check(condition if outcome else torch.sym_not(condition))
+        internals.check(torch.SymBool(condition if outcome else condition.sym_not()))
         return outcome
 
-    with _tracing.lock, mock.patch.object(torch.SymBool, "__bool__", presume), contextlib.ExitStack() as patches:
+    with _tracing.lock, mock.patch.object(SymNode, "guard_bool", presume), contextlib.ExitStack() as patches:
         for forward in {type(each).forward for each in model.modules()}:
             scope = getattr(forward, "__globals__", {"len": len})
             if "len" not in scope and not is_library_file(forward.__code__.co_filename):
@@ -50,9 +54,9 @@ def _length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
 
-def _ordinary_outcome(condition: torch.SymBool) -> bool | None:
+def _ordinary_outcome(condition: SymNode) -> bool | None:
     """Returns the condition's value for ordinary counts, or None if it is about anything else."""
-    expression, ranges, counts = condition.node.expr, condition.node.shape_env.var_to_range, {}
+    expression, ranges, counts = condition.expr, condition.shape_env.var_to_range, {}
     if set(free_unbacked_symbols(expression)) != expression.free_symbols:
         return None
     # No two counts are presumed equal.
