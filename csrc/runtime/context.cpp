@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/errors.h"
 #include "runtime/recording.h"
 #include "runtime/shape_kernels.h"
 
@@ -139,13 +140,19 @@ void Context::add_replay(const Call& call, const Turn& turn) {
   }
   DriverContext& driver = specialized ? *specialized : *driver_;
   if (!driver.capturable(own)) return;
-  turn.lanes.undisturbed([&] {
-    StagedGraph graph(own, copies_in(call, *bound_), [&] {
-      enqueue_into_capture(driver, own);
-      return copies_out(call, *bound_);
+  try {
+    turn.lanes.undisturbed([&] {
+      StagedGraph graph(own, copies_in(call, *bound_), [&] {
+        enqueue_into_capture(driver, own);
+        return copies_out(call, *bound_);
+      });
+      replays_.push_back({blocks_, *bound_, std::move(specialized), std::move(graph)});
     });
-    replays_.push_back({blocks_, *bound_, std::move(specialized), std::move(graph)});
-  });
+  } catch (const Error& error) {
+    // Classic TensorRT tells only in this way that an engine cannot be recorded. The call has its results, and these
+    // shapes go on without a graph. Other kinds, such as Python's KeyboardInterrupt, are not about the capture.
+    if (!std::string_view(error.what()).starts_with(ExecutionError().what())) throw;
+  }
 }
 
 std::vector<Ints> Context::measure(Call call) {

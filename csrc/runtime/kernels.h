@@ -10,7 +10,7 @@ inline constexpr std::size_t kBytesPerCopyThread = 16;
 // which both addresses and the end of the share are aligned. `cuda::spoil_if_refused` describes the other.
 inline constexpr const char* kKernels = R"(
 .version 6.3
-.target sm_75
+.target sm_50
 .address_size 64
 .visible .entry trtcore_copy(.param .align 8 .b8 copy[208], .param .u64 threads) {
   .reg .b64 to, from, at, end, spare, left, axis, row, size, index;

@@ -21,6 +21,12 @@ inline bool& enqueue_fails() {
   return flag;
 }
 
+// How many more captures fail, as those of some of classic TensorRT's engines do without notice.
+inline int& failing_captures() {
+  thread_local int count = 0;
+  return count;
+}
+
 // Whether the kernels that are compiled for one shape leave their result unnegated.
 inline bool& shape_kernels_are_wrong() {
   thread_local bool flag = false;
@@ -55,6 +61,7 @@ struct Negation : Driver, DriverContext {
       auto* const flag = static_cast<int*>(call.outputs[1].address);
       cuda::submit(stream, [=] { std::atomic_ref(*flag).store(middle[0] == kForbidden ? 1 : -1); });
     }
+    if (cuda::is_capturing(stream) && failing_captures() > 0) throw ExecutionError("capture ", failing_captures()--);
     if (enqueue_fails()) throw ExecutionError("planted");
     auto* const output = static_cast<int*>(call.outputs[0].address);
     cuda::submit(stream, [=, factor = is_wrong ? 1 : -1] {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <list>
 #include <thread>
+#include <utility>
 
 #include "negation.h"
 #include "runtime/fork.h"
@@ -78,6 +79,18 @@ TEST_P(Streams, ShapesThatRecurAreReplayedWithoutTheDriver) {
   }
   enqueue_fails() = false;
   cuda::synchronize_device();
+  EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
+}
+
+TEST_P(Streams, AnEngineThatCannotBeRecordedRunsWithoutAGraph) {
+  const auto engine = load();
+  failing_captures() = 2;
+  std::list<Job> jobs;
+  for (int call = 1; call <= 3 * kCallsBeforeGraph; ++call) {
+    EXPECT_NO_THROW(jobs.emplace_back(length(1), call).run(*engine, nullptr));
+  }
+  cuda::synchronize_device();
+  EXPECT_EQ(std::exchange(failing_captures(), 0), std::get<1>(GetParam()) ? 1 : 2) << "it is tried once";
   EXPECT_TRUE(std::ranges::all_of(jobs, &Job::right));
 }
 
