@@ -47,7 +47,14 @@ def inductor_autotuned(model: torch.nn.Module, inputs: Inputs) -> Call:
     from torch._inductor.runtime.benchmarking import benchmarker
 
     torch._inductor.config.freezing = True
-    benchmarker.benchmark_gpu = harness.timing_alone()(benchmarker.benchmark_gpu)
+    benchmark = benchmarker.benchmark_gpu
+
+    def alone(kernel: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        kernel()  # its first run may compile it, which others need not wait for
+        with harness.timing_alone():
+            return benchmark(kernel, *args, **kwargs)
+
+    benchmarker.benchmark_gpu = alone
     return functools.partial(torch.compile(model, mode="max-autotune"), *inputs)
 
 

@@ -115,7 +115,9 @@ JOBS = {"Stable Diffusion 1.5": stable_diffusion, "YOLO11n": yolo, "Faster R-CNN
 def prepare(row: str, column: str) -> Callable[[], harness.Figures]:
     torch.manual_seed(0)
     job = JOBS[row]()
-    expected, start, handle = job.figures(job.run()).float(), time.perf_counter(), None
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = job.figures(job.run()).float()
+    start, handle = time.perf_counter(), None
     if column == "trtcore":
         harness.make_trtcore_time_alone()
         handle = trtcore.accelerate(job.target, job.run)
@@ -144,7 +146,7 @@ def main() -> None:
     arguments = parser.parse_args()
     table = harness.measure(prepare, arguments.jobs, arguments.peers, arguments), arguments.jobs, arguments.peers
     harness.print_table("Milliseconds for the whole job, median", *table, "ms", ".2f")
-    harness.print_table("Relative L2 error of the picture or the best scores, against eager", *table, "error", ".4f")
+    harness.print_table("Relative L2 error of the picture or the best scores, against eager without TF32", *table, "error", ".4f")
     harness.print_table("Seconds to compile, beside the other entries", *table, "seconds", ".0f")
 
 

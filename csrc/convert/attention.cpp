@@ -30,6 +30,8 @@ bool has_kernel(const Size& head) { return head.known() && head.value() > 8 && h
 
 bool fits_layer(const Tensor& query, const Tensor& key, const Tensor& value, bool grouped) {
   if (query.dtype == DType::Float16 && !has_kernel(query.size(-1))) return false;
+  // The layer would get the faulty kernel for single rows.
+  if (query.rank() >= 2 && query.size(-2) == 1) return false;
   return query.builder->has_layer("attention") && is_half(query.dtype) && query.rank() == 4 && key.rank() == 4 &&
          key.shape == value.shape && !key.empty() && query.size(0) == key.size(0) && query.size(1).known() &&
          key.size(1).known() && (grouped || query.size(1) == key.size(1));

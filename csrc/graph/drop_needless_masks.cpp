@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <array>
 #include <limits>
 #include <tuple>
 
@@ -8,6 +10,11 @@ namespace trtcore::graph {
 namespace {
 
 enum class Mask : std::uint8_t { Other, Open, Causal };
+
+// The operators of which masks are made, and which treat all rows alike.
+constexpr std::array kRowByRow{
+    "aten._to_copy",    "aten.bitwise_and.Tensor", "aten.bitwise_not", "aten.expand",     "aten.logical_and",
+    "aten.logical_not", "aten.masked_fill.Scalar", "aten.mul.Tensor",  "aten.sub.Tensor", "aten.where.self"};
 
 class Masks {
  public:
@@ -22,6 +29,16 @@ class Masks {
     if (shape.size() < 2 || queries != keys || shape.back() != keys || shape.end()[-2] != keys) return Mask::Other;
     const auto is_past = [side = keys.value()](std::int64_t index) { return index % side <= index / side % side; };
     return follows(*value.constant, is_past) ? Mask::Causal : Mask::Other;
+  }
+
+  // Whether each query sees the same keys, as under the mask that transformers makes for a padded batch.
+  bool has_equal_rows(int mask) const {
+    const Value& value = graph_.values[mask];
+    if (value.shape.size() < 2 || value.shape.end()[-2] == 1 || always_true(mask)) return true;
+    if (value.constant) return follows(*value.constant, [](std::int64_t /*index*/) { return true; });
+    const Node* node = producers_.of(mask);
+    if (node == nullptr || std::ranges::find(kRowByRow, node->op) == kRowByRow.end()) return false;
+    return std::ranges::all_of(node->inputs(), [&](int input) { return has_equal_rows(input); });
   }
 
  private:
@@ -58,6 +75,36 @@ class Masks {
   Producers producers_;
 };
 
+// TensorRT then makes and reads one row instead of a square.
+void keep_one_row(Graph& graph) {
+  std::map<int, int> rows;
+  std::vector<Node> nodes;
+  const Masks masks(graph);
+  for (Node node : graph.nodes) {
+    const int mask = node.op == kAttention ? node.operand("attn_mask") : kNoValue;
+    Value row = mask == kNoValue ? Value{} : graph.values[mask];
+    const Size count = row.shape.size() < 2 ? 1 : row.shape.end()[-2];
+    if (count != 1 && count.bounds(graph.ranges).low > 0 && !row.constant && masks.has_equal_rows(mask)) {
+      if (!rows.contains(mask)) {
+        row.shape.end()[-2] = 1;
+        rows[mask] = graph.add(row);
+        nodes.push_back({"aten.slice.Tensor",
+                         {{"self", {ValueRef{mask}}},
+                          {"dim", {Size(-2)}},
+                          {"start", {Size(0)}},
+                          {"end", {Size(1)}},
+                          {"step", {Size(1)}}},
+                         {rows[mask]},
+                         node.origin,
+                         ""});
+      }
+      node.set("attn_mask", {ValueRef{rows[mask]}});
+    }
+    nodes.push_back(std::move(node));
+  }
+  graph.nodes = std::move(nodes);
+}
+
 }  // namespace
 
 void drop_needless_masks(Graph& graph) {
@@ -75,6 +122,7 @@ void drop_needless_masks(Graph& graph) {
     node.set("attn_mask", {});
     if (kind == Mask::Causal) node.set("is_causal", {true});
   }
+  keep_one_row(graph);
 }
 
 }  // namespace trtcore::graph

@@ -20,6 +20,7 @@ inline constexpr std::string_view kRotaryEmbedding = "trtcore.rotary_embedding";
 void fuse_rotary_embeddings(Graph& graph);
 
 // Takes from attention a mask that is known to hide nothing, or just the future. Its kernels are faster without one.
+// A mask whose rows are all equal is cut to one.
 void drop_needless_masks(Graph& graph);
 
 // A node with the argument self, of shape (batch, length, 3 * heads * size). Its results are the three thirds of the

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "network/modulation.h"
+#include "network/races.h"
 #include "network/rules.h"
 #include "network/transposes.h"
 #include "network/workarounds.h"
@@ -93,11 +94,11 @@ Tensor elementwise(const std::string& operation, const Tensor& a, const Tensor& 
   } else if (operation != "EQUAL") {
     require_dtype(operation, a, operation == "POW" ? is_float(a.dtype) : is_number(a.dtype));
   }
-  if (const auto safe = operation == "SUM" ? workaround::sum_of_convolutions(a, b) : std::nullopt) return *safe;
   const Shape shape = broadcast(a.shape, b.shape);
   const DType dtype = one_of(operation, {"EQUAL", "GREATER", "LESS"}) ? DType::Bool : a.dtype;
   const auto operand = [&](const Tensor& x) { return cut_beforehand(aligned(x, shape), shape); };
-  return pointwise("elementwise", {operand(a), operand(b)}, {{"operation", operation}}, {dtype, shape});
+  const auto [first, second] = workaround::without_race(a, b, shape);
+  return pointwise("elementwise", {operand(first), operand(second)}, {{"operation", operation}}, {dtype, shape});
 }
 
 Tensor unary(const std::string& operation, const Tensor& x) {
@@ -125,8 +126,9 @@ Tensor select(const Tensor& condition, const Tensor& then, const Tensor& otherwi
   const Shape shape = broadcast(condition.shape, broadcast(then.shape, otherwise.shape));
   if (is_index(then.dtype) && are_equal_constants(then, otherwise)) return expand(then, shape);
   const int rank = static_cast<int>(shape.size());
-  return then.builder->add("select", {with_rank(condition, rank), with_rank(then, rank), with_rank(otherwise, rank)},
-                           {}, {then.dtype, shape});
+  const auto [first, second] = workaround::without_race(then, otherwise, shape);
+  return then.builder->add("select", {with_rank(condition, rank), with_rank(first, rank), with_rank(second, rank)}, {},
+                           {then.dtype, shape});
 }
 
 Tensor softmax(const Tensor& x, int axis) {
@@ -194,7 +196,7 @@ Tensor matmul(const Tensor& a, const Tensor& b, bool transpose_b) {
   if (const auto rows = b.rank() == 2 ? as_permuted_rows(a) : std::nullopt) {
     return permute(matmul(rows->source, b, transpose_b), rows->order);
   }
-  if (const auto safe = workaround::thin_half_product(a, b, transpose_b)) return *safe;
+  if (const auto safe = workaround::thin_product(a, b, transpose_b)) return *safe;
   if (const auto safe = workaround::product_of_squares(a, b, transpose_b)) return *safe;
   if (const auto safe = workaround::product_of_plain_matrices(a, b, transpose_b)) return *safe;
   if (const auto safe = workaround::half_product_thin_at_times(a, b, transpose_b)) return *safe;

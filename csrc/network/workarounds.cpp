@@ -75,6 +75,11 @@ std::optional<Tensor> with_exact_quotient(const Tensor& x, int reach) {
 
 }  // namespace
 
+Tensor in_own_kernel(const Tensor& x) {
+  const Tensor half = unsqueeze(x * 0.5, 0);
+  return reduce("SUM", concat({half, half}, 0), {0}, false);
+}
+
 std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias,
                                             const Window& window, std::int64_t groups) {
   // Spare groups tell it apart, and this many keep the channels aligned.
@@ -93,28 +98,25 @@ std::optional<Tensor> narrowed_deconvolution(const Tensor& x, DType dtype) {
   if (x.dtype != DType::Float32 || !is_half(dtype) || x.rank() >= kMaxRank) return std::nullopt;
   const Layer* source = convolution_behind(x);
   if (source == nullptr || source->kind != "deconvolution") return std::nullopt;
-  const Tensor half = unsqueeze(x * 0.5, 0);
-  return cast(reduce("SUM", concat({half, half}, 0), {0}, false), dtype);
+  return cast(in_own_kernel(x), dtype);
 }
 
-std::optional<Tensor> sum_of_convolutions(const Tensor& a, const Tensor& b) {
-  if (a.shape != b.shape || a.rank() >= kMaxRank) return std::nullopt;
-  if (convolution_behind(a) == nullptr || convolution_behind(b) == nullptr) return std::nullopt;
-  return reduce("SUM", concat({unsqueeze(a, 0), unsqueeze(b, 0)}, 0), {0}, false);
+bool has_single_rows(const Shape& a, const Shape& b) {
+  return volume({b.begin(), b.end() - 2}) != 1 && a.end()[-2] == 1;
 }
 
 bool is_thin(const Shape& a, const Shape& b, bool transpose_b) {
   const auto at_most = [](const Size& size, std::int64_t most) { return size.known() && size.value() <= most; };
   const Size& columns = b.end()[transpose_b ? -2 : -1];
-  const bool is_stack = volume({b.begin(), b.end() - 2}) != 1;
-  const bool is_one_row = is_stack ? a.end()[-2] == 1 : volume({a.begin(), a.end() - 1}) == 1;
+  const bool is_one_row = volume({a.begin(), a.end() - 1}) == 1;
   const bool is_small = at_most(a.back(), kMostTermsOfOneRow) || at_most(columns, kMostColumnsOfOneRow);
-  return columns == 1 || at_most(a.back(), kMostThinTerms) || (is_one_row && (is_stack || is_small));
+  return columns == 1 || at_most(a.back(), kMostThinTerms) || has_single_rows(a, b) || (is_one_row && is_small);
 }
 
-std::optional<Tensor> thin_half_product(const Tensor& a, const Tensor& b, bool transpose_b) {
-  const bool applies = a.dtype == DType::Float16 && std::max(a.rank(), b.rank()) < kMaxRank;
-  if (!applies || !is_thin(a.shape, b.shape, transpose_b)) return std::nullopt;
+std::optional<Tensor> thin_product(const Tensor& a, const Tensor& b, bool transpose_b) {
+  const bool applies =
+      a.dtype == DType::Float16 ? is_thin(a.shape, b.shape, transpose_b) : has_single_rows(a.shape, b.shape);
+  if (!applies || std::max(a.rank(), b.rank()) >= kMaxRank) return std::nullopt;
   return cast(matmul_by_terms(a, b, transpose_b, DType::Float32), a.dtype);
 }
 

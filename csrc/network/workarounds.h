@@ -9,8 +9,8 @@
 
 namespace trtcore::net::workaround {
 
-// Where a convolution takes another's result as its fused addend, the two race.
-std::optional<Tensor> sum_of_convolutions(const Tensor& a, const Tensor& b);
+// The floats again, as a sum that TensorRT fuses into no convolution or product. races.h has one use.
+Tensor in_own_kernel(const Tensor& x);
 // When shapes change, grouped convolutions that differ only in the size of their windows get one another's kernels.
 std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias,
                                             const Window& window, std::int64_t groups);
@@ -18,8 +18,11 @@ std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kerne
 std::optional<Tensor> narrowed_deconvolution(const Tensor& x, DType dtype);
 // Whether TensorRT has no matrix kernel for a product of these shapes.
 bool is_thin(const Shape& a, const Shape& b, bool transpose_b);
+// Whether each matrix of a stack multiplies a single row.
+bool has_single_rows(const Shape& a, const Shape& b);
 // TensorRT computes a thin product as a sum of terms, and rounds each term to float16 whatever casts surround it.
-std::optional<Tensor> thin_half_product(const Tensor& a, const Tensor& b, bool transpose_b);
+// Around a softmax, it gives those of single rows one kernel, which takes no notice of how its operands lie in memory.
+std::optional<Tensor> thin_product(const Tensor& a, const Tensor& b, bool transpose_b);
 // Changing sizes make it thin only in a profile of one shape. Zeros then lengthen those sizes.
 std::optional<Tensor> half_product_thin_at_times(const Tensor& a, const Tensor& b, bool transpose_b);
 // A square matrix times itself, or a multiple of itself, comes out as if one side were transposed.

@@ -12,10 +12,13 @@
 namespace trtcore::padding {
 namespace {
 
-// Each bucket takes about as long to build and to warm up as an engine of a fixed shape.
-constexpr std::size_t kMostBuckets = 4;
+// Each bucket takes about as long to build and to warm up as an engine of a fixed shape. So a network gets as many as
+// make up this number of layers, within these bounds.
+constexpr std::size_t kLayersOfAllBuckets = 8000;
+constexpr std::size_t kBucketsOfLargeNetwork = 4;
+constexpr std::size_t kBucketsOfSmallNetwork = 8;
 // A further bucket, or the general profile, must save this share of the average call's time.
-constexpr double kLeastGain = 0.04;
+constexpr double kLeastGain = 0.02;
 // The general profile launches each kernel from the host, which multiplies the floor, and its kernels are slower.
 constexpr double kGeneralFloor = 15;
 constexpr double kGeneralWork = 1.5;
@@ -248,7 +251,8 @@ class Chooser {
       return std::ranges::min_element(totals) - totals.begin();
     };
     const std::size_t first_added = chosen_.size();
-    while (!offers.empty() && chosen_.size() < kMostBuckets) {
+    const std::size_t affordable = kLayersOfAllBuckets / std::max<std::size_t>(network_.layers.size(), 1);
+    while (!offers.empty() && chosen_.size() < std::clamp(affordable, kBucketsOfLargeNetwork, kBucketsOfSmallNetwork)) {
       const std::vector<double> now = times_without(chosen_.size());
       const auto best = best_for(now);
       if (total(now, offers[best]) >= total(now, now) * (1 - kLeastGain)) return;

@@ -57,7 +57,7 @@ def test_a_light_model_gets_only_its_optimal_and_its_largest_shape():
 def test_a_heavy_model_gets_buckets_that_waste_little():
     spec = ranged((1, 64, 56, 56), (8, 64, 56, 56), (32, 64, 56, 56))
     batches = [shape[0] for shape in buckets_of(nn.Conv2d(64, 64, 7, padding=3), spec)]
-    assert {8, 32} < {*batches} and len(batches) <= 4
+    assert {8, 32} < {*batches} and len(batches) <= 8
     assert all(smaller < larger <= 3 * smaller for smaller, larger in itertools.pairwise(batches))
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn, randn
 
+from layer_support import Layers
 from support import DEVICE, INF, agree, agree_over, assert_close, compile_unchecked, ranged
 from trtcore._engines.network import deserialize_structure
 from trtcore._engines.plan import Plan
@@ -221,3 +222,17 @@ def test_a_norm_of_pixels_and_a_modulated_norm():
 
     fast = agree(model, randn(2, 8, 20, 20), randn(2, 24))
     assert len(layers(fast, "cumulative")) == 1 and layers(fast, "normalization")[0].attributes["axes"] == [1]
+
+
+def padded_batch_attention(x, shown):
+    """Attention under a square mask that is made as transformers makes it."""
+    rows = torch.arange(x.shape[2], device=x.device)[:, None] >= 0
+    return F.scaled_dot_product_attention(x, x, x, (rows & shown[:, None, None]).expand(-1, 1, x.shape[2], -1))
+
+
+def test_a_mask_of_equal_rows_is_cut_to_one_and_still_hides_its_keys():
+    x, shown = torch.randn(2, 2, 12, 16).half(), torch.arange(12) < torch.tensor([[5], [12]])
+    net = Layers(padded_batch_attention, x, shown)
+    (any_key,) = net.in_tensorrt("Reduce")
+    assert tuple(any_key.get_input(0).shape) == (2, 1, 1, 12)
+    agree(padded_batch_attention, x, shown)

@@ -20,12 +20,11 @@ from trtcore._runtime.drivers.tensorrt import _Context
 ROWS = ranged((1, 8), (3, 8), (9, 8))
 
 
-@pytest.mark.parametrize("after", [lambda y: y, lambda y: y.relu() * 2], ids=["plain", "with pointwise layers"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_two_convolutions_are_added_by_a_reduction(dtype, after):
-    x, w = randn(1, 8, 4, 4).to(dtype), randn(8, 8, 1, 1).to(dtype)
-    net = Layers(lambda x, w: after(F.conv2d(x, w)) + F.conv2d(-x, w), x, w)
-    assert net.only("SUM").kind == "reduce"
+@pytest.mark.parametrize("attend", [lambda q, k, v: (q @ k.mT).softmax(-1) @ v, F.scaled_dot_product_attention])
+def test_the_attention_of_a_single_query_is_written_as_sums(attend, dtype):
+    net = Layers(attend, *(randn(2, 4, rows, 16).to(dtype) for rows in (1, 20, 20)))
+    assert not net.all("matmul") and not net.all("attention")
 
 
 def test_a_grouped_convolution_like_an_earlier_one_gets_spare_groups():

@@ -38,6 +38,16 @@ def test_the_sum_of_two_convolutions_is_right_in_every_call():
     assert max(relative_error(fast(x.to(DEVICE)), expected) for _ in range(20)) < 2e-3
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "attend",
+    [lambda q, k, v: (q @ k / 4).softmax(-1) @ v.mT, lambda q, k, v: F.scaled_dot_product_attention(q, k.mT, v.mT)],
+    ids=["by hand", "operator"],
+)
+def test_a_single_query_attends_to_keys_and_values_that_lie_across(attend, dtype):
+    agree(attend, *(randn(2, 2, *shape).to(dtype) for shape in [(1, 16), (16, 24), (16, 24)]))
+
+
 def lookalikes():
     windows = [(3, 1, 1), (5, 1, 2), (3, 1, 2, 2), (3, 1, 1), (5, 1, 2), (3, 2, 1), (5, 2, 2)]
     blocks = [

@@ -1,5 +1,6 @@
 """Defines `TorchSource`, which presents a captured PyTorch model to the compiler."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -31,10 +32,10 @@ from trtcore._frontends.pytorch.running import GraphRunner
 from trtcore._frontends.pytorch.verify import Original, verify, verify_call
 from trtcore._frontends.pytorch.work import shares
 from trtcore._runtime.contents import Contents
-from trtcore._runtime.module import CompiledModule
+from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.program import Program
 from trtcore._spec.report import Fallback, Pin, Place, Report, counted, listing, operations
-from trtcore._spec.signature import located
+from trtcore._spec.signature import located, parsed
 
 _CPU = torch.device("cpu")
 
@@ -116,6 +117,19 @@ class TorchSource:
         for runner, tensors in self._calls(self._recipe.samples[:1]):
             step(f"Verifying for shapes {[list(each.shape) for each in tensors]}")
             verify(fast, runner, self._original or runner.call, tensors, bounds)
+        # TensorRT compiles each bucket's kernels anew, and may get one bucket wrong.
+        for point in self._buckets(fast) if fast.report.executor == "tensorrt" else ():
+            # A bucket may lie past the sizes that the model takes.
+            with contextlib.suppress(InputError):
+                self.check_call(fast, self.space.examples(point, _CPU), bounds)
+
+    def _buckets(self, fast: CompiledModule) -> list[dict[str, int]]:
+        """Returns the sizes of the module's buckets, except those that are verified anyway."""
+        usual = self.space.optimal_points()[0]
+        signatures = (parsed(text) for _, text in contents_of(fast).engines())
+        buckets = (bucket for each in signatures if each.padding for bucket in each.optimal)
+        points = dict.fromkeys(tuple((name, each.get(name, usual[name])) for name in usual) for each in buckets)
+        return [point for point in map(dict, points) if point not in self._recipe.points]
 
     def check_call(self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds) -> None:
         runner = self._runner_for(tensors)

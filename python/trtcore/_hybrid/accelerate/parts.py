@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from trtcore._base.errors import BuildError, UnsupportedError, ignoring_warnings, naming_errors, warn
+from trtcore._base.errors import BuildError, LoadError, UnsupportedError, ignoring_warnings, naming_errors, warn
 from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.state.snapshot import Opaque
 from trtcore._hybrid.accelerate.adaptive import MOST_COMPILES, Built
@@ -193,8 +193,8 @@ class Parts(Opaque):
                 raise UnsupportedError("its arguments other than tensors differ from call to call")
             with naming_errors("compiling"):
                 renew(part, self.context, paths, samples)
-        except (UnsupportedError, BuildError) as error:
-            if isinstance(error, BuildError) and not self.in_place:
+        except (UnsupportedError, BuildError, LoadError) as error:
+            if not isinstance(error, UnsupportedError) and not self.in_place:
                 raise
             if not self.context.options.fallback and not isinstance(error, SlowerError):
                 raise
@@ -202,7 +202,7 @@ class Parts(Opaque):
                 warn(f"'{part.path or 'the model'}' was not compiled, since {error}")
                 self.last_cause = str(error)
                 return False
-            if isinstance(error, BuildError):
+            if not isinstance(error, UnsupportedError):
                 warn(f"'{part.path or 'the model'}' stays in PyTorch, since {error}")
             if part.serving is None or part.adaptive is None or not part.adaptive.built:
                 part.leave_in_python(error, keeps_inside=isinstance(error, SlowerError))

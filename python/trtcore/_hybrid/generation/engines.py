@@ -30,8 +30,6 @@ from trtcore._spec.report import Report
 
 # What PEFT puts before the keys of the model that it wraps.
 _WRAPPER_PREFIX = "base_model.model."
-# In a model's own attention, TensorRT-RTX 1.6.1 has got these wrong once a batch had kernels of its own.
-_STACKED_PRODUCTS = (torch.ops.aten.baddbmm.default, torch.ops.aten.bmm.default, torch.ops.aten.matmul.default)
 
 
 class Engines:
@@ -107,9 +105,9 @@ def compile_engines(
         source = step.ranged(sample_source(model, 1, layout.max_source, layout.source_width), names, [most], **most)
         calls["source"] = types.MethodType(step.read_source, stepped), [source]
 
-    modules, outside = {}, (*OPERATORS, *(() if layout.attends_by_operator else _STACKED_PRODUCTS))
+    modules = {}
     for name, (function, inputs) in calls.items():
-        own = dataclasses.replace(options, run_in_torch=(*options.run_in_torch, *outside))
+        own = dataclasses.replace(options, run_in_torch=(*options.run_in_torch, *OPERATORS))
         # Decoding has so few shapes that each is worth kernels of its own. A source is too little work for buckets.
         own.specialize |= name != "encoder"
         samples = step.later_steps(inputs, layout) if name == "step" else ()

@@ -1,0 +1,94 @@
+"""No kernel that starts early may read the result of the one before it in a fused pointwise layer."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import nn, randn
+
+from layer_support import Layers
+from support import DEVICE, compile_unchecked
+
+
+class Three(nn.Module):
+    """Three layers of one kind, without biases, and a function of them and the input."""
+
+    def __init__(self, kind, function):
+        super().__init__()
+        self.layers = nn.ModuleList(KINDS[kind][0]() for _ in range(3))
+        self.function = function
+
+    def forward(self, x):
+        return self.function(*self.layers, x)
+
+
+KINDS = {
+    "convolution": (lambda: nn.Conv2d(32, 32, 3, padding=1, bias=False), (2, 32, 8, 8)),
+    "deconvolution": (lambda: nn.ConvTranspose2d(32, 32, 1, bias=False), (2, 32, 8, 8)),
+    "matmul": (lambda: nn.Linear(32, 32, bias=False), (2, 64, 32)),
+}
+RACES = {
+    "branches": lambda a, b, c, x: c((a(x) + b(x.flip(1))).relu()),
+    "its own input": lambda a, b, c, x: c(b(y := a(x).relu()) + y),
+    "a sum of a sum": lambda a, b, c, x: c(b(x.flip(1)) + (a(x) + x).relu()),
+    "a gate": lambda a, b, c, x: c(b(y := a(x)).sigmoid() * y),
+    "a difference": lambda a, b, c, x: c(a(x) - b(x.flip(1))),
+    "a choice": lambda a, b, c, x: c(torch.where(x > 0, a(x), b(x.flip(1)))),
+    "a broadcast slice": lambda a, b, c, x: c(a(x) + b(x.flip(1))[:1]),
+}
+SAFE = {
+    "a residual": lambda a, b, c, x: c(b((y := a(x)).relu()).relu()) + y,
+    "a norm between": lambda a, b, c, x: b(F.layer_norm(y := a(x), y.shape[-1:])) + y,
+    "one kernel": lambda a, b, c, x: (y := a(x)) * y.tanh(),
+}
+
+
+def layers_of(kind, function, dtype=torch.float16):
+    return Layers(Three(kind, function).to(dtype), randn(KINDS[kind][1]).to(dtype))
+
+
+def kinds_in(net):
+    return {layer.kind for layer in net.network.layers}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("race", RACES)
+def test_a_kernel_comes_between_two_that_would_race(race, kind):
+    assert "reduce" in kinds_in(layers_of(kind, RACES[race]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("form", SAFE)
+def test_none_comes_between_those_that_cannot(form, kind):
+    assert "reduce" not in kinds_in(layers_of(kind, SAFE[form]))
+
+
+@pytest.mark.parametrize("kind", ["convolution", "matmul"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_tensorrt_keeps_that_kernel(dtype, kind):
+    kernels = layers_of(kind, RACES["its own input"], dtype).kernels()
+    (between,) = (at for at, kernel in enumerate(kernels) if "concat" in kernel)
+    assert kind not in kernels[between]
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_calls_without_a_cuda_graph_are_right_while_others_share_the_gpu():
+    model = torchvision.models.resnet50().half().eval()
+    for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm2d)):
+        norm.weight.fill_(0.7)
+    inputs = [randn(1, 3, 224, 224, device=DEVICE).half() for _ in range(3)]
+    fast = compile_unchecked(model, inputs[0], cuda_graphs=False, fallback=False)
+    expected = [fast(x) for x in inputs]
+    torch.cuda.synchronize()
+    assert all(each.isfinite().all() for each in expected) and not torch.equal(*expected[:2])
+
+    def wrong(thread):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = [fast(inputs[call % 3]) for call in range(300)]
+            return sum(not torch.equal(each, expected[call % 3]) for call, each in enumerate(results))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(wrong, range(4))) == 0
