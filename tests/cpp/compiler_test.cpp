@@ -82,6 +82,23 @@ TEST_F(Program, RandomNodesKeepTheirOrder) {
   EXPECT_EQ(partition(graph, {true, false, false}).back().nodes, (Ids{1, 2}));
 }
 
+TEST_F(Program, EachSizeFromDataGetsAnEngineWithAllThatLiesBetweenItsNodes) {
+  const int x = input();
+  const auto over = [&](const char* name, int from) {
+    return call("aten.relu", {{"self", ref(from)}}, DType::Float32, {Size::symbol(name)});
+  };
+  const int first = over("a", x);
+  const int second = over("b", x);
+  const int mean = relu(relu(first));
+  graph.outputs = {relu(relu(over("a", mean))), over("b", second)};
+  const auto segments = partition(graph, {false, false, true, true, true, true, true, true}, 8, {{"a", 0}, {"b", 1}});
+  ASSERT_EQ(segments.size(), 4);
+  EXPECT_EQ(segments[1].nodes, (Ids{2, 3, 4, 5}));
+  EXPECT_EQ(segments[1].data_sizes, std::set<std::string>{"a"});
+  EXPECT_TRUE(segments[2].engine && segments[2].data_sizes.empty());
+  EXPECT_EQ(segments[3].data_sizes, std::set<std::string>{"b"});
+}
+
 TEST_F(Program, RefusalsGiveTheReason) {
   const int x = input();
   graph.outputs = {

@@ -264,10 +264,40 @@ def test_the_models_assertions_about_a_size_come_before_its_engine(model, good, 
 
 
 @torch.no_grad()
+def test_a_squeezed_size_of_one_loses_its_axis():
+    fast = compile_unchecked(model := lambda x: x[(x[:, 0] > 0).nonzero().squeeze()] @ x[:8], rows(5, 12))
+    for x in (rows(each, 12) for each in (0, 1, 2, 12)):
+        assert_agrees(fast(on_device(x)), model(x))
+
+
+@torch.no_grad()
+def test_a_model_that_export_misreads_is_compiled_in_parts():
+    class Relative(Picker):
+        def forward(self, x):
+            picked = x[x[:, 0] > 0]
+            return self.head(picked - picked[-1:])
+
+    fast = trtcore.compile(model := Relative().eval(), rows(5), cache=False)
+    assert runs_in_engines(fast, model, rows(7))
+
+
+@torch.no_grad()
 def test_a_few_small_operators_get_no_engine():
     fast = compile_unchecked(model := lambda x: x[x > 0].exp().sum(), x := rows(5))
     assert "too little work" in fast.report.fallbacks[-1].reason
     assert_close(fast(on_device(x)), model(x))
+
+
+@pytest.mark.parametrize("speed_up", [trtcore.compile, lambda model, x: trtcore.accelerate(model, lambda: model(x))])
+@torch.no_grad()
+def test_a_warning_gives_the_share_that_stays_in_python(speed_up, monkeypatch):
+    class Branching(Picker):
+        def forward(self, x):
+            return self.head(x @ x.T @ x if x.sum() > -1e9 else x)
+
+    monkeypatch.setattr(compiling, "milliseconds", lambda *given: (1, 2))
+    with pytest.warns(UserWarning, match=r"9\d% of the model's work runs outside.*Branching.forward"):
+        speed_up(Branching().eval().to(DEVICE), on_device(rows(5, 30)))
 
 
 def test_a_warning_gives_the_share_outside_the_engines_and_its_cause():

@@ -106,7 +106,7 @@ class DataSizes:
             allowed = _meeting(conditions, name, tried, {})
             for optimum in optima:
                 possible = _meeting(self.guards, name, allowed, optimum)
-                optimum[name] = int(possible[min(possible.searchsorted(wanted), len(possible) - 1)])
+                optimum[name] = int(possible[min(int(possible.searchsorted(wanted)), len(possible) - 1)])
             ranges[name] = int(allowed[0]), int(allowed[-1])
             symbols.append(_C.Symbol(name, *ranges[name], [each[name] for each in optima]))
         return symbols
@@ -134,7 +134,7 @@ class DataSizes:
     def _most(self, name: str, ranges: dict[str, tuple[int, int]]) -> int | None:
         """Returns the number of candidates that a size counts some of, if it is such a count."""
         node = self.origins[name].node
-        operands = [each.meta.get("val") for each in node.all_input_nodes]
+        operands: list[Any] = [each.meta.get("val") for each in node.all_input_nodes]
         picks = node.target is aten.index.Tensor and [each.dtype for each in operands[1:]] == [torch.bool]
         if not (picks or node.target is aten.nonzero.default or op_name(node.target) == "torchvision.nms"):
             return None
@@ -152,7 +152,7 @@ def gives_number(node: Node) -> bool:
     return not isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
 
 
-def _open_sizes(node: Node, numbers: bool = True) -> Iterator[tuple[Origin, torch.SymInt]]:
+def _open_sizes(node: Node, numbers: bool = True) -> Iterator[tuple[Origin, Any]]:
     """Yields the sizes of a node's results that depend on data, and with `numbers` such a result itself."""
     example = node.meta.get("val") if node.op == "call_function" and node.users else None
     results: Any = enumerate(example) if isinstance(example, tuple | list) else [(None, example)]

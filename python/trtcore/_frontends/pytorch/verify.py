@@ -20,6 +20,7 @@ from trtcore._base.progress import log
 from trtcore._base.randomness import private_random_numbers
 from trtcore._compiler.variations import check_varied
 from trtcore._frontends.pytorch import dependence
+from trtcore._frontends.pytorch.capture.export import CaptureError
 from trtcore._frontends.pytorch.running import GraphRunner
 from trtcore._runtime.module import CompiledModule, call_flat, contents_of, program_for
 from trtcore._runtime.program import preserving
@@ -118,12 +119,16 @@ class _Pair:
         before = {node: theirs.clone() for node, (theirs, _) in self._state.items()}
         for theirs, ours in self._state.values():
             ours.copy_(theirs)
+        expected = None
         try:
             expected, their_draws = self._call_original(tensors)
             actual, our_draws = self._call_compiled(tensors)
-        except InputError:
+        except InputError as error:
             for node, (theirs, _) in self._state.items():
                 theirs.copy_(before[node])
+            # torch.export takes two sizes from data to be equal where the model broadcasts one of them.
+            if expected is not None and not varied and str(error).startswith("aten._assert_scalar"):
+                raise CaptureError(f"torch.export assumes what does not hold for the example: {error}") from error
             raise
         if list(actual) != list(expected):
             raise AccuracyError(

@@ -71,7 +71,8 @@ def work_of(node: Node, value: Callable[[Any], int]) -> int:
         return 0
     if not multiplies(node):
         return count(result.shape)
-    name, operands = aten_name(node), torch.fx.node.map_arg(node.args, lambda each: each.meta.get("val"))
+    name = aten_name(node)
+    operands: Any = torch.fx.node.map_arg(node.args, lambda each: each.meta.get("val"))
     if name in _PRODUCTS:
         return count(result.shape) * value(operands[_PRODUCTS[name]].shape[-1])
     if name in _RECURRENT:

@@ -68,6 +68,7 @@ class Handle(Opaque):
         context.tally.warn(but=list(self._parts.inventory.modules))
         if report.engines:
             warn_of_reference_executor(context.options, Location(torch.device("cpu"), report.executor))
+            self._parts.warn_of_work_outside()
         else:
             cause = report.fallbacks[0] if report.fallbacks else self._parts.last_cause
             warn(f"no module was compiled, so it all runs in PyTorch: {cause}")

@@ -14,6 +14,7 @@ import torch
 from trtcore._base.errors import BuildError, LoadError, UnsupportedError, ignoring_warnings, naming_errors, warn
 from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.state.snapshot import Opaque
+from trtcore._frontends.pytorch.work import warn_of_work_outside
 from trtcore._hybrid.accelerate.adaptive import MOST_COMPILES, Built
 from trtcore._hybrid.accelerate.baseline import Verdict
 from trtcore._hybrid.accelerate.calls import Sample
@@ -239,6 +240,13 @@ class Parts(Opaque):
         report.missed_calls += sum(each.missed_calls for each in parts)
         report.work_share = self.work_in_engines / self.work if self.work else 0.0
         return report
+
+    def warn_of_work_outside(self) -> None:
+        """Warns if much of the recorded work is in no engine, unless the user asked for that or a generator has it."""
+        if self.work and not self.context.options.run_in_torch and not self.generating:
+            report = self.report()
+            for cause in report.fallbacks[:1]:
+                warn_of_work_outside(1 - report.work_share, cause)
 
     def remove(self) -> None:
         """Takes every part out of its module."""

@@ -45,16 +45,20 @@ class AcceleratedCopy:
     def prepare(self, calls: Sequence[tuple[list[Any], dict[str, Any]]]) -> None:
         """Compiles the parts that these calls reach, and leaves no trace of them in the model."""
         require_eval("", self._model)
+        work = 0
         with trial_run(), leaving_no_trace(Snapshot(self._model, global_hooks())) as watch, watch:
             for args, kwargs in calls:
                 try:
                     with metering() as meter:
                         self._entry(*args, **kwargs)
+                    work += meter.work
                 except Exception as error:
                     is_training = getattr(self._model, "training", False)
                     hint = " It is in training mode; call `.eval()` on it first." * is_training
                     raise failed_on_examples(error, Sample.of(args, kwargs).tensors, hint) from error
         self.parts.compile(every_part=False)
+        # The parts have not recorded what the model does between them.
+        self.parts.work = max(self.parts.work, work)
         if self._whole is not None and len(calls) == 1 and meter.sizes_from_data:
             self.parts.try_shortcut(self._whole, Sample.of(*calls[0]))
 

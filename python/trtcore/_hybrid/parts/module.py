@@ -21,7 +21,6 @@ from trtcore._files.archive import Writer
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.isolation import private_copy
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
-from trtcore._frontends.pytorch.work import warn_of_work_outside
 from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.context import PartsContext
 from trtcore._hybrid.accelerate.shipping import write_parts
@@ -197,8 +196,8 @@ def compile_in_parts(
         warn(f"no part of the model was compiled, so it all runs in PyTorch: {context.report.fallbacks[0]}")
     elif not explaining:
         warn_of_reference_executor(options, location)
-        if isinstance(run, AcceleratedCopy) and run.parts.work and not options.run_in_torch:
-            warn_of_work_outside(1 - fast.report.work_share, context.report.fallbacks[0])
+        if isinstance(run, AcceleratedCopy):
+            run.parts.warn_of_work_outside()
     return fast
 
 

@@ -54,7 +54,7 @@ def _length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
 
-def _ordinary_outcome(condition: SymNode) -> bool | None:
+def _ordinary_outcome(condition: Any) -> bool | None:
     """Returns the condition's value for ordinary counts, or None if it is about anything else."""
     expression, ranges, counts = condition.expr, condition.shape_env.var_to_range, {}
     if set(free_unbacked_symbols(expression)) != expression.free_symbols:
