@@ -84,11 +84,14 @@ class Network:
         outputs = [each for each in signature.outputs if each.bound] + ([FLAG] if core.checks else [])
         layers, weights = [], dict(original.weights if original else {})
         names = {(data.ctypes.data, data.size): name for name, data in weights.items()}
+        sizes: dict[int, int] = {}
         for layer in core.layers:
             attributes = layer.attributes
             if (data := layer.weights) is not None:
                 name = names.setdefault((data.ctypes.data, data.size), str(len(names)))
-                attributes["weights"], weights[name] = name, data
+                # TensorRT tells weights apart by their address, which a tensor shares with its first part.
+                is_shared = sizes.setdefault(data.ctypes.data, data.size) != data.size
+                attributes["weights"], weights[name] = name, data.copy() if is_shared else data
             dtype = types[layer.outputs[0]].dtype
             layers.append(Layer(layer.kind, layer.inputs, layer.outputs, dtype, attributes, layer.origin))
         return cls(
