@@ -85,7 +85,7 @@ def test_sampling_a_volume(mode, outside, align_corners, replayed):
 
 
 @pytest.mark.parametrize("scale", [None, 1.0])
-def test_two_attentions_for_one_query(scale, replayed):
+def test_two_attentions_that_share_their_queries(scale, replayed):
     def adapted(x, text, image):
         attend = functools.partial(F.scaled_dot_product_attention, scale=scale)
         return attend(x.sin(), text, text) + attend(x.sin(), image, image), attend(text, image, image)

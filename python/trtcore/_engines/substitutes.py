@@ -193,7 +193,7 @@ _SUBSTITUTES = (
 def substitutes_for(network: Network, lacks: Set[str]) -> list[Substitute]:
     """The substitutes that a network needs where TensorRT lacks these things."""
     found = [each for each in _SUBSTITUTES if each.lack in lacks]
-    # TensorRT-RTX 1.6.1 crashes as it builds two attention layers for one query. Float16 does not use that layer.
+    # TensorRT-RTX 1.6.1 crashes as it builds two attention layers that share their queries. Float16 uses none.
     queries = [x.inputs[0] for x in network.layers if x.kind == "attention" and x.dtype == "bfloat16"]
     if len(queries) > 1:
         likenesses = network.likenesses()
