@@ -264,6 +264,18 @@ def test_the_models_assertions_about_a_size_come_before_its_engine(model, good, 
 
 
 @torch.no_grad()
+def test_the_smaller_of_two_sizes():
+    def model(x):
+        first, second = x[x[:, 0] > 0], x[x[:, 0] < 0]
+        count = torch.sym_min(first.shape[0], second.shape[0])
+        return x.new_ones(count, 8) @ x.T
+
+    fast = compile_unchecked(model, rows(5, 12))
+    for x in (rows(each, 12) for each in (0, 2, 9)):
+        assert_agrees(fast(on_device(x)), model(x))
+
+
+@torch.no_grad()
 def test_a_squeezed_size_of_one_loses_its_axis():
     fast = compile_unchecked(model := lambda x: x[(x[:, 0] > 0).nonzero().squeeze()] @ x[:8], rows(5, 12))
     for x in (rows(each, 12) for each in (0, 1, 2, 12)):

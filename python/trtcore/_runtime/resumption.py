@@ -52,7 +52,8 @@ def prepare(spare: Any, signature: str, outgrown: dict[str, int]) -> None:
     spare.ranges, spare.outgrown = [ranges[name] for name in call.passed], outgrown
     # Dynamo cannot trace `evaluate`, so that is traced here.
     graph = torch.fx.Graph()
-    symbols = {name: torch.fx.Proxy(graph.placeholder(f"size_{at}")) for at, name in enumerate(call.passed)}
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    symbols = {name: torch.fx.Proxy(graph.placeholder(f"size_{at}"), tracer) for at, name in enumerate(call.passed)}
     shapes = [[evaluate(size, symbols) for size in each.shape] for each in call.outputs]
     graph.output([[getattr(size, "node", size) for size in shape] for shape in shapes])
     spare.shapes = torch.fx.GraphModule({}, graph).forward

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node, Proxy
 from torch.fx.node import map_aggregate
+from torch.fx.proxy import GraphAppendingTracer
 
 from trtcore._base.sizes import Size, evaluate
 from trtcore._frontends.pytorch.capture.nodes import place_of
@@ -44,7 +45,11 @@ class OperatorWriter:
         return self._writer.graph.call_function(aten.clone.default, (node,)) if value in self._views else node
 
     def size(self, size: Size) -> Any:
-        result = evaluate(size, self.symbols)
+        # FX takes the smaller of two proxies only if they have one tracer.
+        tracer = GraphAppendingTracer(self._writer.graph)
+        result = evaluate(
+            size, {name: Proxy(x.node, tracer) if isinstance(x, Proxy) else x for name, x in self.symbols.items()}
+        )
         return result.node if isinstance(result, Proxy) else result
 
     def argument(self, value: Any, reader: Node | None = None) -> Any:

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from torch.fx import Node
+
 from trtcore._base import _C
 from trtcore._base.errors import BuildError
 from trtcore._compiler.operator_times import OWN_KERNELS
@@ -10,6 +12,7 @@ from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Timing
 from trtcore._engines.network import Network
 from trtcore._engines.plan import Plan
+from trtcore._frontends.pytorch.capture.nodes import NAME_KEY, mark_of
 from trtcore._frontends.pytorch.core_graph import CoreGraph
 from trtcore._frontends.pytorch.padding import size_bindings, with_padding
 from trtcore._spec.options import Options
@@ -63,7 +66,7 @@ def engine_part(core_graph: CoreGraph, segment: _C.Segment, options: Options) ->
     given = {core_graph.values[node]: binding for node, binding in zip(capture.inputs, call.inputs, strict=True)}
     results = capture.outputs
     names = {
-        core_graph.values.get(node): printable(path)
+        core_graph.values.get(node): printable((isinstance(node, Node) and mark_of(node, NAME_KEY)) or path)
         for node, path in zip(results[len(capture.mutated) :], leaf_paths(capture.result, "output"), strict=True)
     }
     taken = {binding.name for binding in call.inputs}

@@ -13,6 +13,8 @@ from trtcore._spec.report import Place
 # Keys in the "custom" metadata of a node that another format was translated into: the operator that it stands for, and
 # the reason why it cannot be in an engine.
 OP_KEY, REFUSAL_KEY = "trtcore_op", "trtcore_refusal"
+# The key of the name that such a format gives to a result, by which an engine then knows it.
+NAME_KEY = "trtcore_name"
 
 
 def module_paths(node: Node) -> list[str]:
