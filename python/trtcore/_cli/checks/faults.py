@@ -92,6 +92,11 @@ def masked_and_shared_attention() -> None:
         agree(attend, *randn(3, 2, 4, 13, 32).to(dtype), randn(2, 1, 13, 13) > -0.5)
 
 
+def attention_with_a_single_query() -> None:
+    shapes = (1, 16), (16, 24), (16, 24)
+    agree(lambda q, k, v: (q @ k / 4).softmax(-1) @ v.mT, *(randn(2, 2, *each).half() for each in shapes))
+
+
 def strided_and_dilated_convolution() -> None:
     agree(nn.Conv2d(8, 8, 3, 2, 1, 2).half(), randn(2, 8, 15, 16).half())
 
@@ -116,6 +121,7 @@ CHECKS = {
         gelu_and_averages,
         layout_of_an_output,
         masked_and_shared_attention,
+        attention_with_a_single_query,
         strided_and_dilated_convolution,
         float32_without_tf32,
     )
