@@ -46,6 +46,15 @@ constexpr std::int64_t kMostThinTerms = 4;
 constexpr std::int64_t kMostTermsOfOneRow = 64;
 constexpr std::int64_t kMostColumnsOfOneRow = 512;
 
+// Quantised weights are computed, but from constants alone.
+bool is_constant(const Tensor& x) {
+  const Layer* layer = x.builder->producer(x);
+  if (layer == nullptr || layer->weights) return layer != nullptr;
+  return one_of(layer->kind, {"reshape", "cast", "elementwise"}) && std::ranges::all_of(layer->inputs, [&](int id) {
+           return id == kAbsent || is_constant(x.builder->tensor(id));
+         });
+}
+
 bool is_pointwise(const Layer* layer) {
   return layer != nullptr && one_of(layer->kind, {"elementwise", "activation", "cast", "select", "normalization"});
 }
@@ -140,9 +149,7 @@ std::optional<Tensor> product_of_squares(const Tensor& a, const Tensor& b, bool 
   // Spare columns make the operands differ, and this many keep the rows aligned.
   constexpr int kSpare = 8;
   const bool squares = a.size(-1) == a.size(-2) && b.size(-1) == b.size(-2) && a.size(-1) != 1;
-  if (!squares || volume(a.shape) != volume(b.shape) || a.builder->weights(a) || b.builder->weights(b)) {
-    return std::nullopt;
-  }
+  if (!squares || volume(a.shape) != volume(b.shape) || is_constant(a) || is_constant(b)) return std::nullopt;
   const int axis = b.rank() - (transpose_b ? 2 : 1);
   Shape spare = b.shape;
   spare[axis] = kSpare;
