@@ -14,6 +14,9 @@ from torch import nn, randn
 
 from layer_support import Layers
 from support import ranged
+from trtcore._base.cache import Cache
+from trtcore._engines import plan
+from trtcore._engines.building import BuildSettings
 from trtcore._engines.tensorrt import find
 from trtcore._runtime.drivers.tensorrt import _Context
 
@@ -25,6 +28,15 @@ ROWS = ranged((1, 8), (3, 8), (9, 8))
 def test_the_attention_of_a_single_query_is_written_as_sums(attend, dtype):
     net = Layers(attend, *(randn(2, 4, rows, 16).to(dtype) for rows in (1, 20, 20)))
     assert not net.all("matmul") and not net.all("attention")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("norm", "is_tied"), [(nn.GroupNorm(2, 8), True), (nn.LayerNorm(4), False)])
+def test_a_group_norm_ties_its_engine_to_a_gpu_that_has_no_target(norm, is_tied, dtype):
+    network, tensorrt = Layers(norm.to(dtype), randn(2, 8, 4, 4).to(dtype)).network, find()
+    with mock.patch.object(tensorrt, "has_no_target_for"), mock.patch.object(plan, "_engine", return_value=b""):
+        made = plan.make_plan(tensorrt, network, BuildSettings(), torch.device("cpu"), Cache.of(False))
+    assert made.facts["settings"]["for_current_gpu"] == is_tied
 
 
 def test_a_grouped_convolution_like_an_earlier_one_gets_spare_groups():

@@ -48,6 +48,13 @@ def test_a_single_query_attends_to_keys_and_values_that_lie_across(attend, dtype
     agree(attend, *(randn(2, 2, *shape).to(dtype) for shape in [(1, 16), (16, 24), (16, 24)]))
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1, 512, 4096), torch.half), ((1, 512, 64, 64), torch.half), ((2, 320, 32, 32), torch.float)]
+)
+def test_a_large_group_norm_has_a_kernel_for_this_gpu(shape, dtype):
+    agree(nn.GroupNorm(32, shape[1]).to(dtype), randn(shape).to(dtype))
+
+
 def lookalikes():
     windows = [(3, 1, 1), (5, 1, 2), (3, 1, 2, 2), (3, 1, 1), (5, 1, 2), (3, 2, 1), (5, 2, 2)]
     blocks = [
