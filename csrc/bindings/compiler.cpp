@@ -142,11 +142,11 @@ void bind_graph(py::module_& module) {
       .def(
           "partition",
           [](const Graph& graph, const std::vector<bool>& converts, std::optional<std::size_t> most_nodes,
-             const graph::DataSizes& data_sizes) {
-            return graph::partition(graph, converts, most_nodes.value_or(graph.nodes.size()), data_sizes);
+             const graph::DataSizes& data_sizes, const std::set<int>& light) {
+            return graph::partition(graph, converts, most_nodes.value_or(graph.nodes.size()), data_sizes, light);
           },
           "The graph's segments, in the order in which they run.", "converts"_a, "most_nodes"_a,
-          "data_sizes"_a = graph::DataSizes{})
+          "data_sizes"_a = graph::DataSizes{}, "light"_a = std::set<int>{})
       .def(
           "optimized",
           [](const Graph& graph, const graph::Segment& segment, const net::Limits& limits, const Ranges& narrowed) {

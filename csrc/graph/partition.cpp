@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <utility>
 
 namespace trtcore::graph {
 
@@ -18,6 +19,7 @@ constexpr Place kGiven{-1, 0};
 // Where the nodes of a stage run.
 struct Kind {
   bool engine = false;
+  bool light = false;
   Names data_sizes;
 
   bool operator==(const Kind&) const = default;
@@ -68,14 +70,32 @@ std::vector<Names> spanning(const Graph& graph, const std::vector<Names>& mentio
   return spans;
 }
 
+// For each assertion about sizes from data, those sizes. It is empty for every other node.
+std::vector<Names> asserted(const Graph& graph, const std::vector<Names>& mentions, const DataSizes& data_sizes) {
+  std::vector<Names> all = mentions;
+  for (const auto& [name, origin] : data_sizes) all.at(origin).insert(name);
+  std::vector<Names> of_number(graph.values.size());
+  for (std::size_t index = 0; index < all.size(); ++index) {
+    const Node& node = graph.nodes[index];
+    for (const int id : node.inputs()) all[index].insert(of_number.at(id).begin(), of_number.at(id).end());
+    for (const int id : node.outputs) {
+      if (graph.values.at(id).dtype == DType::Other) of_number[id] = all[index];
+    }
+    if (node.op != "aten._assert_scalar" && node.op != "aten.sym_constrain_range_for_size") all[index].clear();
+  }
+  return all;
+}
+
 }  // namespace
 
 std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& converts, std::size_t most_nodes,
-                               const DataSizes& data_sizes) {
+                               const DataSizes& data_sizes, const std::set<int>& light) {
   const std::vector<Names> mentions = mentioned(graph, data_sizes);
   const std::vector<Names> spans = data_sizes.empty() ? mentions : spanning(graph, mentions);
+  const std::vector<Names> assertions = data_sizes.empty() ? mentions : asserted(graph, mentions, data_sizes);
   std::vector<Kind> stages{Kind{}};
-  std::vector<int> stage_of_node(graph.nodes.size());
+  // The stage from which each size from data is known, with all that has been asserted of it so far.
+  std::map<std::string, int> known_from;
   std::vector<Place> place_of_value(graph.values.size(), kGiven);
   std::map<Place, Segment> places;
   std::map<int, std::size_t> nodes_in_stage;
@@ -85,20 +105,26 @@ std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& conv
   for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
     const std::vector<int> inputs = node.inputs();
-    const bool ordered = node.ordered && node.op != kRequire;
-    Kind kind = converts.at(index) ? Kind{true, spans[index]} : Kind{};
-    // An engine relies on the assertions about its sizes.
-    int stage = ordered || !kind.data_sizes.empty() ? last_ordered : 0;
+    // The assertions about one image's boxes need not wait for another image's.
+    const bool ordered = node.ordered && node.op != kRequire && assertions[index].empty();
+    const bool is_light = light.contains(static_cast<int>(index));
+    Kind kind = converts.at(index) ? Kind{true, is_light, is_light ? Names{} : spans[index]} : Kind{};
+    int stage = ordered ? last_ordered : 0;
     for (const int id : inputs) stage = std::max(stage, place_of_value.at(id).first);
-    for (const std::string& name : spans[index]) stage = std::max(stage, stage_of_node.at(data_sizes.at(name)));
+    for (const std::string& name : spans[index]) stage = std::max(stage, known_from[name]);
     if (node.op == kRequire && kind.engine && stages[stage].engine) kind = stages[stage];
     stage = static_cast<int>(std::find(stages.begin() + stage, stages.end(), kind) - stages.begin());
     if (stage == std::ssize(stages)) stages.push_back(kind);
     if (ordered) last_ordered = stage;
-    stage_of_node[index] = stage;
+    for (const auto& [name, origin] : data_sizes) {
+      if (std::cmp_equal(origin, index) || assertions[index].contains(name)) {
+        known_from[name] = std::max(known_from[name], stage);
+      }
+    }
 
     const Place place{stage, kind.engine ? nodes_in_stage[stage]++ / most_nodes : 0};
     places[place].nodes.push_back(static_cast<int>(index));
+    if (kind.engine) places[place].data_sizes.insert(spans[index].begin(), spans[index].end());
     for (const int id : node.outputs) place_of_value.at(id) = place;
     for (const int id : inputs) {
       if (place_of_value[id] == place || graph.values[id].constant) continue;
@@ -113,7 +139,6 @@ std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& conv
   std::vector<Segment> segments;
   for (auto& [place, segment] : places) {
     segment.engine = stages[place.first].engine;
-    segment.data_sizes = stages[place.first].data_sizes;
     segment.inputs.assign(crossing_into[place].begin(), crossing_into[place].end());
     const bool checks = std::ranges::any_of(segment.nodes, [&](int at) { return graph.nodes[at].op == kRequire; });
     if (!segment.engine || !segment.outputs.empty() || checks) segments.push_back(std::move(segment));

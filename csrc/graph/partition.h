@@ -27,10 +27,11 @@ using DataSizes = std::map<std::string, int>;
 
 // Splits the graph into alternating segments, in running order. Each node joins the earliest segment of its
 // kind that has its inputs, so independent fallbacks share one break. An engine's segment is cut after `most_nodes`.
-// Nodes over different sizes from data get different engines, so that one expert with no tokens stops no other.
+// Nodes over different sizes from data get different engines, so that one expert with no tokens stops no other. Only
+// the `light` ones share engines whatever their sizes, since for them the number of launches is what counts.
 std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& converts,
                                std::size_t most_nodes = std::numeric_limits<std::size_t>::max(),
-                               const DataSizes& data_sizes = {});
+                               const DataSizes& data_sizes = {}, const std::set<int>& light = {});
 
 // The segment as a graph of its own. Values keep their indices.
 Graph extract(const Graph& graph, const Segment& segment);

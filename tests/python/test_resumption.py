@@ -294,6 +294,18 @@ def test_a_model_that_export_misreads_is_compiled_in_parts():
 
 
 @torch.no_grad()
+def test_small_operators_over_several_sizes_share_an_engine():
+    def model(x):
+        picked = (x[x[:, at] > 0] for at in range(2))
+        return [(each.sin() * 2 + 1).exp() for each in picked]
+
+    fast = compile_unchecked(model, rows(5, 12))
+    assert len(fast.report.engines) == 2 and {each.op for each in fast.report.fallbacks} == {"aten.index"}
+    for x in (rows(each, 12) for each in (0, 1, 12)):
+        assert_close(fast(on_device(x)), model(x))
+
+
+@torch.no_grad()
 def test_a_few_small_operators_get_no_engine():
     fast = compile_unchecked(model := lambda x: x[x > 0].exp().sum(), x := rows(5))
     assert "too little work" in fast.report.fallbacks[-1].reason

@@ -204,6 +204,7 @@ class Graph:
         converts: collections.abc.Sequence[bool],
         most_nodes: int | None,
         data_sizes: collections.abc.Mapping[str, int] = {},
+        light: collections.abc.Set[int] = set(),
     ) -> list[Segment]:
         """
         The graph's segments, in the order in which they run.

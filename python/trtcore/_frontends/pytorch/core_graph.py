@@ -1,7 +1,7 @@
 """Hands a captured graph to the C++ core, which decides what goes into engines."""
 
 import operator
-from collections.abc import Callable, Container, Mapping, Set
+from collections.abc import Callable, Container, Iterable, Mapping, Set
 from typing import Any
 
 import torch
@@ -82,14 +82,21 @@ class CoreGraph:
 
     def _partition(self, most_operators: int | None) -> None:
         origins = {name: self.nodes.index(x.node) for name, x in self.data.origins.items()}
+        light: set[int] = set()
         while True:
-            self.segments = self.core.partition([not each for each in self._refusals], most_operators, origins)
+            self.segments = self.core.partition([not each for each in self._refusals], most_operators, origins, light)
             resumed = [each.nodes for each in self.segments if each.data_sizes]
             stages = [[at for at in each if self.nodes[at].target is not require] for each in resumed]
-            if not (light := [at for each in stages if _is_light([self.nodes[at] for at in each]) for at in each]):
+            stages = [each for each in stages if not any(multiplies(self.nodes[at]) for at in each)]
+            if more := {at for each in stages for at in each} - light:
+                light |= more
+            elif too_few := [
+                at for each in stages if _kernels(self.nodes[x] for x in each) < _LEAST_OPERATORS for at in each
+            ]:
+                for at in too_few:
+                    self._refusals[at] = self._left_out[self.nodes[at]] = _TOO_LIGHT
+            else:
                 return
-            for at in light:
-                self._refusals[at] = self._left_out[self.nodes[at]] = _TOO_LIGHT
 
     def is_within(self, node: Node | None, *ends: Any) -> bool:
         """Returns whether a node's elements are known to lie between two sizes."""
@@ -301,9 +308,8 @@ def _fallback(node: Node, reason: str) -> Fallback:
     return Fallback(reason=reason, **place_of(node)._asdict())
 
 
-def _is_light(nodes: list[Node]) -> bool:
-    kernels = [node for node in nodes if not getattr(node.target, "is_view", False)]
-    return len(kernels) < _LEAST_OPERATORS and not any(map(multiplies, kernels))
+def _kernels(nodes: Iterable[Node]) -> int:
+    return sum(not getattr(node.target, "is_view", False) for node in nodes)
 
 
 def _explicit_cast(node: Node, is_constant: bool) -> Any:

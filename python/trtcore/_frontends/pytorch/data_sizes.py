@@ -99,7 +99,9 @@ class DataSizes:
             top = most if most is not None and most <= _WORTH_COVERING * top else top
             typical = min(seen.typical or _UNSEEN, top := max(top, 1))
             # The next call's size is as likely to be a little larger as a little smaller.
-            wanted = min(typical + typical // 4 + 1, top)
+            wanted = typical + typical // 4 + 1
+            # The top is a bucket anyway, and one just below it would save nothing.
+            wanted = top if 5 * wanted > 4 * top else wanted
             tried = np.unique(np.clip(np.add.outer([1, wanted, top], np.arange(-_TRIED, _TRIED)), 1, top))
             own = (each for each in usual if _C.size_symbols(each) == {name} and evaluate(each, {name: typical}))
             conditions = [*self.guards, *own]
