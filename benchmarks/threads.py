@@ -14,7 +14,7 @@ import models
 import trtcore
 
 THREADS = 4
-WARM_UP_SECONDS = 4
+WARM_UP_SECONDS = 2
 TIMED_SECONDS = 1
 # The operator that each model's split form leaves to PyTorch.
 SPLIT_AT = {"resnet50-b1": "aten.max_pool2d", "bert-1x128": "aten.scaled_dot_product_attention"}
@@ -59,7 +59,7 @@ def prepare(name: str, kind: str) -> Callable[[], harness.Figures]:
     calls = [lambda at=at: modules[at % len(modules)](*inputs) for at in range(THREADS)]
 
     def figures() -> harness.Figures:
-        calls_per_second(calls[:1], TIMED_SECONDS)
+        calls_per_second(calls[:1], TIMED_SECONDS / 5)
         one = calls_per_second(calls[:1], TIMED_SECONDS)
         calls_per_second(calls, WARM_UP_SECONDS)
         shared, own = (calls_per_second(calls, TIMED_SECONDS, own_streams) for own_streams in (False, True))

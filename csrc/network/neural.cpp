@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "network/races.h"
 #include "network/rules.h"
 #include "network/transposes.h"
 #include "network/workarounds.h"
@@ -56,7 +57,8 @@ Tensor convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias, co
   const Ints size = kernel_size(x, kernel, bias);
   if (const auto safe = workaround::lookalike_convolution(x, kernel, bias, window, groups)) return *safe;
   attributes.insert({{"size", size}, {"groups", groups}, {"channels", kernel.size(0).value()}});
-  return x.builder->add("convolution", {x, kernel, bias}, attributes, {x.dtype, slid(x, kernel.size(0), size, window)});
+  return x.builder->add("convolution", {x, kernel, workaround::bias_without_race(bias)}, attributes,
+                        {x.dtype, slid(x, kernel.size(0), size, window)});
 }
 
 Tensor deconvolution(const Tensor& x, const Tensor& kernel, const Tensor& bias, const Window& window,
@@ -72,7 +74,8 @@ Tensor deconvolution(const Tensor& x, const Tensor& kernel, const Tensor& bias, 
                     window.pad_before[axis] - window.pad_after[axis]);
   }
   attributes.insert({{"size", size}, {"groups", groups}, {"channels", shape[1].value()}});
-  return x.builder->add("deconvolution", {x, kernel, bias}, attributes, {x.dtype, shape});
+  return x.builder->add("deconvolution", {x, kernel, workaround::bias_without_race(bias)}, attributes,
+                        {x.dtype, shape});
 }
 
 Tensor pooling(const std::string& type, const Tensor& x, const Ints& size, const Window& window, bool exclude_padding) {

@@ -91,4 +91,8 @@ std::pair<Tensor, Tensor> without_race(const Tensor& a, const Tensor& b, const S
   return {first, finished_before(b, first, result)};
 }
 
+Tensor bias_without_race(const Tensor& bias) {
+  return bias.present() && kernel_behind(bias, may_vanish) != kAbsent ? in_own_kernel(bias) : bias;
+}
+
 }  // namespace trtcore::net::workaround

@@ -9,5 +9,7 @@ namespace trtcore::net::workaround {
 // The operands of a pointwise layer of the shape `result`. If the layer could be fused into the kernel of one, and that
 // of the other could run just before, an ordinary kernel is put between.
 std::pair<Tensor, Tensor> without_race(const Tensor& a, const Tensor& b, const Shape& result);
+// The same for the bias of a convolution, which may be absent.
+Tensor bias_without_race(const Tensor& bias);
 
 }  // namespace trtcore::net::workaround

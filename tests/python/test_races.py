@@ -59,6 +59,12 @@ def test_a_kernel_comes_between_two_that_would_race(race, kind):
     assert "reduce" in kinds_in(layers_of(kind, RACES[race]))
 
 
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+def test_a_kernel_comes_before_a_bias_that_another_computes(convolve):
+    x, kernel = randn(1, 8, 3, 3), randn(8, 8, 3, 3)
+    assert "reduce" in kinds_in(Layers(lambda x, w: convolve(x, w, F.conv2d(x, w).flatten()), x, kernel))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("form", SAFE)
 def test_none_comes_between_those_that_cannot(form, kind):
