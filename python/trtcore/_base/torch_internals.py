@@ -35,6 +35,7 @@ _HOMES = {
     "torch._decomp": {name: name for name in ("decomposition_table", "get_decompositions")},
     "torch._decomp.decompositions": {"decompositions": ""},
     "torch._dynamo.backends.registry": {"dynamo_backends": "_BACKENDS"},
+    "torch._dynamo.source": {"ConstantSource": "ConstantSource"},
     "torch._dynamo.exc": {"DynamoTracingError": "TorchRuntimeError"},
     "torch._guards": {"active_fake_mode": "active_fake_mode"},
     "torch._library.fake_impl": {"FakeImplCtx": "FakeImplCtx"},

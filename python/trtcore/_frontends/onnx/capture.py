@@ -1,0 +1,84 @@
+"""Captures an ONNX model, at one point of its shape space, as the graph that a PyTorch model would give."""
+
+import dataclasses
+import fnmatch
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from trtcore._base import torch_internals as internals
+from trtcore._base import tracing as _tracing
+from trtcore._base.dtypes import torch_dtype
+from trtcore._frontends.onnx.tracing.tracer import Tracer
+from trtcore._frontends.onnx.translation import NodeError, Translation, weights_of
+from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
+from trtcore._frontends.pytorch.capture.guards import TracedSizes
+from trtcore._frontends.pytorch.capture.model import FlatModel
+from trtcore._spec.report import Place
+from trtcore._spec.space import Point, ShapeSpace
+from trtcore._spec.structure import describe
+
+_CPU = torch.device("cpu")
+
+
+@dataclasses.dataclass
+class Translator:
+    """The maker of one model's captures. `names` are the globs of `run_in_torch` and `keep_fp32`."""
+
+    model: ir.Model
+    names: Sequence[str] = ()
+    # The nodes that run in ONNX Runtime, and those that nothing can run, with the reasons.
+    hosted: dict[ir.Node, str] = dataclasses.field(default_factory=dict)
+    lost: dict[ir.Node, str] = dataclasses.field(default_factory=dict)
+    # How nodes were written out, and the initializers whose values a capture depends on.
+    changes: dict[Place, str] = dataclasses.field(default_factory=dict)
+    baked: set[str] = dataclasses.field(default_factory=set)
+
+    @functools.cached_property
+    def weights(self) -> dict[ir.Value, Tensor]:
+        return weights_of(self.model)
+
+    def _is_named(self, node: ir.Node) -> bool:
+        return any(fnmatch.fnmatchcase(each or "", glob) for glob in self.names for each in (node.op_type, node.name))
+
+    def capture(self, space: ShapeSpace, point: Point) -> Capture:
+        """Raises CaptureError if the model does not work at these sizes. Its cause then names the node."""
+        tracer, sizes = Tracer(), TracedSizes(space, point)
+        examples = functools.partial(_examples, space, point)
+        translation = Translation(self.model, self.weights, self.hosted, self._is_named, examples)
+        with _tracing.lock:
+            shapes = space.shapes({each.name: tracer.symbol(each, point[each.name]) for each in space.symbols})
+            # The sizes read the inputs from a module's call.
+            with sizes.watching(entry := torch.nn.Identity()), torch.inference_mode():
+                inputs = [tracer.input(x, torch_dtype(each.dtype)) for x, each in zip(shapes, space.bindings, strict=True)]
+                entry.forward = lambda *given: given  # type: ignore[method-assign]
+                entry(*inputs)
+            try:
+                with tracer.tracing():
+                    results = dict(zip(_output_names(self.model), translation.results(inputs), strict=True))
+                    leaves: list[tuple[str, Any]] = []
+                    result = describe(next(iter(results.values())) if len(results) == 1 else results, "output", leaves)
+                    module = tracer.finish([leaf for _, leaf in leaves])
+            except NodeError as error:
+                raise CaptureError(str(error), sizes.region()) from error
+        constants = {node: value for node, (_, value) in tracer.held.items()}
+        if (fault := sizes.read(tracer.inputs, [torch.fx.Graph(), module.graph], constants)) is not None:
+            raise CaptureError(f"at these sizes the model {fault}", sizes.region())
+        self.hosted |= translation.hosted
+        self.lost |= translation.lost
+        self.changes |= tracer.changes
+        self.baked |= {name.removeprefix(f"{FlatModel.PREFIX}.") for name in tracer.baked}
+        return Capture(module, result, point, tracer.inputs, sizes.bindings, tracer.held, [], sizes.guards, sizes.translator)
+
+
+def _output_names(model: ir.Model) -> list[str]:
+    return [str(value.name) for value in model.graph.outputs]
+
+
+def _examples(space: ShapeSpace, point: Point) -> list[Tensor]:
+    with internals.disable_current_modes():
+        return space.examples(point, _CPU)

@@ -1,0 +1,154 @@
+"""Rules for operators that reduce, rank or accumulate along axes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtcore._frontends.onnx.operators.rules import (
+    RULES,
+    along,
+    axes_of,
+    integers,
+    lowest,
+    narrow,
+    padded,
+    repaired,
+    rule,
+    sizes,
+    widened,
+)
+from trtcore._frontends.onnx.tracing.sizes import is_sure, product, require
+
+aten = torch.ops.aten
+# A reduction along some axes. Its last argument says whether to keep them.
+_Reduction = Callable[[Tensor, list[int], bool], Tensor]
+
+
+def _sum(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    return x.sum(axes, keep, dtype=x.dtype)
+
+
+def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    if x.is_floating_point():
+        return x.mean(axes, keep)
+    return torch.div(_sum(x.long(), axes, keep), product(x.shape[at] for at in axes), rounding_mode="trunc")
+
+
+def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    for axis in sorted(axes, reverse=True):
+        x = x.prod(axis, keep, dtype=x.dtype)
+    return x
+
+
+def _never_empty(x: Tensor, axes: list[int], neutral: Any) -> Tensor:
+    """Appends a neutral element along the axes that may be empty, for which PyTorch has no extreme."""
+    extra = [int(axis in axes and not is_sure(size > 0)) for axis, size in enumerate(x.shape)]
+    return padded(x, [0] * x.dim(), extra, neutral)
+
+
+def _largest(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    return _never_empty(x, axes, lowest(x.dtype)).amax(axes, keep)
+
+
+def _smallest(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    top = torch.inf if x.is_floating_point() else True if x.dtype == torch.bool else torch.iinfo(x.dtype).max
+    return _never_empty(x, axes, top).amin(axes, keep)
+
+
+def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    repaired("shifted by its maximum, so that it does not overflow")
+    top = _largest(x := widened(x), axes, True)
+    top = top.masked_fill(top.isinf(), 0)
+    total = _sum((x - top).exp(), axes, True).log() + top
+    return total if keep else total.squeeze(axes)
+
+
+def _sum_of_squares(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    x = widened(x) if x.is_floating_point() else x
+    return _sum(x * x, axes, keep)
+
+
+_REDUCTIONS: dict[str, _Reduction] = {
+    "Sum": _sum,
+    "Mean": _mean,
+    "Prod": _product,
+    "Max": _largest,
+    "Min": _smallest,
+    "L1": lambda x, *how: _sum(x.abs(), *how),
+    "L2": lambda x, *how: _sum_of_squares(x, *how).sqrt(),
+    "SumSquare": _sum_of_squares,
+    "LogSum": lambda x, *how: _sum(widened(x), *how).log(),
+    "LogSumExp": _log_sum_exp,
+}
+
+
+def _rule_for(reduction: _Reduction) -> Callable[..., Tensor]:
+    def reduce(x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+        chosen = axes_of(axes, max(x.dim(), 1))
+        if not x.dim() or (not chosen and noop_with_empty_axes):
+            return reduction(x.unsqueeze(0), [0], False).to(x.dtype)
+        return reduction(x, chosen or list(range(x.dim())), bool(keepdims)).to(x.dtype)
+
+    return reduce
+
+
+RULES.update({("", f"Reduce{name}"): _rule_for(each) for name, each in _REDUCTIONS.items()})
+
+
+@rule("GlobalAveragePool")
+def global_average(x: Tensor) -> Tensor:
+    return x.mean(list(range(2, x.dim())), True)
+
+
+@rule("GlobalMaxPool")
+def global_maximum(x: Tensor) -> Tensor:
+    return x.amax(list(range(2, x.dim())), True) if x.dim() > 2 else x
+
+
+@rule("GlobalLpPool")
+def global_norm(x: Tensor, *, p: int = 2) -> Tensor:
+    return torch.linalg.vector_norm(x, p, list(range(2, x.dim())), True)
+
+
+@rule("ArgMax", "ArgMin")
+def position(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, node: Any) -> Tensor:
+    find = torch.argmax if node.op_type == "ArgMax" else torch.argmin
+    if select_last_index:
+        return -find(x.flip(axis), axis, bool(keepdims)) + (x.shape[axis] - 1)
+    return find(x, axis, bool(keepdims))
+
+
+@rule("TopK")
+def top(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
+    (count,) = sizes(k)
+    require(count >= 0, "k is negative")
+    require(count <= x.shape[axis], "k is more than the axis has")
+    if x.is_floating_point():
+        return tuple(x.topk(count, axis, bool(largest)))
+    # Integers are often equal, and ONNX then puts the earlier one first.
+    return tuple(narrow(each, axis, 0, count) for each in x.sort(dim=axis, descending=bool(largest), stable=True))
+
+
+@rule("CumSum", "CumProd")
+def accumulated(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0, node: Any) -> Tensor:
+    (at,), multiplies = axes_of(integers(axis), x.dim()), node.op_type == "CumProd"
+    x = x.flip(at) if reverse else x
+    if exclusive:
+        first = [int(each == at) for each in range(x.dim())]
+        x = narrow(padded(x, first, [0] * x.dim(), int(multiplies)), at, 0, x.shape[at])
+    x = (torch.cumprod if multiplies else torch.cumsum)(x, at, dtype=x.dtype)
+    return x.flip(at) if reverse else x
+
+
+@rule("Softmax", "LogSoftmax", "Hardmax")
+def softmax(x: Tensor, *, axis: int | None = None, opset: int, node: Any) -> Tensor:
+    (at,) = axes_of((1 if opset < 13 else -1) if axis is None else axis, x.dim())
+    # Before opset 13, it works on all the axes from this one on.
+    rows = x.reshape([*x.shape[:at], product(x.shape[at:])]) if opset < 13 else x
+    if node.op_type == "Hardmax":
+        rows = (rows.argmax(at, True) == along(torch.arange(rows.shape[at]), at, rows.dim())).to(x.dtype)
+    else:
+        rows = (aten._softmax if node.op_type == "Softmax" else aten._log_softmax)(rows, at, False)
+    return rows.reshape(x.shape)
