@@ -76,7 +76,7 @@ def _difference(got: np.ndarray, want: np.ndarray, case: Any) -> str | None:
 def outcome(case: Any) -> tuple[str, str]:
     """Compiles and runs one test, and returns its status and a detail.
 
-    The status is whole, split (right, but with nodes in ONNX Runtime), random, refused, wrong or crash.
+    The status is whole, split (right, but with nodes outside the engines), random, refused, wrong or crash.
     """
     model, arrays = _frozen(case)
     try:

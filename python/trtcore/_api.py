@@ -16,9 +16,7 @@ from trtcore._base.errors import InputError, LoadError, UnsupportedError, naming
 from trtcore._base.kinds import start_of_plain_plan
 from trtcore._base.onnx_extra import is_onnx, require_onnx
 from trtcore._base.progress import Step, progress
-from trtcore._compiler.compilation import Compilation
 from trtcore._compiler.diagnosis import Diagnosis
-from trtcore._compiler.settings import Settings
 from trtcore._files.plain import load_engine
 from trtcore._files.saving import loading
 from trtcore._runtime.module import CompiledModule, contents_of
@@ -48,7 +46,7 @@ def compile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
     parsed = Options.parse(options)
     with advising_on(inputs, kwargs, is_onnx(model)), _working("compiling", parsed.progress) as step:
         if is_onnx(model):
-            return _onnx_compilation(model, inputs, kwargs, parsed, step).module()[0]
+            return _onnx_model(model, inputs, kwargs, parsed, step).compiled()
         from trtcore._hybrid.parts.whole_or_parts import compile_model
 
         return compile_model(_model_call(model, inputs, kwargs, parsed), parsed, step)
@@ -133,12 +131,12 @@ def _generation() -> Any:
 def explain(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Report:
     """Returns the report that `compile` would give for the same arguments.
 
-    For a PyTorch model it builds no engine, so it is a quick test of what will convert.
+    It builds no engine, so it is a quick test of what will convert.
     """
     parsed = Options.parse(options)
     with advising_on(inputs, kwargs, is_onnx(model)), _working("compiling", parsed.progress) as step:
         if is_onnx(model):
-            return _onnx_compilation(model, inputs, kwargs, parsed, step).report()
+            return _onnx_model(model, inputs, kwargs, parsed, step).report()
         from trtcore._hybrid.parts.whole_or_parts import explain_model
 
         return explain_model(_model_call(model, inputs, kwargs, parsed), parsed, step)
@@ -161,8 +159,7 @@ def diagnose(
     with _working("diagnosing", True) as step:
         options = Options.behind(fast.report, fast.device)
         if is_onnx(model):
-            source = _onnx_source(model, inputs, kwargs, options, step, fast)
-            return Compilation(source, Settings.of(options), step).like(fast).diagnosis(fast, source.example())
+            return _onnx_model(model, inputs, kwargs, options, step).diagnosis(fast)
         from trtcore._frontends.pytorch.entry import diagnose_whole
 
         return diagnose_whole(fast, _model_call(model, inputs, kwargs, options), options, step)
@@ -194,15 +191,8 @@ def _model_call(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, optio
     return ModelCall.of(model, inputs, kwargs)
 
 
-def _onnx_compilation(model: Any, inputs: Any, kwargs: Any, options: Options, step: Step) -> Compilation:
-    if options.engine_operators:
-        raise InputError("engine_operators is for PyTorch models. To cut an ONNX model, name nodes in run_in_torch.")
-    settings = Settings.of(options)
-    return Compilation(_onnx_source(model, inputs, kwargs, options, step), settings, step)
-
-
-def _onnx_source(*arguments: Any) -> Any:
+def _onnx_model(*arguments: Any) -> Any:
     require_onnx()
-    from trtcore._frontends.onnx.source import OnnxSource
+    from trtcore._frontends.onnx.entry import OnnxModel
 
-    return OnnxSource(*arguments)
+    return OnnxModel(*arguments)

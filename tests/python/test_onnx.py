@@ -13,7 +13,7 @@ import transformers
 import trtcore
 from onnx_support import agree, detector, from_tensorflow, in_runtime, model_of, same
 from support import DEVICE, assert_close, on_device, ranged, relative_error
-from trtcore._frontends.onnx.repairs.writing import Expr
+from trtcore._frontends.onnx.operators.rules import RULES
 
 PAIR = """(float[batch, 3] a, float[batch, width] b) => (float[batch, 3] twice, float[batch, ?] joined) {
     twice = Add (a, a)
@@ -190,7 +190,7 @@ def test_verify_finds_a_wrong_repair(monkeypatch):
     }""",
         axes=[1],
     )
-    monkeypatch.setattr(Expr, "__add__", Expr.__sub__)
+    monkeypatch.setitem(RULES, ("", "ReduceLogSumExp"), RULES["", "ReduceSum"])
     with pytest.raises(trtcore.AccuracyError, match=r"output 'y' differs from ONNX Runtime's") as raised:
         trtcore.compile(model, cache=False)
     found = raised.value.diagnosis

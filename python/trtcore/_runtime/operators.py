@@ -6,6 +6,7 @@ import torch
 
 from trtcore._base import _C
 from trtcore._base.errors import InputError, warn
+from trtcore._runtime import onnx_operators  # noqa: F401, since a saved graph may call them
 from trtcore._runtime.drivers.reference import ReferenceDriver
 from trtcore._runtime.drivers.tensorrt import TensorRTDriver
 from trtcore._spec.signature import parsed, solve, zeros

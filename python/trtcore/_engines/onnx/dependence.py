@@ -50,10 +50,10 @@ class Dependence:
             for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
         }
         self._varying = self._downstream(graph.inputs)
-        self.lowerable = self._following(lambda node: _is_product(node) or self._looks_up(node))
+        self.lowerable = self._following(lambda node: is_product(node) or self._looks_up(node))
         self.factors: set[ir.Value] = set()
         for node in reversed(graph):
-            if _is_product(node) or (node.op_type in _VIEWS and not self.factors.isdisjoint(node.outputs)):
+            if is_product(node) or (node.op_type in _VIEWS and not self.factors.isdisjoint(node.outputs)):
                 self.factors.update(operands(node))
 
     def dtypes_of(self, value: ir.Value) -> list[torch.dtype]:
@@ -106,7 +106,7 @@ def _is_float(value: ir.Value) -> bool:
     return (dtype := torch_dtype_of(value)) is not None and dtype.is_floating_point
 
 
-def _is_product(node: ir.Node) -> bool:
+def is_product(node: ir.Node) -> bool:
     return any(each.domain or _PRODUCT.search(each.op_type) for each in within(node))
 
 

@@ -67,7 +67,7 @@ class Translator:
                 raise CaptureError(str(error), sizes.region()) from error
         constants = {node: value for node, (_, value) in tracer.held.items()}
         if (fault := sizes.read(tracer.inputs, [torch.fx.Graph(), module.graph], constants)) is not None:
-            raise CaptureError(f"at these sizes the model {fault}", sizes.region())
+            raise CaptureError(f"the model refuses them, since it {fault}", sizes.region())
         self.hosted |= translation.hosted
         self.lost |= translation.lost
         self.changes |= tracer.changes

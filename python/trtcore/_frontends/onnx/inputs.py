@@ -1,5 +1,6 @@
-"""Works out the shapes that an ONNX model is compiled for, from its declared shapes, `dims` and the user's inputs."""
+"""Works out the call that an ONNX model is compiled for, from its declared inputs, `dims` and the user's example."""
 
+import dataclasses
 import difflib
 import operator
 from collections.abc import Collection, Mapping, Sequence
@@ -11,8 +12,10 @@ import torch
 
 from trtcore._base.errors import InputError, UnsupportedError
 from trtcore._engines.onnx.graphs import to_torch, torch_dtype_of, type_name
+from trtcore._spec.call import CallForm
 from trtcore._spec.input import Input
 from trtcore._spec.space import ShapeSpace
+from trtcore._spec.structure import Container, Leaf, Structure
 
 # The smallest, the optimal and the largest size of an axis.
 _Range = tuple[int, int, int]
@@ -20,9 +23,57 @@ _Range = tuple[int, int, int]
 _NO_NAMES = {None, "", "?", "None", "-1"}
 
 
-def shape_space(values: Sequence[ir.Value], inputs: Any, kwargs: Mapping[str, Any] | None, dims: Any) -> ShapeSpace:
+def bound(model: ir.Model, inputs: Any, kwargs: Mapping[str, Any] | None, dims: Any) -> tuple[CallForm, ShapeSpace]:
+    """Returns the form and the ranges of a call, and leaves the model with one tensor as input for each of the call's.
+
+    An input that is optional, or that has a default, is an argument only if the example has it. A sequence has as many
+    tensors as in the example.
+    """
+    graph, declared = model.graph, model.meta["declared_inputs"]
+    own = {value.name: value for value in graph.inputs}
+    given = _by_name(declared, [name for name in declared if name in own], inputs, kwargs)
+    arguments: dict[str, Structure] = {}
+    graph.inputs.clear()
+    # Inputs with defaults come last, unless the example gives them by position.
+    is_ordered = isinstance(inputs, tuple | list) and len(inputs) > len(own)
+    for name in declared if is_ordered else [*own, *(each for each in declared if each not in own)]:
+        if name not in own and name in given:
+            own[name] = graph.initializers.pop(name)
+            own[name].const_value = None
+        if (value := own.get(name)) is None:
+            continue
+        if isinstance(value.type, ir.OptionalType) and given.get(name) is None:
+            _make(graph, value, "Optional", [], type=ir.AttrTypeProto("type", ir.TypeAndShape(value.type.elem_type, None)))
+            given.pop(name, None)
+            continue
+        if isinstance(value.type, ir.OptionalType):
+            inner = ir.Value(name=name, type=value.type.elem_type, shape=value.shape)
+            _make(graph, value, "Optional", [value := inner])
+        arguments[name], tensors = Leaf(), [value]
+        if isinstance(value.type, ir.SequenceType):
+            if not (isinstance(items := given.pop(name, None), list | tuple) and items):
+                raise InputError(f"input '{name}' is a sequence, so it needs an example: kwargs={{'{name}': [a, b]}}")
+            # The tensors of a sequence need not share the sizes that the model names.
+            shape = value.shape and ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+            tensors = [ir.Value(name=f"{name}[{at}]", type=value.type.elem_type, shape=shape) for at in range(len(items))]
+            _make(graph, value, "SequenceConstruct", tensors)
+            given.update(zip((str(each.name) for each in tensors), items, strict=True))
+            arguments[name] = Container("sequence", type(items), dict.fromkeys(range(len(items)), Leaf()))
+        graph.inputs.extend(tensors)
+    form = dataclasses.replace(CallForm.of_tensors(list(arguments)), arguments=arguments)
+    return form, shape_space(graph.inputs, given, dims)
+
+
+def _make(graph: ir.Graph, value: ir.Value, op: str, operands: list[ir.Value], **attributes: Any) -> None:
+    """Has a new node give what was an input."""
+    name = f"{value.name}/{op}"
+    node = ir.node(op, operands, attributes, outputs=[ir.Value(name=name, type=value.type)], name=name)
+    graph.insert_before(graph[0], node) if len(graph) else graph.append(node)
+    value.replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
+
+
+def shape_space(values: Sequence[ir.Value], given: Mapping[str, Any], dims: Any) -> ShapeSpace:
     """Returns the ranges of the model's inputs `values`, or raises InputError if a size has no range."""
-    given = _by_name([str(value.name) for value in values], inputs, kwargs)
     ranges = _ranges(dims, values)
     specs = {name: _given_spec(value, given[name], ranges) for value in values if (name := str(value.name)) in given}
     ranges = _shown_ranges(values, specs) | ranges
@@ -60,12 +111,13 @@ def declared_shape(value: ir.Value) -> list[int | str | None] | None:
 
 
 def input_dtype(value: ir.Value) -> torch.dtype:
-    if (dtype := torch_dtype_of(value)) is None:
+    kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+    if (dtype := torch_dtype_of(ir.Value(type=kind))) is None:
         raise UnsupportedError(f"'{value.name}' has the type {type_name(value)}, which a PyTorch tensor cannot hold")
     return dtype
 
 
-def _by_name(names: list[str], inputs: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+def _by_name(names: list[str], usual: list[str], inputs: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise InputError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
     if inputs is None or isinstance(inputs, Mapping):
@@ -73,13 +125,13 @@ def _by_name(names: list[str], inputs: Any, kwargs: Mapping[str, Any] | None) ->
     else:
         listed = inputs if isinstance(inputs, tuple | list) else [inputs]
         if len(listed) > len(names):
-            raise InputError(f"the model has {len(names)} inputs ({', '.join(names)}), but {len(listed)} were given")
-        given = dict(zip(names, listed, strict=False))
+            raise InputError(f"the model has {len(usual)} inputs ({', '.join(usual)}), but {len(listed)} were given")
+        given = dict(zip(names if len(listed) > len(usual) else usual, listed, strict=False))
     for name in given.keys() & (kwargs or {}).keys():
         raise InputError(f"input '{name}' is given twice")
     given.update(kwargs or {})
     for name in given.keys() - set(names):
-        raise InputError(f"the model has no input '{name}'{_nearest(name, names)}; its inputs are {', '.join(names)}")
+        raise InputError(f"the model has no input '{name}'{_nearest(name, names)}; its inputs are {', '.join(usual)}")
     return given
 
 

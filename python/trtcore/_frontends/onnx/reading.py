@@ -1,5 +1,6 @@
 """Reads an ONNX model, and names what is wrong with its files."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -7,12 +8,19 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
-from onnx_ir.passes.common import RemoveInitializersFromInputsPass
+from onnx_ir.passes import common
 
 from trtcore._base.errors import InputError
 from trtcore._base.kinds import require_model_file
+from trtcore._engines.onnx.graphs import T
+from trtcore._engines.onnx.storage import embodied, skeleton
+from trtcore._spec.report import Repair
 
 _IR_VERSION = 8
+# Before this opset, operators broadcast by other rules, and ONNX Runtime does not have them.
+_FIRST_OPSET = 7
+# The translation must know which values have these types, since it holds them in others.
+_NARROW = (T.INT4, T.UINT4, T.INT16, T.UINT16, T.UINT32)
 
 
 def read(source: Any) -> ir.Model:
@@ -40,18 +48,49 @@ def read(source: Any) -> ir.Model:
     _require_sources(model, name)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
-    # Old exporters list weights among the inputs. They count as constants.
-    RemoveInitializersFromInputsPass()(model)
+    model.opset_imports.setdefault("", _FIRST_OPSET)
+    # Old exporters list weights among the inputs. They count as constants, unless a call gives them.
+    declared = [value.name for value in model.graph.inputs]
+    common.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, _IR_VERSION)
     for value in _initializers(model):
         value.const_value = _detached(value.const_value, name, folder)
-    for index, node in enumerate(model.graph.all_nodes()):
-        node.name = node.name or f"{node.op_type}_{index}"
+    for node in model.graph.all_nodes():
         for attribute in list(node.attributes.values()):
             if attribute.type == ir.AttributeType.TENSOR:
                 tensor = _detached(attribute.value, name, folder)
                 node.attributes[attribute.name] = ir.AttrTensor(attribute.name, tensor)
+    if model.opset_imports[""] < _FIRST_OPSET:
+        proto, tensors = skeleton(model.graph, model.ir_version)
+        with contextlib.suppress(RuntimeError):
+            model = embodied(onnx.version_converter.convert_version(proto, _FIRST_OPSET), tensors)
+    _name_nodes(model)
+    model.meta["declared_inputs"] = declared
     return model
+
+
+def _name_nodes(model: ir.Model) -> None:
+    for index, node in enumerate(model.graph.all_nodes()):
+        node.name = node.name or f"{node.op_type}_{index}"
+        node.domain = "" if node.domain == "ai.onnx" else node.domain
+
+
+def inline_functions(model: ir.Model) -> list[Repair]:
+    """Writes out the calls of a model's own functions, and returns them for the report. It also infers narrow types."""
+    calls = [node for node in model.graph if node.op_identifier() in model.functions]
+    if model.functions:
+        common.InlinePass()(model)
+        _name_nodes(model)
+    if any(dtype in _NARROW for node in model.graph.all_nodes() for dtype in _types_named_by(node)):
+        common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    return [Repair(node.op_type, node.name or "", "the model's own function, written out") for node in calls]
+
+
+def _types_named_by(node: ir.Node) -> Iterator[Any]:
+    yield from (value.dtype for value in node.inputs if value is not None)
+    for name, attribute in node.attributes.items():
+        if name in ("to", "dtype", "output_dtype", "output_type") or attribute.type == ir.AttributeType.TENSOR:
+            yield getattr(attribute.value, "dtype", attribute.value)
 
 
 def _require_sources(model: ir.Model, name: str) -> None:

@@ -33,8 +33,12 @@ class NodeError(Exception):
     """Raised when a node refuses its operands, as the model would at these sizes."""
 
     def __init__(self, node: ir.Node, cause: Exception) -> None:
-        super().__init__(f"{node.op_type} in '{node.name}': {first_line(cause)}")
-        self.node = node
+        super().__init__(f"{node.op_type} in '{node.name}' refuses its operands: {_reason(cause)}")
+        self.node, self.reason = node, _reason(cause)
+
+
+def _reason(error: Exception) -> str:
+    return first_line(error).partition(": ")[2]
 
 
 def place_of(node: ir.Node) -> Place:
@@ -103,7 +107,7 @@ class Translation:
                 except Exception as error:
                     if not is_limitation(error):
                         raise NodeError(node, error) from error
-                    self.hosted[node] = str(error).strip().splitlines()[0].rstrip(".")
+                    self.hosted[node] = _reason(error)
                 if node in self.hosted:
                     self._host(node, wanted)
         return list(map(self._output, graph.outputs))

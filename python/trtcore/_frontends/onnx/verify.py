@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -13,12 +14,14 @@ import torch
 from trtcore._base.accuracy import TF32_ROUNDING, Bounds, Comparison, Results, error_of, first_objection, require_dtype
 from trtcore._base.dtypes import torch_dtype
 from trtcore._base.errors import AccuracyError, InputError, UnsupportedError, warn
+from trtcore._base.progress import Step, log
 from trtcore._compiler.variations import check_varied
 from trtcore._engines.onnx.dependence import Dependence
+from trtcore._engines.onnx.graphs import results, torch_dtype_of
 from trtcore._engines.onnx.noise import add_noise
 from trtcore._engines.onnx.storage import embodied, network_of, skeleton
-from trtcore._runtime.drivers.onnx_runtime import Session
-from trtcore._runtime.module import CompiledModule
+from trtcore._runtime.drivers.onnx_runtime import Session, joined
+from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._spec.report import Report
 from trtcore._spec.space import Point, ShapeSpace
 
@@ -30,41 +33,60 @@ _CHANCE = 32
 class Original:
     """An ONNX model as the user gave it, run by ONNX Runtime."""
 
-    def __init__(self, model: ir.Model, space: ShapeSpace) -> None:
-        self._space = space
-        self._functions = list(model.functions.values())
-        self._skeleton, self._tensors = skeleton(model.graph, model.ir_version, self._functions)
-        self._network = network_of(model.graph, model.ir_version, functions=self._functions)
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
         self._names = [str(value.name) for value in model.graph.outputs]
 
     @functools.cached_property
     def session(self) -> Session:
-        return Session(self._network)
+        return Session(network_of(self._model.graph, self._model.ir_version))
+
+    @functools.cached_property
+    def runs(self) -> bool:
+        """Whether ONNX Runtime, or ONNX's reference implementation, has all the model's operators."""
+        try:
+            return self.session is not None
+        except UnsupportedError as reason:
+            log.info("Verification compares with the translated model: %s", reason)
+            return False
+
+    def takes(self, tensors: Sequence[torch.Tensor]) -> bool:
+        with contextlib.suppress(InputError):
+            return self.runs and self.session.run(tensors) is not None
+        return False
 
     def _typed(self) -> ir.Model:
         """Returns a copy of the model whose values have their types, as far as ONNX can infer them."""
-        proto = self._skeleton
+        proto, tensors = skeleton(self._model.graph, self._model.ir_version)
         with contextlib.suppress(onnx.shape_inference.InferenceError):
             proto = onnx.shape_inference.infer_shapes(proto)
-        return embodied(proto, self._tensors)
+        return embodied(proto, tensors)
 
     @functools.cached_property
     def _dependence(self) -> Dependence:
         return Dependence(self._typed().graph)
 
-    def trials(self) -> list[Point]:
-        """Returns the sizes to verify at: the optimal ones, the smallest, the largest and odd ones."""
-        symbols = self._space.symbols
-        points = [
-            *self._space.optimal_points(),
-            {each.name: each.low for each in symbols},
-            {each.name: each.high for each in symbols},
-            {each.name: min((each.low + each.optimal[0]) // 2 | 1, each.high) for each in symbols},
-        ]
-        return [point for index, point in enumerate(points) if point not in points[:index]]
+    def verify_all(
+        self,
+        fast: CompiledModule,
+        space: ShapeSpace,
+        points: Sequence[Point],
+        samples: Sequence[Sequence[torch.Tensor]],
+        bounds: Bounds,
+        step: Step,
+    ) -> None:
+        """Verifies a module on the examples at these points, and on the user's own calls."""
+        optima = space.optimal_points()
+        for point in points:
+            step(f"Verifying for shapes {space.shapes(point)}")
+            # The largest sizes of a range are slow, and other values there show few faults that smaller sizes miss.
+            thorough = math.prod(point.values()) <= math.prod(optima[0].values())
+            self._verify(fast, space.examples(point, torch.device("cpu")), bounds, point in optima, thorough)
+        for tensors in samples:
+            self._verify(fast, tensors, bounds, True, True)
 
-    def verify(
-        self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds, required: bool = True
+    def _verify(
+        self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds, required: bool, thorough: bool
     ) -> None:
         """Raises AccuracyError if `fast` and the model differ by more than rounding, on these or on varied inputs.
 
@@ -81,15 +103,25 @@ class Original:
         def compare(given: Sequence[torch.Tensor], varied: bool) -> Sequence[torch.Tensor]:
             return self._compare(fast, given, self.session.run(given) if varied else expected, bounds, varied)
 
-        sizes, optimal = self._space.point_of(tensors), self._space.optimal_points()[0]
-        # The largest sizes of a range are slow, and other values there show few faults that smaller sizes miss.
-        thorough = math.prod(sizes.values()) <= math.prod(optimal.values())
         is_lowered = bool(fast.report.precision or fast.report.quantize)
         check_varied(compare, tensors, self._dependence.delicate_inputs(), thorough=thorough, calibrated=is_lowered)
 
     def verify_call(self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds) -> None:
         """Compares `fast` with the model on this one call, without varying the inputs."""
         self._compare(fast, tensors, self.session.run(tensors), bounds, False)
+
+    def pairs(self, results: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[tuple[Any, Any]]:
+        """Returns each of a call's results that does not depend on random numbers, with the model's."""
+        found = zip(self._dependence.graph.outputs, results, self.session.run(tensors), strict=False)
+        return [(got, want) for value, got, want in found if value not in self._dependence.random]
+
+    def intermediates(self, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[ir.Node, torch.Tensor]]:
+        """Yields the results of the model's nodes in order, but for those that depend on random numbers."""
+        graph = self._typed().graph
+        random, nodes = Dependence(graph).random, dict(zip(graph, self._model.graph, strict=True))
+        values = {x: nodes[node] for node in graph for x in results(node) if torch_dtype_of(x) and x not in random}
+        graph.outputs[:] = values
+        return zip(values.values(), Session(network_of(graph, self._model.ir_version)).run(tensors), strict=True)
 
     def _compare(
         self,
@@ -99,13 +131,14 @@ class Original:
         bounds: Bounds,
         varied: bool,
     ) -> Sequence[torch.Tensor]:
-        returned, comparisons = fast(*(tensor.to(fast.device) for tensor in tensors)), {}
+        args, kwargs = contents_of(fast).form.unflatten(tensor.to(fast.device) for tensor in tensors)
+        returned, comparisons = fast(*args, **kwargs), {}
         bounds, known = dataclasses.replace(bounds, strict=bounds.strict and not varied), self._dependence
         again = expected if known.random.isdisjoint(known.graph.outputs) else self.session.run(tensors)
         for name, value, want, other in zip(self._names, known.graph.outputs, expected, again, strict=True):
-            got = (returned[name] if isinstance(returned, dict) else returned).cpu()
+            got = joined(returned[name] if isinstance(returned, dict) else returned).cpu()
             require_dtype(f"output '{name}'", got, want)
-            if value in known.random and not _spreads(want, other):
+            if value in known.random and not (_spreads(want, other) and got.shape == want.shape):
                 continue
             if not (value in known.rounded and _within_one(got, want)):
                 own = _bounds_of(value, known, bounds, fast.report)
@@ -134,7 +167,7 @@ class Original:
         }
         add_noise(model.graph, roundings)
         try:
-            session = Session(network_of(model.graph, model.ir_version, functions=list(model.functions.values())))
+            session = Session(network_of(model.graph, model.ir_version))
         except UnsupportedError:
             return
         for _ in range(_NOISY_RUNS):

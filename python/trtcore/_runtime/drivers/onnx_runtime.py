@@ -65,7 +65,18 @@ class Session:
             raise InputError(f"the model fails on these inputs, of shapes {shapes}: {error}") from None
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [to_torch(np.asarray(array)) for array in self.arrays(tensors)]
+        """Returns the network's results, with each sequence `joined`."""
+        return [
+            joined([to_torch(x) for x in each]) if isinstance(each, list) else to_torch(np.asarray(each))
+            for each in self.arrays(tensors)
+        ]
+
+
+def joined(result: torch.Tensor | list[torch.Tensor]) -> torch.Tensor:
+    """Returns a tensor as it is, and a sequence as one vector of all its elements."""
+    if isinstance(result, list):
+        return torch.cat([each.flatten() for each in result]) if result else torch.zeros(0)
+    return result
 
 
 class Loop(op_loop.Loop):

@@ -21,9 +21,8 @@ def _corners(boxes: Tensor, is_centred: Any) -> Tensor:
 
 
 def _suppressed(boxes: Tensor, scores: Tensor, *limits: Tensor) -> Tensor:
-    tracer = current()
-    kept = tracer.blank([tracer.size_from_data(), 3], torch.int64)
-    return tracer.record(suppress, (boxes, scores.float(), *(each.reshape(()) for each in limits)), {}, kept)
+    tracer, arguments = current(), (boxes, scores.float(), *(each.reshape(()) for each in limits))
+    return tracer.record(suppress, arguments, {}, tracer.blank([tracer.size_from_data(), 3], torch.int64))
 
 
 @rule("NonMaxSuppression")

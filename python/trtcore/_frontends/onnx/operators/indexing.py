@@ -10,7 +10,7 @@ from trtcore._frontends.onnx.tracing.sizes import Size, broadcast, is_sure, prod
 from trtcore._frontends.onnx.tracing.tracer import current, is_traced
 
 aten = torch.ops.aten
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 _FEWEST_EMBEDDED = 4096
 
 

@@ -32,9 +32,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    a, b = a.permute(1, 0) if transA else a, b.permute(1, 0) if transB else b
+    a, b = a.transpose(-1, -2) if transA else a, b.transpose(-1, -2) if transB else b
     if alpha == 1 and (c is None or beta == 1):
-        if c is not None and is_same(c.shape[-2:], [1, b.shape[1]][-max(c.dim(), 1) :]) and a.is_floating_point():
+        is_row = c is not None and b.dim() == 2 and is_same(c.shape, [1, b.shape[1]][-max(c.dim(), 1) :])
+        if c is not None and is_row and a.is_floating_point():
             return F.linear(a, b.permute(1, 0), c.reshape(b.shape[1]))
         return matmul(a, b) if c is None else matmul(a, b) + c
     # The product may fit a half type only once it is scaled.

@@ -200,6 +200,11 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return x.masked_fill(~(x > alpha), 0)
 
 
+@rule("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    return torch.where(x < -lambd, x + bias, (x - bias).masked_fill(~(x > lambd), 0)).to(x.dtype)
+
+
 @rule("Dropout")
 def dropout(
     x: Tensor, ratio: Any = 0.5, training: Tensor | None = None, *, seed: int = 0, is_test: int = 1

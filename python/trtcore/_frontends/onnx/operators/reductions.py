@@ -142,6 +142,11 @@ def accumulated(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
     return x.flip(at) if reverse else x
 
 
+@rule("LogCumSumExp")
+def accumulated_exponentials(x: Tensor, *, axis: int = 0) -> Tensor:
+    return x.logcumsumexp(axis) if x.dim() else x
+
+
 @rule("Softmax", "LogSoftmax", "Hardmax")
 def softmax(x: Tensor, *, axis: int | None = None, opset: int, node: Any) -> Tensor:
     (at,) = axes_of((1 if opset < 13 else -1) if axis is None else axis, x.dim())

@@ -110,6 +110,9 @@ def padded(x: Tensor, before: Sequence[Size], after: Sequence[Size], value: Any 
     pads = [each for pair in zip(reversed(before), reversed(after), strict=True) for each in pair]
     while pads and is_equal(pads[-1], 0) and is_equal(pads[-2], 0):
         del pads[-2:]
+    # A negative width may take off what the other end adds.
+    if all(isinstance(each, int) for each in pads) and min(pads, default=0) < 0 < max(pads):
+        x, pads = aten.constant_pad_nd(x, [max(each, 0) for each in pads], value), [min(each, 0) for each in pads]
     return aten.constant_pad_nd(x, pads, value) if pads else x
 
 

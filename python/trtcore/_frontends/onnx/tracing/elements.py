@@ -22,6 +22,8 @@ from trtcore._frontends.onnx.tracing.sizes import Size, below, is_sure, larger, 
 
 aten = torch.ops.aten
 _MOST_ELEMENTS = 64
+# The operators that put a listed tensor into the graph.
+WRITING = (aten.full.default, aten.cat.default, aten.view.default, aten._to_copy.default)
 # A formula in floats is evaluated for each value of its size. One that depends on data may be up to this large.
 _LONGEST_TABLE = 1 << 20
 _WHOLE = (torch.int64, torch.int32, torch.bool)

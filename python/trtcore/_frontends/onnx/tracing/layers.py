@@ -55,7 +55,7 @@ def _is_parameter(x: Any, of: Tensor, shape: Sequence[Any]) -> bool:
 def _bias(x: Tensor, origin: Origin) -> Tensor | None:
     for result, bias in _either_way(origin):
         layer = _by(result, aten.linear.default)
-        if layer and not any(each is not None for each in layer.args[2:]) and _is_parameter(bias, x, x.shape[-1:]):
+        if layer and not any(each is not None for each in layer.args[2:]) and _is_parameter(bias, result, result.shape[-1:]):
             return _instead(layer, layer.func, *layer.args[:2], bias.reshape(-1))
     return None
 
@@ -121,8 +121,8 @@ def _affine(x: Tensor, origin: Origin) -> Tensor | None:
         is_layer, arguments = norm.func is aten.native_layer_norm.default, list(norm.args)
         shift = 3 if is_layer else 2
         at = shift - (origin.func is _MUL)
-        shape = arguments[1] if is_layer else [x.shape[1], *[1] * (x.dim() - 2)]
-        if arguments[at] is None and arguments[shift] is None and _is_parameter(parameter, x, shape):
+        shape = arguments[1] if is_layer else [result.shape[1], *[1] * (result.dim() - 2)]
+        if arguments[at] is None and arguments[shift] is None and _is_parameter(parameter, result, shape):
             arguments[at] = parameter.reshape(shape if is_layer else -1)
             return _instead(norm, norm.func, *arguments)
     return None
@@ -155,8 +155,8 @@ def _scores(x: Tensor) -> tuple[Origin, float, list[Tensor]] | None:
     if multiplied := _by(scores, aten.matmul.default):
         return multiplied, scale, []
     choices: list[tuple[Tensor, Any]] = []
-    if added := _by(x, _ADD):
-        choices = [(inner, lambda mask=mask: mask) for inner, mask in _either_way(added) if isinstance(mask, Tensor)]
+    if (added := _by(x, _ADD)) and isinstance(added.args[1], Tensor):
+        choices = [(inner, lambda mask=mask: mask) for inner, mask in _either_way(added) if is_traced(inner)]
     elif chosen := _by(x, aten.where.self):
         condition, *values = chosen.args
         for at in (at for at in range(2) if (_fill(values[at]) or 0) < _DROWNS_SCORES):

@@ -90,7 +90,7 @@ def _cat(tensors: Sequence[Tensor], axis: int = 0) -> Shape:
 
 
 @_shape_of(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default)
-def _reduced(x: Tensor, axes: Sequence[int], keepdim: bool = False, **_: Any) -> Shape:
+def _reduced(x: Tensor, axes: Sequence[int] = (), keepdim: bool = False, **_: Any) -> Shape:
     gone = {axis % max(x.dim(), 1) for axis in axes or range(x.dim())}
     return [1 if axis in gone else size for axis, size in enumerate(x.shape) if keepdim or axis not in gone]
 

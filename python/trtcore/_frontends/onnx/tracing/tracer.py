@@ -24,7 +24,7 @@ from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.operators import closure, op_name
 from trtcore._base.randomness import private_random_numbers
-from trtcore._frontends.onnx.tracing.elements import Elements
+from trtcore._frontends.onnx.tracing.elements import WRITING, Elements
 from trtcore._frontends.onnx.tracing.results import types_of
 from trtcore._frontends.onnx.tracing.sizes import Size, plain
 from trtcore._frontends.onnx.tracing.views import VIEWS
@@ -263,7 +263,8 @@ class Tracer(internals.TorchDispatchMode):
             if at == 0:
                 self._origins[id(result)] = Origin(func, args, kwargs, self.place, self.is_named)
             self._varying.update([id(result)] * varies)
-        if self.environment.pending_fresh_unbacked_symbols:
+        # Writing a list of sizes that is an argument leaves the sizes of the call's own results pending.
+        if self.environment.pending_fresh_unbacked_symbols and func not in WRITING:
             node.meta["unbacked_bindings"] = shapes.compute_unbacked_bindings(self.environment, results)
             for result in results if is_several else [results]:
                 own = self._nodes[id(result)]
