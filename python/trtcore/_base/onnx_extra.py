@@ -16,7 +16,7 @@ def is_onnx(model: Any) -> bool:
 
 def require_onnx() -> None:
     try:
-        for name in ("onnx", "onnx_ir", "onnxruntime", "onnxscript"):
+        for name in ("onnx", "onnx_ir", "onnxruntime"):
             importlib.import_module(name)
     except ImportError as error:
         raise UnsupportedError(f"ONNX models need {error.name}: pip install 'trtcore[onnx]'") from None

@@ -1,5 +1,6 @@
 """Turns ONNX graphs into networks, which keep their weights outside a small proto."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,9 +13,7 @@ from trtcore._engines.network import OnnxNetwork, Port
 _MOST_INLINE_BYTES = 1024
 
 
-def skeleton(
-    graph: ir.Graph, ir_version: int, functions: Sequence[ir.Function] = ()
-) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
+def skeleton(graph: ir.Graph, ir_version: int) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
     """Returns the graph as a proto whose large initializers are external data, and those tensors by location."""
     tensors: dict[str, ir.TensorProtocol] = {}
     moved = []
@@ -31,7 +30,7 @@ def skeleton(
                 )
                 moved.append((value, tensor))
     try:
-        return ir.to_proto(ir.Model(graph, ir_version=ir_version, functions=functions)), tensors
+        return ir.to_proto(ir.Model(graph, ir_version=ir_version)), tensors
     finally:
         for value, tensor in moved:
             value.const_value = tensor
@@ -47,14 +46,21 @@ def embodied(proto: onnx.ModelProto, tensors: dict[str, ir.TensorProtocol]) -> i
     return model
 
 
+def typed(model: ir.Model) -> ir.Model:
+    """Returns a copy of the model whose values have their types, as far as ONNX can infer them."""
+    proto, tensors = skeleton(model.graph, model.ir_version)
+    with contextlib.suppress(onnx.shape_inference.InferenceError):
+        proto = onnx.shape_inference.infer_shapes(proto)
+    return embodied(proto, tensors)
+
+
 def network_of(
     graph: ir.Graph,
     ir_version: int,
     inputs: Sequence[Port] = (),
     outputs: Sequence[Port] = (),
-    functions: Sequence[ir.Function] = (),
 ) -> OnnxNetwork:
-    proto, tensors = skeleton(graph, ir_version, functions)
+    proto, tensors = skeleton(graph, ir_version)
     weights = {location: _bytes_of(tensor) for location, tensor in tensors.items()}
     return OnnxNetwork(proto.SerializeToString(), list(inputs), list(outputs), weights)
 

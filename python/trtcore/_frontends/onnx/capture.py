@@ -13,8 +13,9 @@ from torch import Tensor
 from trtcore._base import torch_internals as internals
 from trtcore._base import tracing as _tracing
 from trtcore._base.dtypes import torch_dtype
+from trtcore._base.progress import silenced
 from trtcore._frontends.onnx.tracing.tracer import Tracer
-from trtcore._frontends.onnx.translation import NodeError, Translation, weights_of
+from trtcore._frontends.onnx.translation import NodeError, Spoiled, Translation, weights_of
 from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
 from trtcore._frontends.pytorch.capture.guards import TracedSizes
 from trtcore._frontends.pytorch.capture.model import FlatModel
@@ -50,7 +51,7 @@ class Translator:
         tracer, sizes = Tracer(), TracedSizes(space, point)
         examples = functools.partial(_examples, space, point)
         translation = Translation(self.model, self.weights, self.hosted, self._is_named, examples)
-        with _tracing.lock:
+        with _tracing.lock, silenced("torch.fx", "torch._subclasses"):
             shapes = space.shapes({each.name: tracer.symbol(each, point[each.name]) for each in space.symbols})
             # The sizes read the inputs from a module's call.
             with sizes.watching(entry := torch.nn.Identity()), torch.inference_mode():
@@ -61,8 +62,12 @@ class Translator:
                 with tracer.tracing():
                     results = dict(zip(_output_names(self.model), translation.results(inputs), strict=True))
                     leaves: list[tuple[str, Any]] = []
+                    results |= {"stranded": translation.stranded} if translation.lost else {}
                     result = describe(next(iter(results.values())) if len(results) == 1 else results, "output", leaves)
                     module = tracer.finish([leaf for _, leaf in leaves])
+            except Spoiled:
+                self.hosted |= translation.hosted
+                return self.capture(space, point)
             except NodeError as error:
                 raise CaptureError(str(error), sizes.region()) from error
         constants = {node: value for node, (_, value) in tracer.held.items()}

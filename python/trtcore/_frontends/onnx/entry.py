@@ -142,18 +142,22 @@ class OnnxModel:
     def _parsed(self, recipe: Recipe) -> CompiledModule | None:
         """Returns the model as TensorRT's parser reads it, if it needs that and the parser takes it."""
         options, lost, hosted = self._options, self._translator.lost, self._translator.hosted
-        if options.lowers or options.run_in_torch or not (lost or hosted):
+        # Classic TensorRT has NVIDIA's own plugins, which keep a detector in one engine.
+        has_plugin = any(node.op_type.endswith("_TRT") for node in self._model.graph)
+        builder = self._settings.builder
+        needs_plugin = bool(lost) or (has_plugin and not builder.tensorrt.is_rtx and builder.location.executor == "tensorrt")
+        needs_loops = hosted and not needs_plugin and loses_nothing(self._model, hosted, recipe, self._original)
+        if options.quantize or options.run_in_torch or not (needs_plugin or needs_loops):
             return None
-        if not lost and not loses_nothing(self._model, hosted, recipe, self._original):
-            return None
+        translated = self._report(recipe) if options.lowers else builder.new_report()
         self._step("Building an engine with TensorRT's parser")
+        source = self._source(recipe)
         try:
-            fast = parsed_module(self._model, recipe, self._settings)
+            fast = parsed_module(self._model, recipe, self._settings, translated)
             if options.verify and lost:
-                raise UnsupportedError("nothing but TensorRT runs the model's plugins, so it needs verify=False")
-            if options.verify:
-                bounds = Bounds.of(map(torch_dtype_of, self._model.graph.outputs))
-                self._original.verify_all(fast, recipe.space, recipe.points, [], bounds, self._step)
+                raise UnsupportedError("only TensorRT runs the model's plugins, so nothing can verify it. Pass verify=False.")
+            elif options.verify:
+                source.check(fast, Bounds.of([*source.dtypes(), options.precision]), self._step)
         except (AccuracyError, BuildError) as error:
             log.info("TensorRT's parser does not serve: %s", error)
             return None

@@ -9,19 +9,22 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from trtcore._base import _C
+from trtcore._base.dtypes import torch_dtype
 from trtcore._base.errors import InputError
 from trtcore._compiler.settings import Settings
 from trtcore._engines.building import output_shapes
 from trtcore._engines.network import Port, port_for
 from trtcore._engines.onnx.dependence import is_product
-from trtcore._engines.onnx.graphs import T, is_random, type_name
-from trtcore._engines.onnx.storage import network_of
+from trtcore._engines.onnx.graphs import ONNX_DTYPES, T, is_random, type_name
+from trtcore._engines.onnx.names import renumber_fresh_names
+from trtcore._engines.onnx.retyping import Retyper
+from trtcore._engines.onnx.storage import network_of, typed
 from trtcore._frontends.onnx.verify import Original
 from trtcore._frontends.pytorch.recipe import Recipe
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import CompiledModule
 from trtcore._runtime.writer import ProgramWriter
-from trtcore._spec.report import ComputedIn, EngineInfo, Padding, Place, operations
+from trtcore._spec.report import ComputedIn, EngineInfo, Padding, Place, Report, operations
 from trtcore._spec.signature import built_with, located, printable
 from trtcore._spec.structure import named_results
 
@@ -79,9 +82,30 @@ def _is_constant(value: ir.Value) -> bool:
     return value.is_initializer() or ((source := value.producer()) is not None and source.op_type == "Constant")
 
 
-def parsed_module(model: ir.Model, recipe: Recipe, settings: Settings) -> CompiledModule:
-    """Returns the model as one engine, without verifying it. Raises BuildError if TensorRT refuses it."""
-    builder, space, graph = settings.builder, recipe.space, model.graph.clone()
+def _lowered(model: ir.Model, translated: Report) -> ir.Graph:
+    """Returns a copy of the graph in which the nodes that the translation has in lower precision have it too.
+
+    Matrix multiplications stay as they are, since TensorRT would sum them in float16.
+    """
+    model = typed(model)
+    if translated.precision:
+        names = {each.module for each in translated.operations if each.dtype == translated.precision}
+        names -= {each.module for each in (*translated.pins, *translated.fallbacks)}
+        retyper, narrow = Retyper(model), ONNX_DTYPES[torch_dtype(translated.precision)]
+        for node in list(model.graph):
+            if node.name in names and (node.op_type == "Conv" or not is_product(node) or "Pool" in node.op_type):
+                retyper.retype(node, T.FLOAT, narrow)
+        renumber_fresh_names(model.graph)
+    return model.graph
+
+
+def parsed_module(model: ir.Model, recipe: Recipe, settings: Settings, translated: Report) -> CompiledModule:
+    """Returns the model as one engine, without verifying it. Raises BuildError if TensorRT refuses it.
+
+    `translated` is the report on the translated model, which has chosen the precision of each node that it reaches.
+    """
+    builder, space, graph = settings.builder, recipe.space, _lowered(model, translated)
+    own = {node.name for node in model.graph}
     names = [str(value.name) for value in graph.outputs]
     results = [_C.Binding(printable(name), type_name(x), []) for name, x in zip(names, graph.outputs, strict=True)]
     for value, binding in zip(graph.inputs, space.bindings, strict=True):
@@ -103,11 +127,13 @@ def parsed_module(model: ir.Model, recipe: Recipe, settings: Settings) -> Compil
     places: Sequence[tuple[Place, ComputedIn]] = [
         (Place(node.op_type, node.name or "", ""), ComputedIn(type_name(x) if (x := node.outputs[0]).type else ""))
         for node in graph
+        if node.name in own
     ]
     report = dataclasses.replace(
         builder.new_report(),
         engines=[EngineInfo(len(places), len(places), *signature.describe_engine(), len(plan.engine))],
         operations=operations(places, 0),
+        pins=translated.pins,
         padding=[Padding(0, [], "TensorRT's parser has read it")] * bool(space.symbols),
         not_batchable="TensorRT's parser has read it, so nothing shows that its rows stay apart",
     )

@@ -37,6 +37,10 @@ class NodeError(Exception):
         self.node, self.reason = node, _reason(cause)
 
 
+class Spoiled(Exception):
+    """Raised when a node that is left to ONNX Runtime has already added conditions to the trace."""
+
+
 def _reason(error: Exception) -> str:
     return first_line(error).partition(": ")[2]
 
@@ -47,7 +51,7 @@ def place_of(node: ir.Node) -> Place:
 
 def tensor_of(tensor: ir.TensorProtocol) -> Tensor:
     """Returns a constant in the dtype that holds it. Raises NotImplementedError if there is none."""
-    with internals.disable_current_modes(), torch.inference_mode(False):
+    with internals.disable_current_modes():
         if tensor.dtype in HELD_IN or tensor.dtype in _ONLY_DEQUANTIZED:
             held = HELD_IN.get(tensor.dtype, torch.float32)
             return to_torch(np.asarray(tensor.numpy()).astype(ONNX_DTYPES[held].numpy()))
@@ -58,13 +62,16 @@ def tensor_of(tensor: ir.TensorProtocol) -> Tensor:
 
 def weights_of(model: ir.Model) -> dict[ir.Value, Tensor]:
     """Returns the initializers that `update_weights` can replace. The others are numbers, shapes and axes."""
-    found = {}
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
-        tensor = value.const_value
-        if tensor is not None and tensor.dtype in TORCH_DTYPES and tensor.dtype not in HELD_IN:
-            if tensor.size > _MOST_SETTINGS or (tensor.dtype.is_floating_point() and len(tensor.shape) and tensor.size):
-                found[value] = tensor_of(tensor)
-    return found
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    return {value: tensor_of(x) for value in values if (x := value.const_value) is not None and _is_weight(value, x)}
+
+
+def _is_weight(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
+    if tensor.dtype not in TORCH_DTYPES or tensor.dtype in HELD_IN:
+        return False
+    if tensor.size == 1 and all(node.op_type in ("Div", "Mul", "Pow") for node in value.consumers()):
+        return False
+    return tensor.size > _MOST_SETTINGS or (tensor.dtype.is_floating_point() and len(tensor.shape) > 0 < tensor.size)
 
 
 class Translation:
@@ -85,6 +92,8 @@ class Translation:
         self._model, self._weights, self._is_named, self._examples = model, weights, is_named, examples
         self.hosted = dict(hosted)
         self.lost: dict[ir.Node, str] = {}
+        # The operands of the lost nodes, up to which the model can still be reported on.
+        self.stranded: list[Tensor] = []
         self._values: dict[ir.Value, Any] = {}
         self._live = functools.cache(_live)
 
@@ -99,6 +108,7 @@ class Translation:
                 self._values.update(dict.fromkeys(wanted, _LOST))
                 continue
             with tracer.at(place_of(node), self._is_named(node)):
+                assumptions = tracer.assumptions
                 try:
                     if node not in self.hosted:
                         self._translate(node, needed, graph.opset_imports)
@@ -108,6 +118,8 @@ class Translation:
                     if not is_limitation(error):
                         raise NodeError(node, error) from error
                     self.hosted[node] = _reason(error)
+                    if tracer.assumptions > assumptions:
+                        raise Spoiled from None
                 if node in self.hosted:
                     self._host(node, wanted)
         return list(map(self._output, graph.outputs))
@@ -121,6 +133,7 @@ class Translation:
             results = Piece(self._model, node, self._value, self._examples).results(wanted, self.hosted[node])
         except UnsupportedError as error:
             self.lost[node], results = f"{self.hosted[node]}, and {error}", dict.fromkeys(wanted, _LOST)
+            self.stranded += filter(is_traced, map(self._value, operands(node)))
         self._values.update({value: _held(each, value) for value, each in results.items()})
 
     def _output(self, value: ir.Value) -> Any:

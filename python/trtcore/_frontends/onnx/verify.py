@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import torch
 
@@ -19,7 +18,7 @@ from trtcore._compiler.variations import check_varied
 from trtcore._engines.onnx.dependence import Dependence
 from trtcore._engines.onnx.graphs import results, torch_dtype_of
 from trtcore._engines.onnx.noise import add_noise
-from trtcore._engines.onnx.storage import embodied, network_of, skeleton
+from trtcore._engines.onnx.storage import network_of, typed
 from trtcore._runtime.drivers.onnx_runtime import Session, joined
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._spec.report import Report
@@ -55,16 +54,9 @@ class Original:
             return self.runs and self.session.run(tensors) is not None
         return False
 
-    def _typed(self) -> ir.Model:
-        """Returns a copy of the model whose values have their types, as far as ONNX can infer them."""
-        proto, tensors = skeleton(self._model.graph, self._model.ir_version)
-        with contextlib.suppress(onnx.shape_inference.InferenceError):
-            proto = onnx.shape_inference.infer_shapes(proto)
-        return embodied(proto, tensors)
-
     @functools.cached_property
     def _dependence(self) -> Dependence:
-        return Dependence(self._typed().graph)
+        return Dependence(typed(self._model).graph)
 
     def verify_all(
         self,
@@ -117,7 +109,7 @@ class Original:
 
     def intermediates(self, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[ir.Node, torch.Tensor]]:
         """Yields the results of the model's nodes in order, but for those that depend on random numbers."""
-        graph = self._typed().graph
+        graph = typed(self._model).graph
         random, nodes = Dependence(graph).random, dict(zip(graph, self._model.graph, strict=True))
         values = {x: nodes[node] for node in graph for x in results(node) if torch_dtype_of(x) and x not in random}
         graph.outputs[:] = values
@@ -159,7 +151,7 @@ class Original:
 
         They show what rounding alone can do: near-ties flip, and cancellation amplifies errors.
         """
-        model = self._typed()
+        model = typed(self._model)
         known = Dependence(model.graph)
         roundings = {
             value: max(_bounds_of(value, known, bounds, report).rounding, TF32_ROUNDING * (value in known.factors))

@@ -39,10 +39,13 @@ def _only_if(condition: Tensor) -> Iterator[None]:
     """Keeps the value checks of a block from refusing the calls in which the condition is false."""
     tracer = current()
     before, tracer.active = tracer.active, condition if tracer.active is None else tracer.active & condition
+    assumptions = tracer.assumptions
     try:
         yield
     finally:
         tracer.active = before
+        if tracer.assumptions > assumptions:
+            raise NotImplementedError("it has sizes that depend on data, and that need not fit where it is not taken")
 
 
 def _have_one_form(a: Any, b: Any) -> bool:

@@ -73,6 +73,20 @@ _SHAPES[aten.index_put.default] = lambda x, *_: list(x.shape)
 _SHAPES[aten.scaled_dot_product_attention.default] = lambda q, k, v, *_, **__: [*q.shape[:-1], v.shape[-1]]
 
 
+_RESAMPLING = "nearest1d nearest2d nearest3d linear1d bilinear2d trilinear3d bicubic2d"
+for _kind in _RESAMPLING.split():
+    _SHAPES[getattr(aten, f"upsample_{_kind}").default] = lambda x, sizes, *_: [*x.shape[:2], *sizes]
+
+
+@_shape_of(aten.index.Tensor)
+def _indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Shape:
+    axes = [axis for axis, each in enumerate(indices) if each is not None]
+    if axes != list(range(axes[0], len(indices))) or any(each is not None and each.dtype == torch.bool for each in indices):
+        raise NotImplementedError("trtcore has no such indexing")
+    picked = broadcast(*(each.shape for each in indices if each is not None))
+    return [*x.shape[: axes[0]], *picked, *x.shape[len(indices) :]]
+
+
 @_shape_of(aten.slice.Tensor)
 def _slice(x: Tensor, axis: int = 0, start: Size = None, end: Size = None, step: int = 1) -> Shape:
     length = x.shape[axis]

@@ -104,14 +104,20 @@ class Tracer(internals.TorchDispatchMode):
         # Inside a branch that is computed whether or not it is taken, the tensor that says whether it is.
         self.active: Tensor | None = None
         self._mode = internals.FakeTensorMode(shape_env=self.environment, allow_non_fake_inputs=True)
-        self._converted, self._table = _C.converted_ops(), decomposition_table(set())
-        # These three know a tensor by its id, which stays its own since the graph keeps it alive.
+        self._converted = _C.converted_ops()
+        # These four know a tensor by its id, which stays its own since the graph keeps it alive.
         self._nodes: dict[int, Node] = {}
         self._origins: dict[int, Origin] = {}
         self._varying: set[int] = set()
+        self._nonzeros: dict[int, Tensor] = {}
         self._sizes: dict[Any, Node] = {}
         self._assertions: set[Any] = set()
         self._start = self.graph.call_function(operator.pos, (0,))
+
+    @functools.cached_property
+    def _table(self) -> Mapping[Any, Any]:
+        with internals.disable_current_modes():
+            return decomposition_table(set())
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -191,7 +197,8 @@ class Tracer(internals.TorchDispatchMode):
         if not is_traced(tensor) or self.varies(tensor):
             return None if is_traced(tensor) else tensor
         self.baked.update(self.held[node][0] for node in self._sources([tensor]) if node in self.held)
-        return self.evaluated([tensor], [])[0]
+        with internals.disable_current_modes():
+            return self.evaluated([tensor], [])[0].clone()
 
     def _sources(self, tensors: Sequence[Tensor]) -> list[Node]:
         return sorted(closure(map(self.node_of, tensors), lambda each: each.all_input_nodes))
@@ -211,6 +218,11 @@ class Tracer(internals.TorchDispatchMode):
                     values[node] = target(*args, **kwargs)
                     values.update({each: None for each in node.all_input_nodes if last_readers.get(each) is node})
         return [values[node] for node in wanted]
+
+    @property
+    def assumptions(self) -> int:
+        """The number of conditions on sizes from data that calls must meet."""
+        return self.environment.num_deferred_runtime_asserts
 
     def require(self, condition: Tensor, problem: str) -> None:
         """Adds a value check that the condition is true everywhere."""
@@ -239,6 +251,10 @@ class Tracer(internals.TorchDispatchMode):
                     return result
         if (result := self.elements.computed(func, args, kwargs)) is not None:
             return result
+        if func is aten.nonzero.default:  # exporters repeat it for each use of a mask, and each would end an engine
+            if id(args[0]) not in self._nonzeros:
+                self._nonzeros[id(args[0])] = self.record(func, args, kwargs, self._results(func, args, kwargs))
+            return self._nonzeros[id(args[0])]
         return self.record(func, args, kwargs, self._results(func, args, kwargs))
 
     def _results(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
