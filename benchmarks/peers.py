@@ -117,6 +117,11 @@ def ours(model: torch.nn.Module, inputs: Inputs, **options: Any) -> Call:
     return functools.partial(trtcore.compile(model, inputs, **options), *inputs)
 
 
+def ours_from_onnx(model: torch.nn.Module, inputs: Inputs) -> Call:
+    """Compiles what torch.onnx.export writes for the model."""
+    return ours(torch.onnx.export(model, inputs, verbose=False).model_proto, inputs)
+
+
 PEERS: dict[str, Callable[[torch.nn.Module, Inputs], Call]] = {
     "eager": eager,
     "eager-graph": eager_graph,
@@ -126,5 +131,6 @@ PEERS: dict[str, Callable[[torch.nn.Module, Inputs], Call]] = {
     "torch-trt-graph": torch_trt_graph,
     "bare-engine": bare_engine,
     "trtcore": ours,
+    "trtcore-onnx": ours_from_onnx,
     "trtcore-whole": functools.partial(ours, fallback=False),
 }

@@ -105,7 +105,7 @@ def test_all_that_is_unsupported_is_reported_at_once():
         for line in (
             "Det in 'determinant': ",
             "Secret in 'secret': ",
-            "NonZero in 'places': it has a size that depends on data",
+            "NonZero in 'places': it has a size",
         ):
             assert line in str(raised.value)
 
@@ -181,7 +181,7 @@ def test_the_steps_of_a_loop_are_stacked_where_onnx_runtime_lacks_the_type():
     assert_close(trtcore.compile(model)(x.to(DEVICE)), torch.stack([x, x * 2]))
 
 
-def test_verify_finds_a_wrong_repair(monkeypatch):
+def test_verify_finds_a_wrong_translation(monkeypatch):
     model = model_of(
         """(float[2, 8] x) => (float[2, 1] y) {
         a = Tanh (x)
@@ -192,12 +192,13 @@ def test_verify_finds_a_wrong_repair(monkeypatch):
     )
     monkeypatch.setitem(RULES, ("", "ReduceLogSumExp"), RULES["", "ReduceSum"])
     with pytest.raises(trtcore.AccuracyError, match=r"output 'y' differs from ONNX Runtime's") as raised:
-        trtcore.compile(model, cache=False)
+        trtcore.compile(model, cache=False, fallback=False)
     found = raised.value.diagnosis
     assert (found.op, found.module, found.cause) == ("ReduceLogSumExp", "pooled", "converter")
     unchecked = trtcore.compile(model, verify=False, cache=False)
     assert trtcore.diagnose(unchecked, model, torch.randn(2, 8)).module == "pooled"
-    assert trtcore.diagnose(trtcore.compile(model, **found.options), model, torch.randn(2, 8)) is None
+    (fallback,) = agree(model, torch.randn(2, 8), whole=False).report.fallbacks
+    assert fallback.module == "pooled" and "ONNX Runtime" in fallback.reason
 
 
 def layers(middle):

@@ -20,6 +20,7 @@ _DELICATE = {
     **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND", "MaxUnpool", "OneHot", "Pad"), slice(1, 2)),
     **dict.fromkeys(("Expand", "Reshape", "Resize", "Upsample", "Tile", "Slice", "Split", "TopK"), slice(1, None)),
     **dict.fromkeys(("RoiAlign", "MaxRoiPool", "QuantizeLinear", "DequantizeLinear", "AffineGrid"), slice(1, None)),
+    "GroupQueryAttention": slice(5, 7),
 }
 # ONNX Runtime may end the process when it divides an integer by 0, and noise cannot break a tie between integers.
 _DELICATE_INTEGERS = {"Div": slice(1, 2), "Mod": slice(1, 2), "TopK": slice(None)}

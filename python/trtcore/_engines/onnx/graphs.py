@@ -1,6 +1,6 @@
 """Helpers that examine ONNX graphs, and convert their dtypes and arrays to and from PyTorch's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -28,7 +28,6 @@ TORCH_DTYPES = {
     T.FLOAT8E5M2: torch.float8_e5m2,
 }
 ONNX_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
-SIZED_BY_DATA = {"Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "StringSplit", "Unique"}
 RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
@@ -82,19 +81,6 @@ def results(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.outputs if value.uses() or value.is_graph_output()]
 
 
-def downstream(graph: ir.Graph, sources: Iterable[ir.Node]) -> set[ir.Node]:
-    """Returns the source nodes, and every node whose values depend on one of them."""
-    reached = set(sources)
-    for node in graph:
-        if any(value.producer() in reached for value in operands(node)):
-            reached.add(node)
-    return reached
-
-
-def is_sized_by_data(node: ir.Node) -> bool:
-    return any(each.op_type in SIZED_BY_DATA or each.op_type == "Loop" for each in within(node))
-
-
 def is_random(node: ir.Node) -> bool:
     def draws(each: ir.Node) -> bool:
         if each.op_type != "Dropout" or len(each.inputs) < 3 or (training := each.inputs[2]) is None:
@@ -102,8 +88,3 @@ def is_random(node: ir.Node) -> bool:
         return training.const_value is None or bool(training.const_value.numpy())
 
     return any(map(draws, within(node)))
-
-
-def origin(node: ir.Node) -> tuple[str, str]:
-    """Returns the operator and the name of the node in the user's model that this node is, or was added for."""
-    return node.meta.get("origin") or (node.op_identifier()[1], node.name or "")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from trtcore._engines.onnx.graphs import T, origin, results, subgraphs
+from trtcore._engines.onnx.graphs import T, results, subgraphs
 from trtcore._engines.onnx.names import fresh_name
 
 # The result type of these operators does not follow an input's type, or is part of what they compute.
@@ -63,12 +63,12 @@ class Retyper:
             value = node.inputs[index]
             assert value is not None
             if value not in self._twins or self._twins[value].graph is not graph:
-                graph.insert_before(node, made := self._made(value, new, node))
+                graph.insert_before(node, made := self._made(value, new))
                 self._twins[value] = made.outputs[0]
             node.replace_input_with(index, self._twins[value])
         for value in [each for each in results(node) if each.dtype == old]:
             readers = list(value.uses())
-            graph.insert_after(node, back := self._made(value, old, node))
+            graph.insert_after(node, back := self._made(value, old))
             restored = back.outputs[0]
             for reader, index in readers:
                 reader.replace_input_with(index, restored)
@@ -78,12 +78,11 @@ class Retyper:
             if not self._literal:
                 self._twins[restored] = value
 
-    def _made(self, value: ir.Value, dtype: T, user: ir.Node) -> ir.Node:
+    def _made(self, value: ir.Value, dtype: T) -> ir.Node:
         result = ir.Value(name=fresh_name(), type=ir.TensorType(dtype), shape=value.shape)
         if value.const_value is None or self._literal:
             node = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=fresh_name())
         else:
             tensor = ir.Tensor(value.const_value.numpy().astype(dtype.numpy()), dtype)
             node = ir.node("Constant", [], {"value": tensor}, outputs=[result], name=fresh_name())
-        node.meta["origin"] = origin(user)
         return node

@@ -55,7 +55,9 @@ class Translator:
             shapes = space.shapes({each.name: tracer.symbol(each, point[each.name]) for each in space.symbols})
             # The sizes read the inputs from a module's call.
             with sizes.watching(entry := torch.nn.Identity()), torch.inference_mode():
-                inputs = [tracer.input(x, torch_dtype(each.dtype)) for x, each in zip(shapes, space.bindings, strict=True)]
+                inputs = [
+                    tracer.input(x, torch_dtype(each.dtype)) for x, each in zip(shapes, space.bindings, strict=True)
+                ]
                 entry.forward = lambda *given: given  # type: ignore[method-assign]
                 entry(*inputs)
             try:
@@ -77,7 +79,9 @@ class Translator:
         self.lost |= translation.lost
         self.changes |= tracer.changes
         self.baked |= {name.removeprefix(f"{FlatModel.PREFIX}.") for name in tracer.baked}
-        return Capture(module, result, point, tracer.inputs, sizes.bindings, tracer.held, [], sizes.guards, sizes.translator)
+        return Capture(
+            module, result, point, tracer.inputs, sizes.bindings, tracer.held, [], sizes.guards, sizes.translator
+        )
 
 
 def _output_names(model: ir.Model) -> list[str]:

@@ -45,7 +45,9 @@ class OnnxModel:
 
     def __init__(self, model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, options: Options, step: Step) -> None:
         if options.engine_operators:
-            raise InputError("engine_operators is for PyTorch models. To cut an ONNX model, name nodes in run_in_torch.")
+            raise InputError(
+                "engine_operators is for PyTorch models. To cut an ONNX model, name nodes in run_in_torch."
+            )
         step("Reading the model")
         self._step, self._model = step, read(model)
         self._form, self._space = bound(self._model, inputs, kwargs, options.dims)
@@ -75,7 +77,9 @@ class OnnxModel:
                 return parsed
             if self._translator.lost:
                 refused = self._report(recipe).fallbacks
-                raise UnsupportedError(f"{len(refused)} of the model's nodes cannot run in TensorRT:{listing(refused, None)}")
+                raise UnsupportedError(
+                    f"{len(refused)} of the model's nodes cannot run in TensorRT:{listing(refused, None)}"
+                )
             source = self._source(recipe)
             try:
                 fast, settings = Compilation(source, self._settings, self._step).module()
@@ -88,7 +92,9 @@ class OnnxModel:
             warn_of_work_outside(*source.work_outside)
         built = contents_of(fast)
         rebuilder = OnnxRebuilder.after(self._translator, self._original, recipe, settings, built)
-        return CompiledModule(dataclasses.replace(built, rebuilder=rebuilder), {**recipe.attributes, "device": fast.device})
+        return CompiledModule(
+            dataclasses.replace(built, rebuilder=rebuilder), {**recipe.attributes, "device": fast.device}
+        )
 
     def report(self) -> Report:
         recipe = self._recipe(self._space)
@@ -145,7 +151,9 @@ class OnnxModel:
         # Classic TensorRT has NVIDIA's own plugins, which keep a detector in one engine.
         has_plugin = any(node.op_type.endswith("_TRT") for node in self._model.graph)
         builder = self._settings.builder
-        needs_plugin = bool(lost) or (has_plugin and not builder.tensorrt.is_rtx and builder.location.executor == "tensorrt")
+        needs_plugin = bool(lost) or (
+            has_plugin and not builder.tensorrt.is_rtx and builder.location.executor == "tensorrt"
+        )
         needs_loops = hosted and not needs_plugin and loses_nothing(self._model, hosted, recipe, self._original)
         if options.quantize or options.run_in_torch or not (needs_plugin or needs_loops):
             return None
@@ -155,7 +163,9 @@ class OnnxModel:
         try:
             fast = parsed_module(self._model, recipe, self._settings, translated)
             if options.verify and lost:
-                raise UnsupportedError("only TensorRT runs the model's plugins, so nothing can verify it. Pass verify=False.")
+                raise UnsupportedError(
+                    "only TensorRT runs the model's plugins, so nothing can verify it. Pass verify=False."
+                )
             elif options.verify:
                 source.check(fast, Bounds.of([*source.dtypes(), options.precision]), self._step)
         except (AccuracyError, BuildError) as error:

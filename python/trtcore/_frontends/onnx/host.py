@@ -59,7 +59,9 @@ class Piece:
 
     def _proto(self, outputs: Sequence[ir.Value]) -> onnx.ModelProto:
         inputs = [
-            onnx.helper.make_tensor_value_info(name, ONNX_DTYPES[x.dtype], [n if isinstance(n, int) else str(n) for n in x.shape])
+            onnx.helper.make_tensor_value_info(
+                name, ONNX_DTYPES[x.dtype], [n if isinstance(n, int) else str(n) for n in x.shape]
+            )
             for name, x in self._inputs.items()
         ]
         nodes = [ir.serde.serialize_node(node) for node in self._nodes]
@@ -102,12 +104,16 @@ class Piece:
     def _inferred(self, kind: onnx.TypeProto) -> tuple[list[Size], torch.dtype] | None:
         if not (kind.tensor_type.elem_type and kind.tensor_type.HasField("shape")):
             return None
-        sizes = [x.dim_value if x.HasField("dim_value") else self._sizes.get(x.dim_param) for x in kind.tensor_type.shape.dim]
+        sizes = [
+            x.dim_value if x.HasField("dim_value") else self._sizes.get(x.dim_param) for x in kind.tensor_type.shape.dim
+        ]
         return sizes, TORCH_DTYPES[T(kind.tensor_type.elem_type)]
 
     def _observed(self, seen: Tensor, given: Sequence[Tensor]) -> tuple[list[Size], torch.dtype]:
         """Returns the form of a result. Only a plain operator on floats is taken to have sizes that follow others."""
-        is_plain = len(self._nodes) == 1 and self._node.domain and not subgraphs(self._node) and self._node.op_type != "Unique"
+        is_plain = (
+            len(self._nodes) == 1 and self._node.domain and not subgraphs(self._node) and self._node.op_type != "Unique"
+        )
         if is_plain and seen.is_floating_point() and not self._sizes:
             return list(seen.shape), seen.dtype
         if is_plain and seen.is_floating_point() and seen.shape == given[0].shape:

@@ -43,7 +43,9 @@ def bound(model: ir.Model, inputs: Any, kwargs: Mapping[str, Any] | None, dims: 
         if (value := own.get(name)) is None:
             continue
         if isinstance(value.type, ir.OptionalType) and given.get(name) is None:
-            _make(graph, value, "Optional", [], type=ir.AttrTypeProto("type", ir.TypeAndShape(value.type.elem_type, None)))
+            _make(
+                graph, value, "Optional", [], type=ir.AttrTypeProto("type", ir.TypeAndShape(value.type.elem_type, None))
+            )
             given.pop(name, None)
             continue
         if isinstance(value.type, ir.OptionalType):
@@ -55,7 +57,9 @@ def bound(model: ir.Model, inputs: Any, kwargs: Mapping[str, Any] | None, dims: 
                 raise InputError(f"input '{name}' is a sequence, so it needs an example: kwargs={{'{name}': [a, b]}}")
             # The tensors of a sequence need not share the sizes that the model names.
             shape = value.shape and ir.Shape([size if isinstance(size, int) else None for size in value.shape])
-            tensors = [ir.Value(name=f"{name}[{at}]", type=value.type.elem_type, shape=shape) for at in range(len(items))]
+            tensors = [
+                ir.Value(name=f"{name}[{at}]", type=value.type.elem_type, shape=shape) for at in range(len(items))
+            ]
             _make(graph, value, "SequenceConstruct", tensors)
             given.update(zip((str(each.name) for each in tensors), items, strict=True))
             arguments[name] = Container("sequence", type(items), dict.fromkeys(range(len(items)), Leaf()))

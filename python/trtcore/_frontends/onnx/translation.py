@@ -139,11 +139,21 @@ class Translation:
     def _output(self, value: ir.Value) -> Any:
         if (result := self._value(value)) is _LOST:
             return None
-        if result is ON_HOST or result is None or (isinstance(result, Tensor) and value.dtype not in (None, *TORCH_DTYPES)):
-            raise UnsupportedError(f"'{value.name}' has the type {type_name(value)}, which a PyTorch tensor cannot hold")
+        if (
+            result is ON_HOST
+            or result is None
+            or (isinstance(result, Tensor) and value.dtype not in (None, *TORCH_DTYPES))
+        ):
+            raise UnsupportedError(
+                f"'{value.name}' has the type {type_name(value)}, which a PyTorch tensor cannot hold"
+            )
         source = value.producer()
         with current().at(Place("Identity", str(value.name), "") if source is None else place_of(source)):
-            return result.to(TORCH_DTYPES[value.dtype]) if isinstance(result, Tensor) and value.dtype in HELD_IN else result
+            return (
+                result.to(TORCH_DTYPES[value.dtype])
+                if isinstance(result, Tensor) and value.dtype in HELD_IN
+                else result
+            )
 
     def _value(self, value: ir.Value | None) -> Any:
         if value is None:
@@ -162,7 +172,10 @@ class Translation:
         self._values.update(zip(graph.inputs, arguments, strict=True))
         (nodes, needed), tracer = self._live(graph), current()
         for node in nodes:
-            place, is_named = place_of(node) if is_own else tracer.place, tracer.is_named or (is_own and self._is_named(node))
+            place, is_named = (
+                place_of(node) if is_own else tracer.place,
+                tracer.is_named or (is_own and self._is_named(node)),
+            )
             with tracer.at(place, is_named):
                 self._translate(node, needed, opsets, is_own)
         if any(self._value(value) is ON_HOST for value in graph.outputs):
@@ -261,7 +274,9 @@ def _definition(node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int])
     graph = onnx.helper.make_graph([alone], "alone", ports, [onnx.ValueInfoProto(name=x) for x in alone.output if x])
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid(*each) for each in opsets.items()])
     try:
-        model = onnx.inliner.inline_selected_functions(model, [(node.domain, node.op_type)], inline_schema_functions=True)
+        model = onnx.inliner.inline_selected_functions(
+            model, [(node.domain, node.op_type)], inline_schema_functions=True
+        )
         model = onnx.shape_inference.infer_shapes(model)
     except Exception:  # they raise several unrelated classes for forms that have no definition
         return None

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trtcore._frontends.onnx.operators.pointwise import shape_from
 from trtcore._frontends.onnx.operators.rules import harmless, narrow, padded, rule
-from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, is_same, require
-from trtcore._frontends.onnx.tracing.tracer import current
+from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, is_same
 
 aten = torch.ops.aten
 _MICROSOFT = "com.microsoft"
@@ -117,7 +117,9 @@ def projected_attention(
 ) -> Any:
     if do_rotary or past_present_share_buffer:
         raise NotImplementedError("trtcore has no such form of it")
-    thirds = aten.split_with_sizes(F.linear(x, weight.permute(1, 0), bias), qkv_hidden_sizes or [weight.shape[1] // 3] * 3, 2)
+    thirds = aten.split_with_sizes(
+        F.linear(x, weight.permute(1, 0), bias), qkv_hidden_sizes or [weight.shape[1] // 3] * 3, 2
+    )
     q, k, v = (_heads(each, num_heads) for each in thirds)
     if past is not None:
         k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
@@ -220,10 +222,8 @@ def grouped_attention(
     if do_rotary:
         q, k = (_rotated(each, cosines, sines, positions, rotary_interleaved) for each in (q, k))
     if past_key is not None:
-        if (whole := current().elements.sizes(total, read=False)[0]) is None:
-            whole = past_key.shape[2] + q.shape[2]
-            current().require(total == whole, "the total length is not that of the past and the new tokens.")
-        require(whole >= past_key.shape[2], "the past is longer than the total length")
+        # A past that is longer than the total is a buffer with room for the new tokens.
+        (whole,) = shape_from(total.long().clamp(min=past_key.shape[2]))
         places = harmless(positions, 0).reshape(-1, 1, q.shape[2], 1).expand(k.shape)
         is_past = (torch.arange(whole) < positions[:, :1]).reshape(-1, 1, whole, 1)
         pasts = (padded(x, [0, 0], [whole - x.shape[2], 0]).masked_fill(~is_past, 0) for x in (past_key, past_value))

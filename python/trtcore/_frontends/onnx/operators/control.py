@@ -103,7 +103,9 @@ def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[
         return tuple(results[taken])
     if failures:
         ((taken, only),) = results.items()
-        tracer.require(condition == taken, f"the branch that this call takes does not work for its shapes: {failures[0]}")
+        tracer.require(
+            condition == taken, f"the branch that this call takes does not work for its shapes: {failures[0]}"
+        )
         return tuple(only)
     repaired("both branches are computed, and the results of one are selected")
     return tuple(_Selection(condition)(results[True], results[False]))
@@ -116,7 +118,9 @@ def loop(count: Tensor | None = None, go: Tensor | None = None, *carried: Any, b
     stops, going = go is not None, torch.tensor(True) if go is None else go.reshape(())
     state, steps, taken = list(carried), list[list[Any]](), scalar(0)
     # A loop with a huge count, or none, may still end soon by a condition that is known.
-    most = _MOST_STEPS + 1 if limit is None or (isinstance(limit, int) and limit > _MOST_STEPS) else steps_to_unroll(limit)
+    most = (
+        _MOST_STEPS + 1 if limit is None or (isinstance(limit, int) and limit > _MOST_STEPS) else steps_to_unroll(limit)
+    )
     for step in range(most):
         live = going if count is None else going & (count.reshape(()) > step)
         if isinstance(truth := _truth(live), int) and not truth:
@@ -124,7 +128,9 @@ def loop(count: Tensor | None = None, go: Tensor | None = None, *carried: Any, b
         if most > _MOST_STEPS and not (isinstance(truth, int) and stops and step < _MOST_STEPS):
             steps_to_unroll(None)
         with contextlib.nullcontext() if isinstance(truth, int) else _only_if(live):
-            again, *results = body(torch.tensor(step), torch.tensor(True) if go is None else going.reshape(go.shape), *state)
+            again, *results = body(
+                torch.tensor(step), torch.tensor(True) if go is None else going.reshape(go.shape), *state
+            )
         after = results[: len(state)]
         if not isinstance(truth, int) and not _have_one_form(after, state):
             raise NotImplementedError("the shapes that it carries change, and so does its number of steps")

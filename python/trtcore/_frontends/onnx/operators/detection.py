@@ -27,7 +27,13 @@ def _suppressed(boxes: Tensor, scores: Tensor, *limits: Tensor) -> Tensor:
 
 @rule("NonMaxSuppression")
 def non_max_suppression(
-    boxes: Tensor, scores: Tensor, most: Any = None, overlap: Any = None, least: Any = None, *, center_point_box: int = 0
+    boxes: Tensor,
+    scores: Tensor,
+    most: Any = None,
+    overlap: Any = None,
+    least: Any = None,
+    *,
+    center_point_box: int = 0,
 ) -> Tensor:
     given = zip((most, overlap, least), (0, 0.0, -torch.inf), strict=True)
     limits = (each if is_given(each) else torch.tensor(default) for each, default in given)
@@ -65,11 +71,15 @@ def efficient_suppression(
     # Each class is a group of its own, unless all compete. The plugin's limits are inclusive.
     order, groups = ((0, 1, 2), batch) if class_agnostic else ((0, 2, 1), batch * classes)
     boxes, scores = boxes.permute(*order, 3).reshape(groups, -1, 4), scores.permute(order).reshape(groups, 1, -1)
-    limits = (torch.tensor(float(np.nextafter(np.float32(x), np.float32(-np.inf)))) for x in (iou_threshold, score_threshold))
+    limits = (
+        torch.tensor(float(np.nextafter(np.float32(x), np.float32(-np.inf)))) for x in (iou_threshold, score_threshold)
+    )
     kept = _suppressed(boxes, scores, torch.tensor(max_output_boxes), *limits)
     is_kept = aten.index_put(torch.full(scores.shape, False), list(kept.unbind(1)), torch.tensor(True))
     left = scores.masked_fill(~is_kept, -torch.inf).reshape(batch, -1)
-    best, places = padded(left, [0], [0 if is_sure(left.shape[1] >= max_output_boxes) else max_output_boxes], -torch.inf).topk(max_output_boxes)
+    best, places = padded(
+        left, [0], [0 if is_sure(left.shape[1] >= max_output_boxes) else max_output_boxes], -torch.inf
+    ).topk(max_output_boxes)
     is_missing, places = best == -torch.inf, places.clamp(max=count * classes - 1)
     chosen = boxes.reshape(batch, -1, 4).gather(1, places.unsqueeze(2).expand(-1, -1, 4))
     return (
@@ -113,7 +123,10 @@ def align_regions(
         places = start + span * ((torch.arange(bins * sampling_ratio) + 0.5) / (bins * sampling_ratio))
         return places.clamp(0, size - 1), (places < -1) | (places > size)
 
-    (columns, beside), (rows, beyond) = samples(*ends[0::2], output_width, width), samples(*ends[1::2], output_height, height)
+    (columns, beside), (rows, beyond) = (
+        samples(*ends[0::2], output_width, width),
+        samples(*ends[1::2], output_height, height),
+    )
     current().require((images >= 0) & (images < batch), "an index is out of range.")
     # The images are sampled as one, each below the last. A sample outside its image moves outside them all.
     rows = rows if is_equal(batch, 1) else rows + harmless(images, 0).unsqueeze(1) * height

@@ -47,7 +47,11 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     is_table = axis == 0 and x.dim() == 2 and x.is_floating_point() and not tracer.varies(x)
     if is_table and tracer.varies(indices) and x.numel() >= _FEWEST_EMBEDDED and not _counts(indices):
         return aten.embedding(x, _forwards(indices, length))
-    if is_traced(indices) or tracer.active is None or not is_sure(length > max(indices.abs().flatten().tolist() or [0])):
+    if (
+        is_traced(indices)
+        or tracer.active is None
+        or not is_sure(length > max(indices.abs().flatten().tolist() or [0]))
+    ):
         indices = _index(indices)
     if indices.dim() == 0:
         return aten.index(x, [*[None] * axis, indices.reshape(1)]).squeeze(axis)

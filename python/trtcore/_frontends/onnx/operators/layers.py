@@ -55,14 +55,21 @@ def determinant(x: Tensor) -> Tensor:
 
 @rule("BatchNormalization")
 def batch_norm(
-    x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0, spatial: int = 1
+    x: Tensor,
+    *parameters: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
 ) -> Any:
     scale, bias, mean, variance = parameters
     if not spatial or x.dim() < 2:
         raise NotImplementedError("trtcore normalises only by channel")
     if training_mode:
         spread, centre = torch.var_mean(widened(x), [0, *range(2, x.dim())], correction=0)
-        moved = [(old * momentum + new * (1 - momentum)).to(old.dtype) for old, new in ((mean, centre), (variance, spread))]
+        moved = [
+            (old * momentum + new * (1 - momentum)).to(old.dtype) for old, new in ((mean, centre), (variance, spread))
+        ]
         return batch_norm(x, scale, bias, centre, spread, epsilon=epsilon), *moved
     if {each.dtype for each in parameters} != {x.dtype}:
         parameters = tuple(each.to(widened(x).dtype) for each in parameters)
@@ -129,7 +136,10 @@ def local_response(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0
 def grid_sample(
     x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Tensor:
-    kind, edge = {"nearest": 1, "cubic": 2, "bicubic": 2}.get(mode, 0), ("zeros", "border", "reflection").index(padding_mode)
+    kind, edge = (
+        {"nearest": 1, "cubic": 2, "bicubic": 2}.get(mode, 0),
+        ("zeros", "border", "reflection").index(padding_mode),
+    )
     if x.dim() not in (4, 5) or (x.dim(), kind) == (5, 2) or not x.is_floating_point():
         raise NotImplementedError("PyTorch has no such sampling")
     sample = aten.grid_sampler_2d if x.dim() == 4 else aten.grid_sampler_3d

@@ -83,7 +83,14 @@ def embed(
 
 @rule("GroupNorm")
 def norm_of_groups(
-    x: Tensor, scale: Tensor, shift: Tensor, *, groups: int, activation: int, epsilon: float = 1e-5, channels_last: int = 1
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    *,
+    groups: int,
+    activation: int,
+    epsilon: float = 1e-5,
+    channels_last: int = 1,
 ) -> Tensor:
     y = group_norm(x.movedim(-1, 1) if channels_last else x, scale, shift, groups, epsilon)
     y = F.silu(y) if activation else y
@@ -116,13 +123,22 @@ def fused_convolution(
 
 @rule("FusedGemm")
 def fused_gemm(*operands: Tensor, activation: str = "", **settings: Any) -> Tensor:
-    own = {key.removeprefix("activation_"): settings.pop(key) for key in list(settings) if key.startswith("activation_")}
+    own = {
+        key.removeprefix("activation_"): settings.pop(key) for key in list(settings) if key.startswith("activation_")
+    }
     return _activated(gemm(*operands, **settings), activation, **own)
 
 
 @rule("FusedMatMul", "TransposeMatMul")
 def fused_matmul(
-    a: Tensor, b: Tensor, *, alpha: float = 1.0, transA: int = 0, transB: int = 0, transBatchA: int = 0, transBatchB: int = 0
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
 ) -> Tensor:
     def turned(x: Tensor, batch: int, matrix: int) -> Tensor:
         x = x.movedim(0, -2) if batch else x

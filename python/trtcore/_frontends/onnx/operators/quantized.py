@@ -55,7 +55,9 @@ def quantize(
     kind = T(output_dtype) if output_dtype else T.UINT8 if zero is None else node.inputs[2].dtype
     dtype = zero.dtype if kind is None and zero is not None else dtype_of(kind)
     # The quotient is rounded to the scale's type first.
-    steps = (x.float() / _spread(scale, x, axis, block_size)).to(dtype_of(precision) if precision else scale.dtype).float()
+    steps = (
+        (x.float() / _spread(scale, x, axis, block_size)).to(dtype_of(precision) if precision else scale.dtype).float()
+    )
     if dtype.is_floating_point:
         return cast(steps, to=dtype, saturate=saturate)
     return _saturated(steps, _spread(zero, x, axis, block_size), dtype, kind)
@@ -89,7 +91,10 @@ def _exactly(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor,
         high = (x / 16).trunc()
         return [(16, high), (1, x - high * 16)] if is_split else [(1, x)]
 
-    firsts, seconds = digits(a, not is_sure(terms * 255 * 255 < _EXACT)), digits(b, not is_sure(terms * 255 * 15 < _EXACT))
+    firsts, seconds = (
+        digits(a, not is_sure(terms * 255 * 255 < _EXACT)),
+        digits(b, not is_sure(terms * 255 * 15 < _EXACT)),
+    )
     return functools.reduce(torch.add, (multiply(x, y).int() * (m * n) for m, x in firsts for n, y in seconds))
 
 
@@ -169,6 +174,8 @@ def multiply_packed(
 
     blocks, zero = -(-K // block_size), float(1 << (bits - 1))
     if zeros is not None:
-        zero = narrow(unpacked(zeros) if zeros.dtype == torch.uint8 else zeros.reshape(N, -1), 1, 0, blocks).unsqueeze(2)  # type: ignore[assignment]
+        zero = narrow(unpacked(zeros) if zeros.dtype == torch.uint8 else zeros.reshape(N, -1), 1, 0, blocks).unsqueeze(
+            2
+        )  # type: ignore[assignment]
     weight = (unpacked(packed).reshape(N, blocks, block_size) - zero) * scales.reshape(N, blocks, 1)
     return torch.nn.functional.linear(x, narrow(weight.reshape(N, -1), 1, 0, K), bias)

@@ -15,7 +15,11 @@ from trtcore._frontends.onnx.tracing.tracer import current
 
 aten = torch.ops.aten
 # For each operator: its default activations, and ONNX's number for each of PyTorch's gates.
-_KINDS = {"LSTM": (["Sigmoid", "Tanh", "Tanh"], [0, 2, 3, 1]), "GRU": (["Sigmoid", "Tanh"], [1, 0, 2]), "RNN": (["Tanh"], [0])}
+_KINDS = {
+    "LSTM": (["Sigmoid", "Tanh", "Tanh"], [0, 2, 3, 1]),
+    "GRU": (["Sigmoid", "Tanh"], [1, 0, 2]),
+    "RNN": (["Tanh"], [0]),
+}
 _WITH_ALPHA, _WITH_BETA = ("LeakyRelu", "ThresholdedRelu", "Elu", "HardSigmoid"), ("HardSigmoid",)
 # A gate with this much added is exactly 0 or 1.
 _SHUT = 1e4
@@ -103,7 +107,9 @@ def _native(name: str, x: Tensor, states: States, weights: Sequence[States], ord
     return list(getattr(aten, name).input(x, states if name == "lstm" else states[0], parameters, *settings))
 
 
-def _native_until(name: str, x: Tensor, first: States, weights: States, order: list[int], live: Tensor | None) -> States:
+def _native_until(
+    name: str, x: Tensor, first: States, weights: States, order: list[int], live: Tensor | None
+) -> States:
     if name == "lstm" and live is not None:
         # One more feature shuts the input gate and opens the forget gate after a row's end, so that its memory stays.
         gates = torch.tensor([-_SHUT, 0, _SHUT, 0], dtype=x.dtype).reshape(4, 1).expand(4, first[0].shape[1])
@@ -129,8 +135,10 @@ def _unrolled(cell: Callable[..., States], x: Tensor, first: States, weights: St
     repaired("its steps are written out")
     w, r, input_bias, hidden_bias = map(widened, weights)
     length, most = x.shape[0], steps_to_unroll(x.shape[0])
-    live = None if live is None and isinstance(length, int) else (
-        padded(torch.full([length, 1, 1], True) if live is None else live, [0] * 3, [most - length, 0, 0], False)
+    live = (
+        None
+        if live is None and isinstance(length, int)
+        else (padded(torch.full([length, 1, 1], True) if live is None else live, [0] * 3, [most - length, 0, 0], False))
     )
     inputs = padded(F.linear(widened(x), w, input_bias), [0] * 3, [most - length, 0, 0])
     states, outputs = list(map(widened, first)), []
@@ -141,7 +149,9 @@ def _unrolled(cell: Callable[..., States], x: Tensor, first: States, weights: St
     return [each.to(x.dtype) for each in (aten.slice(torch.stack(outputs), 0, 0, length), *states)]
 
 
-def _lstm(f: Any, g: Any, h: Any, peep: Any, is_coupled: int, x: Tensor, r: Tensor, b: Tensor, *states: Tensor) -> States:
+def _lstm(
+    f: Any, g: Any, h: Any, peep: Any, is_coupled: int, x: Tensor, r: Tensor, b: Tensor, *states: Tensor
+) -> States:
     hidden, memory = states
     enter, leave, forget, new = (x + F.linear(hidden, r, b)).chunk(4, 1)
     peeps = [0, 0, 0] if peep is None else widened(peep).chunk(3)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from trtcore._engines.onnx.graphs import TORCH_DTYPES, T
-from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, plain
+from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, is_from_data, is_sure, plain
 from trtcore._frontends.onnx.tracing.tracer import current, is_traced
 
 aten = torch.ops.aten
@@ -107,6 +107,15 @@ def narrow(x: Tensor, axis: int, start: Size, end: Size = None, step: int = 1) -
 
 def padded(x: Tensor, before: Sequence[Size], after: Sequence[Size], value: Any = 0) -> Tensor:
     """Pads a tensor's last axes with a number."""
+    for axis, (first, last) in enumerate(zip(before, after, strict=True), x.dim() - len(before)):
+        # Padding is a slice that reaches outside its tensor, which an empty one does not allow.
+        may_be_empty = not (is_from_data(x.shape[axis]) or is_sure(x.shape[axis] > 0))
+        if may_be_empty and not is_equal(first + last, 0) and is_sure(first >= 0) and is_sure(last >= 0):
+            ends = [torch.full([*x.shape[:axis], n, *x.shape[axis + 1 :]], value, dtype=x.dtype) for n in (first, last)]
+            x = torch.cat([each for each in (ends[0], x, ends[1]) if not is_equal(each.shape[axis], 0)], axis)
+            before, after = (
+                [0 if at == axis else n for at, n in enumerate(y, x.dim() - len(y))] for y in (before, after)
+            )
     pads = [each for pair in zip(reversed(before), reversed(after), strict=True) for each in pair]
     while pads and is_equal(pads[-1], 0) and is_equal(pads[-2], 0):
         del pads[-2:]

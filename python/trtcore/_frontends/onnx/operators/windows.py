@@ -58,7 +58,9 @@ class _Window:
     @property
     def is_even(self) -> bool:
         """Whether both ends of each axis have the same, fixed padding."""
-        return all(isinstance(a, int) and a >= 0 and is_equal(a, b) for a, b in zip(self.before, self.after, strict=True))
+        return all(
+            isinstance(a, int) and a >= 0 and is_equal(a, b) for a, b in zip(self.before, self.after, strict=True)
+        )
 
     @property
     def suits_pooling(self) -> bool:
@@ -69,7 +71,9 @@ class _Window:
         extra = []
         for size, before, after, step, reach in zip(x.shape[2:], self.before, self.after, self.strides, self.reach):
             # The last window must start before the padding at the end.
-            last = smaller(ceiling(size + before + after - reach, step), (size + before - 1) // step) if ceil_mode else 0
+            last = (
+                smaller(ceiling(size + before + after - reach, step), (size + before - 1) // step) if ceil_mode else 0
+            )
             extra.append(larger(last * step + reach - (size + before + after), 0) if ceil_mode else 0)
         return extra
 
@@ -120,7 +124,9 @@ def convolve_transposed(
         totals = [step * (n - 1) + more + reach - size for n, step, more, reach, size in axes]
         own.share([larger(each, 0) for each in totals], auto_pad)
         extra = [more + larger(-each, 0) for more, each in zip(extra, totals, strict=True)]
-    if own.is_even and all(isinstance(more, int) and more < step for more, step in zip(extra, own.strides, strict=True)):
+    if own.is_even and all(
+        isinstance(more, int) and more < step for more, step in zip(extra, own.strides, strict=True)
+    ):
         return aten.convolution(x, weight, bias, own.strides, own.before, own.dilations, True, extra, group)
     whole = aten.convolution(x, weight, None, own.strides, zeros, own.dilations, True, zeros, group)
     cut = padded(whole, [-each for each in own.before], [a - b for a, b in zip(extra, own.after, strict=True)])

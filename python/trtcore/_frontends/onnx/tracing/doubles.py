@@ -96,7 +96,11 @@ class _Twins:
 
     def _exactly(self, x: Any, dtype: torch.dtype) -> Any:
         values = self._tracer.constant(x) if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64)
-        if values is None or values.numel() > _LONGEST_LOOKUP // 256 or not torch.equal(values.to(dtype).double(), values):
+        if (
+            values is None
+            or values.numel() > _LONGEST_LOOKUP // 256
+            or not torch.equal(values.to(dtype).double(), values)
+        ):
             return None
         return values.to(dtype) if isinstance(x, Tensor) else values.to(dtype).item()
 
@@ -104,7 +108,9 @@ class _Twins:
         if self._tracer.elements.is_listed(x):
             ends = [end for size in self._tracer.elements.sizes(x) for end in _bounds(size)]
             return _Whole(x.long(), min(ends), max(ends))
-        return _Whole(x.long(), *((0, 1) if x.dtype == torch.bool else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)))
+        return _Whole(
+            x.long(), *((0, 1) if x.dtype == torch.bool else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max))
+        )
 
     def _whole(self, x: Any) -> _Whole | None:
         if not is_traced(x) or not self._tracer.varies(x):
@@ -133,7 +139,11 @@ class _Twins:
         if name == "clamp" and len(ends) == 2 and ends[0] and ends[1] and inner and _name(inner) == "_to_copy":
             # Old exporters clamp int64 through float64. What float64 would round is beyond the limits either way.
             low, high = ends[0].low, ends[1].high
-            return None if inner.args[0].is_floating_point() else _Whole(inner.args[0].long().clamp(low, high), min(low, high), high)
+            return (
+                None
+                if inner.args[0].is_floating_point()
+                else _Whole(inner.args[0].long().clamp(low, high), min(low, high), high)
+            )
         parts = [self.whole(x) for x in internals.tree_leaves(origin.args) if _is_double(x) or isinstance(x, float)]
         spans = [(each.low, each.high) for each in parts if each]
         if len(spans) < len(parts):
@@ -173,7 +183,9 @@ class _Twins:
             if origin is None:
                 known = self._tracer.constant(value) if isinstance(value, Tensor) and value.numel() == 1 else None
                 return value if isinstance(value, float) else None if known is None else known.reshape(())
-            if torch.Tag.pointwise in origin.func.tags and all(_is_double(each) or not is_traced(each) for each in origin.args):
+            if torch.Tag.pointwise in origin.func.tags and all(
+                _is_double(each) or not is_traced(each) for each in origin.args
+            ):
                 return self.again(origin, table)
             if (whole := self.whole(value)) is None or whole.high - whole.low >= _LONGEST_LOOKUP:
                 return None

@@ -101,7 +101,9 @@ class Elements:
         whole, *others = parts = [add(aten.full.default, own, own, each, device=tensor.device) for each in sizes]
         if others:
             whole = add(aten.view.default, tensor.shape, add(aten.cat.default, [len(parts)], parts), [*tensor.shape])
-        return whole if tensor.dtype == whole.dtype else add(aten._to_copy.default, whole.shape, whole, dtype=tensor.dtype)
+        return (
+            whole if tensor.dtype == whole.dtype else add(aten._to_copy.default, whole.shape, whole, dtype=tensor.dtype)
+        )
 
     def computed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """Returns the listed result of an operator on listed and constant integers, or None."""

@@ -55,7 +55,11 @@ def _is_parameter(x: Any, of: Tensor, shape: Sequence[Any]) -> bool:
 def _bias(x: Tensor, origin: Origin) -> Tensor | None:
     for result, bias in _either_way(origin):
         layer = _by(result, aten.linear.default)
-        if layer and not any(each is not None for each in layer.args[2:]) and _is_parameter(bias, result, result.shape[-1:]):
+        if (
+            layer
+            and not any(each is not None for each in layer.args[2:])
+            and _is_parameter(bias, result, result.shape[-1:])
+        ):
             return _instead(layer, layer.func, *layer.args[:2], bias.reshape(-1))
     return None
 
@@ -216,7 +220,9 @@ def _attention(x: Tensor, origin: Origin) -> Tensor | None:
         seen = choice.args[0] if fills[0] == 0 else ~choice.args[0]
     else:
         seen = mask
-    q, k, v, seen = (each.unsqueeze(1) if each is not None and x.dim() == each.dim() == 3 else each for each in (q, k, v, seen))
+    q, k, v, seen = (
+        each.unsqueeze(1) if each is not None and x.dim() == each.dim() == 3 else each for each in (q, k, v, seen)
+    )
     whole = scale * first * second * third
     # Two rounded roots of a power of 2 stand for that power, by which a half type multiplies exactly.
     nearest = 2.0 ** round(math.log2(whole))

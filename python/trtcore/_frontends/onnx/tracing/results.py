@@ -81,7 +81,9 @@ for _kind in _RESAMPLING.split():
 @_shape_of(aten.index.Tensor)
 def _indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Shape:
     axes = [axis for axis, each in enumerate(indices) if each is not None]
-    if axes != list(range(axes[0], len(indices))) or any(each is not None and each.dtype == torch.bool for each in indices):
+    if axes != list(range(axes[0], len(indices))) or any(
+        each is not None and each.dtype == torch.bool for each in indices
+    ):
         raise NotImplementedError("trtcore has no such indexing")
     picked = broadcast(*(each.shape for each in indices if each is not None))
     return [*x.shape[: axes[0]], *picked, *x.shape[len(indices) :]]

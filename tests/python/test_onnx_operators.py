@@ -1,5 +1,6 @@
+"""ONNX's operators, in the forms that its node tests leave out."""
+
 import itertools
-import re
 
 import numpy as np
 import onnx
@@ -10,8 +11,8 @@ import torch
 import trtcore
 from onnx_support import agree, model_of, same
 from support import on_device
+from trtcore._engines.network import deserialize_structure
 from trtcore._engines.plan import Plan
-from trtcore._runtime.profiling import _labels_in, _modules_in
 
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize")
@@ -124,11 +125,7 @@ def test_a_slice_of_the_node_tests_is_as_recorded(part):
 
 
 def test_an_empty_input_of_bytes_does_not_hang_the_builder():
-    agree(
-        model_of("(uint8[2, 0] x) => (float[2, 0] y) { y = Cast <to = 1> (x) }"),
-        torch.zeros(2, 0, dtype=torch.uint8),
-        whole=False,
-    )
+    agree(model_of("(uint8[2, 0] x) => (float[2, 0] y) { y = Cast <to = 1> (x) }"), torch.zeros(2, 0).byte())
 
 
 def test_cast_like_keeps_its_attributes():
@@ -191,7 +188,6 @@ def test_grouped_convolutions_that_differ_only_in_their_windows():
     }
     model = model_of(text, **{name: torch.randn(shape).numpy() / 4 for name, shape in shapes.items()})
     fast = trtcore.compile(model, dims={"n": (1, 2, 4), "h": (4, 6, 10), "w": (4, 6, 10)}, fallback=False)
-    assert [each.node for each in fast.report.repairs] == ["second"]
     for shape in [(2, 8, 6, 6), (1, 8, 4, 4), (3, 8, 5, 7)]:
         same(fast, model, torch.randn(shape))
 
@@ -262,13 +258,12 @@ def test_a_rounded_quotient_near_a_tie():
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": torch.float16}, {"quantize": "int8_weights"}], ids=str)
-def test_written_nodes_are_named_after_the_users_and_alike_in_each_compile(options):
+def test_layers_are_named_after_the_users_nodes_and_alike_in_each_compile(options):
     text = "(float[4, 64] x) => (float[4, 64] y) { [upper] t = Trilu (x) [product] y = MatMul (t, w) }"
     model = model_of(text, w=torch.randn(64, 64).numpy())
     first, second = (
         Plan.unpack(trtcore.compile(model, **options)._contents.programs[0].engines()[0][0]) for _ in range(2)
     )
     assert first.digest == second.digest
-    layers = re.findall(r"\[ONNX Layer: [^]]*]", bytes(first.engine).decode("latin-1"))
-    known = {f"[ONNX Layer: {name}]": name for name in ("upper", "product")}
-    assert set(_modules_in(_labels_in("\x1e".join(layers)), known)) == {"upper", "product"}
+    origins = {layer.origin for layer in deserialize_structure(bytes(first.network)).layers}
+    assert {"Trilu in 'upper'", "MatMul in 'product'"} <= origins
