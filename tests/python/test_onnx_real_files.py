@@ -170,7 +170,8 @@ def test_an_optional_input_and_one_with_a_default_are_arguments_if_the_example_h
 )
 def test_recurrences_over_rows_of_different_lengths(op, gates, form):
     last = ("h", "c") if op == "LSTM" else ("h",)
-    text = f"""(float[t, 3, 4] x, int32[3] lengths) => (float[t, 2, 3, 5] y, {", ".join(f"float[2, 3, 5] {x}" for x in last)}) {{
+    states = ", ".join(f"float[2, 3, 5] {name}" for name in last)
+    text = f"""(float[t, 3, 4] x, int32[3] lengths) => (float[t, 2, 3, 5] y, {states}) {{
         y, {", ".join(last)} = {op} <hidden_size = 5, direction = "bidirectional"{form}> (x, w, r, b, lengths, first)
     }}"""
     model = model_of(text, **weights(w=(2, 5 * gates, 4), r=(2, 5 * gates, 5), b=(2, 10 * gates), first=(2, 3, 5)))
@@ -247,9 +248,10 @@ def test_suppression_in_several_blocks(monkeypatch):
 
 def test_the_plugin_for_suppression():
     model = model_of(
-        """(float[1, 4, 4] boxes, float[1, 4, 2] scores) => (int32[1, 1] n, float[1, 5, 4] b, float[1, 5] s, int32[1, 5] c) {
+        """(float[1, 4, 4] boxes, float[1, 4, 2] scores)
+            => (int32[1, 1] n, float[1, 5, 4] b, float[1, 5] s, int32[1, 5] c) {
             n, b, s, c = own.EfficientNMS_TRT <background_class = -1, box_coding = 0, iou_threshold = 0.5,
-                score_threshold = 0.25, max_output_boxes = 5, score_activation = 0, plugin_version = "1"> (boxes, scores)
+                score_threshold = 0.25, max_output_boxes = 5, score_activation = 0> (boxes, scores)
         }"""
     )
     model.graph.node[0].domain = model.opset_import[1].domain = "TRT"

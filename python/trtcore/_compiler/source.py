@@ -33,7 +33,7 @@ class Source(Protocol):
         """Returns the report that `build` would give, without the sizes of the engines."""
 
     def engine_graphs(self, settings: Settings) -> Sequence[_C.Graph]:
-        """Returns the core's graph for each engine that `build` gives with nothing placed, if the core has them."""
+        """Returns the core's graph for each engine that `build` gives with nothing placed."""
 
     def build(self, settings: Settings, step: Step) -> CompiledModule:
         """Builds a compiled module, without verifying it."""

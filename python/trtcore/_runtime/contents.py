@@ -16,7 +16,7 @@ from trtcore._spec.report import Report
 class Rebuilder(Protocol):
     """An object that compiles further programs for a module, for new sizes or new weights.
 
-    Only a module made from a whole PyTorch model has one, and saved files do not keep it.
+    Only a module made from a whole model has one, and saved files do not keep it.
     """
 
     @property

@@ -39,8 +39,8 @@ class StatefulModule(torch.nn.Module):
     def _rebuilder_for(self, work: str) -> Rebuilder:
         if (rebuilder := self._rebuilder) is None:
             raise UnsupportedError(
-                f"{work} needs the captured graph of a whole PyTorch model, which a module lacks if it was loaded, "
-                "unpickled, compiled in parts or made from ONNX. Use the original model, and compile that again; "
+                f"{work} needs the captured graph of a whole model, which a module lacks if it was loaded, unpickled, "
+                "compiled in parts or read by TensorRT's parser. Use the original model, and compile that again; "
                 "trtcore.save keeps a module as it is."
             )
         return rebuilder

@@ -132,7 +132,7 @@ class Padding:
 
 @dataclasses.dataclass(frozen=True)
 class Repair:
-    """An ONNX node that was rewritten for TensorRT's parser, as an entry of `Report.repairs`."""
+    """An ONNX node that was written out in several operators, as an entry of `Report.repairs`."""
 
     op: str
     node: str
@@ -178,7 +178,7 @@ class Report:
     - `placements` lists the operators that TensorRT could run, and that are faster outside it.
     - `precision` and `quantize` repeat those options, and `pins` lists the operators that stay in float32.
     - `padding` gives the buckets of each engine whose shapes change, or the reason why it has none.
-    - `repairs` lists the ONNX nodes that were rewritten.
+    - `repairs` lists the ONNX nodes that were written out.
     - `times` holds the time of each layer, once `CompiledModule.profile` has run.
     - `tuning` lists the alternatives that `tune=True` timed.
     - `work_share` is the share of the model's arithmetic that is in engines, from 0 to 1.

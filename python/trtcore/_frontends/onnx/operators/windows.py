@@ -69,7 +69,8 @@ class _Window:
     def overhang(self, x: Tensor, ceil_mode: int) -> list[Size]:
         """Returns how far the last window reaches past the padding."""
         extra = []
-        for size, before, after, step, reach in zip(x.shape[2:], self.before, self.after, self.strides, self.reach):
+        axes = zip(x.shape[2:], self.before, self.after, self.strides, self.reach, strict=True)
+        for size, before, after, step, reach in axes:
             # The last window must start before the padding at the end.
             last = (
                 smaller(ceiling(size + before + after - reach, step), (size + before - 1) // step) if ceil_mode else 0
@@ -119,7 +120,9 @@ def convolve_transposed(
     zeros = [0] * len(own.kernel)
     extra = list(output_padding or zeros)
     if output_shape or auto_pad.startswith("SAME"):
-        wanted = list(output_shape or ())[-len(zeros) :] or [n * step for n, step in zip(x.shape[2:], own.strides)]
+        wanted = list(output_shape or ())[-len(zeros) :] or [
+            n * step for n, step in zip(x.shape[2:], own.strides, strict=True)
+        ]
         axes = list(zip(x.shape[2:], own.strides, extra, own.reach, wanted, strict=True))
         totals = [step * (n - 1) + more + reach - size for n, step, more, reach, size in axes]
         own.share([larger(each, 0) for each in totals], auto_pad)

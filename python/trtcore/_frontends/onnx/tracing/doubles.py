@@ -164,9 +164,9 @@ class _Twins:
         origin = self._origin(x)
         if origin and _name(origin) == "_to_copy" and origin.args[0].is_floating_point():
             return origin.args[0].float()
-        if origin and _name(origin) in _CHOOSING | _ROUNDING | {"abs", "neg", "sign"}:
-            if (found := self.again(origin, self.single)) is not None:
-                return found
+        is_exact = origin and _name(origin) in _CHOOSING | _ROUNDING | {"abs", "neg", "sign"}
+        if origin and is_exact and (found := self.again(origin, self.single)) is not None:
+            return found
         return whole.value.float() if (whole := self.whole(x)) and whole.is_within(_EXACT_IN_SINGLE) else None
 
     def ratio(self, origin: Origin) -> tuple[_Whole, _Whole] | None:
