@@ -129,7 +129,7 @@ def test_a_loop_over_a_range_is_one_engine(longest, tmp_path):
 def test_a_loop_that_data_ends(longest, tmp_path):
     model = summing("top = ReduceMax <keepdims = 0> (row)  on = Less (top, limit)")
     fast = trtcore.compile(model, dims={"t": (1, 3, longest)})
-    assert any("ONNX Runtime" in each.reason for each in fast.report.fallbacks) == (longest > 64)
+    assert any("ONNX Runtime" in each.reason for each in fast.report.fallbacks) == (longest > 128)
     trtcore.save(fast, tmp_path / "m.trtcore")
     for module in (fast, trtcore.load(tmp_path / "m.trtcore"), torch.jit.script(fast)):
         for last in (0, 2, 9):
@@ -138,7 +138,17 @@ def test_a_loop_that_data_ends(longest, tmp_path):
 
 def test_strings_stay_inside_onnx_runtime():
     model = model_of("(int64[n] x) => (float[n] y) { a = Neg (x)  s = Cast <to = 8> (a)  y = Cast <to = 1> (s) }")
-    same(trtcore.compile(model, dims={"n": (1, 2, 5)}), model, tensor([3, -4, 5]))
+    fast, x = trtcore.compile(model, dims={"n": (1, 2, 5)}), tensor([3, -4, 5])
+    same(fast, model, x)
+    same(torch.export.export(fast, (x.to(DEVICE),)).module(), model, x)
+
+
+def test_an_engine_knows_its_results_by_the_models_names():
+    model = model_of(
+        "(float[2] x) => (float[2] a, float[2] b, float[2] c) { a = Neg (x)  b = Identity (a)  c = Identity (x) }"
+    )
+    (program,) = agree(model, randn(2))._contents.programs
+    assert sorted(each.name for each in program.signature.outputs) == ["a", "b", "c"]
 
 
 def test_sequences_as_inputs_and_outputs():

@@ -88,7 +88,7 @@ def test_a_model_that_mixes_rows_gets_no_batching(write, tmp_path):
 
 def test_the_results_of_an_onnx_model_in_pieces(write):
     outputs = write(compile_unchecked(detector(), None))["outputs"]
-    assert outputs == {"boxes": "float32[-1, -1]", "kept": "int64[-1, -1]"}
+    assert outputs == {"boxes": "float32[-1, 4]", "kept": "int64[-1, 3]"}
 
 
 def test_an_onnx_model_keeps_its_names_and_is_batched(write):

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtcore._base.dtypes import torch_dtype
 from trtcore._base.onnx_extra import require_onnx
 from trtcore._engines.network import OnnxNetwork
 
 _library = torch.library.Library("trtcore", "FRAGMENT")
-_library.define("run_onnx(str model, Tensor[] inputs, Device device) -> Tensor[]")
+_library.define("run_onnx(str model, Tensor[] inputs, str results, Device device) -> Tensor[]")
 _library.define("suppress(Tensor boxes, Tensor scores, Tensor most, Tensor overlap, Tensor least) -> Tensor")
 run_onnx, suppress = torch.ops.trtcore.run_onnx.default, torch.ops.trtcore.suppress.default
 # Suppression compares at most about this many pairs of boxes at once.
@@ -29,8 +31,17 @@ def session_for(model: str) -> Any:
     return Session(OnnxNetwork(base64.b64decode(model), [], [], {}))
 
 
-def _run_onnx(model: str, inputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+def _run_onnx(model: str, inputs: Sequence[Tensor], results: str, device: torch.device) -> list[Tensor]:
     return [each.to(device) for each in session_for(model).run([each.cpu() for each in inputs])]
+
+
+def _fake_run_onnx(model: str, inputs: Sequence[Tensor], results: str, device: torch.device) -> list[Tensor]:
+    """`results` is JSON with the dtype and the shape of each result, where a size that may change is null."""
+    fresh = torch.library.get_ctx().new_dynamic_size
+    return [
+        torch.empty([fresh() if size is None else size for size in shape], dtype=torch_dtype(dtype), device=device)
+        for dtype, shape in json.loads(results)
+    ]
 
 
 def _suppress(boxes: Tensor, scores: Tensor, most: Tensor, overlap: Tensor, least: Tensor) -> Tensor:
@@ -82,6 +93,7 @@ def _fake_suppress(boxes: Tensor, *_: Tensor) -> Tensor:
 
 _library.impl("run_onnx", _run_onnx, "CompositeExplicitAutograd")
 _library.impl("suppress", _suppress, "CompositeExplicitAutograd")
+torch.library.register_fake(run_onnx, _fake_run_onnx, lib=_library)
 torch.library.register_fake(suppress, _fake_suppress, lib=_library)
 for _name in ("run_onnx", "suppress"):
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")

@@ -21,9 +21,12 @@ from trtcore._frontends.pytorch.capture.guards import TracedSizes
 from trtcore._frontends.pytorch.capture.model import FlatModel
 from trtcore._spec.report import Place
 from trtcore._spec.space import Point, ShapeSpace
-from trtcore._spec.structure import describe
+from trtcore._spec.structure import Container, describe
 
 _CPU = torch.device("cpu")
+# The time that TensorRT takes to build a loop that is written out grows faster than its steps. So more than the usual
+# number are written out only where that is the last way to keep it in an engine.
+_USUAL_STEPS, _MOST_STEPS = 32, 128
 
 
 @dataclasses.dataclass
@@ -32,9 +35,12 @@ class Translator:
 
     model: ir.Model
     names: Sequence[str] = ()
+    most_steps: int = _USUAL_STEPS
     # The nodes that run in ONNX Runtime, and those that nothing can run, with the reasons.
     hosted: dict[ir.Node, str] = dataclasses.field(default_factory=dict)
     lost: dict[ir.Node, str] = dataclasses.field(default_factory=dict)
+    # Those of the former that hold a loop of too many steps.
+    long_loops: set[ir.Node] = dataclasses.field(default_factory=set)
     # How nodes were written out, and the initializers whose values a capture depends on.
     changes: dict[Place, str] = dataclasses.field(default_factory=dict)
     baked: set[str] = dataclasses.field(default_factory=set)
@@ -43,12 +49,20 @@ class Translator:
     def weights(self) -> dict[ir.Value, Tensor]:
         return weights_of(self.model)
 
+    def write_out_more(self) -> bool:
+        """Has later captures write out longer loops, and says whether that may change anything."""
+        if self.most_steps == _MOST_STEPS or not self.long_loops:
+            return False
+        self.hosted = {node: reason for node, reason in self.hosted.items() if node not in self.long_loops}
+        self.most_steps, self.long_loops = _MOST_STEPS, set()
+        return True
+
     def _is_named(self, node: ir.Node) -> bool:
         return any(fnmatch.fnmatchcase(each or "", glob) for glob in self.names for each in (node.op_type, node.name))
 
     def capture(self, space: ShapeSpace, point: Point) -> Capture:
         """Raises CaptureError if the model does not work at these sizes. Its cause then names the node."""
-        tracer, sizes = Tracer(), TracedSizes(space, point)
+        tracer, sizes = Tracer(self.most_steps), TracedSizes(space, point)
         examples = functools.partial(_examples, space, point)
         translation = Translation(self.model, self.weights, self.hosted, self._is_named, examples)
         with _tracing.lock, silenced("torch.fx", "torch._subclasses"):
@@ -63,12 +77,14 @@ class Translator:
             try:
                 with tracer.tracing():
                     results = dict(zip(_output_names(self.model), translation.results(inputs), strict=True))
-                    leaves: list[tuple[str, Any]] = []
                     results |= {"stranded": translation.stranded} if translation.lost else {}
-                    result = describe(next(iter(results.values())) if len(results) == 1 else results, "output", leaves)
-                    module = tracer.finish([leaf for _, leaf in leaves])
+                    leaves: list[tuple[str, Any]] = []
+                    forms = {name: describe(value, name, leaves) for name, value in results.items()}
+                    result = next(iter(forms.values())) if len(forms) == 1 else Container("mapping", dict, forms)
+                    module = tracer.finish(leaves)
             except Spoiled:
                 self.hosted |= translation.hosted
+                self.long_loops |= translation.long_loops
                 return self.capture(space, point)
             except NodeError as error:
                 raise CaptureError(str(error), sizes.region()) from error
@@ -76,6 +92,7 @@ class Translator:
         if (fault := sizes.read(tracer.inputs, [torch.fx.Graph(), module.graph], constants)) is not None:
             raise CaptureError(f"the model refuses them, since it {fault}", sizes.region())
         self.hosted |= translation.hosted
+        self.long_loops |= translation.long_loops
         self.lost |= translation.lost
         self.changes |= tracer.changes
         self.baked |= {name.removeprefix(f"{FlatModel.PREFIX}.") for name in tracer.baked}

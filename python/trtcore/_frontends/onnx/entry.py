@@ -71,8 +71,8 @@ class OnnxModel:
 
     def compiled(self) -> CompiledModule:
         for attempt in range(_MOST_MISREAD + 1):
-            recipe = self._recipe(self._space)
-            if (parsed := self._parsed(recipe)) is not None:
+            recipe, parsed = self._read()
+            if parsed is not None:
                 warn_of_reference_executor(self._options, self._settings.builder.location)
                 return parsed
             if self._translator.lost:
@@ -97,8 +97,13 @@ class OnnxModel:
         )
 
     def report(self) -> Report:
-        recipe = self._recipe(self._space)
-        return self._report(recipe) if (parsed := self._parsed(recipe)) is None else parsed.report
+        recipe, parsed = self._read()
+        return self._report(recipe) if parsed is None else parsed.report
+
+    def _read(self) -> tuple[Recipe, CompiledModule | None]:
+        """Returns the translated model, and the module that TensorRT's parser has made if that must serve instead."""
+        parsed = self._parsed(recipe := self._recipe(self._space))
+        return self._recipe(self._space) if parsed is None and self._translator.write_out_more() else recipe, parsed
 
     def diagnosis(self, fast: CompiledModule) -> Diagnosis | None:
         source = self._source(self._recipe(self._space.within(contents_of(fast).signature)))
@@ -154,7 +159,8 @@ class OnnxModel:
         needs_plugin = bool(lost) or (
             has_plugin and not builder.tensorrt.is_rtx and builder.location.executor == "tensorrt"
         )
-        needs_loops = hosted and not needs_plugin and loses_nothing(self._model, hosted, recipe, self._original)
+        has_loops = hosted and hosted.keys() == self._translator.long_loops
+        needs_loops = has_loops and not needs_plugin and loses_nothing(self._model, recipe, self._original)
         if options.quantize or options.run_in_torch or not (needs_plugin or needs_loops):
             return None
         translated = self._report(recipe) if options.lowers else builder.new_report()

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trtcore._base import torch_internals as internals
+from trtcore._base.dtypes import dtype_name
 from trtcore._engines.onnx.graphs import ONNX_DTYPES, TORCH_DTYPES, T, is_random, operands, subgraphs, to_numpy, within
 from trtcore._frontends.onnx.tracing.sizes import Size
 from trtcore._frontends.onnx.tracing.tracer import current, is_traced
@@ -96,7 +98,8 @@ class Piece:
             tracer.blank([tracer.size_from_data() if size is None else size for size in shape], dtype)
             for shape, dtype in filter(None, forms)
         ]
-        tracer.record(run_onnx, (text, inputs, torch.device("cpu")), {}, blanks)
+        described = [(dtype_name(x.dtype), [n if isinstance(n, int) else None for n in x.shape]) for x in blanks]
+        tracer.record(run_onnx, (text, inputs, json.dumps(described), torch.device("cpu")), {}, blanks)
         call: Any = tracer.node_of(blanks[0]).args[0]
         call.meta["custom"][REFUSAL_KEY] = f"{reason}, so it runs in ONNX Runtime on the CPU"
         return dict.fromkeys(wanted, ON_HOST) | dict(zip(tensors, blanks, strict=True))

@@ -15,7 +15,7 @@ from trtcore._compiler.settings import Settings
 from trtcore._engines.building import output_shapes
 from trtcore._engines.network import Port, port_for
 from trtcore._engines.onnx.dependence import is_product
-from trtcore._engines.onnx.graphs import ONNX_DTYPES, T, is_random, type_name
+from trtcore._engines.onnx.graphs import ONNX_DTYPES, T, is_random, subgraphs, type_name
 from trtcore._engines.onnx.names import renumber_fresh_names
 from trtcore._engines.onnx.retyping import Retyper
 from trtcore._engines.onnx.storage import network_of, typed
@@ -36,22 +36,23 @@ _INDEXING = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements
 _SHORT_ROW = 64
 
 
-def loses_nothing(model: ir.Model, hosted: Collection[ir.Node], recipe: Recipe, original: Original) -> bool:
-    """Says whether only long loops keep a model from being one engine, and the parser's would be as safe.
+def loses_nothing(model: ir.Model, recipe: Recipe, original: Original) -> bool:
+    """Says whether the parser's engine for a model would be as safe as those of its translation.
 
     The parser checks no index, sums float16 products in float16, and narrows float64.
     """
-    nodes = list(model.graph.all_nodes())
-    if not all(node.op_type in ("If", "Loop", "Scan", *_RECURRENT) for node in hosted) or not original.runs:
+    if not original.runs:
         return False
+    graph = typed(model).graph
+    nodes = list(graph.all_nodes())
     casts = {T(node.attributes["to"].value) for node in nodes if node.op_type == "Cast"}
     dtypes = casts | {value.dtype for node in nodes for value in node.inputs if value is not None}
     if T.DOUBLE in dtypes or (T.FLOAT16 in dtypes and any(map(is_product, nodes))):
         return False
-    counters = {node.attributes["body"].value.inputs[0] for node in nodes if node.op_type == "Loop"}
-    if not all(_is_safe(node, counters) for node in nodes):
+    from_data = _from_data(graph)
+    if not all(_is_safe(node, from_data) for node in nodes):
         return False
-    # Whether a loop's counter stays within what it indexes depends on the sizes alone.
+    # Whether the other indices are in range depends on the sizes alone.
     try:
         for point in recipe.points:
             original.session.run(recipe.space.examples(point, recipe.device))
@@ -60,26 +61,31 @@ def loses_nothing(model: ir.Model, hosted: Collection[ir.Node], recipe: Recipe, 
     return True
 
 
-def _is_safe(node: ir.Node, counters: Collection[ir.Value]) -> bool:
+def _from_data(graph: ir.Graph) -> set[ir.Value]:
+    """Returns the values that may depend on the elements of the inputs. A loop's counter does not."""
+    found = set(graph.inputs)
+    for node in graph.all_nodes():
+        found.update(value for body in subgraphs(node) for value in body.inputs[node.op_type == "Loop" :])
+        if subgraphs(node) or (node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.inputs)):
+            found.update(node.outputs)
+    return found
+
+
+def _is_safe(node: ir.Node, from_data: Collection[ir.Value]) -> bool:
     if node.op_type in _INDEXING or (node.op_type in ("Div", "Mod") and _may_be_whole(node)):
-        operand = node.inputs[1]
-        return operand is not None and (_is_constant(operand) or (operand in counters and node.op_type in _INDEXING))
+        return node.inputs[1] not in from_data
     if node.op_type == "Loop":
         # The length of what a loop stacks must not depend on data.
         body = node.attributes["body"].value
         source = (again := body.outputs[0]).producer()
         again = source.inputs[0] if source is not None and source.op_type == "Identity" else again
-        return len(body.outputs) < len(body.inputs) or again is body.inputs[1] or _is_constant(again)
+        return len(body.outputs) < len(body.inputs) or again is body.inputs[1] or again not in from_data
     is_short = node.op_type in _RECURRENT and (node.attributes.get_int("hidden_size") or 0) < _SHORT_ROW
     return not (node.op_type in _UNFIT or is_short or is_random(node))
 
 
 def _may_be_whole(node: ir.Node) -> bool:
     return not any(x is not None and x.dtype is not None and x.dtype.is_floating_point() for x in node.inputs)
-
-
-def _is_constant(value: ir.Value) -> bool:
-    return value.is_initializer() or ((source := value.producer()) is not None and source.op_type == "Constant")
 
 
 def _lowered(model: ir.Model, translated: Report) -> ir.Graph:

@@ -17,6 +17,7 @@ from trtcore._base import torch_internals as internals
 from trtcore._base.errors import Error, UnsupportedError, first_line
 from trtcore._engines.onnx.graphs import ONNX_DTYPES, TORCH_DTYPES, T, operands, subgraphs, to_torch, type_name, within
 from trtcore._frontends.onnx.host import ON_HOST, Piece
+from trtcore._frontends.onnx.operators.control import TooManySteps
 from trtcore._frontends.onnx.operators.rules import HELD_IN, RULES, repaired
 from trtcore._frontends.onnx.tracing.layers import recognised
 from trtcore._frontends.onnx.tracing.tracer import current, is_limitation, is_traced
@@ -92,6 +93,7 @@ class Translation:
         self._model, self._weights, self._is_named, self._examples = model, weights, is_named, examples
         self.hosted = dict(hosted)
         self.lost: dict[ir.Node, str] = {}
+        self.long_loops: set[ir.Node] = set()
         # The operands of the lost nodes, up to which the model can still be reported on.
         self.stranded: list[Tensor] = []
         self._values: dict[ir.Value, Any] = {}
@@ -118,6 +120,7 @@ class Translation:
                     if not is_limitation(error):
                         raise NodeError(node, error) from error
                     self.hosted[node] = _reason(error)
+                    self.long_loops.update([node] if isinstance(error, TooManySteps) else [])
                     if tracer.assumptions > assumptions:
                         raise Spoiled from None
                 if node in self.hosted:

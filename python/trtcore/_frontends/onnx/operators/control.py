@@ -4,6 +4,7 @@ An engine holds both branches of an `If`, and every step that a short loop can t
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,16 +17,21 @@ from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, is_from_data, 
 from trtcore._frontends.onnx.tracing.tracer import current, is_limitation
 
 Body = Callable[..., list[Any]]
-# The time that TensorRT takes to build grows faster than the number of steps.
-_MOST_STEPS = 64
+
+
+class TooManySteps(NotImplementedError):
+    """Raised for a loop that is too long to write out."""
+
+    def __init__(self) -> None:
+        super().__init__(f"it may take more than {current().most_steps} steps, which are too many to write out")
 
 
 def steps_to_unroll(count: Size) -> int:
-    """Returns the most steps that a count can stand for, or raises NotImplementedError if that is too many."""
+    """Returns the most steps that a count can stand for, or raises TooManySteps."""
     count = plain(count)
     most = count.node.shape_env.bound_sympy(count.node.expr).upper if isinstance(count, torch.SymInt) else count
-    if most is None or most > _MOST_STEPS:
-        raise NotImplementedError(f"it may take more than {_MOST_STEPS} steps, which are too many to write out")
+    if most > current().most_steps:
+        raise TooManySteps
     return max(int(most), 0)
 
 
@@ -118,15 +124,13 @@ def loop(count: Tensor | None = None, go: Tensor | None = None, *carried: Any, b
     stops, going = go is not None, torch.tensor(True) if go is None else go.reshape(())
     state, steps, taken = list(carried), list[list[Any]](), scalar(0)
     # A loop with a huge count, or none, may still end soon by a condition that is known.
-    most = (
-        _MOST_STEPS + 1 if limit is None or (isinstance(limit, int) and limit > _MOST_STEPS) else steps_to_unroll(limit)
-    )
-    for step in range(most):
+    is_open = limit is None or (isinstance(limit, int) and limit > current().most_steps)
+    for step in itertools.count() if is_open else range(steps_to_unroll(limit)):
         live = going if count is None else going & (count.reshape(()) > step)
         if isinstance(truth := _truth(live), int) and not truth:
             break
-        if most > _MOST_STEPS and not (isinstance(truth, int) and stops and step < _MOST_STEPS):
-            steps_to_unroll(None)
+        if is_open and not (isinstance(truth, int) and stops and step < current().most_steps):
+            raise TooManySteps
         with contextlib.nullcontext() if isinstance(truth, int) else _only_if(live):
             again, *results = body(
                 torch.tensor(step), torch.tensor(True) if go is None else going.reshape(go.shape), *state

@@ -154,6 +154,12 @@ def softmax(x: Tensor, *, axis: int | None = None, opset: int, node: Any) -> Ten
     rows = x.reshape([*x.shape[:at], product(x.shape[at:])]) if opset < 13 else x
     if node.op_type == "Hardmax":
         rows = (rows.argmax(at, True) == along(torch.arange(rows.shape[at]), at, rows.dim())).to(x.dtype)
+    elif node.op_type == "Softmax":
+        rows = aten._softmax(rows, at, False)
     else:
-        rows = (aten._softmax if node.op_type == "Softmax" else aten._log_softmax)(rows, at, False)
+        # Leaving the largest term's 1 out of the sum keeps the digits of a probability that is nearly 1.
+        shifted = widened(rows) - _largest(widened(rows), [at], True)
+        terms = (shifted.exp().masked_fill(shifted == 0, 0), (shifted == 0).to(shifted.dtype))
+        others, ties = (each.sum(at, True) for each in terms)
+        rows = (shifted - (others + (ties - 1)).log1p()).to(x.dtype)
     return rows.reshape(x.shape)

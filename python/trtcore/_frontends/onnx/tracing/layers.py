@@ -181,9 +181,8 @@ def _scores_near(x: Tensor) -> tuple[Origin, float, list[Tensor]] | None:
 
 def _keys(turned: Tensor) -> Tensor:
     """Returns a tensor with its last two axes swapped back, even if that was done in a view with fewer axes."""
-    swap = (view := _by(turned, _VIEW)) and _by(view.args[0], aten.permute.default)
-    if view and swap and list(swap.args[1]) == [0, 2, 1] and is_same(view.args[0].shape[1:], turned.shape[-2:]):
-        return swap.args[0].reshape(*turned.shape[:-2], turned.shape[-1], turned.shape[-2])
+    if (view := _by(turned, _VIEW)) and is_same(view.args[0].shape[-2:], turned.shape[-2:]):
+        return view.args[0].transpose(-1, -2).reshape(*turned.shape[:-2], turned.shape[-1], turned.shape[-2])
     return turned.transpose(-1, -2)
 
 

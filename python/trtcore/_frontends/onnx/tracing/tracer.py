@@ -30,7 +30,7 @@ from trtcore._frontends.onnx.tracing.sizes import Size, plain
 from trtcore._frontends.onnx.tracing.views import VIEWS
 from trtcore._frontends.pytorch.capture.decompositions import decomposition_table
 from trtcore._frontends.pytorch.capture.model import FlatModel
-from trtcore._frontends.pytorch.capture.nodes import OP_KEY
+from trtcore._frontends.pytorch.capture.nodes import NAME_KEY, OP_KEY
 from trtcore._frontends.pytorch.capture.requirements import require
 from trtcore._spec.report import Place, describe_place
 
@@ -88,8 +88,10 @@ class Tracer(internals.TorchDispatchMode):
     Weights are placeholders, so that they can be replaced. Small work on other constants is done at once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_steps: int) -> None:
         super().__init__()
+        # The most steps of a loop that are written out.
+        self.most_steps = most_steps
         self.graph = torch.fx.Graph()
         self.environment = shapes.ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self.elements = Elements(self)
@@ -343,14 +345,16 @@ class Tracer(internals.TorchDispatchMode):
                         message = f"sizes that depend on data do not fit, since {each.expr} must hold."
                         self._add(aten._assert_scalar.default, (self._size(each.expr), message), None)
 
-    def finish(self, outputs: Sequence[Tensor]) -> torch.fx.GraphModule:
-        """Returns the graph that gives these tensors. The tracer must be active."""
+    def finish(self, outputs: Sequence[tuple[str, Tensor]]) -> torch.fx.GraphModule:
+        """Returns the graph that gives these tensors, under these names. The tracer must be active."""
         self.elements.check_read_sizes()
         nodes: list[Node] = []
-        for each in outputs:
+        for name, each in outputs:
             # The caller may change one result without changing another.
-            if (node := self.node_of(each)) in nodes:
-                node = self._add(aten.clone.default, (node,), self.blank(each.shape, each.dtype))
+            if (node := self.node_of(each)) in nodes or node.op == "placeholder":
+                with self.at(Place("Identity", name, "")):
+                    node = self._add(aten.clone.default, (node,), self.blank(each.shape, each.dtype))
+            node.meta["custom"][NAME_KEY] = name
             nodes.append(node)
         self._add_assertions()
         self.graph.output(nodes)
