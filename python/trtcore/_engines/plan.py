@@ -179,11 +179,6 @@ def plan_of(
     return plan
 
 
-def host_plan(network: OnnxNetwork) -> Plan:
-    """Returns a plan with no engine, whose network ONNX Runtime runs."""
-    return plan_of(json.dumps({"builder": None}).encode(), bytes, network)
-
-
 def _needs_own_engine(tensorrt: TensorRT, device: torch.device, network: Callable[[], Any]) -> bool:
     """Whether an engine for all GPUs may lack a kernel for this one.
 
