@@ -22,7 +22,8 @@ from test_substitutes import later_layers
 from trtcore._cli.checks.layer_cases import CASES
 from trtcore._cli.checks.layers import written
 from trtcore._engines import building, installing, tensorrt, timings
-from trtcore._engines.parsed import objection_to
+from trtcore._engines.network import OnnxNetwork, Port
+from trtcore._engines.parsed import later_attribute, objection_to
 from trtcore._engines.plan import Plan
 
 CPU = torch.device("cpu")
@@ -252,6 +253,28 @@ def test_what_the_parser_makes_is_checked_too(body, lack, objection):
     assert builder and parser.parse(model.SerializeToString())
     assert objection in str(objection_to(network, {lack}))
     assert objection_to(network, set()) is None
+
+
+def test_an_old_parser_gets_no_attribute_that_it_would_ignore(install):
+    def network(attributes):
+        text = f"g (int8[4, 4] x, float[4] s) => (float[4, 4] y) {{ y = DequantizeLinear<{attributes}>(x, s) }}"
+        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+        return OnnxNetwork(model.SerializeToString(), [], [], {})
+
+    install("10.3")
+    assert later_attribute(network("axis = 1").model, tensorrt.find().last_opset) is None
+    with pytest.raises(trtcore.BuildError, match="'block_size' of DequantizeLinear"):
+        building.output_shapes(tensorrt.find(), network("block_size = 4"), CPU)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_parser_is_called_as_it_expects(release, install):
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }'
+    ports = [[Port(0, name, "float32", [1, 4], [[2, 4]], [3, 4])] for name in "xy"]
+    network = OnnxNetwork(onnx.parser.parse_model(text).SerializeToString(), *ports, {})
+    install(release)
+    assert building.output_shapes(tensorrt.find(), network, CPU) == [[-1, 4]]
+    assert building.build_engine(tensorrt.find(), network, building.BuildSettings(), CPU).size
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ from trtcore._base.progress import log
 from trtcore._engines.interruption import interruptible
 from trtcore._engines.layers import Replay, layer_name
 from trtcore._engines.network import Layer, Network, OnnxNetwork, Port
-from trtcore._engines.parsed import NO_CONVOLUTION_3D, objection_to
+from trtcore._engines.parsed import NO_CONVOLUTION_3D, later_attribute, objection_to
 from trtcore._engines.tensorrt import CONVOLUTION_3D, TensorRT
 from trtcore._engines.timings import reusing_timings
 
@@ -26,7 +26,7 @@ _UNRELATED = "CUDA driver version is insufficient"
 _API_ERROR = "API Usage Error"
 # RTX 1.6.1 fails so on an output that is an image without its last axis, beside some matrix products.
 _LOST_LAYOUT = "stride_order().size()"
-FROM_DATA = "it has a size that depends on data"
+_FROM_DATA = "it has a size that depends on data"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +94,8 @@ def output_shapes(tensorrt: TensorRT, network: OnnxNetwork, device: torch.device
 
     Raises BuildError if the parser refuses the network.
     """
+    if (opset := tensorrt.last_opset) and (attribute := later_attribute(network.model, opset)):
+        raise BuildError(f"{tensorrt.name} may not know the attribute {attribute}, so export at opset {opset}")
     with _on(device):
         try:
             return _Draft(tensorrt).parse(network)
@@ -168,7 +170,7 @@ class _Draft:
                 [error for error in self._errors if _API_ERROR in error][:1] or reasons or self._errors, None
             )
         if any(self._definition.get_input(index).is_shape_tensor for index in range(self._definition.num_inputs)):
-            raise _Refused([FROM_DATA], None)
+            raise _Refused([_FROM_DATA], None)
         if objection := objection_to(self._definition, self._lacks):
             raise _Refused([objection], None)
         outputs = [self._definition.get_output(index) for index in range(self._definition.num_outputs)]

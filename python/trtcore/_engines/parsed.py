@@ -1,4 +1,4 @@
-"""Checks the layers that TensorRT's ONNX parser has made, for which trtcore cannot write substitutes."""
+"""Checks a model that TensorRT's own ONNX parser reads, for which trtcore cannot write substitutes."""
 
 from collections.abc import Set
 from typing import Any
@@ -40,4 +40,18 @@ def objection_to(definition: Any, lacks: Set[str]) -> str | None:
             return _NO_FLOAT32_PRODUCT
         if FULL_FLOAT32 in lacks and is_float32:
             return _NO_FULL_FLOAT32
+    return None
+
+
+def later_attribute(model: bytes, opset: int) -> str | None:
+    """Names an attribute in a ModelProto that its operator gained after an opset. A parser would ignore it."""
+    import onnx
+
+    graphs = [onnx.ModelProto.FromString(model).graph]
+    for node in (node for graph in graphs for node in graph.node):
+        graphs += [each.g for each in node.attribute if each.HasField("g")]
+        if not node.domain and onnx.defs.has(node.op_type, opset):
+            known, latest = (onnx.defs.get_schema(node.op_type, *each).attributes for each in ([opset], []))
+            for name in {each.name for each in node.attribute} & (latest.keys() - known.keys()):
+                return f"'{name}' of {node.op_type}"
     return None

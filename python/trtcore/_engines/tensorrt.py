@@ -177,11 +177,10 @@ class TensorRT:
         flag = None if self.is_rtx else getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
         return builder.create_network(0 if flag is None else 1 << int(flag))
 
-    def parses(self, op_type: str) -> bool:
-        """Whether the ONNX parser knows the operator at all."""
-        builder = self.create_builder()
-        network = self.create_network(builder)
-        return bool(self.api.OnnxParser(network, self.logger).supports_operator(op_type))
+    @property
+    def last_opset(self) -> int | None:
+        """The last ONNX opset that the parser is known to read, for the releases before ONNX's attention."""
+        return 20 if "attention" in self.lacks(()) else None
 
     def configure(self, config: Any, target: Sequence[int], tf32: bool = True, for_current_gpu: bool = False) -> None:
         if hasattr(self.api.BuilderFlag, "STRICT_NANS"):
