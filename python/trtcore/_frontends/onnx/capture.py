@@ -72,7 +72,7 @@ class Translator:
                 inputs = [
                     tracer.input(x, torch_dtype(each.dtype)) for x, each in zip(shapes, space.bindings, strict=True)
                 ]
-                entry.forward = lambda *given: given  # type: ignore[method-assign]
+                entry.forward = lambda *given: given  # type: ignore[method-assign,assignment]
                 entry(*inputs)
             try:
                 with tracer.tracing():

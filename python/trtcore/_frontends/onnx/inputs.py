@@ -30,13 +30,14 @@ def bound(model: ir.Model, inputs: Any, kwargs: Mapping[str, Any] | None, dims: 
     tensors as in the example.
     """
     graph, declared = model.graph, model.meta["declared_inputs"]
-    own = {value.name: value for value in graph.inputs}
+    own = {str(value.name): value for value in graph.inputs}
     given = _by_name(declared, [name for name in declared if name in own], inputs, kwargs)
     arguments: dict[str, Structure] = {}
     graph.inputs.clear()
     # Inputs with defaults come last, unless the example gives them by position.
     is_ordered = isinstance(inputs, tuple | list) and len(inputs) > len(own)
-    for name in declared if is_ordered else [*own, *(each for each in declared if each not in own)]:
+    names: list[str] = declared if is_ordered else [*own, *(each for each in declared if each not in own)]
+    for name in names:
         if name not in own and name in given:
             own[name] = graph.initializers.pop(name)
             own[name].const_value = None
@@ -193,6 +194,8 @@ def _suggested_input(shape: Sequence[int | str | None] | None) -> str:
 
 def _spec(value: ir.Value, low: Any, optimal: Any, high: Any, example: torch.Tensor | None, **axes: Any) -> Input:
     dtype = input_dtype(value)
+    # A module keeps its examples, which the caller's later changes must not reach.
+    example = None if example is None else example.detach().to("cpu", copy=True)
     if example is None and not dtype.is_floating_point:
         # The number 1 is valid as a token, a mask, an index and a divisor.
         example = torch.ones([1] * len(low), dtype=dtype, device="cpu")

@@ -191,7 +191,8 @@ class Translation:
             raise NotImplementedError("it reads a value that no tensor can hold")
         while inputs and inputs[-1] is None:
             inputs.pop()
-        used, results = [value in needed for value in node.outputs], NotImplemented
+        used = [value in needed for value in node.outputs]
+        results: Any = NotImplemented
         if (rule := RULES.get((node.domain, node.op_type))) is not None:
             signature = _signature(rule)
             given = {name: self._attribute(each, opsets, is_own) for name, each in node.attributes.items()}

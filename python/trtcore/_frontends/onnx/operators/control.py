@@ -13,7 +13,16 @@ from torch import Tensor
 
 from trtcore._frontends.onnx.operators.pointwise import shape_from
 from trtcore._frontends.onnx.operators.rules import integers, narrow, padded, repaired, rule, scalar
-from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, is_from_data, is_same, larger, plain, require_equal
+from trtcore._frontends.onnx.tracing.sizes import (
+    Size,
+    bounds,
+    is_equal,
+    is_from_data,
+    is_same,
+    larger,
+    plain,
+    require_equal,
+)
 from trtcore._frontends.onnx.tracing.tracer import current, is_limitation
 
 Body = Callable[..., list[Any]]
@@ -28,9 +37,7 @@ class TooManySteps(NotImplementedError):
 
 def steps_to_unroll(count: Size) -> int:
     """Returns the most steps that a count can stand for, or raises TooManySteps."""
-    count = plain(count)
-    most = count.node.shape_env.bound_sympy(count.node.expr).upper if isinstance(count, torch.SymInt) else count
-    if most > current().most_steps:
+    if (most := bounds(count)[1]) > current().most_steps:
         raise TooManySteps
     return max(int(most), 0)
 
@@ -77,7 +84,7 @@ class _Selection:
         pairs = list(zip(a.shape, b.shape, strict=True))
         room = [x if is_equal(x, y) else larger(x, y) for x, y in pairs]
         both = (padded(x, [0] * x.dim(), [n - own for n, own in zip(room, x.shape, strict=True)]) for x in (a, b))
-        chosen = torch.where(self._condition, *both)
+        chosen = torch.where(self._condition, next(both), next(both))
         for axis, (x, y) in enumerate(pairs):
             if not is_equal(x, y):
                 if (key := str((x, y))) not in self._sizes:
@@ -185,7 +192,7 @@ def _scanned(
     rows = [padded(x, [0] * x.dim(), [most - length, *[0] * (x.dim() - 1)]) for x in rows]
 
     def step(at: Tensor, go: Tensor, *state: Tensor) -> list[Any]:
-        return [go, *body(*state, *(x[at.item()] for x in rows))]
+        return [go, *body(*state, *(x[int(at)] for x in rows))]
 
     results = loop(scalar(length), None, *state, body=step)
     stacks = [x.flip(0) if setting(scan_output_directions, at) else x for at, x in enumerate(results[len(state) :])]

@@ -124,8 +124,8 @@ def align_regions(
         return places.clamp(0, size - 1), (places < -1) | (places > size)
 
     (columns, beside), (rows, beyond) = (
-        samples(*ends[0::2], output_width, width),
-        samples(*ends[1::2], output_height, height),
+        samples(ends[0], ends[2], output_width, width),
+        samples(ends[1], ends[3], output_height, height),
     )
     current().require((images >= 0) & (images < batch), "an index is out of range.")
     # The images are sampled as one, each below the last. A sample outside its image moves outside them all.

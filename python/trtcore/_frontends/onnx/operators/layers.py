@@ -170,7 +170,7 @@ def transform(
     x: Tensor, length: Tensor | None = None, axis: Any = None, *, inverse: int = 0, onesided: int = 0, opset: int
 ) -> Tensor:
     (at,) = axes_of((1 if opset < 20 else -2) if axis is None else axis, x.dim())
-    parts, (size,) = [each.squeeze(-1) for each in widened(x).split(1, -1)], integers(length) or [None]
+    parts, size = [each.squeeze(-1) for each in widened(x).split(1, -1)], next(iter(integers(length)), None)
     signal = parts[0] if len(parts) == 1 else torch.complex(*parts)
     function = getattr(torch.fft, "i" * inverse + "r" * onesided + "fft")
     result = function(signal, size, at)

@@ -234,7 +234,7 @@ def literal(**attributes: Any) -> Tensor:
 
 @rule("ConstantOfShape")
 def filled(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
-    value = torch.zeros(()) if value is None else value
+    value = torch.zeros((), dtype=torch.float32) if value is None else value
     return torch.full(shape_from(shape), value.item(), dtype=value.dtype)
 
 

@@ -120,8 +120,8 @@ def multiply_quantized(a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, *o
 
 
 @rule("QLinearConv")
-def convolve_quantized(x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, *others: Any, **window: Any) -> Tensor:
-    w_scale, w_zero, scale, zero, bias = (*others, None)[:5]
+def convolve_quantized(x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, *others: Tensor, **window: Any) -> Tensor:
+    (w_scale, w_zero, scale, zero), bias = others[:4], next(iter(others[4:]), None)
     sums = convolve_integers(x, w, x_zero, w_zero, **window)
     sums = sums if bias is None else sums + along(bias, 1, x.dim())
     factor = _spread(x_scale, x, 1) * _spread(w_scale, x, 1) / _spread(scale, x, 1)
@@ -144,7 +144,7 @@ def quantize_and_multiply(a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Any = N
 
 @rule("QLinearAdd", "QLinearMul", domain=_MICROSOFT)
 def combine_quantized(a: Tensor, a_scale: Tensor, a_zero: Any, b: Tensor, *others: Any, node: Any) -> Tensor:
-    b_scale, b_zero, scale, zero = (*others, None)[:4]
+    (b_scale, b_zero, scale), zero = others[:3], next(iter(others[3:]), None)
     combine = torch.add if node.op_type == "QLinearAdd" else torch.mul
     y = combine(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
     return _saturated(y / _spread(scale, y, 0), _spread(zero, y, 0), a.dtype)

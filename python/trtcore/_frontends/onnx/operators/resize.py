@@ -112,7 +112,7 @@ def _by_scales(x: Tensor, axes: list[int], scales: Tensor) -> list[_Stretch]:
         # Scales that are put together from shapes often hold a 1 for the batch.
         if is_traced(scale) and isinstance(known := current().elements.sizes(scale, read=False)[0], float):
             scale = torch.tensor(known)
-        factor = math.nan if is_traced(scale) else scale.item()
+        factor = math.nan if is_traced(scale) else float(scale)
         if factor.is_integer():
             after = before * int(factor)
         else:
@@ -174,7 +174,7 @@ def _native(x: Tensor, stretches: list[_Stretch], how: _Sampling) -> Tensor | No
     is_single = coordinates == "pytorch_half_pixel" and not all(is_sure(each.after > 1) for each in stretches)
     if is_plain and not is_single and coordinates in (*_CENTRED, "align_corners"):
         interpolate = _INTERPOLATIONS.get((how.mode, x.dim()))
-        return interpolate and interpolate.default(x, shape, coordinates == "align_corners")
+        return None if interpolate is None else interpolate.default(x, shape, coordinates == "align_corners")
     return None
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trtcore._base import torch_internals as internals
-from trtcore._frontends.onnx.tracing.sizes import Size, product
+from trtcore._frontends.onnx.tracing.sizes import bounds, product
 from trtcore._frontends.onnx.tracing.tracer import Origin, current, is_traced
 
 aten = torch.ops.aten
@@ -28,8 +28,8 @@ class _Whole(NamedTuple):
     """A float64 value as int64, with bounds on its elements."""
 
     value: Any
-    low: int
-    high: int
+    low: Any
+    high: Any
 
     def is_within(self, limit: int) -> bool:
         return max(-self.low, self.high) <= limit
@@ -66,13 +66,6 @@ def without_doubles(x: Tensor, origin: Origin) -> Tensor | None:
     return twins.looked_up(source, x.dtype) if found is None else found.to(x.dtype)
 
 
-def _bounds(size: Size) -> tuple[int, int]:
-    if isinstance(size, int):
-        return size, size
-    found = size.node.shape_env.bound_sympy(size.node.expr)
-    return int(max(found.lower, -_EXACT_IN_DOUBLE - 1)), int(min(found.upper, _EXACT_IN_DOUBLE + 1))
-
-
 class _Twins:
     """The same numbers as float64 values have, in other types. Each method returns None where it cannot be exact."""
 
@@ -106,7 +99,7 @@ class _Twins:
 
     def _integers(self, x: Tensor) -> _Whole:
         if self._tracer.elements.is_listed(x):
-            ends = [end for size in self._tracer.elements.sizes(x) for end in _bounds(size)]
+            ends = [end for size in self._tracer.elements.sizes(x) for end in bounds(size)]
             return _Whole(x.long(), min(ends), max(ends))
         return _Whole(
             x.long(), *((0, 1) if x.dtype == torch.bool else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max))
@@ -118,7 +111,7 @@ class _Twins:
             numbers = exact.flatten().tolist() or [0] if isinstance(exact, Tensor) else [exact]
             found = None if exact is None else _Whole(exact, min(numbers), max(numbers))
         else:
-            found = (origin := self._origin(x)) and self._computed(x, origin)
+            found = self._computed(x, origin) if (origin := self._origin(x)) else None
         return found if found and found.is_within(_EXACT_IN_DOUBLE) else None
 
     def _computed(self, x: Tensor, origin: Origin) -> _Whole | None:
@@ -151,7 +144,7 @@ class _Twins:
         if name in ("add", "sub", "mul") and len(spans) == 2:
             reach = [getattr(a, f"__{name}__")(b) for a, b in itertools.product(*spans)]
         elif name in ("sum", "cumsum"):
-            reach = [0, *(end * _bounds(product(first.shape))[1] for end in spans[0])]
+            reach = [0, *(end * bounds(product(first.shape))[1] for end in spans[0] if end)]
         elif name in _CHOOSING | {"abs", "neg"}:
             reach = [end * sign for span in spans for end in span for sign in ((1,) if name in _CHOOSING else (1, -1))]
         else:

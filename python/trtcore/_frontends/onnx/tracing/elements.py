@@ -6,6 +6,7 @@ sizes, so each element of such a tensor is followed back to where it came from.
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from trtcore._base import torch_internals as internals
 from trtcore._base.float_sizes import Inexpressible, fitted
 from trtcore._base.operators import op_name
 from trtcore._base.sizes import evaluate
-from trtcore._frontends.onnx.tracing.sizes import Size, below, is_sure, larger, plain, product, require, smaller
+from trtcore._frontends.onnx.tracing.sizes import Size, below, bounds, is_sure, larger, plain, product, require, smaller
 
 aten = torch.ops.aten
 _MOST_ELEMENTS = 64
@@ -286,11 +287,9 @@ def _tabulated(func: Any, args: Sequence[Any], numbers: list[Any], kwargs: dict[
 def _table_of(size: torch.SymInt) -> _Table | None:
     step = int(size.node.expr.as_coeff_Mul()[0])
     steps: Any = size // step
-    bounds = steps.node.shape_env.bound_sympy(steps.node.expr)
-    if not bounds.lower.is_Integer:
+    low, high = bounds(steps)
+    high = _LONGEST_TABLE // min(abs(step), 16) if math.isinf(high) else high
+    if high - low > _LONGEST_TABLE:
         return None
-    high = int(bounds.upper) if bounds.upper.is_Integer else _LONGEST_TABLE // min(abs(step), 16)
-    if high - int(bounds.lower) > _LONGEST_TABLE:
-        return None
-    points = np.arange(int(bounds.lower), high + 1)
+    points = np.arange(low, high + 1)
     return _Table(steps, points, torch.from_numpy(points * step))

@@ -167,13 +167,15 @@ def _scores(x: Tensor) -> tuple[Origin, float, list[Tensor]] | None:
             own = [torch.tensor(_fill(values[at]) if each == at else 0, dtype=x.dtype) for each in range(2)]
             choices.append((values[1 - at], lambda own=own: torch.where(condition, *own)))
     for inner, mask in choices:
-        # Adding equals replacing only for the last mask, and only an earlier product is worth looking for.
-        if is_same(inner.shape, x.shape) and (not _by(inner, aten.where.self)) and (found := _scores_near(inner)):
+        # Adding a mask is the same as putting it in the scores' place only if there is no other.
+        found = _scores_near(inner) if is_same(inner.shape, x.shape) and not _by(inner, aten.where.self) else None
+        if found and (added or not found[2]):
             return found[0], found[1], [*found[2], mask()]
     return None
 
 
 def _scores_near(x: Tensor) -> tuple[Origin, float, list[Tensor]] | None:
+    """Is `_scores`, but does not search a long chain of sums."""
     added = _by(x, _ADD)
     is_deep = added is not None and any(_by(each, _ADD) for each in added.args)
     return None if is_deep else _scores(x)

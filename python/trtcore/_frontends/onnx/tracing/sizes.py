@@ -1,6 +1,7 @@
 """Arithmetic on sizes that may be symbolic. It assumes no more about them than the model itself does."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -79,6 +80,16 @@ def require_equal(a: Size, b: Size, what: str) -> Size:
 def hint(size: Size) -> Any:
     """Returns a size's value in the trace, or its expression if it depends on data."""
     return size if isinstance(size, int) or is_from_data(size) else size.node.hint
+
+
+def bounds(size: Size) -> tuple[float, float]:
+    """Returns the least and the most that a size can be, as ints, or as infinities where it has no bound."""
+    if isinstance(size, int):
+        return size, size
+    found = size.node.shape_env.bound_sympy(size.node.expr)
+    return int(found.lower) if found.lower.is_Integer else -math.inf, int(
+        found.upper
+    ) if found.upper.is_Integer else math.inf
 
 
 def smaller(a: Size, b: Size) -> Size:

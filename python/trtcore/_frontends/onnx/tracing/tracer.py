@@ -124,8 +124,9 @@ class Tracer(internals.TorchDispatchMode):
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         token = _current.set(self)
+        oblivious = internals.fx_config.patch(backed_size_oblivious=True)
         # In inference mode, an operator such as `linear` arrives whole.
-        with torch.inference_mode(), torch.device(_CPU), internals.fx_config.patch(backed_size_oblivious=True), self:
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False), torch.device(_CPU), oblivious, self:
             try:
                 yield
             finally:
