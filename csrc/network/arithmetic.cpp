@@ -50,6 +50,29 @@ bool are_equal_constants(const Tensor& a, const Tensor& b) {
   return lined_up && std::memcmp(first->data(), second->data(), first->bytes()) == 0;
 }
 
+// The result of a convolution, perhaps with sums after it, that x is a reshape of with fewer axes.
+std::optional<Tensor> convolution_behind(const Tensor& x) {
+  Builder& builder = *x.builder;
+  Tensor source = x;
+  const Layer* layer = builder.producer(x);
+  for (; layer != nullptr && layer->kind == "reshape"; layer = builder.producer(source)) {
+    source = builder.tensor(layer->inputs.front());
+  }
+  while (layer != nullptr && layer->kind == "elementwise") layer = builder.producer(builder.tensor(layer->inputs[0]));
+  const bool is_squeezed = layer != nullptr && layer->kind == "convolution" && x.rank() < 4 && source.rank() == 4;
+  return is_squeezed ? std::optional(source) : std::nullopt;
+}
+
+// TensorRT-RTX 1.6.1 makes a number that is added to a 1-D convolution its bias, and then fails to build unless that
+// has four axes. So the number is added before the convolution loses its last axis.
+std::optional<Tensor> shifted_convolution(const std::string& operation, const Tensor& x, const Tensor& shift) {
+  const auto number = constant_elements(shift);
+  if (!number || number->count() != 1 || broadcast(x.shape, shift.shape) != x.shape) return std::nullopt;
+  const auto source = convolution_behind(x);
+  if (!source) return std::nullopt;
+  return reshape(elementwise(operation, *source, x.builder->constant(*number, {1, 1, 1, 1})), x.shape);
+}
+
 // The operands have the rank of the result.
 Tensor pointwise(const std::string& kind, const std::vector<Tensor>& operands, const Attributes& attributes,
                  const TensorType& result) {
@@ -93,6 +116,10 @@ Tensor elementwise(const std::string& operation, const Tensor& a, const Tensor& 
     require_dtype(operation, a, a.dtype == DType::Bool);
   } else if (operation != "EQUAL") {
     require_dtype(operation, a, operation == "POW" ? is_float(a.dtype) : is_number(a.dtype));
+  }
+  if (one_of(operation, {"SUM", "SUB"})) {
+    if (const auto safe = shifted_convolution(operation, a, b)) return *safe;
+    if (const auto safe = operation == "SUM" ? shifted_convolution(operation, b, a) : std::nullopt) return *safe;
   }
   const Shape shape = broadcast(a.shape, b.shape);
   const DType dtype = one_of(operation, {"EQUAL", "GREATER", "LESS"}) ? DType::Bool : a.dtype;

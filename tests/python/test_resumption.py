@@ -234,6 +234,19 @@ def test_what_is_true_only_within_a_range_is_still_checked_outside_it(shipped):
         fast(on_device(torch.tensor(101)))
 
 
+@torch.no_grad()
+def test_a_number_added_to_a_long_convolution():
+    """TensorRT refused these, which kept a vocoder out of the engines once its range had grown."""
+    convolution = nn.Conv1d(4, 64, 3)
+    shifts = (lambda y: y + 3 + 2, lambda y: y[0] - 2, lambda y: torch.zeros_like(y) + y)
+
+    def model(x):
+        return torch.stack([shift(convolution(x * at)).tanh().reshape(64, -1) for at, shift in enumerate(shifts)])
+
+    fast = compile_unchecked(model, ranged((1, 4, 4), (1, 4, 9), (1, 4, 8192)))
+    assert_agrees(fast(on_device(x := torch.randn(1, 4, 7))), model(x))
+
+
 def in_pairs(x):
     picked = x[x[:, 0] > 0]
     torch._check(picked.shape[0] % 2 == 0)
