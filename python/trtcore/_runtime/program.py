@@ -71,8 +71,12 @@ class Program(torch.nn.Module):
 
     def engines(self) -> list[tuple[torch.Tensor, str]]:
         """The plan and the signature's text of each engine, in the report's order. ONNX Runtime's parts are omitted."""
-        calls = [node.args for node in self._engine_nodes()]
-        return [(getattr(self.graph, plan.target), text) for plan, text, *_ in calls if not parsed(text).host]
+        # A branch that the host chooses holds its own.
+        graphs = (each for each in self.graph.modules() if isinstance(each, torch.fx.GraphModule))
+        calls = [
+            (graph, *node.args[:2]) for graph in graphs for node in graph.graph.nodes if node.target in ENGINE_CALLS
+        ]
+        return [(getattr(graph, plan.target), text) for graph, plan, text in calls if not parsed(text).host]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         """Runs the program on a call's flat tensors, and returns the flat results."""
