@@ -100,7 +100,7 @@ std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& conv
   std::map<Place, Segment> places;
   std::map<int, std::size_t> nodes_in_stage;
   std::map<Place, std::set<int>> crossing_into;
-  std::set<int> leaving(graph.outputs.begin(), graph.outputs.end());
+  std::set<int> leaving;
   int last_ordered = 0;
   for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
@@ -132,8 +132,12 @@ std::vector<Segment> partition(const Graph& graph, const std::vector<bool>& conv
       leaving.insert(id);
     }
   }
-  for (const int id : leaving) {
-    if (place_of_value.at(id) != kGiven) places[place_of_value[id]].outputs.push_back(id);
+  // The results come first and in the model's order, since applications bind a plain plan's outputs by their index.
+  std::vector<int> in_order = graph.outputs;
+  in_order.insert(in_order.end(), leaving.begin(), leaving.end());
+  std::set<int> listed;
+  for (const int id : in_order) {
+    if (place_of_value.at(id) != kGiven && listed.insert(id).second) places[place_of_value[id]].outputs.push_back(id);
   }
 
   std::vector<Segment> segments;
