@@ -98,10 +98,10 @@ def test_bad_values(cli, line, named):
 def test_inputs_results_and_times(cli):
     dumps = "--dumpOutput --exportOutput=y.json --dumpRawBindingsToFile --exportTimes=t.json --dumpOptimizationProfile"
     load = "--iterations=3 --warmUp=0 --streams=2 --percentile=50,99.9 --includeDataTransfers"
-    shown = cli(f"--onnx=m.onnx {RANGE} --loadInputs='x':x.dat --saveEngine=m.engine {dumps} {load}")
+    shown = cli(f"--onnx=m.onnx {RANGE} --noTF32 --loadInputs='x':x.dat --saveEngine=m.engine {dumps} {load}")
     raw = np.fromfile("y.output.2.64.fp32.raw", np.float32).reshape(2, 64)
     for got in (values_in("y.json")["y"], torch.tensor(shown["outputs"]["y"]), torch.from_numpy(raw)):
-        assert relative_error(got, WANT) < TF32_BOUND
+        assert relative_error(got, WANT) < 1e-5
     assert Path("x.input.2.64.fp32.raw").read_bytes() == X.tobytes()
     assert shown["optimization_profile"] == {"x": "float32[1..4, 64]"}
     assert list(shown["latency_ms"]) == ["mean", "min", "median", "p50", "p99.9", "max"]
@@ -134,6 +134,14 @@ def test_formats_change_the_types_at_the_ends(cli):
     assert {name: x.dtype for name, x in got.items()} == {"y": torch.float16, "z": torch.float32}
     assert relative_error(got["z"].flip(0), torch.from_numpy(X @ WEIGHT)) < TF32_BOUND
     assert "would destroy" in cli(f"--onnx=two.onnx {formats} --saveEngine=two.data", fails=True)
+
+
+def test_an_engine_binds_its_tensors_in_the_models_order(cli):
+    text = "(float[2] unread, float[2, 64] x) => (float[1, 1] z, float[2, 64] y) { y = Neg (x) \n z = ReduceMax (y) }"
+    onnx.save(model_of(text), "two.onnx")
+    report = cli("--onnx=two.onnx --saveEngine=m.engine --skipInference")["report"]
+    assert report["engines"][0]["outputs"] == ["float32[1, 1]", "float32[2, 64]"]
+    assert "never reads 'unread'" in cli.said
 
 
 def test_layers_stay_in_float32(cli):

@@ -17,6 +17,7 @@ from trtcore._cli.trtexec import dumps
 from trtcore._cli.trtexec.building import build
 from trtcore._cli.trtexec.cache_files import cache_files
 from trtcore._engines import tensorrt as _tensorrt
+from trtcore._runtime.module import contents_of
 from trtcore._spec.options import locate
 
 # The flags that decide how an engine is built.
@@ -81,12 +82,14 @@ def _built(given: argparse.Namespace) -> dict[str, Any]:
     if given.output is not None:
         save(fast, given.output)
         result["wrote"] = given.output
-        # A plain plan has no buckets, checks or placed operators, so the module's times would not be its own.
-        if has_gpu and tensors and os.path.isfile(given.output) and kind_of(given.output) is Kind.ENGINE:
-            by_name = dict(zip((each.name for each in model.signature.inputs), tensors, strict=True))
-            plain = open_compiled(given.output, given)
-            if plain is not None and all(each.name in by_name for each in plain.signature.inputs):
-                model, tensors = plain, [by_name[each.name] for each in plain.signature.inputs]
+        if os.path.isfile(given.output) and kind_of(given.output) is Kind.ENGINE:
+            for each in (each for each in contents_of(fast).programs[0].signature.inputs if not each.bound):
+                warn(f"the model never reads '{each.name}', so the engine has no such input")
+            # A plain plan has no buckets, checks or placed operators, so the module's times would not be its own.
+            if has_gpu and tensors and (plain := open_compiled(given.output, given)):
+                by_name = dict(zip((each.name for each in model.signature.inputs), tensors, strict=True))
+                if all(each.name in by_name for each in plain.signature.inputs):
+                    model, tensors = plain, [by_name[each.name] for each in plain.signature.inputs]
     return result | _examined(model, tensors, given)
 
 
