@@ -84,11 +84,6 @@ std::optional<Tensor> with_exact_quotient(const Tensor& x, int reach) {
 
 }  // namespace
 
-Tensor in_own_kernel(const Tensor& x) {
-  const Tensor half = unsqueeze(x * 0.5, 0);
-  return reduce("SUM", concat({half, half}, 0), {0}, false);
-}
-
 std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias,
                                             const Window& window, std::int64_t groups) {
   // Spare groups tell it apart, and this many keep the channels aligned.
@@ -107,7 +102,8 @@ std::optional<Tensor> narrowed_deconvolution(const Tensor& x, DType dtype) {
   if (x.dtype != DType::Float32 || !is_half(dtype) || x.rank() >= kMaxRank) return std::nullopt;
   const Layer* source = convolution_behind(x);
   if (source == nullptr || source->kind != "deconvolution") return std::nullopt;
-  return cast(in_own_kernel(x), dtype);
+  const Tensor half = unsqueeze(x * 0.5, 0);
+  return cast(reduce("SUM", concat({half, half}, 0), {0}, false), dtype);
 }
 
 bool has_single_rows(const Shape& a, const Shape& b) {

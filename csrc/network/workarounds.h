@@ -9,8 +9,6 @@
 
 namespace trtcore::net::workaround {
 
-// The floats again, as a sum that TensorRT fuses into no convolution or product. races.h has one use.
-Tensor in_own_kernel(const Tensor& x);
 // When shapes change, grouped convolutions that differ only in the size of their windows get one another's kernels.
 std::optional<Tensor> lookalike_convolution(const Tensor& x, const Tensor& kernel, const Tensor& bias,
                                             const Window& window, std::int64_t groups);

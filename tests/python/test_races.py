@@ -49,33 +49,29 @@ def layers_of(kind, function, dtype=torch.float16):
     return Layers(Three(kind, function).to(dtype), randn(KINDS[kind][1]).to(dtype))
 
 
-def kinds_in(net):
-    return {layer.kind for layer in net.network.layers}
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("race", RACES)
 def test_a_kernel_comes_between_two_that_would_race(race, kind):
-    assert "reduce" in kinds_in(layers_of(kind, RACES[race]))
+    assert layers_of(kind, RACES[race]).all("ISNAN")
 
 
 @pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
 def test_a_kernel_comes_before_a_bias_that_another_computes(convolve):
     x, kernel = randn(1, 8, 3, 3), randn(8, 8, 3, 3)
-    assert "reduce" in kinds_in(Layers(lambda x, w: convolve(x, w, F.conv2d(x, w).flatten()), x, kernel))
+    assert Layers(lambda x, w: convolve(x, w, F.conv2d(x, w).flatten()), x, kernel).all("ISNAN")
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("form", SAFE)
 def test_none_comes_between_those_that_cannot(form, kind):
-    assert "reduce" not in kinds_in(layers_of(kind, SAFE[form]))
+    assert not layers_of(kind, SAFE[form]).all("ISNAN")
 
 
 @pytest.mark.parametrize("kind", ["convolution", "matmul"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_tensorrt_keeps_that_kernel(dtype, kind):
     kernels = layers_of(kind, RACES["its own input"], dtype).kernels()
-    (between,) = (at for at, kernel in enumerate(kernels) if "concat" in kernel)
+    (between,) = (at for at, kernel in enumerate(kernels) if "ISNAN" in kernel)
     assert kind not in kernels[between]
 
 
