@@ -62,6 +62,9 @@ class Layers:
     def operand_shapes(self, kind):
         return [[tuple(layer.get_input(index).shape) for index in (0, 1)] for layer in self.in_tensorrt(kind)]
 
+    def engine(self):
+        return bytes(building.build_engine(find(), self.network, building.BuildSettings(), torch.device("cpu")))
+
     def kernels(self):
         """Builds an engine. For each kernel in the builder's verbose log, gives the names of the layers in it."""
         tensorrt, messages = find(), []

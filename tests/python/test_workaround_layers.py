@@ -14,9 +14,6 @@ from torch import nn, randn
 
 from layer_support import Layers
 from support import ranged
-from trtcore._base.cache import Cache
-from trtcore._engines import plan
-from trtcore._engines.building import BuildSettings
 from trtcore._engines.tensorrt import find
 from trtcore._runtime.drivers.tensorrt import _Context
 
@@ -30,13 +27,17 @@ def test_the_attention_of_a_single_query_is_written_as_sums(attend, dtype):
     assert not net.all("matmul") and not net.all("attention")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(("norm", "is_tied"), [(nn.GroupNorm(2, 8), True), (nn.LayerNorm(4), False)])
-def test_a_group_norm_ties_its_engine_to_a_gpu_that_has_no_target(norm, is_tied, dtype):
-    network, tensorrt = Layers(norm.to(dtype), randn(2, 8, 4, 4).to(dtype)).network, find()
-    with mock.patch.object(tensorrt, "has_no_target_for"), mock.patch.object(plan, "_engine", return_value=b""):
-        made = plan.make_plan(tensorrt, network, BuildSettings(), torch.device("cpu"), Cache.of(False))
-    assert made.facts["settings"]["for_current_gpu"] == is_tied
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1, 512, 4096), torch.half), ((1, 512, 64, 64), torch.half), ((2, 320, 32, 32), torch.float)]
+)
+def test_a_large_group_norm_gets_no_kernel_that_only_some_gpus_have(shape, dtype):
+    net = Layers(nn.GroupNorm(32, shape[1]).to(dtype), randn(shape).to(dtype))
+    assert b"Gnor" not in net.engine()
+
+
+def test_a_group_norm_between_convolutions_keeps_its_kernel():
+    model = nn.Sequential(nn.Conv2d(64, 320, 3), nn.GroupNorm(32, 320), nn.SiLU(), nn.Conv2d(320, 64, 3)).half()
+    assert b"SiluGnor" in Layers(model, randn(2, 64, 64, 64).half()).engine()
 
 
 def test_a_grouped_convolution_like_an_earlier_one_gets_spare_groups():

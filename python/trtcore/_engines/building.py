@@ -13,10 +13,12 @@ from trtcore._base import _C
 from trtcore._base.cache import Cache
 from trtcore._base.errors import BuildError, warn
 from trtcore._base.progress import log
+from trtcore._engines.group_norms import without_kernel_for_all_gpus
 from trtcore._engines.interruption import interruptible
 from trtcore._engines.layers import Replay, layer_name
 from trtcore._engines.network import Layer, Network, OnnxNetwork, Port
 from trtcore._engines.parsed import NO_CONVOLUTION_3D, later_attribute, objection_to
+from trtcore._engines.substitutes import Substitute
 from trtcore._engines.tensorrt import CONVOLUTION_3D, TensorRT
 from trtcore._engines.timings import reusing_timings
 
@@ -135,10 +137,10 @@ class _Draft:
         # It owns the weights.
         self._source: Any = None
 
-    def replay(self, network: Network) -> None:
+    def replay(self, network: Network, substitutes: Sequence[Substitute] = ()) -> None:
         """Adds the layers of a network that was converted from PyTorch."""
         self._definition.error_recorder = self._recorder
-        replay = self._source = Replay(self._tensorrt, self._definition, network, self._lacks)
+        replay = self._source = Replay(self._tensorrt, self._definition, network, self._lacks, substitutes)
         for port in network.inputs:
             shape = [low if low == high else -1 for low, high in zip(port.smallest, port.largest, strict=True)]
             replay.tensors[port.tensor] = self._definition.add_input(port.name, self._tensorrt.dtype(port.dtype), shape)
@@ -217,12 +219,27 @@ def _attempt(
     device: torch.device,
     cache: Cache | None = None,
 ) -> np.ndarray:
-    cache = cache or Cache(None)
+    engine = _build(tensorrt, network, settings, device, cache or Cache(None), ())
+    substitutes: list[Substitute] = []
+    # Writing out one norm may change the layout of another.
+    while isinstance(network, Network) and (more := without_kernel_for_all_gpus(network, engine, substitutes)):
+        substitutes += more
+        engine = _build(tensorrt, network, settings, device, cache or Cache(None), substitutes)
+    return engine
 
+
+def _build(
+    tensorrt: TensorRT,
+    network: Network | OnnxNetwork,
+    settings: BuildSettings,
+    device: torch.device,
+    cache: Cache,
+    substitutes: Sequence[Substitute],
+) -> np.ndarray:
     def drafted() -> _Draft:
         draft = _Draft(tensorrt, settings)
         if isinstance(network, Network):
-            draft.replay(network)
+            draft.replay(network, substitutes)
         else:
             draft.parse(network)
         return draft

@@ -64,16 +64,23 @@ class Replay:
     """Adds the layers of one network to a TensorRT network definition.
 
     Each method from `constant` on is named for a kind of layer. It takes that layer's inputs and attributes, and
-    returns TensorRT's layer. `lacks` says which layers get a substitute.
+    returns TensorRT's layer. `lacks` says which layers get a substitute, besides `substitutes`.
     """
 
-    def __init__(self, tensorrt: TensorRT, definition: Any, network: Network, lacks: Set[str]) -> None:
+    def __init__(
+        self,
+        tensorrt: TensorRT,
+        definition: Any,
+        network: Network,
+        lacks: Set[str],
+        substitutes: Sequence[Substitute] = (),
+    ) -> None:
         self._tensorrt = tensorrt
         self._api = tensorrt.api
         self._net = definition
         self._sketch = Sketch()
         self.weights = collections.ChainMap(network.weights, self._sketch.weights)
-        self._substitutes = substitutes_for(network, lacks)
+        self._substitutes = [*substitutes, *substitutes_for(network, lacks)]
         self._cast_to_half = {x.inputs[0] for x in network.layers if x.kind == "cast" and x.dtype == "float16"}
         # The layer that computes each tensor.
         self._sources: dict[int, Layer] = {}

@@ -104,14 +104,6 @@ class Network:
             original,
         )
 
-    @property
-    def has_group_norm(self) -> bool:
-        """Whether a layer is a group norm, or a norm of rows with a scale for each, which TensorRT takes for one."""
-        constants = {each.outputs[0]: each.attributes["shape"] for each in self.layers if each.kind == "constant"}
-        scales = (constants.get(each.inputs[1], ()) for each in self.layers if each.kind == "normalization")
-        is_for_rows = (len(shape) == 3 and shape[1] > 1 and shape[2] == 1 for shape in scales)
-        return any(is_for_rows) or any(each.kind == "group_normalization" for each in self.layers)
-
     def unpadded(self) -> "Network":
         return dataclasses.replace(self.original, weights=self.weights) if self.original else self
 

@@ -15,7 +15,7 @@ from trtcore._base.cache import Cache, choose_cache, digest_of
 from trtcore._base.errors import BuildError, LoadError
 from trtcore._base.version import __version__
 from trtcore._engines.building import BuildSettings, build_engine
-from trtcore._engines.network import Network, OnnxNetwork, deserialize, deserialize_structure
+from trtcore._engines.network import Network, OnnxNetwork, deserialize
 from trtcore._engines.packed_weights import parts_of
 from trtcore._engines.tensorrt import TensorRT, find
 
@@ -97,22 +97,16 @@ class Plan:
         if facts["builder"] != tensorrt.name:
             return f"was built by {facts['builder']}, and this is {tensorrt.name}"
         # Nothing says what a plain plan was built for, so TensorRT decides.
-        if "settings" not in facts:
-            return None
-        suits = tensorrt.suits(device, facts["settings"]["target"], facts["gpu"])
-        if not suits or (not facts["gpu"] and self._needs_own_engine(tensorrt, device)):
+        if "settings" in facts and not tensorrt.suits(device, facts["settings"]["target"], facts["gpu"]):
             return f"was built for another GPU than {torch.cuda.get_device_name(device)}"
         return None
-
-    def _needs_own_engine(self, tensorrt: TensorRT, device: torch.device) -> bool:
-        return self.portable and _needs_own_engine(tensorrt, device, lambda: deserialize_structure(bytes(self.network)))
 
     def rebuilt(self, tensorrt: TensorRT, device: torch.device, cache: Cache, announce: Callable[[], None]) -> "Plan":
         """Returns the plan with an engine for this machine. `announce` is called first if the cache has none."""
         settings = BuildSettings(**self.facts["settings"])
         if device.type == "cuda" or not tensorrt.is_rtx:
             settings = dataclasses.replace(settings, target=tensorrt.default_target(device))
-        settings = dataclasses.replace(settings, for_current_gpu=self._needs_own_engine(tensorrt, device))
+        settings = dataclasses.replace(settings, for_current_gpu=False)
         about = describe_build(tensorrt, settings, device)
 
         def build() -> Any:
@@ -140,8 +134,6 @@ def make_plan(
 
     `facts` are stored in the plan. They must have no effect on the engine, since they are not in the cache's key.
     """
-    if not settings.target and _needs_own_engine(tensorrt, device, lambda: network):
-        settings = dataclasses.replace(settings, for_current_gpu=True)
     about = describe_build(tensorrt, settings, device)
     build = functools.partial(_engine, tensorrt, network, settings, device, cache)
     weights_digest = functools.cache(lambda: digest_of(*parts_of(network.weights)))
@@ -177,14 +169,6 @@ def plan_of(
     del engine
     np.concatenate(weights, out=plan.weights)
     return plan
-
-
-def _needs_own_engine(tensorrt: TensorRT, device: torch.device, network: Callable[[], Any]) -> bool:
-    """Whether an engine for all GPUs may lack a kernel for this one.
-
-    TensorRT-RTX 1.6.1 builds the kernel of a large group norm once for each GPU that it lists, and for no other.
-    """
-    return tensorrt.has_no_target_for(device) and isinstance(found := network(), Network) and found.has_group_norm
 
 
 def _engine(

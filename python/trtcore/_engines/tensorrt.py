@@ -141,14 +141,6 @@ class TensorRT:
         capability = capability_of(device)
         return (capability,) if capability < _AMPERE else ()
 
-    def has_no_target_for(self, device: torch.device) -> bool:
-        """Whether this is TensorRT-RTX on a GPU that it does not list, such as an H100."""
-        return (
-            self.is_rtx
-            and device.type == "cuda"
-            and not hasattr(self.api.ComputeCapability, f"SM{capability_of(device)}")
-        )
-
     def tied_gpu(self, device: torch.device, for_current_gpu: bool = False) -> str | None:
         """The model of GPU that an engine built here needs. TensorRT-RTX ties an engine to one only if asked."""
         is_tied = device.type == "cuda" and (for_current_gpu or not self.is_rtx)
