@@ -105,6 +105,7 @@ class Slots:
             return self.follow(ids)
         embeddings, farthest = self._steps.embed(ids) if embeddings is None else embeddings, positions.max()
         for piece in _pieces(start, count, self._steps.layout.piece, masks):
+            self._length.fill_(start + piece.start)
             memory = Memory(self._memory.layers, {layer: each[:, :, piece] for layer, each in masks.items()})
             logits = self._step(memory, embeddings[:, piece], ids[:, piece], positions[..., piece], farthest)
             self.length = start + piece.stop
@@ -146,7 +147,9 @@ def _pieces(start: int, count: int, longest: int, masks: Mapping[int, Tensor]) -
     while first < count:
         if (end := max((each for each in ends if each <= first + longest), default=0)) <= first:
             refuse(f"more than {longest} tokens that all attend to one another")
-        yield slice(first, first := end)
+        # A whole piece has a CUDA graph and faster kernels, so a long last one starts early, with some tokens again.
+        is_filled = first > 0 and not masks and 2 * (end - first) > longest
+        yield slice(end - longest if is_filled else first, first := end)
 
 
 class CachePool:
