@@ -31,7 +31,8 @@ def main() -> None:
     model, (ids,) = models.halved(*models.load("bert-1x128"))
     last = model.get_submodule("model.embeddings.word_embeddings").num_embeddings - 1
     forms = model, lambda ids: model(ids.clamp(0, last))
-    calls = [functools.partial(trtcore.compile(form, (ids,), verify=False), ids) for form in forms]
+    # Placement might choose differently for the two.
+    calls = [functools.partial(trtcore.compile(form, (ids,), verify=False, fallback=False), ids) for form in forms]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for name, measure in (("Synchronised", harness.median_milliseconds), ("Until the call returns", until_return)):
         rounds = [[measure(call) for call in calls] for _ in range(ROUNDS)]
