@@ -1,6 +1,8 @@
 """What real ONNX files hold: exported layers, branches, loops, inputs of other kinds, and fused operators."""
 
+import copy
 import io
+import pickle
 
 import numpy as np
 import onnx
@@ -83,12 +85,26 @@ def test_a_branch_that_is_not_taken_refuses_nothing():
         fast(*on_device((randn(3), tensor([9, -7]), tensor(True))))
 
 
-def test_branches_whose_results_have_different_sizes(tmp_path):
-    model = branches("RESULT = Concat <axis = 0> (x, x)", "RESULT = Neg (x)", "float[n] x, bool go")
-    trtcore.save(trtcore.compile(model, dims={"n": (0, 3, 6)}), tmp_path / "m.trtcore")
-    fast = trtcore.load(tmp_path / "m.trtcore")
-    for size, go in ((3, True), (6, False), (0, True), (1, False)):
-        same(fast, model, randn(size), tensor(go))
+@pytest.mark.parametrize("is_input", [True, False], ids=["chosen by the host", "selected"])
+def test_branches_whose_results_have_different_sizes(is_input, tmp_path):
+    def make(**constants):
+        model = branches(
+            "a = Add (x, b)  RESULT = Concat <axis = 0> (a, x)", "RESULT = Neg (x)", "float[n] x, bool go", **constants
+        )
+        if not is_input:
+            model.graph.node.insert(0, onnx.helper.make_node("Not", ["stay"], ["go"]))
+            model.graph.input[1].name = "stay"
+        return model
+
+    fast = trtcore.compile(make(**weights(b=1)), dims={"n": (0, 3, 6)})
+    assert (len(fast.report.engines), not fast.report.fallbacks) == (1 + is_input, is_input)
+    assert len(trtcore.explain(make(**weights(b=1)), dims={"n": (0, 3, 6)}).engines) == len(fast._contents.engines())
+    fast.update_weights({"b": tensor((new := weights(b=1))["b"])})
+    trtcore.save(fast, tmp_path / "m.trtcore")
+    others = torch.jit.script(fast), pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast)
+    for module in (fast, trtcore.load(tmp_path / "m.trtcore"), *others):
+        for size, go in ((3, True), (6, False), (0, True), (1, False)):
+            same(module, make(**new), randn(size), tensor(go))
 
 
 def test_branches_that_each_take_their_own_sizes():

@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -35,6 +35,8 @@ class Translator:
 
     model: ir.Model
     names: Sequence[str] = ()
+    # The inputs whose values are the same in every call, by position.
+    decided: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     most_steps: int = _USUAL_STEPS
     # The nodes that run in ONNX Runtime, and those that nothing can run, with the reasons.
     hosted: dict[ir.Node, str] = dataclasses.field(default_factory=dict)
@@ -76,7 +78,8 @@ class Translator:
                 entry(*inputs)
             try:
                 with tracer.tracing():
-                    results = dict(zip(_output_names(self.model), translation.results(inputs), strict=True))
+                    given = [torch.tensor(self.decided[at]) if at in self.decided else x for at, x in enumerate(inputs)]
+                    results = dict(zip(_output_names(self.model), translation.results(given), strict=True))
                     results |= {"stranded": translation.stranded} if translation.lost else {}
                     leaves: list[tuple[str, Any]] = []
                     forms = {name: describe(value, name, leaves) for name, value in results.items()}

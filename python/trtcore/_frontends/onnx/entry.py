@@ -1,5 +1,6 @@
 """Implements `compile`, `explain` and `diagnose` for an ONNX model."""
 
+import copy
 import dataclasses
 import difflib
 import fnmatch
@@ -7,6 +8,7 @@ import glob
 from collections.abc import Mapping
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from trtcore._base.accuracy import Bounds
@@ -24,13 +26,16 @@ from trtcore._frontends.onnx.parsed import loses_nothing, parsed_module
 from trtcore._frontends.onnx.reading import inline_functions, read
 from trtcore._frontends.onnx.rebuilder import OnnxRebuilder
 from trtcore._frontends.onnx.source import OnnxSource
+from trtcore._frontends.onnx.switch import joined, joined_report, switching_node
 from trtcore._frontends.onnx.translation import NodeError
 from trtcore._frontends.onnx.verify import Original
 from trtcore._frontends.pytorch.capture.coverage import Coverage, cover
 from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
 from trtcore._frontends.pytorch.recipe import Recipe
 from trtcore._frontends.pytorch.work import warn_of_work_outside
+from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import CompiledModule, contents_of
+from trtcore._spec.input import Input
 from trtcore._spec.options import Options
 from trtcore._spec.report import Fallback, Repair, Report, listing
 from trtcore._spec.space import Point, ShapeSpace
@@ -70,17 +75,26 @@ class OnnxModel:
         return globs
 
     def compiled(self) -> CompiledModule:
+        (recipe, parsed), location = self._read(), self._settings.builder.location
+        if parsed is not None:
+            warn_of_reference_executor(self._options, location)
+            return parsed
+        if self._translator.lost:
+            refused = self._report(recipe).fallbacks
+            raise UnsupportedError(
+                f"{len(refused)} of the model's nodes cannot run in TensorRT:{listing(refused, None)}"
+            )
+        if (node := switching_node(self._model, recipe)) and (sides := self._sides(node)):
+            both = [side._contents(own) for side, own in sides]
+            report = joined_report([each.report for each in both], node)
+            contents = joined(both, self._model.graph.inputs.index(node.inputs[0]), report, location)
+        else:
+            contents = self._contents(recipe)
+        return CompiledModule(contents, {**recipe.attributes, "device": location.device})
+
+    def _contents(self, recipe: Recipe) -> Contents:
         for attempt in range(_MOST_MISREAD + 1):
-            recipe, parsed = self._read()
-            if parsed is not None:
-                warn_of_reference_executor(self._options, self._settings.builder.location)
-                return parsed
-            if self._translator.lost:
-                refused = self._report(recipe).fallbacks
-                raise UnsupportedError(
-                    f"{len(refused)} of the model's nodes cannot run in TensorRT:{listing(refused, None)}"
-                )
-            source = self._source(recipe)
+            source = self._source(recipe := self._recipe(self._space) if attempt else recipe)
             try:
                 fast, settings = Compilation(source, self._settings, self._step).module()
                 break
@@ -92,13 +106,36 @@ class OnnxModel:
             warn_of_work_outside(*source.work_outside)
         built = contents_of(fast)
         rebuilder = OnnxRebuilder.after(self._translator, self._original, recipe, settings, built)
-        return CompiledModule(
-            dataclasses.replace(built, rebuilder=rebuilder), {**recipe.attributes, "device": fast.device}
-        )
+        return dataclasses.replace(built, rebuilder=rebuilder)
 
     def report(self) -> Report:
         recipe, parsed = self._read()
+        if parsed is None and (node := switching_node(self._model, recipe)) and (sides := self._sides(node)):
+            return joined_report([side._report(own) for side, own in sides], node)
         return self._report(recipe) if parsed is None else parsed.report
+
+    def _sides(self, node: ir.Node) -> list[tuple["OnnxModel", Recipe]]:
+        """Returns the model for each value of a node's condition, with its recipe, if each is one engine."""
+        sides, position = [], self._model.graph.inputs.index(node.inputs[0])
+        for truth in (True, False):
+            side, specs = copy.copy(self), list(self._space.specs)
+            specs[position] = Input(example=(value := torch.full(specs[position].max_shape, truth, device=_CPU)))
+            side._space = dataclasses.replace(self._space, specs=specs)
+            side._translator = Translator(self._model, self._translator.names, decided={position: value.tolist()})
+            # Both sides must fix the same weights.
+            side._translator.weights, side._translator.baked = self._translator.weights, self._translator.baked
+            side._settings = dataclasses.replace(
+                self._settings, options=dataclasses.replace(self._settings.options, fallback=False)
+            )
+            try:
+                recipe = side._recipe(side._space)
+            except InputError:
+                return []
+            sides.append((side, recipe))
+            if len(recipe.variants) > 1 or recipe.is_unfinished or side._report(recipe).fallbacks:
+                return []
+        # A side may have tied sizes that the other has not.
+        return sides if len({str([x.shape for x in own.space.bindings]) for _, own in sides}) == 1 else []
 
     def _read(self) -> tuple[Recipe, CompiledModule | None]:
         """Returns the translated model, and the module that TensorRT's parser has made if that must serve instead."""
@@ -122,6 +159,7 @@ class OnnxModel:
     def _recipe(self, space: ShapeSpace) -> Recipe:
         coverage, graph = self._coverage(space), self._model.graph
         dtypes = filter(None, map(torch_dtype_of, (*graph.inputs, *graph.outputs)))
+        calls, decided = samples(self._options.calibration, self._form, coverage.space), self._translator.decided
         return Recipe(
             form=self._form,
             attributes={"dtype": next((each for each in dtypes if each.is_floating_point), torch.float32)},
@@ -130,7 +168,7 @@ class OnnxModel:
             variants=coverage.variants,
             device=_CPU,
             points=coverage.trials,
-            samples=samples(self._options.calibration, self._form, coverage.space),
+            samples=[x for x in calls if all(x[at].tolist() == value for at, value in decided.items())],
             is_unfinished=coverage.unfinished,
         )
 
