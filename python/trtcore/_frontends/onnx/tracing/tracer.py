@@ -273,6 +273,10 @@ class Tracer(internals.TorchDispatchMode):
         """Adds a call to the graph, and returns its `results`, which are blank tensors or a size."""
         node_args, node_kwargs = map_aggregate((tuple(args), kwargs), self._argument)
         self._add_assertions()
+        if func is aten.view.default and id(args[0]) in self._origins and not self.varies(args[0]):
+            # Constants are folded with their true layouts.
+            copy = self._add(aten.clone.default, node_args[:1], args[0], {"memory_format": torch.contiguous_format})
+            node_args = copy, *node_args[1:]
         node = self._add(func, node_args, results, node_kwargs)
         draws = torch.Tag.nondeterministic_seeded in func.tags
         varies = draws or any(map(self._varies, internals.tree_leaves((args, kwargs))))
@@ -315,7 +319,11 @@ class Tracer(internals.TorchDispatchMode):
         if is_traced(tensor):
             return self._nodes.setdefault(id(tensor), self.node_of(self.elements.written(tensor)))
         node = self._placeholder(tensor, self.blank(tensor.shape, tensor.dtype))
-        self.held[node] = f"constant.%{len(self.held)}", tensor
+        with internals.disable_current_modes():
+            dense = tensor.contiguous()
+        # The entry keeps the tensor alive, and so its id unique.
+        node.meta["constant"] = tensor
+        self.held[node] = f"constant.%{len(self.held)}", dense
         return node
 
     def _size(self, expression: Any) -> Any:
