@@ -324,3 +324,24 @@ def test_sizes_that_are_captured_late_have_the_latest_weights(monkeypatch):
     assert fast._contents.captures_late
     fast.update_weights({"w": tensor((new := weights(w=(2, 2)))["w"])})
     same(fast, model_of(text, last=[-1], **new), randn(1, 2))
+
+
+def test_padding_that_is_computed_in_floats():
+    model = model_of(
+        """(float[1, 1, n] x) => (float[1, 1, ?] y) {
+            size = Shape <start = 2> (x)  real = Cast <to = 1> (size)  half = Div (real, two)  steps = Ceil (half)
+            span = Mul (steps, two)  needed = Cast <to = 7> (span)  lacking = Sub (needed, size)
+            pads = Concat <axis = 0> (none, lacking)  even = Pad (x, pads)  y = Conv <strides = [2]> (even, w)
+        }""",
+        **{"two": np.float32(2), "none": [0] * 5},
+        **weights(w=(1, 1, 2)),
+    )
+    fast = agree(model, randn(1, 1, 9), dims={"n": (4, 9, 500)})
+    assert len(fast.report.engines) == 1
+    for size in (4, 499, 500):
+        same(fast, model, randn(1, 1, size))
+
+
+def test_a_constant_that_is_transposed_and_then_reshaped():
+    text = "(float[6] x) => (float[6] y) { t = Transpose (w)  flat = Reshape (t, all)  y = Add (x, flat) }"
+    agree(model_of(text, all=[-1], **weights(w=(2, 3))), randn(6))

@@ -28,6 +28,9 @@ WRITING = (aten.full.default, aten.cat.default, aten.view.default, aten._to_copy
 # A formula in floats is evaluated for each value of its size. One that depends on data may be up to this large.
 _LONGEST_TABLE = 1 << 20
 _WHOLE = (torch.int64, torch.int32, torch.bool)
+_ROUNDINGS = ("ceil", "floor", "round", "trunc")
+# Up to this, float32 has every whole number.
+_EXACT = 1 << 24
 _MOVES = {"cat", "expand", "flip", "index", "index_select", "permute", "repeat", "select", "slice", "view"}
 _LINEAR: dict[str, Callable[..., Size]] = {
     "add": operator.add,
@@ -251,7 +254,15 @@ def _applied(func: Any, args: Sequence[Any], numbers: list[Any], kwargs: dict[st
             return None
         quotient = a // b if floors else (a + (b - 1) * below(a, 0)) // b
         return a - quotient * b if name in ("fmod", "remainder") else quotient
+    if dtype in (torch.float32, torch.float64) and not kwargs and name in (*_LINEAR, "minimum", "maximum", "clamp"):
+        whole = [int(each) if isinstance(each, float) and each.is_integer() else each for each in numbers]
+        if all(each is None or _is_exact(each) for each in whole) and _is_exact(result := _FORMULAS[name](*whole)):
+            return result
     return _tabulated(func, args, numbers, kwargs)
+
+
+def _is_exact(number: Any) -> bool:
+    return isinstance(number, int | torch.SymInt) and max(map(abs, bounds(number))) <= _EXACT
 
 
 def _tabulated(func: Any, args: Sequence[Any], numbers: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -273,13 +284,14 @@ def _tabulated(func: Any, args: Sequence[Any], numbers: list[Any], kwargs: dict[
     if not sources:
         return values.item() if values.is_floating_point() else int(values.item())
     (source,) = sources.values()
-    if values.is_floating_point():
-        return dataclasses.replace(source, values=values)
+    table = dataclasses.replace(source, values=values) if values.is_floating_point() else None
+    if table and not (_name(func) in _ROUNDINGS and values.abs().max() <= _EXACT):
+        return table
     whole = values.long().numpy()
     try:
         formula = fitted("n", source.points, whole, whole)
     except Inexpressible:
-        return None
+        return table
     require(source.size <= int(source.points[-1]), "a size is too large to compute with in floating point")
     return evaluate(formula, {"n": source.size})
 
