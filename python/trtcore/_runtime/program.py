@@ -73,7 +73,7 @@ class Program(torch.nn.Module):
         """The plan and the signature's text of each engine, in the report's order. ONNX Runtime's parts are omitted."""
         # A branch that the host chooses holds its own.
         graphs = (each for each in self.graph.modules() if isinstance(each, torch.fx.GraphModule))
-        calls = [
+        calls: list[Any] = [
             (graph, *node.args[:2]) for graph in graphs for node in graph.graph.nodes if node.target in ENGINE_CALLS
         ]
         return [(getattr(graph, plan.target), text) for graph, plan, text in calls if not parsed(text).host]
