@@ -2,42 +2,96 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
+#include <limits>
 #include <numeric>
 
 namespace trtcore {
 namespace {
 
-constexpr double kLargestInt8 = 127;
-constexpr double kLargestFloat8 = 448;
-// Float8 has exponents to spare, so room for inputs beyond the calibration's costs next to nothing.
-constexpr double kActivationHeadroom = 4;
-
 // A GPU may flush a subnormal scale to zero.
-double usable(double scale, DType dtype) {
-  return rounded_to(dtype, std::max(scale, dtype == DType::Float16 ? 0x1p-14 : 0x1p-100)).real();
+float usable(float scale, DType dtype) {
+  const float normal = std::max(scale, dtype == DType::Float16 ? 0x1p-14F : 0x1p-100F);
+  return dtype == DType::Float32 ? normal : static_cast<float>(rounded_to(dtype, normal).real());
+}
+
+// The sum leaves no digits for a fraction. Unlike a call of `nearbyint`, this is vectorised on every processor.
+inline float nearest_integer(float value, float low, float high) {
+  constexpr float kNoFraction = 0x1.8p23F;
+  return (std::min(std::max(value, low), high) + kNoFraction) - kNoFraction;
+}
+
+// With sixteen values, finer steps are often worth clipping the largest weight. This gives the scale of least error.
+float scale_of_int4(std::span<const float> run, float peak, DType dtype) {
+  float best = 0;
+  float least = std::numeric_limits<float>::infinity();
+  for (const float reach : {7.0F, 7.5F, 8.0F, 8.5F}) {
+    const float scale = usable(peak / reach, dtype);
+    const float inverse = 1 / scale;
+    const float error =
+        scale * std::sqrt(std::transform_reduce(run.begin(), run.end(), 0.0F, std::plus(), [&](float x) {
+          const float gap = (x * inverse) - nearest_integer(x * inverse, -8, 7);
+          return gap * gap;
+        }));
+    if (error < least) std::tie(best, least) = std::pair{scale, error};
+  }
+  return best;
 }
 
 }  // namespace
 
-Quantized quantize(const Weights& weights, const Ints& shape, int axis, DType elements, DType scales) {
-  const std::int64_t run = std::reduce(shape.begin() + axis + 1, shape.end(), std::int64_t{1}, std::multiplies());
-  const auto channel = [&](std::int64_t index) { return index / run % shape[axis]; };
-  const double largest = elements == DType::Int8 ? kLargestInt8 : kLargestFloat8;
-  std::vector<double> scale(shape.at(axis));
-  for (std::int64_t i = 0; i < weights.count(); ++i) {
-    double& peak = scale[channel(i)];
-    peak = std::max(peak, std::abs(weights.at(i).real()));
-  }
-  for (double& each : scale) each = usable(each / largest, scales);
-  std::vector<float> scaled(weights.count());
-  for (std::int64_t i = 0; i < weights.count(); ++i) {
-    const double value = std::clamp(weights.at(i).real() / scale[channel(i)], -largest, largest);
-    scaled[i] = static_cast<float>(elements == DType::Int8 ? std::nearbyint(value) : value);
-  }
-  return {Weights::of(elements, scaled), Weights::of(scales, scale)};
+float largest_element(Stored stored) {
+  if (stored == Stored::Float8) return 448;
+  return stored == Stored::Int4 ? 7 : 127;
 }
 
-double activation_scale(double peak, DType dtype) { return usable(peak * kActivationHeadroom / kLargestFloat8, dtype); }
+std::vector<float> rows_of(const Weights& weights, const Ints& shape, int axis) {
+  std::vector<float> values = weights.floats();
+  if (axis == 0) return values;
+  std::vector<float> rows(values.size());
+  for (std::int64_t term = 0; term < shape[0]; ++term) {
+    for (std::int64_t row = 0; row < shape[1]; ++row) rows[(row * shape[0]) + term] = values[(term * shape[1]) + row];
+  }
+  return rows;
+}
+
+std::vector<float> choose_scales(std::span<const float> values, std::int64_t block, Stored stored, DType dtype) {
+  std::vector<float> scales(values.size() / block);
+  for (std::size_t at = 0; at < scales.size(); ++at) {
+    const auto run = values.subspan(at * block, block);
+    float peak = 0;
+    for (const float value : run) peak = std::max(peak, std::abs(value));
+    scales[at] =
+        stored == Stored::Int4 ? scale_of_int4(run, peak, dtype) : usable(peak / largest_element(stored), dtype);
+  }
+  return scales;
+}
+
+Weights quantize(std::vector<float> values, std::span<const float> scales, Stored stored) {
+  const std::size_t block = values.size() / scales.size();
+  const float high = largest_element(stored);
+  for (std::size_t at = 0; at < scales.size(); ++at) {
+    const float scale = scales[at];
+    for (float& x : std::span(values).subspan(at * block, block)) {
+      x = stored == Stored::Float8 ? std::clamp(x / scale, -high, high) : nearest_integer(x / scale, -high - 1, high);
+    }
+  }
+  if (stored == Stored::Float8) return Weights::of(DType::Float8E4M3, values);
+  const bool packs = stored == Stored::Int4;
+  const auto bytes = std::make_shared<std::vector<std::uint8_t>>(values.size() / (packs ? 2 : 1));
+  const auto bits = [&](std::size_t at) { return static_cast<unsigned>(static_cast<int>(values[at])); };
+  for (std::size_t at = 0; at < bytes->size(); ++at) {
+    (*bytes)[at] = packs ? (bits(2 * at) & 0xfU) | (bits((2 * at) + 1) << 4U) : bits(at);
+  }
+  return {packs ? DType::UInt8 : DType::Int8, std::ssize(*bytes), {bytes, bytes->data()}};
+}
+
+std::vector<float> smoothing_factors(std::span<const float> peaks) {
+  // The root shares an outlier evenly between the input and the weights. No feature is made larger, so one that
+  // calibration never saw active does no harm later.
+  const double usual = std::reduce(peaks.begin(), peaks.end(), 0.0) / static_cast<double>(peaks.size());
+  std::vector<float> factors;
+  for (const float peak : peaks) factors.push_back(peak > usual ? static_cast<float>(std::sqrt(peak / usual)) : 1);
+  return factors;
+}
 
 }  // namespace trtcore

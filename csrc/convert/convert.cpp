@@ -28,7 +28,10 @@ Converter converter_for(const graph::Node& node) {
   if (node.op == graph::kFromChannelsLast) return [](Op& op) { return from_channels_last(op.tensor("self")); };
   if (node.op == graph::kToChannelsLast) return [](Op& op) { return to_channels_last(op.tensor("self")); };
   if (node.op == graph::kDequantize) return dequantize;
-  if (node.op == graph::kRoundToFloat8) return round_to_float8;
+  if (node.op == graph::kLinearOfQuantizedWeights) return linear_of_quantized_weights;
+  if (node.op == graph::kQuantizedLinear) return quantized_linear;
+  if (node.op == graph::kQuantizedConvolution) return quantized_convolution;
+  if (node.op == graph::kFloat8Rows) return float8_rows;
   const auto found = registry().all().find(node.op);
   require(found != registry().all().end(), "it has no converter");
   return found->second;
@@ -108,7 +111,7 @@ class Conversion {
   const graph::Value& held(int id) const {
     const graph::Value& value = graph_.values.at(id);
     require(value.obstacle.empty(), value.obstacle);
-    require(fits_engine(value.dtype), "TensorRT has no ", value.dtype);
+    require(fits_engine(value.dtype) || value.dtype == DType::Float8E4M3, "TensorRT has no ", value.dtype);
     return value;
   }
 
@@ -190,6 +193,7 @@ graph::Graph optimized(graph::Graph graph, const net::Limits& limits) {
   graph::drop_needless_masks(graph);
   graph::merge_projections(graph);
   graph::apply_treatments(graph);
+  graph::merge_quantized_weights(graph);
   return graph;
 }
 

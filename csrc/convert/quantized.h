@@ -1,4 +1,4 @@
-// Converters for the nodes that graph/precision.h adds.
+// Converters for the nodes that graph/quantization.h describes.
 #pragma once
 
 #include "convert/op.h"
@@ -6,6 +6,9 @@
 namespace trtcore::convert {
 
 Results dequantize(Op& op);
-Results round_to_float8(Op& op);
+Results linear_of_quantized_weights(Op& op);
+Results quantized_linear(Op& op);
+Results quantized_convolution(Op& op);
+Results float8_rows(Op& op);
 
 }  // namespace trtcore::convert

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/quantize.h"
 #include "graph/precision.h"
 
 namespace trtcore::graph {
@@ -14,30 +13,28 @@ Argument ref(int id) { return {ValueRef{id}}; }
 
 class Rewriter {
  public:
-  explicit Rewriter(Graph& graph) : graph_(graph) {}
+  explicit Rewriter(Graph& graph) : graph_(graph), quantizer_(graph) {}
 
   void add(Node node) {
     origin_ = node.origin;
     const Treatment& treatment = node.treatment;
+    const LayerArguments* layer =
+        treatment.quantization.stored != Stored::None ? layer_arguments(graph_, node) : nullptr;
     const DType dtype = constants_fit(node) ? treatment.narrow : DType::Float32;
     const DType own = node.outputs.empty() ? DType::Other : graph_.values[node.outputs.front()].dtype;
     const DType result = own == DType::Float32 ? dtype : own;
     const bool wide_sum = std::erase_if(node.arguments, [](const auto& each) { return each.first == kWideSum; }) > 0;
-    // TensorRT rounds a sum of float8 products to the result's type before it applies the scales, and float16
-    // overflows.
-    const bool widens = (wide_sum || !treatment.activation.empty()) && result == DType::Float16;
+    const bool widens = wide_sum && result == DType::Float16 && !treatment.quantization.rounds_input;
     bool narrows_mask = false;
     for (auto& [name, argument] : node.arguments) {
       auto* value = std::get_if<ValueRef>(&argument.value);
-      if (value != nullptr && name == treatment.weight) {
-        value->id = dequantized(value->id, treatment, widens ? DType::Float32 : result);
-      } else if (value != nullptr && name == "attn_mask" && is_half(dtype) && is_only_wide(value->id)) {
+      if (layer != nullptr && name == layer->weight) continue;
+      if (value != nullptr && name == "attn_mask" && is_half(dtype) && is_only_wide(value->id)) {
         narrows_mask = true;
       } else {
         retype(argument, dtype);
         if (value != nullptr && widens) value->id = widened(value->id);
       }
-      if (value != nullptr && name == treatment.activation) value->id = rounded(value->id, treatment.activation_peak);
     }
     if (narrows_mask) node.arguments.emplace_back(kNarrowMask, Argument{true});
     for (int& id : node.outputs) {
@@ -46,10 +43,14 @@ class Rewriter {
       narrowed_[original] = id;
       unwritten_.insert(original);
     }
-    if (!widens) return nodes_.push_back(std::move(node));
-    const int narrow = std::exchange(node.outputs.front(), like(node.outputs.front(), DType::Float32));
-    nodes_.push_back(std::move(node));
-    call("aten._to_copy", {{"self", ref(nodes_.back().outputs.front())}}, narrow);
+    const int narrow =
+        widens ? std::exchange(node.outputs.front(), like(node.outputs.front(), DType::Float32)) : kNoValue;
+    if (layer != nullptr) {
+      std::ranges::move(quantizer_.rewritten(std::move(node), *layer), std::back_inserter(nodes_));
+    } else {
+      nodes_.push_back(std::move(node));
+    }
+    if (widens) call("aten._to_copy", {{"self", ref(nodes_.back().outputs.front())}}, narrow);
   }
 
   std::vector<Node> finish() {
@@ -107,36 +108,14 @@ class Rewriter {
                           : call("aten._to_copy", {{"self", ref(id)}}, like(id, dtype));
   }
 
-  int dequantized(int id, const Treatment& treatment, DType dtype) {
-    const Value weight = graph_.values[id];
-    const auto key = std::tuple{id, treatment.weight_axis, dtype};
-    if (dequantized_.contains(key)) return dequantized_[key];
-    if (!weight.constant) throw std::logic_error("only a constant can be quantized");
-    const auto [elements, scales] =
-        quantize(*weight.constant, values(weight.shape), treatment.weight_axis, treatment.quantized, dtype);
-    return dequantized_[key] = call(kDequantize,
-                                    {{"self", ref(constant(elements, weight.shape))},
-                                     {"scale", ref(constant(scales, {scales.count()}))},
-                                     {"dim", {Size(treatment.weight_axis)}}},
-                                    like(id, dtype));
-  }
-
-  int rounded(int id, double peak) {
-    if (rounded_.contains(id)) return rounded_[id];
-    const DType dtype = graph_.values[id].dtype;
-    return rounded_[id] =
-               call(kRoundToFloat8, {{"self", ref(id)}, {"scale", {activation_scale(peak, dtype)}}}, like(id, dtype));
-  }
-
   Graph& graph_;
+  Quantizer quantizer_;
   std::vector<Node> nodes_;
   std::string origin_;
   std::map<int, int> narrowed_;
   std::map<int, int> widened_;
   // Float32 values that so far exist in the narrow type alone.
   std::set<int> unwritten_;
-  std::map<std::tuple<int, int, DType>, int> dequantized_;
-  std::map<int, int> rounded_;
 };
 
 }  // namespace

@@ -11,9 +11,6 @@ namespace {
 // Calibration sees a sample, so computed values must stay this far below the largest number.
 constexpr double kHeadroom = 4;
 constexpr double kLargestFloat16 = 65504;
-// Below these a layer saves next to nothing, and few terms average out its rounding errors.
-constexpr std::int64_t kFewestQuantizedWeights = 4096;
-constexpr std::int64_t kFewestQuantizedTerms = 32;
 
 // Why a value is worth float32: not at all; because nothing has rounded it yet; or because the source says so.
 enum class Claim : std::uint8_t { None, Exact, Explicit };
@@ -42,19 +39,13 @@ bool accumulates(const Node& node) {
   return sums.contains(family(node));
 }
 
-bool is_set(const Node& node, std::string_view name) {
-  const Argument* argument = node.argument(name);
-  return argument != nullptr && std::holds_alternative<bool>(argument->value) && std::get<bool>(argument->value);
-}
-
 class Chooser {
  public:
   Chooser(Graph& graph, const PrecisionRequest& request)
       : graph_(graph),
         request_(request),
         claims_(graph.values.size(), Claim::Exact),
-        reachable_(follow_large_constants(graph, request.peaks, kLargestFloat16 / kHeadroom)),
-        telling_(request.telling) {
+        reachable_(follow_large_constants(graph, request.peaks, kLargestFloat16 / kHeadroom)) {
     for (std::size_t id = 0; id < claims_.size(); ++id) {
       if (!graph.values[id].constant) continue;
       claims_[id] = after_cast(static_cast<int>(id), Claim::None);
@@ -64,7 +55,7 @@ class Chooser {
     }
   }
 
-  // Gives why the range of its values keeps the node in float32, if it does.
+  // Gives why the range of its values keeps the node in float32, or why it cannot be quantised.
   std::string choose(Node& node, bool kept) {
     const std::vector<int> inputs = floats(node.inputs());
     const std::vector<int> outputs = floats(node.outputs);
@@ -74,8 +65,8 @@ class Chooser {
     std::string reason = wide || kept ? "" : range_problem(node, inputs, outputs);
     node.treatment = {};
     if (!wide && !kept && reason.empty()) node.treatment.narrow = request_.narrow;
-    if (!kept && reason.empty() && claim != Claim::Explicit) reason = choose_quantization(node);
-    follow_telling(node);
+    if (!kept && reason.empty() && claim != Claim::Explicit)
+      reason = choose_quantization(graph_, node, request_.format);
     for (const int id : outputs) claims_[id] = after_cast(id, claim);
     if (node.treatment.narrow != DType::Float32) narrow_.insert(outputs.begin(), outputs.end());
     return reason;
@@ -191,48 +182,10 @@ class Chooser {
     return text.str();
   }
 
-  // A result tells something if one operand does. Those of constants and sizes alone are not listed.
-  void follow_telling(const Node& node) {
-    for (const int input : node.inputs()) {
-      if (!telling_.contains(input)) continue;
-      for (const int output : node.outputs) telling_[output] = telling_[output] || telling_[input];
-    }
-  }
-
-  // Gives the reason, if calibration is what keeps the node from being quantised.
-  std::string choose_quantization(Node& node) const {
-    // The arguments that hold the activation and the weight, and the weight's axis of output channels.
-    static const std::map<std::string, std::tuple<std::string, std::string, int>> layers{
-        {"aten.addmm", {"mat1", "mat2", 1}},   {"aten.convolution", {"input", "weight", 0}},
-        {"aten.embedding", {"", "weight", 0}}, {"aten.linear", {"input", "weight", 0}},
-        {"aten.matmul", {"self", "other", 1}}, {"aten.mm", {"self", "mat2", 1}}};
-    const auto layer = layers.find(node.op);
-    if (request_.quantized == DType::Other || layer == layers.end() || is_set(node, "transposed")) return {};
-    const auto& [activation, name, axis] = layer->second;
-    const Value& weight = graph_.values[node.operand(name)];
-    if (!weight.constant || !is_float(weight.dtype) || (weight.shape.size() != 2 && family(node) != "convolution"))
-      return {};
-    const std::int64_t count = weight.constant->count();
-    if (count < kFewestQuantizedWeights || count / weight.shape[axis].value() < kFewestQuantizedTerms) return {};
-    if (!weight.constant->is_finite()) return {};
-    if (request_.quantized == DType::Float8E4M3) {
-      const int operand = node.operand(activation);
-      if (telling_.contains(operand) && !telling_.at(operand)) return std::string(kUncalibrated);
-      if (activation.empty() || peak(operand) == 0 || reachable_.contains(operand)) return {};
-      node.treatment.activation = activation;
-      node.treatment.activation_peak = peak(operand);
-    }
-    node.treatment.quantized = request_.quantized;
-    node.treatment.weight = name;
-    node.treatment.weight_axis = axis;
-    return {};
-  }
-
   Graph& graph_;
   const PrecisionRequest& request_;
   std::vector<Claim> claims_;
   std::map<int, double> reachable_;
-  std::map<int, bool> telling_;
   std::set<int> summed_;
   std::set<int> narrow_;
 };

@@ -47,6 +47,8 @@ bool fold(Graph& graph, Node& convolution, const Node& norm) {
   if (!original.constant || epsilon == nullptr || std::get<bool>(convolution.argument("transposed")->value)) {
     return false;
   }
+  // The model has rounded these weights, and they would no longer fit its scales.
+  if (!convolution.treatment.quantization.scales.empty()) return false;
   const auto channels = static_cast<std::size_t>(original.shape[0].value());
   Reals kernel = reals(graph, convolution, "weight", 0, 0);
   Reals bias = reals(graph, convolution, "bias", channels, 0);

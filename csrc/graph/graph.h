@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "common/quantize.h"
 #include "common/size.h"
 #include "common/weights.h"
 
@@ -39,17 +40,25 @@ struct Argument {
   std::variant<std::monostate, bool, Size, double, std::string, DType, ValueRef, List> value;
 };
 
+// How a layer is quantised.
+struct Quantization {
+  Stored stored = Stored::None;
+  // Whether its input is rounded to that type too.
+  bool rounds_input = false;
+  // If the model rounds the input itself, that is step * (element + zero). Otherwise the step is 0.
+  double step = 0;
+  int zero = 0;
+  // The model's own scales, if it has them: for each output channel in turn, one for each block of its weights.
+  std::vector<float> scales;
+  // The `smoothing_factors` of the input, if any.
+  std::vector<float> smoothing;
+};
+
 // How a node computes under lower precision.
 struct Treatment {
   // What its float32 operands and results become.
   DType narrow = DType::Float32;
-  // The type in which the argument `weight` is stored, with a scale for each index of `weight_axis`.
-  DType quantized = DType::Other;
-  std::string weight;
-  int weight_axis = 0;
-  // The argument that is rounded to float8, if one is.
-  std::string activation;
-  double activation_peak = 0;
+  Quantization quantization;
 };
 
 // A node without results, with the arguments condition and message. It refuses the call unless all of the first is

@@ -21,6 +21,16 @@ bool puts_heads_first(const Node& permutation) {
                             [](const Argument& axis, int expected) { return is_integer(axis, expected); });
 }
 
+// Each output channel has scales of its own, so only their number must agree.
+bool are_treated_alike(const Treatment& first, const Treatment& second) {
+  const auto shared = [](const Treatment& treatment) {
+    const Quantization& how = treatment.quantization;
+    return std::tuple{treatment.narrow, how.stored,        how.rounds_input, how.step,
+                      how.zero,         how.scales.size(), how.smoothing};
+  };
+  return shared(first) == shared(second);
+}
+
 class Merger {
  public:
   explicit Merger(Graph& graph) : graph_(graph), producers_(graph), uses_(graph.use_counts()) {}
@@ -38,7 +48,7 @@ class Merger {
     }
     const int packed = nodes.empty() ? first->operand("self") : nodes.front().outputs.front();
     Node split{std::string(kSplitHeads), {{"self", {ValueRef{packed}}}}, {}, paths[0].permutation->origin, {}};
-    split.treatment = first->treatment;
+    split.treatment.narrow = first->treatment.narrow;
     for (const Path& path : paths) {
       split.outputs.push_back(path.permutation->outputs.front());
       for (const Node* node : {path.projection, path.view, path.permutation}) replacements_[node] = {};
@@ -81,8 +91,7 @@ class Merger {
     if (paths[0].view == paths[1].view || paths[0].view == paths[2].view || paths[1].view == paths[2].view)
       return false;
     return std::ranges::all_of(paths, [&](const Path& path) {
-      const Treatment& treatment = path.projection->treatment;
-      return treatment.narrow == paths[0].projection->treatment.narrow && treatment.weight.empty() &&
+      return are_treated_alike(path.projection->treatment, paths[0].projection->treatment) &&
              shape(path.view->outputs.front()) == shape(paths[0].view->outputs.front());
     });
   }
@@ -115,6 +124,10 @@ class Merger {
     Node linear = *paths[0].projection;
     for (const std::string_view name : {"weight", "bias"}) {
       if (linear.operand(name) != kNoValue) linear.set(name, {ValueRef{joined_constant(paths, name)}});
+    }
+    std::vector<float>& scales = linear.treatment.quantization.scales;
+    for (const Path& path : {paths[1], paths[2]}) {
+      std::ranges::copy(path.projection->treatment.quantization.scales, std::back_inserter(scales));
     }
     Value result = graph_.values[linear.outputs.front()];
     result.shape.back() = result.shape.back() * std::ssize(paths);

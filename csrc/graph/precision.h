@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/graph.h"
+#include "graph/quantization.h"
 
 namespace trtcore::graph {
 
@@ -17,33 +17,23 @@ enum class Cast : std::uint8_t { Widens, WidensOrRestores, Restores };
 struct PrecisionRequest {
   // What float32 becomes.
   DType narrow = DType::Float32;
-  // Int8 for weights alone, Float8E4M3 for weights and activations, or Other for neither.
-  DType quantized = DType::Other;
+  Format format = Format::None;
   // The largest finite magnitude that was seen, by value.
   std::map<int, double> peaks;
   std::map<int, Cast> casts;
   // The nodes that stay as they are.
   std::set<int> kept;
-  // For the inputs that calibration saw, whether their values told anything, as zeros do not.
-  std::map<int, bool> telling;
 };
 
-// The reason for a layer that is left out of float8, since no scale for its input is known.
-inline constexpr std::string_view kUncalibrated = "calibration gave it only blank inputs, such as zeros";
-
-// Sets each node's treatment. Gives the nodes that keep precision for the range of their values, with the reason.
+// Sets each node's treatment. Gives the nodes that keep precision for their values or their form, with the reason.
 std::map<int, std::string> choose_treatments(Graph& graph, const PrecisionRequest& request);
 
 // Makes a convolution that computes in float16 take its operands as float32. TensorRT would sum them in float16.
 void widen_sum(Node& convolution);
 
-// Adds the casts and the nodes below. Inputs and outputs keep their dtypes.
+// Adds the casts, and rewrites the quantised layers. Inputs and outputs keep their dtypes.
 void apply_treatments(Graph& graph);
 
-// Has the arguments self, a constant of 8 bits, and scale, with an element for each index of the axis dim.
-inline constexpr std::string_view kDequantize = "trtcore.dequantize";
-// Rounds self / scale to float8, and multiplies by scale again.
-inline constexpr std::string_view kRoundToFloat8 = "trtcore.round_to_float8";
 // An argument of attention: its float32 mask is to be brought into the range of the query's type.
 inline constexpr std::string_view kNarrowMask = "narrow_mask";
 

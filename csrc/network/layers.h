@@ -100,13 +100,6 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
 // Turns each pair (i, i + size / 2) of x (batch, heads, length, size) by cos and sin (batch, length, size / 2).
 Tensor rotary_embedding(const Tensor& x, const Tensor& cos, const Tensor& sin);
 
-// --- Quantisation (quantized.cpp) ---
-
-// Int8 or float8 elements, times a scale for each index of the axis. The result has the type of the scales.
-Tensor dequantized_constant(const Weights& elements, const Ints& shape, const Tensor& scale, int axis);
-// Rounds x / scale to float8, saturating, and multiplies by the scale again.
-Tensor round_to_float8(const Tensor& x, double scale);
-
 // --- Loops (loop.cpp) ---
 
 // Adds the layers that give the next states. It may not hold another loop.

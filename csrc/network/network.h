@@ -116,6 +116,7 @@ class Builder {
   const std::vector<SymbolValues>& exact_shapes() const { return exact_shapes_; }
   // Whether the TensorRT in use has this kind of layer.
   bool has_layer(const std::string& kind) const { return !limits_.missing_layers.contains(kind); }
+  bool has_dtype(DType dtype) const { return !limits_.missing_dtypes.contains(dtype); }
 
   // The inputs whose shapes the results depend on, but not their elements.
   std::vector<Tensor> inputs_used_for_shape_only(const std::vector<Tensor>& results) const;

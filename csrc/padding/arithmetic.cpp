@@ -156,7 +156,8 @@ Results product(Step& step) {
 
 void add_arithmetic_rules(Rules& rules) {
   for (const char* kind : {"constant", "dequantized_constant"}) rules[kind] = constant;
-  for (const char* kind : {"identity", "cast", "unary", "activation", "round_to_float8"}) rules[kind] = like_first;
+  for (const char* kind : {"identity", "cast", "unary", "activation", "round_to_float8", "round_to_int8"})
+    rules[kind] = like_first;
   for (const char* kind : {"elementwise", "select"}) rules[kind] = pointwise;
   rules.insert({{"linspace", counting},
                 {"softmax", softmax},

@@ -50,7 +50,6 @@ bool is_product(const Graph& graph, const Node& node) {
   const auto [rows, weight, bias] = factors_of(node);
   const Shape columns{
       graph.values[node.outputs.front()].shape.empty() ? 0 : graph.values[node.outputs.front()].shape.back()};
-  // Quantised weights are computed, and stay with TensorRT.
   return shape_of(graph, node, weight).size() == 2 && is_constant(graph, node.operand(weight)) &&
          (node.operand(bias) == kNoValue || graph.values[node.operand(bias)].shape == columns);
 }
@@ -112,6 +111,43 @@ void write_product(Rewriter& rewriter, const Node& node, const Node* activation)
     const int weight = node.op == "aten.linear" ? transposed(rewriter, stored) : stored;
     const int dense = rewriter.dense_operand(rows, row_major(3));
     rewriter.give(multiply(rewriter, dense, weight, node.operand(names.bias), activation), stack, row_major(3));
+  });
+}
+
+// PyTorch multiplies float8 faster than TensorRT, and applies the scales and the bias in the same kernel.
+bool is_float8_product(const Graph& graph, const Node& node) {
+  const DType dtype = graph.values[node.outputs.front()].dtype;
+  if (node.op != graph::kQuantizedLinear || !is_half(dtype)) return false;
+  const graph::Value& weight = graph.values[node.operand("weight")];
+  const int bias = node.operand("bias");
+  return weight.dtype == DType::Float8E4M3 && weight.shape[0].value() % 16 == 0 && is_constant(graph, bias) &&
+         (bias == kNoValue ||
+          (graph.values[bias].shape == Shape{weight.shape[0]} && graph.values[bias].dtype == dtype));
+}
+
+void write_float8_product(Rewriter& rewriter, const Node& node, const Node* /*activation*/) {
+  in_stored_order(rewriter, node.operand("input"), node.outputs.front(), [&](int rows, int stack) {
+    const std::int64_t count = rewriter.shape(rows)[1];
+    const Ints sides = rewriter.shape(node.operand("weight"));
+    const int elements = rewriter.add(DType::Float8E4M3, rewriter.shape(rows));
+    const int steps = rewriter.add(DType::Float32, {1, count, 1});
+    rewriter.keep({std::string(graph::kFloat8Rows),
+                   {{"input", ref(rows)}, {"step", ref(node.operand("step"))}},
+                   {elements, steps},
+                   node.origin,
+                   {}});
+    const auto matrix = [&](int id, const Ints& shape) {
+      return rewriter.dense_operand(rewriter.reshaped(id, shape), {0, 1});
+    };
+    const int bias = node.operand("bias");
+    const Arguments arguments{{"self", ref(matrix(elements, {count, sides[1]}))},
+                              {"mat2", ref(transposed(rewriter, node.operand("weight")))},
+                              {"scale_a", ref(matrix(steps, {count, 1}))},
+                              {"scale_b", ref(matrix(node.operand("scale"), {1, sides[0]}))},
+                              {"bias", ref(bias != kNoValue ? rewriter.dense_operand(bias, {0}) : bias)},
+                              {"out_dtype", {rewriter.value(stack).dtype}},
+                              {"use_fast_accum", {true}}};
+    rewriter.give(rewriter.call("aten._scaled_mm", arguments, stack, {count, sides[0]}), stack, row_major(3));
   });
 }
 
@@ -382,7 +418,7 @@ std::int64_t window_terms(const Graph& graph, const Node& node) {
   return kernel[1] * kernel[2] * kernel[3];
 }
 
-constexpr std::array<Form, 9> kForms{{
+constexpr std::array<Form, 10> kForms{{
     {"attention", is_attention, never,
      [](const Graph& graph, const Node& node) { return 2 * shape_of(graph, node, "key")[2]; }, write_attention},
     {"attention", [](const Graph&, const Node& node) { return node.op == kWrittenAttention; }, never,
@@ -391,6 +427,8 @@ constexpr std::array<Form, 9> kForms{{
     {"product", is_product, is_epilogue,
      [](const Graph& graph, const Node& node) { return shape_of(graph, node, factors_of(node).rows).back(); },
      write_product},
+    {"product", is_float8_product, never,
+     [](const Graph& graph, const Node& node) { return shape_of(graph, node, "input").back(); }, write_float8_product},
     {"convolution", is_pointwise_convolution, is_epilogue, window_terms, write_pointwise_convolution},
     {"depthwise", is_depthwise, has_kernel_activation, window_terms, write_depthwise},
     {"norm", is_group_norm, has_kernel_activation, [](const Graph&, const Node&) { return kTermsOfNorm; },
@@ -414,7 +452,8 @@ const Form* form_for(const Graph& graph, const Node& node) {
   const DType dtype = graph.values[node.outputs.front()].dtype;
   const auto fits = [&](int id) {
     const graph::Value& value = graph.values[id];
-    return volume(value.shape) != 0 && (value.dtype == dtype || id == node.operand("attn_mask"));
+    const bool may_differ = id == node.operand("attn_mask") || node.op == graph::kQuantizedLinear;
+    return volume(value.shape) != 0 && (value.dtype == dtype || may_differ);
   };
   if (!is_float(dtype) || !fits(node.outputs.front()) || !std::ranges::all_of(node.inputs(), fits)) return nullptr;
   const auto* found = std::ranges::find_if(kForms, [&](const Form& form) { return form.fits(graph, node); });
@@ -423,7 +462,8 @@ const Form* form_for(const Graph& graph, const Node& node) {
 
 void keep_in_engine(Rewriter& rewriter, const Node& node) {
   const int operand = node.operand("input");
-  const bool is_matrix = node.op == "aten.linear" && rewriter.shape(node.operand("weight")).size() == 2;
+  const bool is_matrix = node.op == graph::kQuantizedLinear || node.op == graph::kLinearOfQuantizedWeights ||
+                         (node.op == "aten.linear" && rewriter.shape(node.operand("weight")).size() == 2);
   if (!is_matrix || volume(rewriter.value(operand).shape) == 0 || rewriter.view(operand).is_dense())
     return rewriter.keep(node);
   in_stored_order(rewriter, operand, node.outputs.front(), [&](int rows, int stack) {

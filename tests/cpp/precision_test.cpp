@@ -36,14 +36,14 @@ Ops rewritten(Graph graph) {
 
 TEST(Precision, CastsOnlyAtTheEnds) {
   Graph graph = two_products();
-  EXPECT_TRUE(choose_treatments(graph, {DType::Float16, DType::Other, {}, {}, {}}).empty());
+  EXPECT_TRUE(choose_treatments(graph, {DType::Float16, Format::None, {}, {}, {}}).empty());
   EXPECT_EQ(rewritten(graph), (Ops{"aten._to_copy float16", "aten.mm float16", "aten.relu float16", "aten.mm float16",
                                    "aten._to_copy float32"}));
 }
 
 TEST(Precision, AValueNearOverflowKeepsItsWriterAndItsReader) {
   Graph graph = two_products();
-  const auto reasons = choose_treatments(graph, {DType::Float16, DType::Other, {{2, 3e4}}, {}, {}});
+  const auto reasons = choose_treatments(graph, {DType::Float16, Format::None, {{2, 3e4}}, {}, {}});
   EXPECT_EQ(reasons, (std::map<int, std::string>{{0, "its result reaches 3e+04, and float16 ends at 65504"},
                                                  {1, "an input reaches 3e+04, and float16 ends at 65504"}}));
   EXPECT_EQ(rewritten(graph), (Ops{"aten.mm float32", "aten.relu float32", "aten._to_copy float16", "aten.mm float16",
@@ -52,18 +52,31 @@ TEST(Precision, AValueNearOverflowKeepsItsWriterAndItsReader) {
 
 TEST(Precision, ASharedWeightIsQuantizedOnce) {
   Graph graph = two_products();
-  choose_treatments(graph, {DType::Float32, DType::Int8, {}, {}, {}});
-  EXPECT_EQ(rewritten(graph),
-            (Ops{"trtcore.dequantize float32", "aten.mm float32", "aten.relu float32", "aten.mm float32"}));
+  choose_treatments(graph, {DType::Float32, Format::Int8Weights, {}, {}, {}});
+  apply_treatments(graph);
+  EXPECT_EQ(graph.nodes[0].op, kLinearOfQuantizedWeights);
+  EXPECT_EQ(graph.nodes[0].operand("weight"), graph.nodes[2].operand("weight"));
+}
+
+Ints integers_in(const Weights& weights) {
+  Ints found;
+  for (int index = 0; index < weights.count(); ++index) found.push_back(weights.at(index).integer());
+  return found;
 }
 
 TEST(Quantize, ScalesEachIndexOfTheAxis) {
-  const Weights weights = Weights::of(DType::Float32, std::vector{127.0, -1.0, -63.6, 254.0});
-  const auto [elements, scales] = quantize(weights, {2, 2}, 1, DType::Int8, DType::Float32);
-  EXPECT_EQ((Ints{scales.at(0).integer(), scales.at(1).integer()}), (Ints{1, 2}));
-  Ints stored;
-  for (int index = 0; index < 4; ++index) stored.push_back(elements.at(index).integer());
-  EXPECT_EQ(stored, (Ints{127, 0, -64, 127}));
+  const std::vector rows = rows_of(Weights::of(DType::Float32, std::vector{127.0, -1.0, -63.6, 254.0}), {2, 2}, 1);
+  const std::vector scales = choose_scales(rows, 2, Stored::Int8, DType::Float32);
+  EXPECT_EQ(scales, (std::vector<float>{1, 2}));
+  EXPECT_EQ(integers_in(quantize(rows, scales, Stored::Int8)), (Ints{127, -64, 0, 127}));
+}
+
+TEST(Quantize, PacksTheFirstInt4IntoTheLowHalf) {
+  EXPECT_EQ(integers_in(quantize({1, -2, -9, 9}, std::vector{1.0F}, Stored::Int4)), (Ints{0xe1, 0x78}));
+}
+
+TEST(Quantize, SmoothingMakesNoFeatureLarger) {
+  EXPECT_EQ(smoothing_factors(std::vector<float>{0, 0, 0, 8}), (std::vector<float>{1, 1, 1, 2}));
 }
 
 }  // namespace

@@ -53,3 +53,9 @@ def untimed_inference(monkeypatch):
     monkeypatch.setattr("trtcore._hybrid.accelerate.compiling.milliseconds", lambda *_: (0.0, 0.0))
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def quantized_whatever_it_costs(monkeypatch):
+    """Keeps every layer quantised, since those of tiny models gain nothing on a GPU."""
+    monkeypatch.setattr("trtcore._compiler.precision.gains._FOR_SPEED", ())

@@ -85,37 +85,6 @@ def test_deberta_with_padding_that_the_example_lacks():
     assert {each.dtype for each in fast.report.operations if each.op == "aten.linear"} == {"float16"}
 
 
-def two_layers():
-    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
-
-
-def in_float8(report):
-    return [each.module for each in report.operations if "float8" in each.dtype]
-
-
-@pytest.mark.parametrize("filler", [0, 1e-3])
-def test_blank_examples_set_no_float8_scale(filler):
-    model, blank, x = two_layers(), torch.full((4, 64), float(filler)), randn(4, 64) * 10
-    with pytest.warns(match="2 of the layers are not quantised.*calibration="):
-        fast = compile_unchecked(model, blank, quantize="fp8")
-    assert [each.module for each in fast.report.pins] == ["0", "2"]
-    assert relative_error(fast(*on_device([x])), model(x)) < 5e-3
-    assert in_float8(trtcore.explain(model, blank, quantize="fp8", calibration=[x])) == ["0", "2"]
-
-
-def test_one_blank_input_costs_only_the_layers_that_see_nothing_else():
-    class Cell(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.state, self.both = two_layers(), nn.Linear(64, 64)
-
-        def forward(self, x, state):
-            return self.both(x + self.state(state))
-
-    with pytest.warns(match="not quantised"):
-        assert in_float8(trtcore.explain(Cell(), (randn(4, 64), torch.zeros(4, 64)), quantize="fp8")) == ["both"]
-
-
 def test_calibration_names_a_call_that_the_model_refuses():
     with pytest.raises(trtcore.InputError, match="the model itself fails"):
         trtcore.explain(nn.Embedding(4, 2), torch.tensor([1]), precision=torch.float16, calibration=[torch.tensor([9])])

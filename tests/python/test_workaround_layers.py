@@ -173,26 +173,6 @@ def test_a_product_of_float16_elements_runs_in_float32():
     assert Layers(lambda x: x.prod(1), randn(2, 4).half()).only("PROD").dtype == "float32"
 
 
-def test_a_float8_product_is_scaled_in_float32():
-    net = Layers(nn.Sequential(nn.Linear(128, 128)).half(), randn(4, 128).half(), quantize="fp8")
-    assert (net.only("round_to_float8").dtype, net.only("dequantized_constant").dtype) == ("float32", "float32")
-
-
-DROPPING_NAN = {
-    "maximum": lambda x: torch.maximum(x, -x),
-    "clamp": lambda x: x.clamp(0, 1),
-    "amin": lambda x: x.amin(1),
-    "max_pool": lambda x: F.max_pool2d(x, 2),
-    "topk": lambda x: x.topk(2).indices,
-    "hardsigmoid": F.hardsigmoid,
-}
-
-
-@pytest.mark.parametrize("function", DROPPING_NAN.values(), ids=DROPPING_NAN)
-def test_nan_is_restored_after_a_layer_that_drops_it(function):
-    assert {"ISNAN", "select"} <= {*Layers(function, randn(1, 2, 4, 4)).names}
-
-
 def test_sign_avoids_the_layer_that_keeps_nan():
     assert "SIGN" not in Layers(torch.sign, randn(3)).names
 

@@ -18,16 +18,17 @@ __all__: list[str] = [
     "MOST_LANES",
     "OPEN_SIZE",
     "SIZES_NAME",
-    "UNCALIBRATED",
     "Binding",
     "Candidate",
     "Cast",
     "ContextSettings",
     "Draft",
+    "Format",
     "Graph",
     "Lane",
     "Lanes",
     "Layer",
+    "LayerArguments",
     "Limits",
     "Network",
     "Node",
@@ -37,32 +38,35 @@ __all__: list[str] = [
     "ShapeRange",
     "Signature",
     "Stage",
+    "Stored",
     "Stream",
     "Symbol",
     "TensorType",
     "Treatment",
     "Use",
-    "activation_scale",
     "candidates",
     "canonical_size",
     "choose_treatments",
     "context_settings",
     "converted_ops",
     "describe_refused_shapes",
+    "drop_quantization",
     "exclusively",
     "first_accepting",
     "fits_engine",
     "is_being_recorded",
     "is_thin_product",
+    "keep_quantization",
+    "layer_arguments",
     "optimization_profiles",
     "pad",
     "place",
     "plan_header",
-    "quantize",
     "register_driver",
     "shape_range",
     "size_bounds",
     "size_symbols",
+    "smooth",
     "treatment",
     "trial",
     "unpack_plan",
@@ -231,6 +235,102 @@ class Graph:
     @outputs.setter
     def outputs(self, arg0: collections.abc.Sequence[int]) -> None: ...
 
+class Format:
+    """
+    A value of the option `quantize`.
+
+    Members:
+
+      NONE
+
+      INT8_WEIGHTS
+
+      INT4_WEIGHTS
+
+      INT8
+
+      FP8
+    """
+
+    FP8: typing.ClassVar[Format]
+    INT4_WEIGHTS: typing.ClassVar[Format]
+    INT8: typing.ClassVar[Format]
+    INT8_WEIGHTS: typing.ClassVar[Format]
+    NONE: typing.ClassVar[Format]
+    __members__: typing.ClassVar[dict[str, Format]]
+    @typing.overload
+    def __eq__(self, other: Format) -> bool: ...
+    @typing.overload
+    def __eq__(self, other: typing.Any) -> bool: ...
+    def __getstate__(self) -> int: ...
+    def __hash__(self) -> int: ...
+    def __index__(self) -> int: ...
+    def __init__(self, value: int) -> None: ...
+    def __int__(self) -> int: ...
+    @typing.overload
+    def __ne__(self, other: Format) -> bool: ...
+    @typing.overload
+    def __ne__(self, other: typing.Any) -> bool: ...
+    def __repr__(self) -> str: ...
+    def __setstate__(self, state: int) -> None: ...
+    def __str__(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def value(self) -> int: ...
+
+class Stored:
+    """
+    The type of a quantised tensor's elements.
+
+    Members:
+
+      NONE
+
+      INT8
+
+      INT4
+
+      FLOAT8
+    """
+
+    FLOAT8: typing.ClassVar[Stored]
+    INT4: typing.ClassVar[Stored]
+    INT8: typing.ClassVar[Stored]
+    NONE: typing.ClassVar[Stored]
+    __members__: typing.ClassVar[dict[str, Stored]]
+    @typing.overload
+    def __eq__(self, other: Stored) -> bool: ...
+    @typing.overload
+    def __eq__(self, other: typing.Any) -> bool: ...
+    def __getstate__(self) -> int: ...
+    def __hash__(self) -> int: ...
+    def __index__(self) -> int: ...
+    def __init__(self, value: int) -> None: ...
+    def __int__(self) -> int: ...
+    @typing.overload
+    def __ne__(self, other: Stored) -> bool: ...
+    @typing.overload
+    def __ne__(self, other: typing.Any) -> bool: ...
+    def __repr__(self) -> str: ...
+    def __setstate__(self, state: int) -> None: ...
+    def __str__(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def value(self) -> int: ...
+
+class LayerArguments:
+    """
+    The names of a layer's arguments, and its axis of channels.
+    """
+    @property
+    def axis(self) -> int: ...
+    @property
+    def input(self) -> str: ...
+    @property
+    def weight(self) -> str: ...
+
 class Cast:
     """
     The way in which a model's source made a value float32.
@@ -274,17 +374,11 @@ class Treatment:
     The precision that was chosen for a node.
     """
     @property
-    def activation(self) -> str: ...
-    @property
-    def activation_peak(self) -> float: ...
-    @property
     def narrow(self) -> str: ...
     @property
-    def quantized(self) -> str: ...
+    def rounds_input(self) -> bool: ...
     @property
-    def weight(self) -> str: ...
-    @property
-    def weight_axis(self) -> int: ...
+    def stored(self) -> Stored: ...
 
 class Candidate:
     """
@@ -612,11 +706,6 @@ class RecordedWork:
         record: collections.abc.Callable[[Draft], int | None],
     ) -> None: ...
 
-def activation_scale(peak: float, dtype: str) -> float:
-    """
-    The scale for rounding to float8 a tensor with this largest magnitude.
-    """
-
 def candidates(graph: Graph) -> list[Candidate]:
     """
     The operators of an optimised graph that could be placed.
@@ -630,14 +719,13 @@ def canonical_size(size: int | str) -> int | str:
 def choose_treatments(
     graph: Graph,
     narrow: str,
-    quantized: str,
+    format: Format,
     peaks: collections.abc.Mapping[int, float],
     casts: collections.abc.Mapping[int, Cast],
     kept: collections.abc.Set[int],
-    telling: collections.abc.Mapping[int, bool],
 ) -> dict[int, str]:
     """
-    Chooses each node's precision. Gives the reason for each that stays in float32.
+    Chooses each node's precision. Gives the reason for each that keeps more than was asked for.
     """
 
 def context_settings(signature: Signature, profile: int, use: Use, engine_profiles: int) -> ContextSettings:
@@ -655,6 +743,11 @@ def describe_refused_shapes(
 ) -> str:
     """
     The message for input shapes that TensorRT refuses.
+    """
+
+def drop_quantization(graph: Graph, node: int) -> None:
+    """
+    Leaves a layer in its float type.
     """
 
 def exclusively(function: collections.abc.Callable[[], typing.Any]) -> typing.Any:
@@ -687,6 +780,23 @@ def is_thin_product(
     Whether TensorRT has no matrix kernel for these shapes.
     """
 
+def keep_quantization(
+    graph: Graph,
+    node: int,
+    stored: Stored,
+    scales: typing.Annotated[numpy.typing.ArrayLike, numpy.uint8],
+    step: float,
+    zero: int,
+) -> None:
+    """
+    Quantises a layer as the model does. The scales are float32, and a step of 0 leaves the input as it is.
+    """
+
+def layer_arguments(graph: Graph, node: int) -> LayerArguments | None:
+    """
+    None unless the node is a layer with constant weights, which could be quantised.
+    """
+
 def optimization_profiles(
     inputs: collections.abc.Mapping[str, ShapeRange], specialized: bool
 ) -> list[dict[str, typing.Annotated[list[list[int]], "FixedSize(3)"]]]:
@@ -709,13 +819,6 @@ def plan_header(digest: bytes, lengths: typing.Annotated[collections.abc.Sequenc
     The bytes that precede four sections of these lengths.
     """
 
-def quantize(
-    graph: Graph, value: int, axis: int, elements: str, scales: str
-) -> tuple[numpy.typing.NDArray[numpy.uint8], numpy.typing.NDArray[numpy.uint8]]:
-    """
-    The bytes of a constant's rounded elements, and of their scales.
-    """
-
 def register_driver(name: str, factory: typing.Any) -> None:
     """
     Adds or replaces a driver. `factory` takes a plan's digest, its sections and a signature.
@@ -734,6 +837,11 @@ def size_bounds(size: int | str, ranges: collections.abc.Mapping[str, tuple[int,
 def size_symbols(size: int | str) -> set[str]:
     """
     The symbols that a size depends on.
+    """
+
+def smooth(graph: Graph, node: int, peaks: collections.abc.Sequence[float]) -> None:
+    """
+    Moves the outliers among a product's input features into its weights.
     """
 
 def treatment(graph: Graph, node: int) -> Treatment: ...
@@ -766,4 +874,3 @@ MOST_GRAPHS: int = 16
 MOST_LANES: int = 4
 OPEN_SIZE: int = -1
 SIZES_NAME: str = "%sizes"
-UNCALIBRATED: str = "calibration gave it only blank inputs, such as zeros"

@@ -22,7 +22,12 @@ _PRECISIONS = {
     torch.float32: (5e-3, 2**-17),
     torch.float64: (1e-6, 2**-40),
 }
-_QUANTIZED = {"int8_weights": (5e-2, 2**-8), "fp8": (1.5e-1, 2**-5)}
+_QUANTIZED = {
+    "int8_weights": (5e-2, 2**-8),
+    "int8": (1.5e-1, 2**-6),
+    "fp8": (1.5e-1, 2**-5),
+    "int4_weights": (4e-1, 2**-4),
+}
 # The relative error that TF32 gives the operands of a float32 matrix multiplication.
 TF32_ROUNDING = 2**-11
 # Multiples of the tolerance: the relative error that always passes in one element, the root mean square of such errors

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 import torch
 
@@ -11,9 +11,10 @@ from trtcore._base.errors import AccuracyError, BuildError
 from trtcore._base.progress import Step, log
 from trtcore._base.randomness import private_random_numbers
 from trtcore._compiler.diagnosis import Diagnosis, explained, guilty, unplaced
-from trtcore._compiler.placement import Placer
 from trtcore._compiler.plan_builder import warn_of_reference_executor
-from trtcore._compiler.precision.search import places_to_keep
+from trtcore._compiler.precision.gains import QuantizationTimer
+from trtcore._compiler.precision.search import Kept, places_to_keep
+from trtcore._compiler.precision.treatments import BY_SEARCH
 from trtcore._compiler.settings import Settings
 from trtcore._compiler.source import Source
 from trtcore._compiler.tuning import Tuner
@@ -52,7 +53,7 @@ class Compilation:
         If verification fails, the AccuracyError names the operator at fault.
         """
         self._source.calibrate(self._settings, self._step)
-        return self._explained(None)
+        return self._explained(self._settings, None)
 
     def diagnosis(self, fast: CompiledModule, tensors: Sequence[torch.Tensor]) -> Diagnosis | None:
         """Finds the first operator at which `fast` is wrong on these tensors, or returns None if it is right.
@@ -70,11 +71,12 @@ class Compilation:
 
         It is for diagnosing a module whose original source is no longer at hand.
         """
-        self._source.calibrate(self._settings, self._step)
-        # The current inputs must not add pins. But fp8 needs scales, and the original ones are lost.
-        if self._settings.options.quantize != "fp8":
-            self._source.forget_calibration()
-        settings = dataclasses.replace(self._settings, pinned=frozenset(map(Place.of, fast.report.pins)))
+        # The current inputs must not add pins.
+        self._source.forget_calibration()
+        pins = {Place.of(each): each.reason for each in fast.report.pins}
+        narrow = {Place.of(each) for each in fast.report.operations if each.dtype == fast.report.precision}
+        # A pin of the lower precision is a layer that was only left out of quantisation.
+        settings = dataclasses.replace(self._settings, pinned=frozenset(pins.keys() - narrow), unquantized=pins)
         return Compilation(self._source, settings, self._step)
 
     def _bounds(self, settings: Settings) -> Bounds:
@@ -82,18 +84,19 @@ class Compilation:
 
     def _placed(self) -> tuple[CompiledModule, Settings]:
         """Returns the verified module in which each heavy operator runs where it is fastest, and its settings."""
-        fast, settings = Placer(self._source, self._settings, self._step).fastest()
+        fast, settings = QuantizationTimer(self._source, self._settings, self._step).fastest()
+        whole = dataclasses.replace(self._settings, unquantized=settings.unquantized)
         if settings.placed:
             try:
                 return self._searched(settings, fast)
             except (AccuracyError, BuildError) as error:
                 log.info("All operators stay in TensorRT: %s", error)
                 fast = None
-        return self._explained(fast)
+        return self._explained(whole, fast)
 
-    def _explained(self, built: CompiledModule | None) -> tuple[CompiledModule, Settings]:
+    def _explained(self, settings: Settings, built: CompiledModule | None) -> tuple[CompiledModule, Settings]:
         try:
-            return self._searched(self._settings, built)
+            return self._searched(settings, built)
         except AccuracyError as error:
             raise explained(error, functools.partial(self._fault, self._settings.exact())) from None
 
@@ -102,13 +105,16 @@ class Compilation:
         source, bounds = self._source, self._bounds(settings)
         check = functools.partial(source.check, step=self._step)
 
-        def attempt(pinned: Set[Place]) -> CompiledModule:
-            trial = dataclasses.replace(settings, builder=settings.builder.uncached(), pinned=frozenset(pinned))
-            return source.build(trial, log.debug)
+        def keeping(kept: Kept) -> Settings:
+            unquantized = {**dict.fromkeys(kept.unquantized, BY_SEARCH), **settings.unquantized}
+            return dataclasses.replace(settings, pinned=settings.pinned | kept.pinned, unquantized=unquantized)
+
+        def attempt(kept: Kept) -> CompiledModule:
+            return source.build(dataclasses.replace(keeping(kept), builder=settings.builder.uncached()), log.debug)
 
         fast = source.build(settings, self._step) if built is None else built
-        if settings.options.verify and (pinned := places_to_keep(fast, attempt, check, bounds, self._step)):
-            settings = dataclasses.replace(settings, pinned=settings.pinned | pinned)
+        if settings.options.verify and any(kept := places_to_keep(fast, attempt, check, bounds, self._step)):
+            settings = keeping(kept)
             check(fast := source.build(settings, self._step), bounds)
         return fast, settings
 

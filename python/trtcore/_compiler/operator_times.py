@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -15,6 +15,8 @@ from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Timing
 from trtcore._compiler.stages import launcher, type_of
 from trtcore._engines.layers import layer_name
+from trtcore._engines.network import Layer, Network, deserialize_structure
+from trtcore._engines.plan import Plan
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.profiling import timed_kernels
 
@@ -73,6 +75,14 @@ def operator_times(
         times[key] = Timing(inside.milliseconds, _outside(alike[key][0], inside.fused, whole.device))
         builder.cache.write(entries[key], json.dumps(times[key]).encode())
     return times
+
+
+def kernels_with_layers(engine: tuple[torch.Tensor, str]) -> Iterator[tuple[float, list[Layer]]]:
+    """Times an engine, and yields each kernel's milliseconds with the network's layers in it."""
+    network = deserialize_structure(bytes(Plan.unpack(engine[0]).network))
+    layers = {layer_name(x, at): x for at, x in enumerate(network.layers if isinstance(network, Network) else ())}
+    for kernel in timed_kernels(*engine):
+        yield max(kernel.milliseconds - _EVENT_MILLISECONDS, 0), [layers[x] for x in kernel.labels if x in layers]
 
 
 def _in_tensorrt(

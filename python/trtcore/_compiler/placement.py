@@ -14,6 +14,7 @@ from trtcore._base.progress import Step, log
 from trtcore._base.version import __version__
 from trtcore._compiler import timing
 from trtcore._compiler.operator_times import Heavy, operator_times
+from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Settings, Timing
 from trtcore._compiler.source import Source
 from trtcore._runtime.module import CompiledModule
@@ -29,6 +30,11 @@ _MOST_TRIED = 2
 Choice = Mapping[str, Timing]
 
 
+def machine_of(builder: PlanBuilder, gpu: str) -> tuple[str, ...]:
+    """Returns all that a time depends on besides the work, for the names under which times are cached."""
+    return __version__, torch.__version__, gpu, builder.tensorrt.name, repr(builder.settings)
+
+
 @dataclasses.dataclass(frozen=True)
 class Placer:
     """Times a model's heavy operators in TensorRT and outside it, and confirms the choice on the whole module."""
@@ -42,6 +48,8 @@ class Placer:
         settings = self.settings
         if (
             not settings.options.fallback
+            # cuDNN and cuBLAS follow PyTorch's settings for TF32.
+            or not settings.options.tf32
             or self.source.space.symbols
             or not (gpu := timing.timed_gpu(settings.builder))
         ):
@@ -51,7 +59,7 @@ class Placer:
         if sum(each.candidate.work for each in heavy) < _LEAST_WORK:
             return None, settings
         builder, options = settings.builder, settings.options
-        machine = __version__, torch.__version__, gpu, builder.tensorrt.name, repr(builder.settings)
+        machine = machine_of(builder, gpu)
         model = *(node.op for graph in graphs for node in graph.nodes), *(each.candidate.key for each in heavy)
         name = digest_of(*machine, *model, repr((options.cuda_graphs, options.tune))).hex()
         # The engines of every choice have most of their kernels in common.

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.pool import ThreadPool
@@ -58,19 +57,23 @@ class PlanBuilder:
         self._makes_probes = True
         self._facts: dict[str, Any] = {}
 
-    def _require_types(self, options: Options) -> None:
+    def lacking(self, dtype: str) -> tuple[str, int] | None:
+        """Returns the name and compute capability of a target or GPU that cannot compute with this type, if any."""
         targets = {f"the target SM{each}": each for each in self.settings.target}
         if self.location.executor == "tensorrt":
             targets[torch.cuda.get_device_name(self.location.device)] = _tensorrt.capability_of(self.location.device)
+        return next((each for each in targets.items() if each[1] < self.tensorrt.first_with(dtype)), None)
+
+    def _require_types(self, options: Options) -> None:
         wanted = {
             f"precision={options.precision}": options.precision_name,
             f"quantize={options.quantize!r}": QUANTIZED_TYPES.get(options.quantize or ""),
         }
-        for (option, dtype), (name, capability) in itertools.product(wanted.items(), targets.items()):
-            if capability < (first := self.tensorrt.first_with(dtype or "")):
+        for option, dtype in wanted.items():
+            if dtype and (found := self.lacking(dtype)):
                 raise UnsupportedError(
-                    f"{option} needs compute capability {first / 10} or later, and {name} has {capability / 10}. "
-                    "Every GPU takes precision=torch.float16."
+                    f"{option} needs compute capability {self.tensorrt.first_with(dtype) / 10} or later, and "
+                    f"{found[0]} has {found[1] / 10}. Every GPU takes precision=torch.float16."
                 )
 
     @property

@@ -26,6 +26,8 @@ class Settings:
     builder: PlanBuilder
     # The operators that the search has pinned to float32.
     pinned: frozenset[Place] = frozenset()
+    # The layers that are left out of quantisation, with the reason for each.
+    unquantized: Mapping[Place, str] = dataclasses.field(default_factory=dict)
     # The operators that run outside the engines because they are faster there, by their keys in the C++ core.
     placed: Mapping[str, Timing] = dataclasses.field(default_factory=dict)
 

@@ -41,6 +41,7 @@ def run_stage(
     for node in graph.nodes:
         target = operator.attrgetter(node.op if node.op.count(".") == 2 else f"{node.op}.default")(torch.ops)
         named = {name: resolved(argument) for name, argument in node.arguments.items()}
+        named |= {"out_dtype": torch_dtype(named["out_dtype"])} if "out_dtype" in named else {}
         args = tuple(named.pop(x.name, x.default_value) for x in target._schema.arguments if not x.kwarg_only)
         values.update(zip(node.outputs, apply(node, target, args, named), strict=True))
     return {value: values[value] for value in graph.outputs}
@@ -60,7 +61,7 @@ def launcher(graph: _C.Graph, device: torch.device) -> Callable[[], None]:
             target(*args, **kwargs)
 
     def noise(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, dtype=dtype, device=device)
+        return torch.randn(shape, generator=generator, device=device).to(dtype)
 
     inputs = {value: noise(*type_of(graph, value)) for value in graph.inputs}
     run_stage(graph, inputs, lambda value: constant_of(graph, value, device), apply)

@@ -22,6 +22,7 @@ _DTYPES = {
     "bfloat16": "BF16",
     "float32": "FLOAT",
     "float8_e4m3fn": "FP8",
+    "int4": "INT4",
 }
 # Layers that some releases lack, with the method that adds each.
 _LATER_LAYERS = {

@@ -18,7 +18,7 @@ _EXECUTORS = ("auto", "tensorrt", "reference")
 # The value of `target` that asks for the GPU that is present.
 CURRENT_GPU = "current"
 # The type that each value of `quantize` stores.
-QUANTIZED_TYPES = {"int8_weights": "int8", "fp8": "float8_e4m3fn"}
+QUANTIZED_TYPES = {"int8": "int8", "fp8": "float8_e4m3fn", "int8_weights": "int8", "int4_weights": "int4"}
 
 
 @dataclasses.dataclass
@@ -87,7 +87,7 @@ class Options:
             raise InputError(f"precision must be torch.float16, torch.bfloat16 or None, not {self.precision!r}")
         self.precision = None if self.precision == torch.float32 else self.precision
         if self.quantize not in (None, *QUANTIZED_TYPES):
-            raise InputError(f"quantize must be 'int8_weights', 'fp8' or None, not {self.quantize!r}")
+            raise InputError(f"quantize must be {', '.join(map(repr, QUANTIZED_TYPES))} or None, not {self.quantize!r}")
         if self.calibration is None:
             return
         if isinstance(self.calibration, torch.Tensor | Mapping | str) or not isinstance(self.calibration, Iterable):

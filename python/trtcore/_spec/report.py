@@ -73,7 +73,7 @@ class Fallback:
 
 @dataclasses.dataclass(frozen=True)
 class Pin(Fallback):
-    """An operator that stays in float32 despite `precision` and `quantize`, as an entry of `Report.pins`."""
+    """An operator that keeps more precision than `precision` and `quantize` ask for, as an entry of `Report.pins`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Operation:
     """A group of like operators inside an engine, as an entry of `Report.operations`.
 
     There are `count` of them, with the same `op`, `module` and `source`. `engine` is an index into `Report.engines`.
-    `dtype` is the type that they compute in, and `quantized` says whether they have 8-bit weights or operands.
+    `dtype` is the type that they compute in, and `quantized` says whether their weights have 8 bits or fewer.
     """
 
     op: str
@@ -176,7 +176,7 @@ class Report:
     - `engines` summarises each engine, and `operations` lists the operators in them.
     - `fallbacks` lists the operators outside the engines, and `fallback_runtime` names what runs those.
     - `placements` lists the operators that TensorRT could run, and that are faster outside it.
-    - `precision` and `quantize` repeat those options, and `pins` lists the operators that stay in float32.
+    - `precision` and `quantize` repeat those options, and `pins` lists the operators that keep more precision.
     - `padding` gives the buckets of each engine whose shapes change, or the reason why it has none.
     - `repairs` lists the ONNX nodes that were written out.
     - `times` holds the time of each layer, once `CompiledModule.profile` has run.

@@ -199,6 +199,15 @@ def quantized(net: CaseNetwork, dtype: torch.dtype) -> None:
         net.add("matmul", torch.eye(32, dtype=dtype), weight, transpose_b=axis == 0)
     scale = net.constant(torch.tensor(2**-7, dtype=dtype))
     net.add("round_to_float8", randn(dtype, 16, 32) * 2, scale)
+    net.add("round_to_int8", randn(dtype, 16, 32) / 2, scale)
+    leaving = net.inner("to_float8", randn(dtype, 16, 32) * 2, scale, dtype=torch.float8_e4m3fn)
+    net.results["float8"] = leaving, "float8_e4m3fn"
+    net.weights[name := str(len(net.weights))] = raw_bytes(torch.randint(256, (32, 64), dtype=torch.uint8))
+    scales = net.constant(torch.logspace(-7, -4, 64, base=2).view(32, 2).to(dtype))
+    weight = net.inner(
+        "dequantized_constant", scales, dtype=dtype, shape=[32, 128], axis=1, stored="int4", weights=name
+    )
+    net.add("matmul", torch.eye(16, 128, dtype=dtype), weight, transpose_b=True)
 
 
 def group_norms(net: CaseNetwork, dtype: torch.dtype) -> None:

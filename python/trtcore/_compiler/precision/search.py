@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence, Set
+from typing import NamedTuple
 
 from trtcore._base.accuracy import Bounds
 from trtcore._base.errors import AccuracyError
@@ -13,21 +14,26 @@ from trtcore._spec.report import Place
 # Each trial builds engines, so they are limited. Operators that are still undecided at the limit stay in float32.
 _MOST_TRIALS = 40
 
-# Compiles the model with the operators at these places pinned.
-Attempt = Callable[[Set[Place]], CompiledModule]
+
+class Kept(NamedTuple):
+    """The operators that stay in float32, and the layers that are only left out of quantisation."""
+
+    pinned: frozenset[Place] = frozenset()
+    unquantized: frozenset[Place] = frozenset()
+
+
+Attempt = Callable[[Kept], CompiledModule]
 Check = Callable[[CompiledModule, Bounds], None]
 
 
-def places_to_keep(
-    first: CompiledModule, attempt: Attempt, check: Check, bounds: Bounds, step: Step
-) -> frozenset[Place]:
-    """Verifies the module `first`, and returns the places that must be pinned for it to pass.
+def places_to_keep(first: CompiledModule, attempt: Attempt, check: Check, bounds: Bounds, step: Step) -> Kept:
+    """Verifies the module `first`, and returns the places that must keep their precision for it to pass.
 
     `first` has no pins from the search. Raises AccuracyError if it fails and lower precision is not the cause.
     """
     if not (first.report.precision or first.report.quantize):
         check(first, bounds)
-        return frozenset()
+        return Kept()
 
     def passes(fast: CompiledModule, within: Bounds) -> bool:
         try:
@@ -38,24 +44,34 @@ def places_to_keep(
 
     strict = dataclasses.replace(bounds, strict=True)
     if passes(first, strict):
-        return frozenset()
+        return Kept()
+    # A sensitive layer mostly needs no more than the half type of its neighbours, which is far faster than float32.
+    quantized = [each for each in first.report.operations if each.quantized]
+    layers = list(dict.fromkeys(Place(x.op, x.module, x.source) for x in (*quantized, *first.report.placements)))
+
+    def passes_without(left: Set[Place]) -> bool:
+        step(f"Trying with {len(left)} of {len(layers)} layers not quantised")
+        return passes(attempt(Kept(unquantized=frozenset(left))), strict)
+
+    if first.report.quantize and layers and passes_without(set(layers)):
+        return Kept(unquantized=fewest(layers, passes_without))
     lowered = [each for each in first.report.operations if each.is_lowered(first.report.precision)]
     places = list(dict.fromkeys(map(Place.of, lowered)))
     step("Trying the model's own precision")
-    exact = attempt(set(places))
+    exact = attempt(Kept(frozenset(places)))
     # Verification sees few inputs, so the search for a half type aims well within the tolerance.
     goals = [strict] if first.report.quantize else [dataclasses.replace(strict, tolerance=strict.tolerance / 2), strict]
     goal = next((each for each in goals if passes(exact, each)), bounds)
     if goal is bounds:
         check(exact, bounds)
         if passes(first, bounds):
-            return frozenset()
+            return Kept()
 
     def suffices(kept: Set[Place]) -> bool:
         step(f"Trying with {len(kept)} of {len(places)} operators in float32")
-        return passes(attempt(kept), goal)
+        return passes(attempt(Kept(frozenset(kept))), goal)
 
-    return fewest(places, suffices)
+    return Kept(fewest(places, suffices))
 
 
 def fewest(places: Sequence[Place], suffices: Callable[[Set[Place]], bool]) -> frozenset[Place]:

@@ -12,7 +12,7 @@ from trtcore._base import torch_internals as internals
 from trtcore._base.dtypes import dtype_name, raw_bytes
 from trtcore._base.operators import is_random, named_arguments, op_name
 from trtcore._base.sizes import Size, evaluate
-from trtcore._compiler.precision.treatments import choose_treatments, peak_of, telling_key, treated_dtype
+from trtcore._compiler.precision.treatments import choose_treatments, peak_of, treated_dtype
 from trtcore._frontends.pytorch.capture.coverage import Variant
 from trtcore._frontends.pytorch.capture.nodes import REFUSAL_KEY, cast_of, mark_of, place_of
 from trtcore._frontends.pytorch.capture.requirements import PROTECTS, protect_fallbacks, require
@@ -185,9 +185,7 @@ class CoreGraph:
             peaks.update(zip(listed, seen or self.variant.capture.peaks.get(node.name, []), strict=False))
             casts.update(dict.fromkeys(listed, cast) if (cast := _explicit_cast(node, seen is not None)) else {})
         reasons = {index: reason for index, node in enumerate(self.nodes) if (reason := kept(node))}
-        capture = self.variant.capture
-        telling = {self.values[x]: any(capture.peaks.get(telling_key(x.name), [1])) for x in capture.inputs}
-        return choose_treatments(self.core, options, peaks, casts, reasons, telling)
+        return choose_treatments(self.core, options, peaks, casts, reasons)
 
     def optimized(self, segment: _C.Segment) -> _C.Graph:
         """Returns an engine's segment in the forms and types that TensorRT is given, once those have been chosen."""

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import Error, failed_on_examples
-from trtcore._compiler.precision.treatments import is_telling, peak_of, telling_key
+from trtcore._compiler.precision.treatments import SMOOTHED, features_key, peak_of
 from trtcore._frontends.pytorch.capture.export import Capture
 from trtcore._frontends.pytorch.running import GraphRunner
 from trtcore._frontends.pytorch.state.watch import trial_run
@@ -21,6 +21,8 @@ from trtcore._spec.options import Options
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.convolution.default, aten.linear.default, aten.matmul.default, aten.addmm.default, aten.bmm.default)
+# The position of a product's input among its arguments.
+_ROWS = {aten.linear.default: 0, aten.matmul.default: 0, aten.mm.default: 0, aten.addmm.default: 1}
 
 
 def needs_calibration(captures: Iterable[Capture], options: Options) -> bool:
@@ -66,7 +68,10 @@ class _Watcher:
     def __init__(self, capture: Capture, options: Options) -> None:
         self._capture = capture
         self._sees_all = options.lowers
-        self._scaled_inputs = set(capture.inputs if options.quantize == "fp8" else ())
+        products = (
+            each for each in capture.module.graph.nodes if each.target in _ROWS and options.quantize in SMOOTHED
+        )
+        self._smoothed = {each.args[_ROWS[each.target]] for each in products}
         # Each convolution with its batch norm, keyed by the node after which it can be measured.
         self._waiting: dict[Node, tuple[Node, Node | None]] = {}
         self._readers = collections.Counter[Node]()
@@ -79,8 +84,9 @@ class _Watcher:
     def __call__(self, node: Node, result: Any) -> Any:
         if self._sees_all and node not in self._capture.held:
             self._note(node.name, [peak_of(x) for x in (result if isinstance(result, tuple | list) else [result])])
-        if node in self._scaled_inputs:
-            self._note(telling_key(node.name), [is_telling(result)])
+        if node in self._smoothed and result.is_floating_point() and result.numel():
+            magnitudes = result.abs().nan_to_num_(0, 0).reshape(-1, result.shape[-1])
+            self._note(features_key(node.name), magnitudes.amax(0).tolist())
         if node in self._readers:
             self._values[node] = result
         if node in self._waiting:

@@ -11,6 +11,7 @@ from torch.fx.node import map_aggregate, map_arg
 from trtcore._base import torch_internals as internals
 from trtcore._base.operators import is_random, named_arguments, op_name
 from trtcore._frontends.pytorch.capture.export import Capture
+from trtcore._frontends.pytorch.capture.quantized import widen_narrow_operands
 from trtcore._frontends.pytorch.capture.requirements import rewrite_assertions
 from trtcore._frontends.pytorch.capture.storage import address_row_major
 
@@ -31,10 +32,13 @@ def simplify(capture: Capture, state: Set[str], in_torch: Container[Node]) -> di
     graph = capture.module.graph
     if not capture.module.meta.get(_TIDY):
         _tidy(capture)
+        widen_narrow_operands(graph, capture.inputs, in_torch)
     constants: dict[Node, Any] = {node: value for node, (name, value) in capture.held.items() if name not in state}
     for node in graph.nodes:
         if node not in in_torch and _is_foldable(node, constants) and _stays_small(node, constants):
             constants[node] = _computed(node, constants)
+            # A quantiser has several steps, each as large as its weight.
+            constants |= {each: None for each in node.all_input_nodes if all(x in constants for x in each.users)}
     _fold_plain_masks(graph, constants, in_torch)
     _copy_borrowed_results(graph, constants)
     return {node: value for node, value in constants.items() if any(user not in constants for user in node.users)}

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch.fx import Node
@@ -26,6 +26,7 @@ from trtcore._frontends.pytorch.dependence import dtypes_in
 from trtcore._frontends.pytorch.padding import padding_entries
 from trtcore._frontends.pytorch.parts import EnginePart, built
 from trtcore._frontends.pytorch.peaks import calibrate, needs_calibration
+from trtcore._frontends.pytorch.quantization import quantize_layers
 from trtcore._frontends.pytorch.recipe import Recipe
 from trtcore._frontends.pytorch.rows import why_rows_may_mix
 from trtcore._frontends.pytorch.running import GraphRunner
@@ -34,7 +35,7 @@ from trtcore._frontends.pytorch.work import shares
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.program import Program
-from trtcore._spec.report import Fallback, Pin, Place, Report, counted, listing, operations
+from trtcore._spec.report import Fallback, Pin, Report, counted, listing, operations
 from trtcore._spec.signature import located, parsed
 
 _CPU = torch.device("cpu")
@@ -53,7 +54,7 @@ class TorchSource:
         self._recipe = recipe
         self._original = original
         # The core graphs on which placement is being tried, for the options and pins that they were made with.
-        self._kept: dict[tuple[int, int, frozenset[Place]], tuple[CoreGraph, list[Pin]]] = {}
+        self._kept: dict[Hashable, tuple[CoreGraph, list[Pin]]] = {}
         # The share of the work that the latest build left outside the engines unasked, and the first cause of it.
         self.work_outside: tuple[float, Fallback] | None = None
 
@@ -177,7 +178,8 @@ class TorchSource:
         graph = CoreGraph(
             variant, self.state.keys(), in_torch, settings.builder.limits, options.engine_operators, refused
         )
-        return graph, graph.choose_treatments(options, reason_to_pin)
+        pins = graph.choose_treatments(options, reason_to_pin)
+        return graph, pins + quantize_layers(graph, settings, self.state.keys(), reason_to_pin)
 
     def _describe(self, report: Report, graph: CoreGraph, pins: list[Pin], assembly: Assembly) -> None:
         """Adds all of a capture but its engines to the report."""
@@ -220,8 +222,8 @@ class TorchSource:
         return assembly.program([(part, plan) for part, plan, _ in engines])
 
 
-def _key(variant: Variant, settings: Settings) -> tuple[int, int, frozenset[Place]]:
-    return id(variant), id(settings.options), settings.pinned
+def _key(variant: Variant, settings: Settings) -> Hashable:
+    return id(variant), id(settings.options), settings.pinned, frozenset(settings.unquantized.items())
 
 
 def _list_engine(report: Report, part: EnginePart, size_bytes: int | None) -> None:

@@ -120,7 +120,7 @@ class Copier:
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         if not _is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
-            return tensor.to(self._device, copy=True)
+            return tensor.clone().to(self._device)  # torchao's tensors take no `copy`
         if (key := _memory(tensor)) not in self._storages:
             self._storages[key] = self._copy(tensor.untyped_storage())
         copied = torch.empty(0, dtype=tensor.dtype, device=self._device)

@@ -57,12 +57,27 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
 
 
 def dequantized_constant(scale: Tensor, *, shape: list[int], axis: int, stored: str, weights: Tensor) -> Tensor:
-    return weights.view(getattr(torch, stored)).view(shape).float() * scale.view(-1, *[1] * (len(shape) - axis - 1))
+    if stored == "int4":
+        signed = weights.view(torch.int8)
+        elements = torch.stack([signed << 4 >> 4, signed >> 4], -1).view(shape)
+    else:
+        elements = weights.view(getattr(torch, stored)).view(shape)
+    if scale.dim() > 1:
+        return elements.float() * scale.repeat_interleave(shape[axis] // scale.shape[axis], axis)
+    return elements.float() * scale.view(-1, *[1] * (len(shape) - axis - 1))
+
+
+def to_float8(x: Tensor, scale: Tensor) -> Tensor:
+    limits = torch.finfo(torch.float8_e4m3fn)
+    return (x / scale).clamp(limits.min, limits.max).to(torch.float8_e4m3fn)
 
 
 def round_to_float8(x: Tensor, scale: Tensor) -> Tensor:
-    limits = torch.finfo(torch.float8_e4m3fn)
-    return (x / scale).clamp(limits.min, limits.max).to(torch.float8_e4m3fn).float() * scale
+    return to_float8(x, scale).float() * scale
+
+
+def round_to_int8(x: Tensor, scale: Tensor) -> Tensor:
+    return (x / scale).nan_to_num(0).round().clamp(-128, 127) * scale
 
 
 def identity(x: Tensor) -> Tensor:

@@ -97,8 +97,8 @@ def _call(
 
 
 def _reference(network: Network, most_work: int) -> tuple[_Reference, Bounds]:
-    is_fp8 = any(layer.kind == "round_to_float8" for layer in network.layers)
-    bounds = Bounds.of((torch_dtype(layer.dtype) for layer in network.layers), "fp8" if is_fp8 else None)
+    rounds = any(layer.kind in ("round_to_float8", "round_to_int8", "to_float8") for layer in network.layers)
+    bounds = Bounds.of((torch_dtype(layer.dtype) for layer in network.layers), "fp8" if rounds else None)
     varying = {port.tensor for port in network.inputs}
     for layer in network.layers:
         if layer.kind != "shape" and not varying.isdisjoint(layer.inputs):
