@@ -1,4 +1,4 @@
-"""Measures what each kind of lower precision costs and gains, and prints a table.
+"""Measures what each half type costs and gains, and prints a table.
 
 `accuracy` downloads pretrained models, and runs on the reference executor where there is no GPU. The other tables
 need a GPU, and use seeded weights.
@@ -24,8 +24,6 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     "float32": {},
     "float16": {"precision": torch.float16},
     "bfloat16": {"precision": torch.bfloat16},
-    "int8 weights": {"quantize": "int8_weights"},
-    "fp8": {"quantize": "fp8"},
 }
 HALVED = "`.half()`"
 TEXTS = (
@@ -89,8 +87,6 @@ def prepare_speed(name: str, precision: str) -> Callable[[], harness.Figures]:
     want, options = harness.in_float32(model, inputs), PRECISIONS.get(precision, {})
     if precision == HALVED:
         model, inputs = models.halved(model, inputs)
-    if "quantize" in options:
-        options = options | {"precision": torch.float16}
     fast = trtcore.compile(model, inputs, verify=False, **options)
     figures = {"error": harness.relative_error(fast(*inputs), want), "pins": len(fast.report.pins)}
     return lambda: figures | {"ms": median_milliseconds(lambda: fast(*inputs))}
