@@ -191,6 +191,17 @@ def test_nodes_of_a_program_stay_in_float32(model):
     assert ([each.op for each in fast.report.pins], fast.report.fallbacks) == (["aten.linear"], [])
 
 
+def test_int8_needs_a_calibrator():
+    model, x = nn.Linear(64, 64).to(DEVICE), torch.randn(4, 64, device=DEVICE)
+    with pytest.warns(UserWarning, match="pass quantize="):
+        assert torch_tensorrt.compile(model, inputs=[x], enabled_precisions={torch.int8}).report.quantize is None
+    labelled = torch.utils.data.TensorDataset(torch.randn(8, 64), torch.arange(8))
+    calibrator = torch_tensorrt.ptq.DataLoaderCalibrator(torch.utils.data.DataLoader(labelled, 4))
+    fast = torch_tensorrt.compile(model, inputs=[x], enabled_precisions={torch.int8}, calibrator=calibrator)
+    assert fast.report.quantize == "int8"
+    assert relative_error(fast(x), model(x)) < 0.05
+
+
 def test_a_dry_run_builds_nothing(model, tmp_path, capsys):
     assert torch_tensorrt.compile(model, inputs=[images()], dryrun=str(tmp_path / "run.txt")) is model
     assert "1 engine" in (printed := capsys.readouterr().out)

@@ -151,6 +151,25 @@ def test_layers_stay_in_float32(cli):
     assert "--bf16 has no effect" in cli.said
 
 
+@pytest.mark.parametrize(
+    ("flags", "precision", "quantize"),
+    [("--best", "float16", "int8"), ("--int4 --fp8 --bf16", "bfloat16", "fp8"), ("--int4", None, "int4_weights")],
+)
+def test_narrow_types(cli, flags, precision, quantize):
+    line = f"--onnx=m.onnx --shapes=x:2x64 {flags} --cpuOnly --loadInputs=x:x.dat --exportOutput=y.json --iterations=1"
+    report = cli(f"{line} --saveEngine=m.engine")["report"]
+    assert (report["precision"], report["quantize"]) == (precision, quantize)
+    assert relative_error(values_in("y.json")["y"], WANT) < 0.2
+    assert ("--int4 has no effect" in cli.said) == (quantize == "fp8")
+
+
+def test_a_quantised_model_keeps_its_own_nodes(cli):
+    text = "(float[2, 64] x) => (float[2, 64] y) { w = DequantizeLinear (q, s) \n y = MatMul (x, w) }"
+    onnx.save(model_of(text, q=(WEIGHT * 200).astype(np.int8), s=np.array(0.005, np.float32)), "q.onnx")
+    assert cli("--onnx=q.onnx --int8 --saveEngine=m.engine --skipInference")["report"]["quantize"] is None
+    assert "quantises nothing more" in cli.said
+
+
 def test_an_engine_for_other_gpus_is_built_without_this_one(cli):
     other = 86 if DEVICE.type == "cuda" and torch.cuda.get_device_capability() == (8, 9) else 89
     for flag in (f"--computeCapabilities={other}", "--cpuOnly --hardwareCompatibilityLevel=ampere+"):
