@@ -25,6 +25,7 @@ from trtcore._engines import building, installing, tensorrt, timings
 from trtcore._engines.network import OnnxNetwork, Port
 from trtcore._engines.parsed import later_attribute, objection_to
 from trtcore._engines.plan import Plan
+from trtcore._engines.release import CONVOLUTION_3D, FLOAT32_PRODUCT, FULL_FLOAT32
 
 CPU = torch.device("cpu")
 compile_on_cpu = functools.partial(trtcore.compile, device=CPU, executor="reference", verify=False, cache=False)
@@ -237,11 +238,11 @@ def test_turing_gets_no_layer_that_would_give_zeros(install, monkeypatch):
 @pytest.mark.parametrize(
     ("body", "lack", "objection"),
     [
-        ("y = MatMul(x, x)", tensorrt.FLOAT32_PRODUCT, "no float32 matrix multiplication"),
-        ("y = MatMul(x, x)", tensorrt.FULL_FLOAT32, "NVIDIA_TF32_OVERRIDE"),
-        ("y = Conv(x, x)", tensorrt.CONVOLUTION_3D, "no 3-D convolution"),
-        ("w = Cast<to = 1>(h)  y = MatMul(w, w)", tensorrt.FLOAT32_PRODUCT, "no float32 matrix multiplication"),
-        ("w = Cast<to = 1>(h)  p = MatMul(w, w)  y = Cast<to = 10>(p)", tensorrt.FLOAT32_PRODUCT, "None"),
+        ("y = MatMul(x, x)", FLOAT32_PRODUCT, "no float32 matrix multiplication"),
+        ("y = MatMul(x, x)", FULL_FLOAT32, "NVIDIA_TF32_OVERRIDE"),
+        ("y = Conv(x, x)", CONVOLUTION_3D, "no 3-D convolution"),
+        ("w = Cast<to = 1>(h)  y = MatMul(w, w)", FLOAT32_PRODUCT, "no float32 matrix multiplication"),
+        ("w = Cast<to = 1>(h)  p = MatMul(w, w)  y = Cast<to = 10>(p)", FLOAT32_PRODUCT, "None"),
     ],
 )
 def test_what_the_parser_makes_is_checked_too(body, lack, objection):

@@ -11,7 +11,8 @@ from torch import nn, randn
 import trtcore
 from support import DEVICE, INF, NAN, agree, agree_over, assert_close, compile_unchecked, on_device, ranged
 from support import relative_error as error_of
-from trtcore._engines import building, tensorrt
+from trtcore._engines import building
+from trtcore._engines.release import FLOAT32_PRODUCT, INTEGER_NEGATION, STRIDED_DILATION
 from trtcore._runtime.drivers import reference, reference_layers
 
 LATER = {"attention", "cumulative", "grid_sample_3d", "group_normalization", "rotary_embedding"}
@@ -24,8 +25,8 @@ def replayed(monkeypatch):
     class Noting(building.Replay):
         lacks = frozenset()
 
-        def __init__(self, release, definition, network, lacks):
-            super().__init__(release, definition, network, lacks | self.lacks)
+        def __init__(self, release, definition, network, lacks, *more):
+            super().__init__(release, definition, network, lacks | self.lacks, *more)
             self.network = dataclasses.replace(network, layers=[], weights=self.weights)
             if network.inputs:
                 Noting.network, Noting.kinds = self.network, set()
@@ -95,20 +96,20 @@ def test_two_attentions_that_share_their_queries(scale, replayed):
 
 
 def test_negating_integers(replayed):
-    replayed.lacks = {tensorrt.INTEGER_NEGATION}
+    replayed.lacks = {INTEGER_NEGATION}
     agree(lambda x: (-x, -x.int()), torch.tensor([3, 0, -(2**31), 7]))
     assert "unary" not in replayed.kinds
 
 
 def test_a_convolution_is_never_both_strided_and_dilated(replayed):
-    replayed.lacks = {tensorrt.STRIDED_DILATION}
+    replayed.lacks = {STRIDED_DILATION}
     model, calls = nn.Conv2d(4, 6, 3, (2, 3), 1, (2, 1), 2), [(randn(2, 4, n, n + 1),) for n in (5, 6, 7, 12)]
     agree_over(model, ranged((2, 4, 5, 5), (2, 4, 8, 8), (2, 4, 12, 13)), calls)
     assert [x.attributes["stride"] for x in replayed.network.layers if x.kind == "convolution"] == [[1, 1]]
 
 
 def test_a_float32_product_that_must_stay_in_an_engine_for_turing(replayed):
-    replayed.lacks = {tensorrt.FLOAT32_PRODUCT}
+    replayed.lacks = {FLOAT32_PRODUCT}
     agree(lambda a, b, c: (a @ b, F.linear(a, c)), randn(2, 3, 8), randn(2, 8, 5), randn(6, 8))
     assert "matmul" not in replayed.kinds
     agree(lambda a, b: a.float() @ b.float(), randn(2, 3, 8).half(), randn(2, 8, 5).half())

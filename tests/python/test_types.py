@@ -69,9 +69,7 @@ def test_float64_runs_in_pytorch_and_is_not_narrowed():
 
 
 def test_a_layer_that_tensorrt_lacks_is_a_fallback_with_that_reason(monkeypatch):
-    monkeypatch.setattr(
-        _tensorrt.TensorRT, "limits", lambda self, target: _C.Limits("TensorRT 10.3", {"cumulative"}, set())
-    )
+    monkeypatch.setattr(_tensorrt.TensorRT, "limits", lambda *_: _C.Limits("TensorRT 10.3", {"cumulative"}, set()))
     fast = agree(lambda x: x.exp().cumsum(0) * 2, randn(5), whole=False)
     assert [(each.op, each.reason) for each in fast.report.fallbacks] == [
         ("aten.cumsum", "TensorRT 10.3 has no cumulative layer")

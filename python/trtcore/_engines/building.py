@@ -18,8 +18,8 @@ from trtcore._engines.interruption import interruptible
 from trtcore._engines.layers import Replay, layer_name
 from trtcore._engines.network import Layer, Network, OnnxNetwork, Port
 from trtcore._engines.parsed import NO_CONVOLUTION_3D, later_attribute, objection_to
+from trtcore._engines.release import CONVOLUTION_3D, TensorRT
 from trtcore._engines.substitutes import Substitute
-from trtcore._engines.tensorrt import CONVOLUTION_3D, TensorRT
 from trtcore._engines.timings import reusing_timings
 
 # Without a GPU, TensorRT adds this to most refusals, whatever their cause.

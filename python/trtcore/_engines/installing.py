@@ -1,8 +1,20 @@
-"""Says how to install a TensorRT that works on this machine."""
+"""Says how to install and choose a TensorRT that works on this machine."""
 
+import os
 import platform
 
 import torch
+
+# The two Python modules, and the environment variable that names one.
+CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
+CHOICE = "TRTCORE_TENSORRT"
+
+
+def choice_hint() -> str:
+    """A sentence on how the TensorRT is chosen, for a message that another choice might have avoided."""
+    if chosen := os.environ.get(CHOICE):
+        return f"{CHOICE} is '{chosen}'."
+    return f"{CHOICE} chooses between '{CLASSIC}' and '{RTX}' where both are installed."
 
 
 def install_hint() -> str:

@@ -9,9 +9,9 @@ from typing import Any
 from trtcore._base import _C
 from trtcore._engines.half_attention import HalfAttention
 from trtcore._engines.network import ABSENT, Layer, Network
+from trtcore._engines.release import FLOAT32_PRODUCT, FULL_FLOAT32, TensorRT
 from trtcore._engines.sketch import Sketch, Value
 from trtcore._engines.substitutes import Substitute, substitutes_for
-from trtcore._engines.tensorrt import FLOAT32_PRODUCT, FULL_FLOAT32, TensorRT
 
 
 def layer_name(layer: Layer | _C.Layer, index: int) -> str:

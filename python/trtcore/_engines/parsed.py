@@ -3,7 +3,7 @@
 from collections.abc import Set
 from typing import Any
 
-from trtcore._engines.tensorrt import CONVOLUTION_3D, FLOAT32_PRODUCT, FULL_FLOAT32
+from trtcore._engines.release import CONVOLUTION_3D, FLOAT32_PRODUCT, FULL_FLOAT32
 
 _PRODUCTS, _CONVOLUTIONS = ("MATRIX_MULTIPLY", "EINSUM"), ("CONVOLUTION", "DECONVOLUTION")
 NO_CONVOLUTION_3D = (

@@ -17,7 +17,8 @@ from trtcore._base.version import __version__
 from trtcore._engines.building import BuildSettings, build_engine
 from trtcore._engines.network import Network, OnnxNetwork, deserialize
 from trtcore._engines.packed_weights import parts_of
-from trtcore._engines.tensorrt import TensorRT, find
+from trtcore._engines.release import TensorRT
+from trtcore._engines.tensorrt import find
 
 # Values of the fact "check", which says whether an engine is checked against its probe when TensorRT first loads it. An
 # engine without that fact is checked only after it has been rebuilt.

@@ -12,7 +12,7 @@ from trtcore._engines.building import BuildSettings, try_refittable
 from trtcore._engines.network import Network
 from trtcore._engines.packed_weights import views_in
 from trtcore._engines.plan import Plan, describe_build, plan_of
-from trtcore._engines.tensorrt import TensorRT
+from trtcore._engines.release import TensorRT
 
 
 @dataclasses.dataclass(frozen=True)

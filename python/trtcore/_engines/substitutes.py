@@ -14,8 +14,8 @@ from collections.abc import Callable, Set
 from typing import Any
 
 from trtcore._engines.network import Layer, Network
+from trtcore._engines.release import FLOAT32_PRODUCT, FULL_FLOAT32, INTEGER_NEGATION, STRIDED_DILATION
 from trtcore._engines.sketch import Value, concat
-from trtcore._engines.tensorrt import FLOAT32_PRODUCT, FULL_FLOAT32, INTEGER_NEGATION, STRIDED_DILATION
 
 # Adding this multiple of a float32 to it, and taking that off again, leaves the 11 bits that TF32 has.
 _SPLITTER = 2.0**13

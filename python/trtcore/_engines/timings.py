@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trtcore._base.cache import Cache, digest_of
-from trtcore._engines.tensorrt import TensorRT
+from trtcore._engines.release import TensorRT
 
 _lock = threading.Lock()
 # By the name of their entry in the cache. These also serve builds that use no cache, such as the trials of a search.

@@ -12,8 +12,10 @@ from trtcore._base import _C
 from trtcore._base.cache import Cache, CacheOption
 from trtcore._base.errors import LoadError
 from trtcore._base.kinds import start_of_plain_plan
+from trtcore._engines.installing import choice_hint
 from trtcore._engines.plan import Plan
-from trtcore._engines.tensorrt import TensorRT, choice_hint, usable
+from trtcore._engines.release import TensorRT
+from trtcore._engines.tensorrt import usable
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.drivers.any_profile import Ranges
 from trtcore._runtime.module import CompiledModule
@@ -98,9 +100,9 @@ def signature_of(tensorrt: TensorRT, engine: Any) -> _C.Signature:
         dtype, layout = engine.get_tensor_dtype(name), engine.get_tensor_format(name).name
         if engine.is_shape_inference_io(name):
             raise LoadError(f"its tensor '{name}' holds a shape. Compile the model, so that trtcore reads the shape")
-        if (known := tensorrt.dtype_name(dtype)) is None or layout != "LINEAR":
+        if (known := tensorrt.dtype_name(dtype)) in (None, "int4") or layout != "LINEAR":
             raise LoadError(f"its tensor '{name}' is {dtype.name} in the format {layout}, which PyTorch lacks")
-        return known, list(engine.get_tensor_shape(name))
+        return str(known), list(engine.get_tensor_shape(name))
 
     tensors = {mode: {name: described(name) for name in _names(engine, mode)} for mode in ("INPUT", "OUTPUT")}
     symbols, profiles = list[_C.Symbol](), profiles_of(engine)

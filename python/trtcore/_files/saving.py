@@ -16,9 +16,9 @@ from trtcore._base.cache import Cache, CacheOption, chosen_cache
 from trtcore._base.errors import Error, InputError, LoadError, UnsupportedError, restored, warn
 from trtcore._base.kinds import require_archive_name
 from trtcore._base.version import __version__
+from trtcore._engines.installing import choice_hint
 from trtcore._engines.packed_weights import views_in
 from trtcore._engines.plan import DUE, Plan
-from trtcore._engines.tensorrt import choice_hint
 from trtcore._engines.unchecked import engine_without_checks
 from trtcore._files.archive import Reader, Writer, reading
 from trtcore._files.engines import read_engine, write_engine

@@ -79,6 +79,10 @@ def gelu_and_averages() -> None:
     agree(both, torch.tensor([6e4, -6e4, -2.5]).half(), randn(2, 3, 7, 8))
 
 
+def large_group_norm() -> None:
+    agree(nn.GroupNorm(32, 128).half(), randn(2, 128, 128, 128).half(), fallback=False)
+
+
 def layout_of_an_output() -> None:
     agree(lambda x, a: (F.avg_pool2d(x, 2).squeeze(-1), F.linear(a, a.sin())), randn(2, 3, 8, 2), randn(4, 4))
 
@@ -119,6 +123,7 @@ CHECKS = {
         narrowed_deconvolution,
         input_that_only_gives_a_size,
         gelu_and_averages,
+        large_group_norm,
         layout_of_an_output,
         masked_and_shared_attention,
         attention_with_a_single_query,

@@ -10,6 +10,7 @@ from trtcore._cli.checks import layer_cases
 from trtcore._cli.checks.case_network import CaseNetwork
 from trtcore._cli.checks.support import Failed, Skipped, require_type
 from trtcore._engines import tensorrt as _tensorrt
+from trtcore._engines.release import CONVOLUTION_3D
 from trtcore._spec.options import locate
 
 Write = Callable[[CaseNetwork, torch.dtype], None]
@@ -30,7 +31,7 @@ def check_layers(write: Write, dtype: torch.dtype) -> None:
     tensorrt = _tensorrt.find()
     require_type(torch.float8_e4m3fn if write is layer_cases.quantized else dtype)
     lacks = tensorrt.lacks(tensorrt.default_target(locate(None, "auto").device))
-    if write is layer_cases.products and _tensorrt.CONVOLUTION_3D in lacks:
+    if write is layer_cases.products and CONVOLUTION_3D in lacks:
         raise Skipped("TensorRT-RTX lacks some of these layers on Turing")
     net, differences = written(write, dtype), []
     is_rounded = write in _WITH_PRODUCTS and not tensorrt.name.endswith("without TF32")

@@ -10,7 +10,7 @@ import torch
 from trtcore._base.cache import Cache, digest_of
 from trtcore._engines.network import deserialize_structure
 from trtcore._engines.plan import Plan
-from trtcore._engines.tensorrt import TensorRT
+from trtcore._engines.release import TensorRT
 
 _MOST_REMEMBERED = 64
 

@@ -13,9 +13,8 @@ import torch
 from trtcore._base import _C
 from trtcore._base.cache import chosen_cache
 from trtcore._base.errors import Error, InputError, LoadError, warn
-from trtcore._engines.installing import install_hint
+from trtcore._engines.installing import choice_hint, install_hint
 from trtcore._engines.plan import Plan
-from trtcore._engines.tensorrt import choice_hint
 from trtcore._runtime.drivers.any_profile import AnyProfile
 from trtcore._runtime.drivers.kernels import Kernels
 from trtcore._runtime.drivers.probes.calls import Call
