@@ -144,6 +144,14 @@ def test_an_engine_binds_its_tensors_in_the_models_order(cli):
     assert "never reads 'unread'" in cli.said
 
 
+def test_a_model_that_is_no_single_engine_is_told_of_other_formats(cli, capfd):
+    onnx.save(model_of("(float[4] x) => (int64[1, n] y) { y = NonZero (x) }"), "some.onnx")
+    assert main(["--onnx=some.onnx", "--saveEngine=m.engine"]) == 1
+    assert "unlike a .trtcore or .ts file" in capfd.readouterr().err
+    cli("--onnx=some.onnx --saveEngine=m.trtcore --skipInference")
+    assert [each.name for each in Path().glob("m.*") if each.suffix != ".onnx"] == ["m.trtcore"]
+
+
 def test_layers_stay_in_float32(cli):
     layers = "--precisionConstraints=obey --layerPrecisions=*:fp16,dens*:fp32"
     report = cli(f"--onnx=m.onnx --shapes=x:2x64 --fp16 --bf16 {layers} --skipInference")["report"]

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from typing import Any
 
 import torch
 
@@ -13,23 +12,23 @@ from trtcore._base.errors import InputError, warn
 from trtcore._base.kinds import PLAIN_SUFFIXES
 from trtcore._base.sizes import evaluate
 from trtcore._cli import arrays, flags, sources, timing
-from trtcore._cli.compiled import Runnable, open_compiled, save
+from trtcore._cli.compiled import Runnable, compile_for, open_compiled, save
 from trtcore._cli.destination import require_writable
 from trtcore._cli.output import show
 from trtcore._runtime.program import describe_tensors
 
 
-def _through(function: Any, path: str, given: argparse.Namespace) -> Any:
-    """Calls `function`, which is `compile` or `explain`, on a model file with the options from the flags."""
+def _arguments(path: str, given: argparse.Namespace) -> sources.Arguments:
+    """Returns the arguments of `compile` for a model file, once it is known that the output may be written."""
     sources.require_source(path)
     arguments = sources.arguments(path, given)
     require_writable(given)
-    return function(*arguments, **flags.options(given))
+    return arguments
 
 
 def _runnable(path: str, given: argparse.Namespace) -> Runnable:
     if (opened := open_compiled(path, given)) is None:
-        return Runnable.of(_through(trtcore.compile, path, given))
+        return Runnable.of(trtcore.compile(*_arguments(path, given), **flags.options(given)))
     if given.precision or given.quantize or given.min_shapes or given.max_shapes:
         warn(f"'{path}' is compiled already, so the flags for precision and ranges have no effect")
     return opened
@@ -39,7 +38,7 @@ def build(given: argparse.Namespace) -> None:
     require_writable(given, (".trtcore", ".ts", *PLAIN_SUFFIXES))
     if given.no_portable and not given.output.lower().endswith(".trtcore"):
         raise InputError("--no-portable is for .trtcore files")
-    fast = _through(trtcore.compile, given.model, given)
+    fast = compile_for(given.output, _arguments(given.model, given), flags.options(given))
     save(fast, given.output, not given.no_portable)
     size = {"bytes": os.path.getsize(given.output)} if os.path.isfile(given.output) else {}
     show({"report": fast.report, "wrote": given.output} | size, given.json)
@@ -47,7 +46,7 @@ def build(given: argparse.Namespace) -> None:
 
 def explain(given: argparse.Namespace) -> None:
     require_writable(given)
-    report = _through(trtcore.explain, given.model, given)
+    report = trtcore.explain(*_arguments(given.model, given), **flags.options(given))
     if given.output:
         report.save(given.output)
     show(report.to_dict() if given.json else {"report": report}, given.json)

@@ -9,6 +9,7 @@ import torch
 
 import trtcore
 from trtcore._base import _C
+from trtcore._base.errors import UnsupportedError
 from trtcore._base.kinds import Kind, kind_of
 from trtcore._cli import flags
 from trtcore._cli.ports import outputs_of
@@ -78,6 +79,17 @@ def open_compiled(path: str, given: argparse.Namespace) -> Runnable | None:
     if set(names) <= {each.name for each in script.forward.schema.arguments}:
         return Runnable(lambda tensors: script(**dict(zip(names, tensors, strict=True))), signature, location)
     return Runnable(lambda tensors: script(*tensors), signature, location)
+
+
+def compile_for(path: str | None, arguments: tuple[Any, Any, Any], options: dict[str, Any]) -> CompiledModule:
+    """Compiles a model that is to be saved at `path`. For a plain plan, every choice is made within TensorRT."""
+    if path is None or path.lower().endswith((".trtcore", ".ts")):
+        return trtcore.compile(*arguments, **options)
+    try:
+        return trtcore.compile(*arguments, **options | {"fallback": False})
+    except UnsupportedError as error:
+        limit = "a plain plan, unlike a .trtcore or .ts file, is one engine"
+        raise UnsupportedError(str(error).replace("fallback=False, but", f"{limit}, but")) from error
 
 
 def save(module: CompiledModule, path: str, portable: bool = True) -> None:

@@ -11,6 +11,7 @@ from trtcore._base.errors import InputError, UnsupportedError, warn
 from trtcore._base.kinds import Kind, kind_of
 from trtcore._base.onnx_extra import require_onnx
 from trtcore._cli import flags, sources
+from trtcore._cli.compiled import compile_for
 from trtcore._cli.destination import require_writable
 from trtcore._cli.trtexec.parser import TYPES, Pair
 from trtcore._engines import tensorrt as _tensorrt
@@ -31,11 +32,11 @@ def build(given: argparse.Namespace) -> trtcore.CompiledModule:
         model, is_quantized = prepared(given.onnx, given.input_types, given.output_types)
     elif any((*(given.input_types or ()), *(given.output_types or ()))):
         raise InputError(f"only an ONNX model's inputs and outputs take other types; export '{given.onnx}' with them")
-    model, inputs, kwargs = sources.arguments(model, given)
+    arguments = sources.arguments(model, given)
     require_writable(given)
     options = flags.options(given) | _precision(given, is_quantized)
     options["cuda_graphs"] = not given.no_cuda_graph and given.rtx_cuda_graph_strategy != "disable"
-    return trtcore.compile(model, inputs, kwargs, **options | _hardware(given, Options.parse(options)))
+    return compile_for(given.output, arguments, options | _hardware(given, Options.parse(options)))
 
 
 def _precision(given: argparse.Namespace, is_quantized: bool) -> dict[str, Any]:
