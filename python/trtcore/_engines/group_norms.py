@@ -8,7 +8,7 @@ engine shows which norms those are.
 import functools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -52,4 +52,7 @@ def _group_normalization(x: Value, scale: Value, bias: Value, *, groups: int, ep
     return (normal * scale.to("float32") + bias.to("float32")).to(x.dtype)
 
 
-_WRITERS = {"normalization": _normalization, "group_normalization": _group_normalization}
+_WRITERS: dict[str, Callable[..., Value]] = {
+    "normalization": _normalization,
+    "group_normalization": _group_normalization,
+}

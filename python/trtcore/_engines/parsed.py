@@ -51,7 +51,8 @@ def later_attribute(model: bytes, opset: int) -> str | None:
     for node in (node for graph in graphs for node in graph.node):
         graphs += [each.g for each in node.attribute if each.HasField("g")]
         if not node.domain and onnx.defs.has(node.op_type, opset):
-            known, latest = (onnx.defs.get_schema(node.op_type, *each).attributes for each in ([opset], []))
+            known = onnx.defs.get_schema(node.op_type, opset).attributes
+            latest = onnx.defs.get_schema(node.op_type).attributes
             for name in {each.name for each in node.attribute} & (latest.keys() - known.keys()):
                 return f"'{name}' of {node.op_type}"
     return None
