@@ -85,8 +85,9 @@ def compile_for(path: str | None, arguments: tuple[Any, Any, Any], options: dict
     """Compiles a model that is to be saved at `path`. For a plain plan, every choice is made within TensorRT."""
     if path is None or path.lower().endswith((".trtcore", ".ts")):
         return trtcore.compile(*arguments, **options)
+    options = options | {"fallback": False}
     try:
-        return trtcore.compile(*arguments, **options | {"fallback": False})
+        return trtcore.compile(*arguments, **options)
     except UnsupportedError as error:
         limit = "a plain plan, unlike a .trtcore or .ts file, is one engine"
         raise UnsupportedError(str(error).replace("fallback=False, but", f"{limit}, but")) from error
