@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numeric>
 
 namespace trtcore {
@@ -18,23 +17,6 @@ float usable(float scale, DType dtype) {
 inline float nearest_integer(float value, float low, float high) {
   constexpr float kNoFraction = 0x1.8p23F;
   return (std::min(std::max(value, low), high) + kNoFraction) - kNoFraction;
-}
-
-// With sixteen values, finer steps are often worth clipping the largest weight. This gives the scale of least error.
-float scale_of_int4(std::span<const float> run, float peak, DType dtype) {
-  float best = 0;
-  float least = std::numeric_limits<float>::infinity();
-  for (const float reach : {7.0F, 7.5F, 8.0F, 8.5F}) {
-    const float scale = usable(peak / reach, dtype);
-    const float inverse = 1 / scale;
-    const float error =
-        scale * std::sqrt(std::transform_reduce(run.begin(), run.end(), 0.0F, std::plus(), [&](float x) {
-          const float gap = (x * inverse) - nearest_integer(x * inverse, -8, 7);
-          return gap * gap;
-        }));
-    if (error < least) std::tie(best, least) = std::pair{scale, error};
-  }
-  return best;
 }
 
 }  // namespace
@@ -60,8 +42,8 @@ std::vector<float> choose_scales(std::span<const float> values, std::int64_t blo
     const auto run = values.subspan(at * block, block);
     float peak = 0;
     for (const float value : run) peak = std::max(peak, std::abs(value));
-    scales[at] =
-        stored == Stored::Int4 ? scale_of_int4(run, peak, dtype) : usable(peak / largest_element(stored), dtype);
+    // For int4, clipping the largest weights lowers their squared error, but was found to raise perplexity.
+    scales[at] = usable(peak / largest_element(stored), dtype);
   }
   return scales;
 }

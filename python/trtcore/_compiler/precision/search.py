@@ -46,8 +46,8 @@ def places_to_keep(first: CompiledModule, attempt: Attempt, check: Check, bounds
     if passes(first, strict):
         return Kept()
     # A sensitive layer mostly needs no more than the half type of its neighbours, which is far faster than float32.
-    quantized = [each for each in first.report.operations if each.quantized]
-    layers = list(dict.fromkeys(Place(x.op, x.module, x.source) for x in (*quantized, *first.report.placements)))
+    quantized = [Place.of(each) for each in first.report.operations if each.quantized]
+    layers = list(dict.fromkeys(quantized + [Place(x.op, x.module, x.source) for x in first.report.placements]))
 
     def passes_without(left: Set[Place]) -> bool:
         step(f"Trying with {len(left)} of {len(layers)} layers not quantised")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from trtcore._base.operators import aten_name, closure
+from trtcore._base.operators import aten_name, closure, op_name
 
 aten = torch.ops.aten
 _FLOAT8, _LARGEST_FLOAT8 = torch.float8_e4m3fn, 448
@@ -118,7 +118,7 @@ _DECOMPOSED = {
 def _rules_of_torchao() -> dict[Any, Callable[..., Any]]:
     """Returns torchao's own rules, which trtcore's standard ones lack if they were collected before its import."""
     table = torch.export.default_decompositions().materialize()
-    return {target: rule for target, rule in table.items() if target.namespace == "torchao"}
+    return {target: rule for target, rule in table.items() if op_name(target).startswith("torchao.")}
 
 
 def rules() -> dict[Any, Callable[..., Any]]:
