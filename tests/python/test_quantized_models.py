@@ -181,6 +181,14 @@ def test_torchao_in_bfloat16(kind):
     keeps(with_torchao(Block().bfloat16(), TORCHAO[kind]), randn(2, 16, 64).bfloat16(), [kind] * 6, 2e-2)
 
 
+def test_torchaos_sums_of_integers_do_not_become_float16():
+    model, x = with_torchao(two_layers(), TORCHAO["int8 operands"]), randn(8, 128)
+    model[0].weight.qdata.fill_(127)
+    fast = trtcore.compile(model, x.abs(), precision=torch.float16, verify=False)
+    assert kinds(fast.report) == ["int8 operands"] * 2
+    assert relative_error(fast(on_device(x.abs())), model(x.abs())) < 0.02
+
+
 def test_a_scaled_product_of_float8_as_torchao_writes_it_on_a_gpu():
     weight, scales = (randn(32, 64) * 100).clamp(-448, 448).to(torch.float8_e4m3fn), torch.rand(1, 32) / 100
 

@@ -205,9 +205,9 @@ def _multiply_as_floats(product: Node) -> None:
     (cast,) = product.users
     if _is_float_cast(cast) and all(isinstance(x, Node) and x.meta["val"].dtype == torch.int8 for x in (a, b)):
         call, dtype = _writer(product), cast.meta["val"].dtype
-        floats = call(aten.mm.default, *(call(aten._to_copy.default, x, dtype=dtype) for x in (a, b)))
-        floats.meta["val"] = cast.meta["val"]
-        cast.replace_all_uses_with(floats)
+        # The cast becomes the product, since calibration has noted the size of its results under that node's name.
+        operands = tuple(call(aten._to_copy.default, x, dtype=dtype) for x in (a, b))
+        cast.target, cast.args, cast.kwargs = aten.mm.default, operands, {}
 
 
 def _fake_quantize_tensor(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
