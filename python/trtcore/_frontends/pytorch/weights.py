@@ -140,6 +140,9 @@ def _likeness(raw: torch.Tensor) -> Hashable:
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if wrappers := [each for each in (a, b) if hasattr(each, "__tensor_flatten__")]:  # such as torchao's, which lack ==
+        parts = [[getattr(each, name) for name in each.__tensor_flatten__()[0]] for each in wrappers]
+        return type(a) is type(b) and len(parts[0]) == len(parts[1]) and all(map(_same, *parts))
     a, b = (each.detach().to_dense().to(a.device) for each in (a, b))
     return a.shape == b.shape and bool(((a == b.to(a.dtype)) | (a.isnan() & b.isnan())).all())
 
