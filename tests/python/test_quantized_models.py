@@ -88,6 +88,11 @@ def test_an_input_with_more_than_eight_bits_or_another_sum_stays_float():
     keeps(model, randn(8, 64), ["int8 weights"], 1e-5)
 
 
+def test_a_relu_that_leaves_the_range_of_the_integers():
+    weight = torch.randint(-127, 128, (32, 64), dtype=torch.int8)
+    agree(lambda x: F.linear((x.float() - 300).relu(), weight.float()), torch.randint(100, (8, 64), dtype=torch.int8))
+
+
 def test_a_convolution_keeps_its_int8_weights_before_a_batch_norm():
     convolution, norm = nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16).eval()
     norm.weight.data.normal_()

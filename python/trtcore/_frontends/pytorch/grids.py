@@ -69,20 +69,18 @@ class Grids:
         low, high = elements.aminmax()
         # The weight may have been rounded to a half type since.
         is_on_grid = torch.allclose(steps, elements, rtol=max(2 * torch.finfo(weight.dtype).eps, 1e-5), atol=0)
-        if (
-            not is_on_grid
-            or block < min(_SHORTEST_BLOCK, rows.shape[1])
-            or not (is_float8 or -128 <= low <= high < 128)
-        ):
+        fits = is_float8 or -128 <= low <= high < 128
+        if not (is_on_grid and fits and block >= min(_SHORTEST_BLOCK, rows.shape[1])):
             return None
         stored = _C.Stored.FLOAT8 if is_float8 else _C.Stored.INT4 if -8 <= low <= high < 8 else _C.Stored.INT8
         return WeightGrid(stored, scales[:, ::block].contiguous())
 
     def of_input(self, node: Node) -> InputGrid | None:
         """Returns the grid of a computed tensor, if it has one of 8 bits that is the same in every call."""
-        grid = self._grid(node)
-        fits = grid is not None and (grid.is_float8 or grid.high - grid.low < 256) and 0 < grid.step < math.inf
-        return grid if fits else None
+        # With 0 in the range, a ReLU on the way cannot have left it.
+        if (grid := self._grid(node)) is None or not (grid.low <= 0 <= grid.high and 0 < grid.step < math.inf):
+            return None
+        return grid if grid.is_float8 or grid.high - grid.low < 256 else None
 
     def _scales(self, node: Any) -> tuple[bool, Tensor] | None:
         """Returns whether a constant is made of float8 rather than integers, and each element's factor."""
@@ -118,11 +116,8 @@ class Grids:
         grid = self._grid_after(node)
         if (limits := _BYTES.get(_dtype(node))) is None:
             return grid
-        return (
-            grid
-            if grid and grid.step == 1 and limits[0] <= grid.low <= grid.high <= limits[1]
-            else InputGrid(False, *limits)
-        )
+        is_within = grid is not None and grid.step == 1 and limits[0] <= grid.low <= grid.high <= limits[1]
+        return grid if is_within else InputGrid(False, *limits)
 
     def _grid_after(self, node: Node) -> InputGrid | None:
         name = aten_name(node)
@@ -132,7 +127,6 @@ class Grids:
             return self._grid(node.args[0])
         if name not in ("add", "clamp", "div", "mul", "sub") or node.kwargs:
             return None
-        # The numbers come first, since they end the search at most operators of a model that is not quantised.
         numbers = [self._number(each) for each in list(named_arguments(node).values())[1:3]]
         if numbers[0] is None or (grid := self._grid(node.args[0])) is None:
             return None
