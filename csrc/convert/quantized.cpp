@@ -32,8 +32,11 @@ Tensor rescaled(const Tensor& sums, const std::vector<Tensor>& factors, const Te
 
 // --- Weights alone ---
 
-// For a range, the profiles of one shape decide, or else its geometric middle.
-bool has_few_rows(const Tensor& x, std::int64_t most) {
+// Whether the product reads the weights as they are stored. For a range, the profiles of one shape decide, or else its
+// geometric middle.
+bool reads_stored(const Tensor& x, std::int64_t most) {
+  // TensorRT-RTX 1.6.1 fuses int4 into a float32 product too, and then has no kernel for it when the engine loads.
+  if (!is_half(x.dtype)) return false;
   const Size rows = rows_in(x);
   const auto is_few = [&](const SymbolValues& exact) { return rows.evaluate(exact) <= most; };
   if (!x.builder->exact_shapes().empty()) return std::ranges::any_of(x.builder->exact_shapes(), is_few);
@@ -112,7 +115,7 @@ Results linear_of_quantized_weights(Op& op) {
   const Ints shape{op.shape().back().value(), x.size(-1).value()};
   const DType stored = op.weights("weight").dtype();
   const bool has_blocks = op.weights("scale").count() > shape[0];
-  if (has_few_rows(x, kMostRowsOfInt8) && stored == DType::Int8 && !has_blocks) {
+  if (reads_stored(x, kMostRowsOfInt8) && stored == DType::Int8 && !has_blocks) {
     return reshape(product_with_int8(op, x, shape, bias), op.shape());
   }
   const auto in_blocks = [&] {
@@ -120,7 +123,7 @@ Results linear_of_quantized_weights(Op& op) {
     const Tensor narrow = op.builder().constant(op.weights("scale").to(x.dtype), values(scale.shape));
     return dequantized_constant(op.weights("weight"), shape, narrow, 1);
   };
-  const bool reads_int4 = has_few_rows(x, kMostRowsOfInt4) && stored == DType::UInt8 && has_blocks;
+  const bool reads_int4 = reads_stored(x, kMostRowsOfInt4) && stored == DType::UInt8 && has_blocks;
   const Tensor product = matmul(x, reads_int4 ? in_blocks() : written_out(op, shape, x.dtype), true);
   return reshape(bias.present() ? product + bias : product, op.shape());
 }

@@ -16,7 +16,7 @@ BOTH_SIDES = pytest.mark.parametrize(("quantize", "bound"), [("int8", 0.03), ("f
 class Language(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding = nn.Embedding(2048, 512)
+        self.embedding = nn.Embedding(4096, 512)
         self.body = nn.Sequential(nn.Linear(512, 1024), nn.GELU(), nn.Linear(1024, 512))
         self.table = nn.Parameter(torch.randn(512, 512) / 20)
 
@@ -55,9 +55,10 @@ def test_int8_weights_take_a_third_of_the_room(make, x, modules):
     assert 1e-3 < relative_error(fast(on_device(x)), model(x)) < 0.02
 
 
-@pytest.mark.parametrize(("quantize", "rows"), [("int8_weights", 16), ("int8_weights", 300), ("int8", 16)])
-def test_each_channel_has_its_own_scale(quantize, rows):
-    model, x = nn.Linear(128, 64, bias=False), torch.randn(rows, 128)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("quantize", ["int8_weights", "int8"])
+def test_each_channel_has_its_own_scale(quantize, dtype):
+    model, x = nn.Linear(128, 64, bias=False).to(dtype), torch.randn(16, 128).to(dtype)
     model.weight.data *= torch.logspace(-6, 6, 64)[:, None]
     model.weight.data[3] = 0
     got, want = compile_unchecked(model, x, quantize=quantize)(on_device(x)).cpu(), model(x)
@@ -95,8 +96,8 @@ def test_each_block_of_int4_has_its_own_scale(rows):
     model, x = nn.Linear(1024, 1024, bias=False), torch.randn(rows, 1024)
     loudness = torch.logspace(-3, 3, 16).repeat_interleave(64)
     model.weight.data *= loudness
-    fast = compile_unchecked(model, x, quantize="int4_weights")
-    assert [each.dtype for each in fast.report.operations] == ["float32 with int4 weights"]
+    fast = compile_unchecked(model, x, quantize="int4_weights", precision=torch.bfloat16)
+    assert [each.dtype for each in fast.report.operations] == ["bfloat16 with int4 weights"]
     assert fast.report.engines[0].size_bytes < 0.25 * model.weight.nbytes
     assert 0.01 < relative_error(fast(on_device(x / loudness)), model(x / loudness)) < 0.08
 
@@ -227,6 +228,12 @@ def test_each_input_is_rounded_in_the_kernel_that_computes_it(quantize):
     rounding = [set(each) for each in kernels if "ABS" in each]
     assert len(rounding) == 4 and all(each & {"normalization", "permute", "SUM"} for each in rounding)
     assert {each.dtype for each in net.all("matmul")} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("quantize", ["int8_weights", "int4_weights"])
+def test_no_float32_product_reads_the_weights_itself(quantize):
+    kernels = Layers(nn.Linear(1024, 1024), torch.randn(16, 1024), quantize=quantize).kernels()
+    assert ["matmul" in each for each in kernels if "dequantized_constant" in each] == [False]
 
 
 @pytest.mark.parametrize("quantize", ["int8_weights", "int4_weights"])

@@ -194,6 +194,14 @@ def test_torchaos_sums_of_integers_do_not_become_float16():
     assert relative_error(fast(on_device(x.abs())), model(x.abs())) < 0.02
 
 
+def test_torchaos_weights_can_be_compared_but_not_updated():
+    (model, other), x = (with_torchao(two_layers(), TORCHAO["int8 weights"]) for _ in range(2)), randn(8, 128)
+    fast = trtcore.compile(model, x)
+    assert trtcore.diagnose(fast, model, x) is None
+    with pytest.raises(trtcore.InputError, match="weight' cannot take effect"):
+        fast.update_weights(other.state_dict())
+
+
 def test_a_scaled_product_of_float8_as_torchao_writes_it_on_a_gpu():
     weight, scales = (randn(32, 64) * 100).clamp(-448, 448).to(torch.float8_e4m3fn), torch.rand(1, 32) / 100
 
