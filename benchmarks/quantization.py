@@ -130,7 +130,9 @@ def _images(name: str) -> Task:
 def _prose() -> list[str]:
     """Returns the paragraphs of Python's language reference, which every installation has."""
     paragraphs = (each for text in pydoc_data.topics.topics.values() for each in text.split("\n\n"))
-    return list(dict.fromkeys(" ".join(each.split()) for each in paragraphs if re.match(r"[A-Z][a-z]+ .{60}", each, re.DOTALL)))
+    return list(
+        dict.fromkeys(" ".join(each.split()) for each in paragraphs if re.match(r"[A-Z][a-z]+ .{60}", each, re.DOTALL))
+    )
 
 
 def _sentences(name: str, length: int = 24, batch: int = 16) -> Task:
