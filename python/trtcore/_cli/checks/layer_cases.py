@@ -202,6 +202,9 @@ def quantized(net: CaseNetwork, dtype: torch.dtype) -> None:
     net.add("round_to_int8", randn(dtype, 16, 32) / 2, scale)
     leaving = net.inner("to_float8", randn(dtype, 16, 32) * 2, scale, dtype=torch.float8_e4m3fn)
     net.results["float8"] = leaving, "float8_e4m3fn"
+    # Only a half product has a kernel that reads blocks of int4.
+    if dtype == torch.float32:
+        return
     net.weights[name := str(len(net.weights))] = raw_bytes(torch.randint(256, (32, 64), dtype=torch.uint8))
     scales = net.constant(torch.logspace(-7, -4, 64, base=2).view(32, 2).to(dtype))
     weight = net.inner(
