@@ -40,7 +40,8 @@ print(fast.report)  # one engine for abs and add; lgamma runs in PyTorch, becaus
 ```
 
 An operator goes into an engine if it has a [converter](#converters), or if it decomposes into operators that have one.
-Any other operator is a *fallback*: it runs in PyTorch between the engines, and the report gives the reason.
+Any other operator is a *fallback*: it runs in PyTorch between the engines, and the report gives the reason. If fallbacks
+that you did not ask for do over a tenth of the model's arithmetic, a warning gives their share and the first cause.
 
 Engines support float32, float16, bfloat16, int64, int32, int8, uint8 and bool. Integer arithmetic, bit operations and
 shifts are exact, and wrap as in PyTorch. Sorts are stable. Minima, maxima and sorts treat NaN as PyTorch does.
@@ -49,7 +50,7 @@ shifts are exact, and wrap as in PyTorch. Sorts are stable. Minima, maxima and s
 
 | Operators | Reason |
 |---|---|
-| `nonzero`, `unique`, `x[mask]`, `item()`, and the operators that read their results | A size or a Python number depends on data. The assignment `x[mask] = v` does convert. |
+| `nonzero`, `unique`, `x[mask]`, `item()`, and operators that take a number from `item()` that is no size | A size or a Python number depends on data. [Engines resume](shapes.md#sizes-that-depend-on-data) after such a size. The assignment `x[mask] = v` does convert. |
 | Operators on float64, complex, int16 or sparse tensors, including FFTs | TensorRT has no such types. [Some of this work](#float64-and-complex-numbers) converts all the same. |
 | Random numbers | They come from PyTorch's generator, so that seeds keep working. |
 | Matrix factorisations and solvers, most of `torch.special`, and histograms | They have no converter. |

@@ -230,7 +230,7 @@ def layers(middle):
         ({"quantize": "fp8", "calibration": [{"x": torch.randn(3, 64)}]}, "c = Relu (a)", set(), 8e-2),
     ],
 )
-def test_lower_precision(options, middle, pinned, bound):
+def test_lower_precision(options, middle, pinned, bound, quantized_whatever_it_costs):
     model, x = layers(middle), torch.randn(4, 64)
     fast = trtcore.compile(model, dims={"n": (1, 2, 4)}, fallback=False, **options)
     got = fast(x.to(DEVICE))

@@ -173,8 +173,8 @@ def test_ctrl_c_stops_the_builder_and_leaves_the_cache_sound(monkeypatch, tmp_pa
             built.append(self.builder.build_serialized_network(*arguments))
             return built[-1]
 
-    def interrupted(draft, tensorrt):
-        original(draft, tensorrt)
+    def interrupted(draft, *arguments):
+        original(draft, *arguments)
         draft._builder = Interrupted(draft._builder)
 
     model, x = soak.new_model(8), torch.randn(2, 8, device=DEVICE)

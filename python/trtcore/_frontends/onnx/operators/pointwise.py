@@ -97,7 +97,8 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
     if not isinstance(given, Tensor) and given >= 0 and float(given).is_integer():
         return x ** int(given)
     if exponent.is_floating_point():
-        return (x.double() ** exponent.double()).to(x.dtype)
+        # A GPU's power may fall just short of a whole result, which would then be cut to the integer below.
+        raise NotImplementedError("the power of an integer to a float is exact only on the CPU")
     return (x.long() ** exponent.long()).to(x.dtype)
 
 
