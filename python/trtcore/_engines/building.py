@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -219,12 +220,13 @@ def _attempt(
     device: torch.device,
     cache: Cache | None = None,
 ) -> np.ndarray:
-    engine = _build(tensorrt, network, settings, device, cache or Cache(None), ())
+    build = functools.partial(_build, tensorrt, network, settings, device, cache or Cache(None))
+    engine = build(())
     substitutes: list[Substitute] = []
     # Writing out one norm may change the layout of another.
     while isinstance(network, Network) and (more := without_kernel_for_all_gpus(network, engine, substitutes)):
         substitutes += more
-        engine = _build(tensorrt, network, settings, device, cache or Cache(None), substitutes)
+        engine = build(substitutes)
     return engine
 
 
