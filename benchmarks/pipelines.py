@@ -146,7 +146,9 @@ def main() -> None:
     arguments = parser.parse_args()
     table = harness.measure(prepare, arguments.jobs, arguments.peers, arguments), arguments.jobs, arguments.peers
     harness.print_table("Milliseconds for the whole job, median", *table, "ms", ".2f")
-    harness.print_table("Relative L2 error of the picture or the best scores, against eager without TF32", *table, "error", ".4f")
+    harness.print_table(
+        "Relative L2 error of the picture or the best scores, against eager without TF32", *table, "error", ".4f"
+    )
     harness.print_table("Seconds to compile, beside the other entries", *table, "seconds", ".0f")
 
 
