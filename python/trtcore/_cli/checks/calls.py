@@ -9,7 +9,7 @@ from torch import nn, randn
 
 import trtcore
 from trtcore._cli.checks.faults import Shortcut
-from trtcore._cli.checks.support import Skipped, agree, compare, compiled, ranged
+from trtcore._cli.checks.support import Skipped, agree, by_name, compare, compiled, ranged
 
 # Enough calls of one shape for it to be recorded in a CUDA graph, and replayed.
 _REPEATS = 12
@@ -73,14 +73,11 @@ def saved_file_and_plain_plan() -> None:
             compare(trtcore.load(Path(folder, name), cache=False)(x.to(fast.device)), model(x), f"from {name}")
 
 
-CHECKS = {
-    each.__name__.replace("_", " "): each
-    for each in (
-        capture_of_a_split_module,
-        capture_that_tensorrt_may_refuse,
-        capture_by_the_caller,
-        four_threads,
-        dynamic_transformer,
-        saved_file_and_plain_plan,
-    )
-}
+CHECKS = by_name(
+    capture_of_a_split_module,
+    capture_that_tensorrt_may_refuse,
+    capture_by_the_caller,
+    four_threads,
+    dynamic_transformer,
+    saved_file_and_plain_plan,
+)

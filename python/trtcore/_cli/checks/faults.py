@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, randn
 
-from trtcore._cli.checks.support import agree, ranged, require_type
+from trtcore._cli.checks.support import agree, by_name, ranged, require_type
 
 
 class Shortcut(nn.Module):
@@ -110,24 +110,21 @@ def float32_without_tf32() -> None:
     agree(model, randn(2, 32, 32, 32), tf32=False, tolerance=1e-5)
 
 
-CHECKS = {
-    each.__name__.replace("_", " "): each
-    for each in (
-        square_of_a_matrix,
-        sum_of_convolutions,
-        grouped_convolutions_that_look_alike,
-        products_whose_shapes_hash_alike,
-        float16_sums_that_pass_its_range,
-        nan_in_a_maximum,
-        rounding_near_a_tie,
-        narrowed_deconvolution,
-        input_that_only_gives_a_size,
-        gelu_and_averages,
-        large_group_norm,
-        layout_of_an_output,
-        masked_and_shared_attention,
-        attention_with_a_single_query,
-        strided_and_dilated_convolution,
-        float32_without_tf32,
-    )
-}
+CHECKS = by_name(
+    square_of_a_matrix,
+    sum_of_convolutions,
+    grouped_convolutions_that_look_alike,
+    products_whose_shapes_hash_alike,
+    float16_sums_that_pass_its_range,
+    nan_in_a_maximum,
+    rounding_near_a_tie,
+    narrowed_deconvolution,
+    input_that_only_gives_a_size,
+    gelu_and_averages,
+    large_group_norm,
+    layout_of_an_output,
+    masked_and_shared_attention,
+    attention_with_a_single_query,
+    strided_and_dilated_convolution,
+    float32_without_tf32,
+)

@@ -1,6 +1,6 @@
 """What the checks share: their outcomes, and comparing a compiled module with its model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ class Failed(Exception):
 
 class Skipped(Exception):
     """A check of something that this machine is known to lack."""
+
+
+def by_name(*checks: Callable[[], None]) -> dict[str, Callable[[], None]]:
+    return {each.__name__.replace("_", " "): each for each in checks}
 
 
 def has_type(dtype: torch.dtype) -> bool:
