@@ -24,6 +24,8 @@ MOST_ROWS = 32
 # TF32 rounds as float16 does. Another call's result is off by about 1.
 TOLERANCE = 1e-2 if ON_GPU else 1e-4
 MOST_GROWTH_MIB = 32
+# The option of mallopt that says how much free memory glibc may keep at the end of each thread's heap.
+_M_TRIM_THRESHOLD = -1
 
 Case = tuple[torch.Tensor, torch.Tensor]
 
@@ -150,6 +152,8 @@ def main() -> None:
     parser.add_argument("--patience", type=int, default=1800, help="seconds after which it counts as a deadlock")
     options = parser.parse_args()
     faulthandler.dump_traceback_later(options.patience, exit=True)
+    # Otherwise each thread's heap keeps up to 64 MiB that is free, which malloc_trim does not give back.
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 0)
 
     model = new_model(64)
     fast, cases = compiled(model), cases_of(model)

@@ -115,7 +115,7 @@ class PlanBuilder:
         """Calls a function that builds a plan on each part. For a GPU, several builds run at once."""
         if len(parts) < 2 or self._update or self.location.executor != "tensorrt":
             return map(build, parts)
-        with ThreadPool(min(_MOST_BUILDS_AT_ONCE, os.cpu_count() or 1)) as pool:
+        with ThreadPool(min(len(parts), _MOST_BUILDS_AT_ONCE, os.cpu_count() or 1)) as pool:
             return pool.map(build, parts, chunksize=1)
 
     def plan(self, network: Network | OnnxNetwork) -> Plan:
