@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "common/dtype.h"
 #include "common/size.h"
 
 namespace trtcore {
@@ -22,6 +23,16 @@ inline bool has_group_norm_kernel(const Ints& image) {
   constexpr std::int64_t kMostPixels = 1 << 29;
   return image[1] % 4 == 0 && image[1] <= (image[1] % 8 == 0 ? 2 : 1) * kMostChannels &&
          image[2] * image[3] <= kMostPixels;
+}
+
+inline bool has_quantized_kernel(DType dtype, DType stored, std::int64_t rows, std::int64_t columns,
+                                 std::int64_t terms) {
+  // One block rounds a row, and the copy engine moves 16 bytes at a time.
+  constexpr std::int64_t kMostTerms = 24 << 10;
+  constexpr std::int64_t kLongestSide = 1 << 22;
+  return is_half(dtype) && (stored == DType::Int8 || stored == DType::Float8E4M3) &&
+         std::min({rows, columns, terms}) > 0 && std::max(rows, columns) <= kLongestSide && terms <= kMostTerms &&
+         terms % 16 == 0 && columns % 8 == 0;
 }
 
 }  // namespace trtcore

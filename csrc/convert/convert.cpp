@@ -31,7 +31,6 @@ Converter converter_for(const graph::Node& node) {
   if (node.op == graph::kLinearOfQuantizedWeights) return linear_of_quantized_weights;
   if (node.op == graph::kQuantizedLinear) return quantized_linear;
   if (node.op == graph::kQuantizedConvolution) return quantized_convolution;
-  if (node.op == graph::kFloat8Rows) return float8_rows;
   const auto found = registry().all().find(node.op);
   require(found != registry().all().end(), "it has no converter");
   return found->second;
@@ -111,7 +110,7 @@ class Conversion {
   const graph::Value& held(int id) const {
     const graph::Value& value = graph_.values.at(id);
     require(value.obstacle.empty(), value.obstacle);
-    require(fits_engine(value.dtype) || value.dtype == DType::Float8E4M3, "TensorRT has no ", value.dtype);
+    require(fits_engine(value.dtype), "TensorRT has no ", value.dtype);
     return value;
   }
 

@@ -152,9 +152,4 @@ Results quantized_convolution(Op& op) {
   return rescaled(sums, {step, by_channel(op.tensor("scale"))}, by_channel(op.tensor("bias")), op.dtype());
 }
 
-Results float8_rows(Op& op) {
-  const auto [steps, step] = in_steps(op, op.tensor("input"), {2}, Stored::Float8);
-  return {to_float8(steps), step};
-}
-
 }  // namespace trtcore::convert

@@ -9,6 +9,5 @@ Results dequantize(Op& op);
 Results linear_of_quantized_weights(Op& op);
 Results quantized_linear(Op& op);
 Results quantized_convolution(Op& op);
-Results float8_rows(Op& op);
 
 }  // namespace trtcore::convert

@@ -64,8 +64,5 @@ inline constexpr std::string_view kLinearOfQuantizedWeights = "trtcore.linear_of
 inline constexpr std::string_view kQuantizedLinear = "trtcore.quantized_linear";
 // The like for aten.convolution of images, each of which has its own step. The argument kernel is the weight's shape.
 inline constexpr std::string_view kQuantizedConvolution = "trtcore.quantized_convolution";
-// The first half of a quantised linear layer, for an input of shape (1, rows, terms). It gives the elements and the
-// steps, which leave the engine.
-inline constexpr std::string_view kFloat8Rows = "trtcore.float8_rows";
 
 }  // namespace trtcore::graph

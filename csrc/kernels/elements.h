@@ -13,7 +13,10 @@
 // NOLINTBEGIN(*-avoid-c-arrays)
 namespace trtcore::kernels {
 
-enum class Activation : unsigned char { None, Relu, Relu6, Silu, Hardswish };
+inline constexpr int kWarp = 32;
+
+// Only the quantised linear layer has Gelu.
+enum class Activation : unsigned char { None, Relu, Relu6, Silu, Hardswish, Gelu };
 
 // Neighbouring channels, which a thread moves at once.
 template <class T, int kLanes>
@@ -95,6 +98,11 @@ struct float16 : Arithmetic {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
     return narrow;
   }
+  static TRTCORE_INLINE unsigned paired(float first, float second) {
+    unsigned word;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+    return word;
+  }
 };
 
 struct bfloat16 : Arithmetic {
@@ -105,6 +113,11 @@ struct bfloat16 : Arithmetic {
     Element narrow;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
     return narrow;
+  }
+  static TRTCORE_INLINE unsigned paired(float first, float second) {
+    unsigned word;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+    return word;
   }
 };
 #endif

@@ -9,7 +9,6 @@
 namespace trtcore::kernels {
 
 inline constexpr int kNormThreads = 512;
-inline constexpr int kWarp = 32;
 
 struct Moments {
   float count;

@@ -10,8 +10,7 @@ namespace trtcore::net {
 bool Tensor::empty() const { return std::ranges::find(shape, Size(0)) != shape.end(); }
 
 Tensor Builder::new_tensor(const TensorType& type) {
-  // Float8 can leave an engine for a placed product.
-  require(fits_engine(type.dtype) || type.dtype == DType::Float8E4M3, "TensorRT has no ", type.dtype);
+  require(fits_engine(type.dtype), "TensorRT has no ", type.dtype);
   require(!limits_.missing_dtypes.contains(type.dtype), limits_.tensorrt, " has no ", type.dtype);
   require(type.shape.size() <= kMaxRank, "TensorRT takes at most ", kMaxRank, " axes, and this needs ",
           type.shape.size());
@@ -150,7 +149,7 @@ Tensor Builder::claim_as_output(const Tensor& x) {
   const bool is_computed = kernel != nullptr && is_float(x.dtype) &&
                            one_of(kernel->kind, {"elementwise", "activation", "cast", "matmul", "convolution",
                                                  "normalization", "group_normalization", "to_channels_last"});
-  if ((is_computed || x.dtype == DType::Float8E4M3) && claimed_.insert(x.id).second) return x;
+  if (is_computed && claimed_.insert(x.id).second) return x;
   // A uint8 tensor may not lie inside the network, so its cast is repeated as the last layer.
   const bool bytes = x.dtype == DType::UInt8 && source != nullptr && source->kind == "cast";
   Tensor read = x;

@@ -23,9 +23,4 @@ Tensor round_to(const Tensor& x, Stored stored, DType dtype) {
                         {dtype, x.shape});
 }
 
-Tensor to_float8(const Tensor& x) {
-  require_dtype("quantize", x, is_float(x.dtype));
-  return x.builder->add("to_float8", {x, like(x, 1)}, {}, {DType::Float8E4M3, x.shape});
-}
-
 }  // namespace trtcore::net

@@ -11,7 +11,5 @@ namespace trtcore::net {
 Tensor dequantized_constant(const Weights& elements, const Ints& shape, const Tensor& scale, int axis);
 // Rounds to int8 or float8, saturating, and gives the elements in `dtype`.
 Tensor round_to(const Tensor& x, Stored stored, DType dtype);
-// The output that holds x rounded to float8. Nothing else may read it.
-Tensor to_float8(const Tensor& x);
 
 }  // namespace trtcore::net

@@ -2,28 +2,16 @@
 // saved module must run on a CPU too.
 #include <torch/csrc/stable/library.h>
 
-#include <array>
-
-#include "common/errors.h"
-#include "ops/tensors.h"
+#include "ops/dispatcher.h"
 
 namespace trtcore::ops {
 namespace {
 
-template <class... Arguments>
-Tensor call(const char* name, const Arguments&... arguments) {
-  std::array<StableIValue, sizeof...(Arguments)> stack{torch::stable::detail::from(arguments)...};
-  if (torch_call_dispatcher(name, "", stack.data(), TORCH_ABI_VERSION) != 0) throw ExecutionError(name, " failed");
-  return torch::stable::detail::to<Tensor>(stack.front());
-}
-
 // NOLINTBEGIN(performance-unnecessary-value-param): the stable ABI boxes kernels that take values
 Tensor convolution_relu(Tensor input, Tensor weight, std::optional<Tensor> bias, Ints stride, Ints padding,
                         Ints dilation, std::int64_t groups) {
-  if (input.is_cuda())
-    return call("aten::cudnn_convolution_relu", input, weight, bias, stride, padding, dilation, groups);
-  return call("aten::relu",
-              call("aten::convolution", input, weight, bias, stride, padding, dilation, false, Ints{0, 0}, groups));
+  if (input.is_cuda()) return aten("cudnn_convolution_relu", input, weight, bias, stride, padding, dilation, groups);
+  return aten("relu", aten("convolution", input, weight, bias, stride, padding, dilation, false, Ints{0, 0}, groups));
 }
 // NOLINTEND(performance-unnecessary-value-param)
 

@@ -16,8 +16,6 @@ using kernels::Activation;
 using kernels::GroupNorm;
 using runtime::Device;
 
-std::int64_t divided_up(std::int64_t a, std::int64_t b) { return ((a - 1) / b) + 1; }
-
 template <class Type>
 void run_on_host(const GroupNorm& norm, std::int64_t batch, Activation activation) {
   const auto* input = static_cast<const typename Type::Element*>(norm.input);
@@ -60,7 +58,7 @@ void run_on_gpu(GroupNorm norm, std::int64_t batch, Activation activation, DType
   const auto run = [&](const std::string& call, std::int64_t blocks, unsigned threads) {
     launch(text("extern \"C\" __global__ void __launch_bounds__(", threads, ", 2) run(const GroupNorm norm) { ", call,
                 "; }"),
-           device, blocks, threads, {&norm});
+           device, {blocks, threads}, {&norm});
   };
   const std::string types = text("<", dtype, ",", lanes, ">");
   run(text("find_moments", types, "(norm)"), batch * norm.chunks, kernels::kNormThreads);

@@ -30,22 +30,20 @@ int lanes_for(std::int64_t channels, int wanted) {
   return wanted;
 }
 
-kernels::Activation activation_named(const std::string& name) {
+kernels::Activation activation_named(const std::string& name, const std::set<std::string>& known) {
   using kernels::Activation;
-  static const std::map<std::string, Activation> all{{"", Activation::None},
-                                                     {"relu", Activation::Relu},
-                                                     {"relu6", Activation::Relu6},
-                                                     {"silu", Activation::Silu},
-                                                     {"hardswish", Activation::Hardswish}};
-  if (!all.contains(name)) throw InputError("trtcore's kernels have no activation '", name, "'");
+  static const std::map<std::string, Activation> all{
+      {"", Activation::None},     {"relu", Activation::Relu},           {"relu6", Activation::Relu6},
+      {"silu", Activation::Silu}, {"hardswish", Activation::Hardswish}, {"gelu", Activation::Gelu}};
+  if (!name.empty() && !known.contains(name)) throw InputError("trtcore's kernel has no activation '", name, "'");
   return all.at(name);
 }
 
-void launch(const std::string& source, runtime::Device device, std::int64_t blocks, unsigned threads_per_block,
+void launch(const std::string& source, runtime::Device device, const runtime::cuda::Grid& grid,
             std::vector<void*> arguments) {
   const runtime::cuda::DeviceScope scope(device.index);
-  runtime::cuda::launch_kernel(compiled_kernel(kKernelText, source, device.index), static_cast<unsigned>(blocks),
-                               threads_per_block, arguments.data(), current_stream(device));
+  runtime::cuda::launch_kernel(compiled_kernel(kKernelText, source, device.index), grid, arguments.data(),
+                               current_stream(device));
 }
 
 }  // namespace trtcore::ops

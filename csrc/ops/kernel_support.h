@@ -6,9 +6,11 @@
 
 #include <cmath>
 #include <limits>
+#include <set>
 
 #include "kernels/elements.h"
 #include "ops/tensors.h"
+#include "runtime/cuda.h"
 
 namespace trtcore::ops {
 
@@ -18,11 +20,13 @@ bool is_image(const Tensor& tensor);
 std::shared_ptr<void> readable(const std::optional<Tensor>& tensor, DType dtype, runtime::Device device);
 // The most channels that a thread can take, up to `wanted`, which is a power of two.
 int lanes_for(std::int64_t channels, int wanted);
-// Takes "", "relu", "relu6", "silu" or "hardswish".
-kernels::Activation activation_named(const std::string& name);
+inline std::int64_t divided_up(std::int64_t a, std::int64_t b) { return ((a - 1) / b) + 1; }
+// Takes "", or one of the names that the kernel has.
+kernels::Activation activation_named(const std::string& name,
+                                     const std::set<std::string>& known = {"relu", "relu6", "silu", "hardswish"});
 
 // Launches the function `run` of CUDA source that follows the text of csrc/kernels, on PyTorch's current stream.
-void launch(const std::string& source, runtime::Device device, std::int64_t blocks, unsigned threads_per_block,
+void launch(const std::string& source, runtime::Device device, const runtime::cuda::Grid& grid,
             std::vector<void*> arguments);
 
 template <class T>

@@ -43,7 +43,8 @@ std::string compile(const std::string& source, int capability) {
   void* created = nullptr;
   nvrtc("nvrtcCreateProgram", &created, source.c_str(), "trtcore.cu", 0, nullptr, nullptr);
   const std::shared_ptr<void> program(created, [](void* owned) { nvrtc("nvrtcDestroyProgram", &owned); });
-  const std::string target = text("--gpu-architecture=sm_", capability);
+  // The suffix adds the instructions that only Hopper has.
+  const std::string target = text("--gpu-architecture=sm_", capability, capability == 90 ? "a" : "");
   const std::array options{target.c_str(), "--std=c++17", "--device-as-default-execution-space"};
   if (nvrtc("nvrtcCompileProgram", created, static_cast<int>(options.size()), options.data()) != 0) {
     throw LoadError("NVRTC did not compile one of trtcore's kernels: ", fetch(created, "ProgramLog"));

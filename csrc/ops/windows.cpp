@@ -71,7 +71,7 @@ void run_on_gpu(const Window& window, std::int64_t batch, int lanes, DType dtype
       "const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;\n",
       "if (thread < threads) Work(window, thread).compute(input, weights, bias, output);\n}");
   auto threads = static_cast<unsigned>(threads_for(window, batch, lanes));
-  launch(source, device, ((threads - 1) / kThreadsPerBlock) + 1, kThreadsPerBlock,
+  launch(source, device, {divided_up(threads, kThreadsPerBlock), kThreadsPerBlock},
          {static_cast<void*>(&at.input), static_cast<void*>(&at.weights), static_cast<void*>(&at.bias),
           static_cast<void*>(&at.output), &threads});
 }

@@ -114,40 +114,53 @@ void write_product(Rewriter& rewriter, const Node& node, const Node* activation)
   });
 }
 
-// PyTorch multiplies float8 faster than TensorRT, and applies the scales and the bias in the same kernel.
-bool is_float8_product(const Graph& graph, const Node& node) {
-  const DType dtype = graph.values[node.outputs.front()].dtype;
-  if (node.op != graph::kQuantizedLinear || !is_half(dtype)) return false;
-  const graph::Value& weight = graph.values[node.operand("weight")];
-  const int bias = node.operand("bias");
-  return weight.dtype == DType::Float8E4M3 && weight.shape[0].value() % 16 == 0 && is_constant(graph, bias) &&
-         (bias == kNoValue ||
-          (graph.values[bias].shape == Shape{weight.shape[0]} && graph.values[bias].dtype == dtype));
+// A constant argument as trtcore's kernels take it, or None.
+int as_floats(Rewriter& rewriter, int id, const Order& order) {
+  if (id == kNoValue) return id;
+  const graph::Value given = rewriter.value(id);
+  const Weights wide = given.constant.value_or(Weights::owning({})).to(DType::Float32);
+  return rewriter.dense_operand(rewriter.constant(wide, values(given.shape)), order);
 }
 
-void write_float8_product(Rewriter& rewriter, const Node& node, const Node* /*activation*/) {
+// The name by which trtcore's kernels know an activation, or "".
+std::string activation_name(const Node* node) {
+  if (node == nullptr) return {};
+  if (node->op == "aten.hardtanh")
+    return is_number(*node, "min_val", 0) && is_number(*node, "max_val", 6) ? "relu6" : "";
+  return node->op.substr(node->op.find('.') + 1);
+}
+
+bool is_quantized_product(const Graph& graph, const Node& node) {
+  if (node.op != graph::kQuantizedLinear || node.operand("zero") != kNoValue) return false;
+  const graph::Value& input = graph.values[node.operand("input")];
+  const Ints sides = shape_of(graph, node, "weight");
+  const int bias = node.operand("bias");
+  return input.dtype == graph.values[node.outputs.front()].dtype && is_constant(graph, bias) &&
+         (bias == kNoValue || graph.values[bias].shape == Shape{sides[0]}) &&
+         has_quantized_kernel(input.dtype, graph.values[node.operand("weight")].dtype,
+                              volume(input.shape).value() / sides[1], sides[0], sides[1]);
+}
+
+// The two forms of GELU differ by far less than the rounding to 8 bits.
+bool is_quantized_epilogue(const Graph& /*graph*/, const Node& /*node*/, const Node& activation) {
+  return activation.op == "aten.relu" || activation.op == "aten.gelu";
+}
+
+void write_quantized_product(Rewriter& rewriter, const Node& node, const Node* activation) {
   in_stored_order(rewriter, node.operand("input"), node.outputs.front(), [&](int rows, int stack) {
-    const std::int64_t count = rewriter.shape(rows)[1];
     const Ints sides = rewriter.shape(node.operand("weight"));
-    const int elements = rewriter.add(DType::Float8E4M3, rewriter.shape(rows));
-    const int steps = rewriter.add(DType::Float32, {1, count, 1});
-    rewriter.keep({std::string(graph::kFloat8Rows),
-                   {{"input", ref(rows)}, {"step", ref(node.operand("step"))}},
-                   {elements, steps},
-                   node.origin,
-                   {}});
-    const auto matrix = [&](int id, const Ints& shape) {
-      return rewriter.dense_operand(rewriter.reshaped(id, shape), {0, 1});
-    };
-    const int bias = node.operand("bias");
-    const Arguments arguments{{"self", ref(matrix(elements, {count, sides[1]}))},
-                              {"mat2", ref(transposed(rewriter, node.operand("weight")))},
-                              {"scale_a", ref(matrix(steps, {count, 1}))},
-                              {"scale_b", ref(matrix(node.operand("scale"), {1, sides[0]}))},
-                              {"bias", ref(bias != kNoValue ? rewriter.dense_operand(bias, {0}) : bias)},
-                              {"out_dtype", {rewriter.value(stack).dtype}},
-                              {"use_fast_accum", {true}}};
-    rewriter.give(rewriter.call("aten._scaled_mm", arguments, stack, {count, sides[0]}), stack, row_major(3));
+    const std::int64_t count = rewriter.shape(rows)[1];
+    const int step = node.operand("step");
+    const std::optional<Weights> own_step = step != kNoValue ? rewriter.value(step).constant : std::nullopt;
+    const Arguments arguments{
+        {"input", ref(rewriter.dense_operand(rewriter.reshaped(rows, {count, sides[1]}), {0, 1}))},
+        {"weight", ref(node.operand("weight"))},
+        {"scale", ref(node.operand("scale"))},
+        {"bias", ref(as_floats(rewriter, node.operand("bias"), {0}))},
+        {"smoothing", ref(node.operand("smoothing"))},
+        {"step", {own_step ? own_step->at(0).real() : 0.0}},
+        {"activation", {activation_name(activation)}}};
+    rewriter.give(rewriter.call(node.op, arguments, stack, {count, sides[0]}), stack, row_major(3));
   });
 }
 
@@ -292,23 +305,9 @@ bool is_depthwise(const Graph& graph, const Node& node) {
          has_window_kernel(shape_of(graph, node, "input"), {kernel[2], kernel[3]}, integers(node, "stride", 2));
 }
 
-// The name by which trtcore's kernel knows an activation, or "".
-std::string activation_name(const Node& node) {
-  if (node.op == "aten.hardtanh") return is_number(node, "min_val", 0) && is_number(node, "max_val", 6) ? "relu6" : "";
-  const std::string name = node.op.substr(node.op.find('.') + 1);
-  return name == "relu" || name == "silu" || name == "hardswish" ? name : "";
-}
-
 bool has_kernel_activation(const Graph& /*graph*/, const Node& /*node*/, const Node& activation) {
-  return !activation_name(activation).empty();
-}
-
-// A constant argument as trtcore's kernels take it, or None.
-int as_floats(Rewriter& rewriter, int id, const Order& order) {
-  if (id == kNoValue) return id;
-  const graph::Value given = rewriter.value(id);
-  const Weights wide = given.constant.value_or(Weights::owning({})).to(DType::Float32);
-  return rewriter.dense_operand(rewriter.constant(wide, values(given.shape)), order);
+  const std::string name = activation_name(&activation);
+  return name == "relu" || name == "relu6" || name == "silu" || name == "hardswish";
 }
 
 void write_depthwise(Rewriter& rewriter, const Node& node, const Node* activation) {
@@ -318,7 +317,7 @@ void write_depthwise(Rewriter& rewriter, const Node& node, const Node* activatio
                             {"bias", ref(as_floats(rewriter, node.operand("bias"), {0}))},
                             {"stride", list(integers(node, "stride", 2))},
                             {"padding", list(integers(node, "padding", 2))},
-                            {"activation", {activation != nullptr ? activation_name(*activation) : ""}}};
+                            {"activation", {activation_name(activation)}}};
   const Ints shape = permuted(rewriter.shape(result), channels_last());
   rewriter.give(rewriter.call("trtcore.depthwise_convolution", arguments, result, shape), result, channels_last());
 }
@@ -336,7 +335,7 @@ void write_group_norm(Rewriter& rewriter, const Node& node, const Node* activati
                             {"bias", ref(as_floats(rewriter, node.operand("bias"), {0}))},
                             {"groups", *node.argument("group")},
                             {"eps", *node.argument("eps")},
-                            {"activation", {activation != nullptr ? activation_name(*activation) : ""}}};
+                            {"activation", {activation_name(activation)}}};
   const Ints shape = permuted(rewriter.shape(result), channels_last());
   rewriter.give(rewriter.call("trtcore.group_norm", arguments, result, shape), result, channels_last());
 }
@@ -427,8 +426,9 @@ constexpr std::array<Form, 10> kForms{{
     {"product", is_product, is_epilogue,
      [](const Graph& graph, const Node& node) { return shape_of(graph, node, factors_of(node).rows).back(); },
      write_product},
-    {"product", is_float8_product, never,
-     [](const Graph& graph, const Node& node) { return shape_of(graph, node, "input").back(); }, write_float8_product},
+    {"quantized", is_quantized_product, is_quantized_epilogue,
+     [](const Graph& graph, const Node& node) { return shape_of(graph, node, "input").back(); },
+     write_quantized_product},
     {"convolution", is_pointwise_convolution, is_epilogue, window_terms, write_pointwise_convolution},
     {"depthwise", is_depthwise, has_kernel_activation, window_terms, write_depthwise},
     {"norm", is_group_norm, has_kernel_activation, [](const Graph&, const Node&) { return kTermsOfNorm; },

@@ -11,7 +11,7 @@ namespace trtcore::placement {
 // An operator that has a kernel outside TensorRT.
 struct Candidate {
   int node = 0;
-  // "attention", "product", "convolution", "depthwise", "norm", "pooling" or "recurrent".
+  // "attention", "product", "quantized", "convolution", "depthwise", "norm", "pooling" or "recurrent".
   std::string kind;
   // The same for operators that do the same work, in any model.
   std::string key;

@@ -23,6 +23,13 @@ constexpr unsigned kMoveReference = 1;
 constexpr unsigned kSpoilBlocks = 32;
 constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kEventWithoutTiming = 2;
+constexpr int kMultiprocessors = 16;
+constexpr int kMostSharedBytes = 8;
+constexpr int kProgrammaticStart = 6;
+constexpr int kMapOfBytes = 0;
+constexpr int kMapOfPairs = 1;
+constexpr int kSwizzleOf128 = 3;
+constexpr int kFetchOf256 = 3;
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 constexpr int kThreadLocalCapture = 1;
@@ -65,6 +72,21 @@ struct KernelCall {
   unsigned shared_bytes;
   void** arguments;
   void** extra;
+};
+
+// CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  int kind;
+  std::array<std::int64_t, 8> value;
+};
+
+struct LaunchSettings {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
 };
 
 struct Api {
@@ -113,6 +135,20 @@ struct Api {
 const Api& api() {
   static const Api functions;
   return functions;
+}
+
+int attribute_of(int device, int attribute) {
+  int handle = 0;
+  int value = 0;
+  api().device_get(&handle, device);
+  api().device_attribute(&value, attribute, handle);
+  return value;
+}
+
+bool records_overlap() {
+  int version = 0;
+  api().driver_version(&version);
+  return version >= kFirstDriverWithEdgeData;
 }
 
 // CUgraphEdgeData. It is zero if the second node waits for the end of the first.
@@ -325,9 +361,7 @@ Handle capture(Stream stream, const std::function<void()>& work) {
 }
 
 void capture_without_overlap(Stream stream, const std::function<void()>& work) {
-  int version = 0;
-  api().driver_version(&version);
-  if (version < kFirstDriverWithEdgeData) return work();
+  if (!records_overlap()) return work();
   using Change = Function<void*, const Node*, const Node*, const EdgeData*, std::size_t>;
   static const Change add{"cuGraphAddDependencies_v2"};
   static const Change remove{"cuGraphRemoveDependencies_v2"};
@@ -348,14 +382,10 @@ void capture_without_overlap(Stream stream, const std::function<void()>& work) {
 void launch(const Handle& graph, Stream stream) { api().graph_launch(executable_of(graph), stream); }
 
 int capability(int device) {
-  int handle = 0;
-  int major = 0;
-  int minor = 0;
-  api().device_get(&handle, device);
-  api().device_attribute(&major, kCapabilityMajor, handle);
-  api().device_attribute(&minor, kCapabilityMinor, handle);
-  return (10 * major) + minor;
+  return (10 * attribute_of(device, kCapabilityMajor)) + attribute_of(device, kCapabilityMinor);
 }
+
+int multiprocessors(int device) { return attribute_of(device, kMultiprocessors); }
 
 void* load_kernel(const void* image, const char* name) {
   const RelaxedCapture relaxed;
@@ -366,8 +396,31 @@ void* load_kernel(const void* image, const char* name) {
   return kernel;
 }
 
-void launch_kernel(void* kernel, unsigned blocks, unsigned threads_per_block, void** arguments, Stream stream) {
-  api().kernel_launch(kernel, blocks, 1, 1, threads_per_block, 1, 1, 0, stream, arguments, nullptr);
+void launch_kernel(void* kernel, const Grid& grid, void** arguments, Stream stream) {
+  static const Function<void*, int, int> set_attribute{"cuFuncSetAttribute"};
+  static const Function<const LaunchSettings*, void*, void**, void**> launch{"cuLaunchKernelEx"};
+  if (grid.shared_bytes > 0) set_attribute(kernel, kMostSharedBytes, grid.shared_bytes);
+  const LaunchAttribute early{kProgrammaticStart, {1}};
+  const LaunchSettings settings{{static_cast<unsigned>(grid.blocks), 1, 1},
+                                {static_cast<unsigned>(grid.threads), 1, 1},
+                                static_cast<unsigned>(grid.shared_bytes),
+                                stream,
+                                &early,
+                                grid.starts_early && records_overlap() ? 1U : 0U};
+  launch(&settings, kernel, arguments, nullptr);
+}
+
+void describe_matrix(void* map, void* address, unsigned item_bytes, std::uint64_t rows, std::uint64_t columns,
+                     unsigned box_rows) {
+  static const Function<void*, int, unsigned, void*, const std::uint64_t*, const std::uint64_t*, const unsigned*,
+                        const unsigned*, int, int, int, int>
+      encode{"cuTensorMapEncodeTiled"};
+  const std::array sizes{columns, rows};
+  const std::uint64_t row_bytes = columns * item_bytes;
+  const std::array box{128 / item_bytes, box_rows};
+  const std::array steps{1U, 1U};
+  encode(map, item_bytes == 1 ? kMapOfBytes : kMapOfPairs, 2, address, sizes.data(), &row_bytes, box.data(),
+         steps.data(), 0, kSwizzleOf128, kFetchOf256, 0);
 }
 
 Node capture_copy(const Copy& copy, Stream stream) {

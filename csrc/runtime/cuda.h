@@ -125,9 +125,21 @@ void launch(const Handle& graph, Stream stream);
 
 // The compute capability as one number, such as 89.
 int capability(int device);
+int multiprocessors(int device);
 // Loads compiled code onto the current device for good, and gives one of its functions.
 void* load_kernel(const void* image, const char* name);
-void launch_kernel(void* kernel, unsigned blocks, unsigned threads_per_block, void** arguments, Stream stream);
+
+struct Grid {
+  std::int64_t blocks;
+  std::int64_t threads;
+  int shared_bytes = 0;
+  // Whether the kernel may start before the one ahead of it has ended, and then waits for that by itself.
+  bool starts_early = false;
+};
+void launch_kernel(void* kernel, const Grid& grid, void** arguments, Stream stream);
+// Fills the CUtensorMap for a row-major matrix that moves in swizzled boxes, which are 128 bytes wide.
+void describe_matrix(void* map, void* address, unsigned item_bytes, std::uint64_t rows, std::uint64_t columns,
+                     unsigned box_rows);
 
 // A step of a graph, which lives as long as the graph.
 using Node = void*;

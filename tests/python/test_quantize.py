@@ -6,7 +6,7 @@ from torch import nn
 
 import trtcore
 from layer_support import Layers
-from placement_support import Block, placing
+from placement_support import Block
 from support import INF, NAN, compile_unchecked, on_device, ranged, relative_error
 
 pytestmark = pytest.mark.usefixtures("quantized_whatever_it_costs")
@@ -176,17 +176,6 @@ def test_float8_weights_are_rounded_as_pytorch_does():
     net = Layers(lambda x: x @ weight.T, torch.randn(4, 64), quantize="fp8")
     stored = net.network.weights[net.only("dequantized_constant").attributes["weights"]]
     assert stored.tolist() == weight.to(torch.float8_e4m3fn).view(torch.uint8).flatten().tolist()
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_float8_products_can_be_placed_saved_and_loaded(dtype, tmp_path):
-    model, x = Block().to(dtype), torch.randn(4, 64, 64).to(dtype)
-    with placing("product"):
-        fast = trtcore.compile(model, x, quantize="fp8")
-    assert len(fast.report.placements) == 4
-    assert 1e-3 < relative_error(fast(on_device(x)), model(x)) < 0.03
-    trtcore.save(fast, tmp_path / "m.trtcore")
-    assert torch.equal(trtcore.load(tmp_path / "m.trtcore")(on_device(x)), fast(on_device(x)))
 
 
 def test_new_weights_are_quantised_again():

@@ -210,8 +210,8 @@ def test_a_scaled_product_of_float8_as_torchao_writes_it_on_a_gpu():
         rows = (x / steps).clamp(-448, 448).to(torch.float8_e4m3fn)
         return torch._scaled_mm(rows, weight.t(), steps, scales, out_dtype=torch.bfloat16)
 
-    x = randn(16, 64).bfloat16()
-    weight, scales, x = on_device((weight, scales, x))
+    # Quotients of bfloat16 often lie midway between two elements, where the last bit of the step decides.
+    weight, scales, x = on_device((weight, scales, randn(16, 64)))
     keeps(model, x, ["float8 operands"], 1e-2)
 
 

@@ -21,7 +21,7 @@ from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.profiling import timed_kernels
 
 # The kinds of operator that run in trtcore's own kernels.
-OWN_KERNELS = ("depthwise", "norm", "pooling")
+OWN_KERNELS = ("depthwise", "norm", "pooling", "quantized")
 # The layers that a kernel is built around, and those that cost nothing once it has been.
 _HEAVY_LAYERS = {"attention", "convolution", "group_normalization", "matmul", "pooling"}
 _FREE_LAYERS = {"cast", "constant", "identity", "permute", "reshape", "slice"}

@@ -41,7 +41,6 @@ def run_stage(
     for node in graph.nodes:
         target = operator.attrgetter(node.op if node.op.count(".") == 2 else f"{node.op}.default")(torch.ops)
         named = {name: resolved(argument) for name, argument in node.arguments.items()}
-        named |= {"out_dtype": torch_dtype(named["out_dtype"])} if "out_dtype" in named else {}
         args = tuple(named.pop(x.name, x.default_value) for x in target._schema.arguments if not x.kwarg_only)
         values.update(zip(node.outputs, apply(node, target, args, named), strict=True))
     return {value: values[value] for value in graph.outputs}

@@ -163,11 +163,9 @@ class Replay:
         elements = self._named_constant(shape, values, weights)
         return _set(self._net.add_dequantize(elements.get_output(0), scale, self._dtype), axis=axis)
 
-    def to_float8(self, x: Any, scale: Any) -> Any:
-        return self._net.add_quantize(x, scale, self._tensorrt.dtype("float8_e4m3fn"))
-
     def round_to_float8(self, x: Any, scale: Any) -> Any:
-        return self._net.add_dequantize(self.to_float8(x, scale).get_output(0), scale, self._dtype)
+        rounded = self._net.add_quantize(x, scale, self._tensorrt.dtype("float8_e4m3fn"))
+        return self._net.add_dequantize(rounded.get_output(0), scale, self._dtype)
 
     def round_to_int8(self, x: Any, scale: Any) -> Any:
         rounded = self._net.add_quantize(x, scale, self._tensorrt.dtype("int8"))

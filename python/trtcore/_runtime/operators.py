@@ -15,11 +15,12 @@ execute = torch.ops.trtcore.execute.default
 check = torch.ops.trtcore.check.default
 check_cast = torch.ops.trtcore.check_cast.default
 # The operators that placement calls, beside ATen's.
-KERNELS = convolution_relu, depthwise_convolution, group_norm, max_pool = (
+KERNELS = convolution_relu, depthwise_convolution, group_norm, max_pool, quantized_linear = (
     torch.ops.trtcore.convolution_relu.default,
     torch.ops.trtcore.depthwise_convolution.default,
     torch.ops.trtcore.group_norm.default,
     torch.ops.trtcore.max_pool.default,
+    torch.ops.trtcore.quantized_linear.default,
 )
 torch.fx.node.has_side_effect(check)
 
@@ -60,6 +61,7 @@ torch.library.register_fake(convolution_relu, lambda *given: torch.conv2d(*given
 torch.library.register_fake(depthwise_convolution, _fake_depthwise_convolution, lib=_library)
 torch.library.register_fake(group_norm, lambda x, *others: x.new_empty(x.shape), lib=_library)
 torch.library.register_fake(max_pool, _fake_max_pool, lib=_library)
+torch.library.register_fake(quantized_linear, lambda x, weight, *others: x.new_empty(len(x), len(weight)), lib=_library)
 # Results never require grad.
 for _name in ("execute", "check", "admits", "check_cast", *(each._opname for each in KERNELS)):
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")

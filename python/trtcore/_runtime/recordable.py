@@ -59,7 +59,7 @@ def _is_recordable(node: Node, converted: set[str]) -> bool:
         return node.all_input_nodes[0].op == "get_attr"  # the module's state, and not an input
     if not isinstance(target, internals.OperatorBase):
         return target is not resume  # arithmetic on sizes
-    if target in _PLUMBING or target in KERNELS or target in (aten._addmm_activation.default, aten._scaled_mm.default):
+    if target in _PLUMBING or target in KERNELS or target is aten._addmm_activation.default:
         return True
     if not isinstance(target, internals.OpOverload) or target.namespace != "aten" or is_random(node):
         return False

@@ -200,8 +200,6 @@ def quantized(net: CaseNetwork, dtype: torch.dtype) -> None:
     scale = net.constant(torch.tensor(2**-7, dtype=dtype))
     net.add("round_to_float8", randn(dtype, 16, 32) * 2, scale)
     net.add("round_to_int8", randn(dtype, 16, 32) / 2, scale)
-    leaving = net.inner("to_float8", randn(dtype, 16, 32) * 2, scale, dtype=torch.float8_e4m3fn)
-    net.results["float8"] = leaving, "float8_e4m3fn"
     # Only a half product has a kernel that reads blocks of int4.
     if dtype == torch.float32:
         return

@@ -67,13 +67,9 @@ def dequantized_constant(scale: Tensor, *, shape: list[int], axis: int, stored: 
     return elements.float() * scale.view(-1, *[1] * (len(shape) - axis - 1))
 
 
-def to_float8(x: Tensor, scale: Tensor) -> Tensor:
-    limits = torch.finfo(torch.float8_e4m3fn)
-    return (x / scale).clamp(limits.min, limits.max).to(torch.float8_e4m3fn)
-
-
 def round_to_float8(x: Tensor, scale: Tensor) -> Tensor:
-    return to_float8(x, scale).float() * scale
+    limits = torch.finfo(torch.float8_e4m3fn)
+    return (x / scale).clamp(limits.min, limits.max).to(torch.float8_e4m3fn).float() * scale
 
 
 def round_to_int8(x: Tensor, scale: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ def _call(
 
 
 def _reference(network: Network, most_work: int) -> tuple[_Reference, Bounds]:
-    rounds = any(layer.kind in ("round_to_float8", "round_to_int8", "to_float8") for layer in network.layers)
+    rounds = any(layer.kind in ("round_to_float8", "round_to_int8") for layer in network.layers)
     bounds = Bounds.of((torch_dtype(layer.dtype) for layer in network.layers), "fp8" if rounds else None)
     varying = {port.tensor for port in network.inputs}
     for layer in network.layers:

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include <array>
+
+#include "common/errors.h"
+#include "ops/tensors.h"
+
+namespace trtcore::ops {
+
+// Calls one of ATen's operators that gives a tensor, with all of its arguments. `name` is such as "mul.Tensor".
+template <class... Arguments>
+Tensor aten(std::string_view name, const Arguments&... arguments) {
+  const std::size_t dot = std::min(name.find('.'), name.size());
+  const std::string overload(name.substr(std::min(dot + 1, name.size())));
+  std::array<StableIValue, sizeof...(Arguments)> stack{torch::stable::detail::from(arguments)...};
+  if (torch_call_dispatcher(text("aten::", name.substr(0, dot)).c_str(), overload.c_str(), stack.data(),
+                            TORCH_ABI_VERSION) != 0) {
+    throw ExecutionError("aten::", name, " failed");
+  }
+  return torch::stable::detail::to<Tensor>(stack.front());
+}
+
+}  // namespace trtcore::ops
