@@ -23,6 +23,8 @@ class Error : public std::runtime_error {
 
   // The message without its tag.
   std::string message() const { return message_.what(); }
+  // An error that came through Python has lost its class, and kept its kind.
+  bool is(std::string_view kind) const { return std::string_view(what()).starts_with(Error(kind, "").what()); }
 
  private:
   std::runtime_error message_;  // copies without throwing, as an exception must

@@ -9,9 +9,11 @@
 // NOLINTBEGIN(*-avoid-c-arrays)
 namespace trtcore::kernels {
 
-// A block rounds one row, and each of its threads holds up to this many runs of this many terms.
+// Some warps round one row, and each thread holds up to this many runs of this many terms.
 inline constexpr int kRunsOfThread = 3;
 inline constexpr int kTermsInRun = 8;
+// Smaller blocks take longer to start than to run, so short rows share one.
+inline constexpr int kWarpsOfBlock = 8;
 // Keeps a row of zeros from being divided by zero.
 inline constexpr float kSmallestPeak = 1e-30F;
 
@@ -23,7 +25,7 @@ struct Rounding {
   float* steps;
   // The step of all rows, or 0 if each takes the one that just covers it.
   float step;
-  int terms;
+  int rows, terms;
 };
 
 // A block computes tiles of the result. Two groups of warps each take half of a tile's rows, and one more warp has the
@@ -84,16 +86,20 @@ struct float8_e4m3fn {
   static TRTCORE_INLINE void hold(Sum& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 };
 
-template <class Type, class Narrow>
-TRTCORE_INLINE void round_row(const Rounding& job) {
+template <class Type, class Narrow, int kRows, int kWarps>
+TRTCORE_INLINE void round_rows(const Rounding& job) {
   using Run = Lanes<typename Type::Element, kTermsInRun>;
-  __shared__ float peaks[kWarp];
+  constexpr int kThreads = kWarps * kWarp;
+  __shared__ float peaks[kRows][kWarps];
+  const int slot = threadIdx.x / kThreads;
+  const int thread = threadIdx.x % kThreads;
+  // Rows and runs past the end repeat the last one, so that no load needs a branch.
+  const int row = min((static_cast<int>(blockIdx.x) * kRows) + slot, job.rows - 1);
   const int runs = job.terms / kTermsInRun;
-  const long long first = static_cast<long long>(blockIdx.x) * runs;
-  const auto run_of = [](int at) { return static_cast<int>(threadIdx.x + (at * blockDim.x)); };
+  const long long first = static_cast<long long>(row) * runs;
+  const auto run_of = [&](int at) { return thread + (at * kThreads); };
   wait_for_earlier_kernels();
   asm volatile("griddepcontrol.launch_dependents;");
-  // Runs past the end repeat the last one, so that no load needs a branch.
   Run given[kRunsOfThread];
   TRTCORE_UNROLL for (int at = 0; at < kRunsOfThread; ++at) {
     given[at] = static_cast<const Run*>(job.input)[first + min(run_of(at), runs - 1)];
@@ -110,12 +116,15 @@ TRTCORE_INLINE void round_row(const Rounding& job) {
   }
   // Magnitudes are in the order of their bits, with NaN last.
   const auto of_warp = [](float x) { return __uint_as_float(__reduce_max_sync(~0U, __float_as_uint(x))); };
-  peaks[threadIdx.x / kWarp] = of_warp(peak);
-  __syncthreads();
-  peak = of_warp(peaks[threadIdx.x % kWarp < blockDim.x / kWarp ? threadIdx.x % kWarp : 0]);
+  peak = of_warp(peak);
+  if constexpr (kWarps > 1) {
+    if (thread % kWarp == 0) peaks[slot][thread / kWarp] = peak;
+    __syncthreads();
+    peak = of_warp(peaks[slot][thread % kWarp % kWarps]);
+  }
   // Int8 has no NaN. The step carries one to every result of the row.
   const float step = job.step > 0 ? job.step + (0 * peak) : peak * (1 / Narrow::kLargest);
-  if (threadIdx.x == 0) job.steps[blockIdx.x] = step;
+  if (thread == 0) job.steps[row] = step;
   const float inverse = __frcp_rn(step);
   TRTCORE_UNROLL for (int at = 0; at < kRunsOfThread; ++at) {
     TRTCORE_UNROLL for (float& value : values[at]) value *= inverse;

@@ -101,11 +101,14 @@ Tensor on_hopper(const Layer& layer) {
                              elements.data_ptr(),
                              floats(steps.data_ptr()),
                              static_cast<float>(layer.step),
+                             rows,
                              terms};
   const auto warps = divided_up(terms, std::int64_t{kernels::kWarp} * kernels::kRunsOfThread * kernels::kTermsInRun);
-  launch(text("extern \"C\" __global__ void __launch_bounds__(1024) run(const Rounding job) { round_row<", dtype, ",",
-              narrow, ">(job); }"),
-         device, {.blocks = rows, .threads = warps * kernels::kWarp, .starts_early = true}, {&rounding});
+  const std::int64_t together = std::max<std::int64_t>(kernels::kWarpsOfBlock / warps, 1);
+  const cuda::Grid grid{divided_up(rows, together), together * warps * kernels::kWarp, 0, true};
+  launch(text("extern \"C\" __global__ void __launch_bounds__(1024) run(const Rounding job) { round_rows<", dtype, ",",
+              narrow, ",", together, ",", warps, ">(job); }"),
+         device, grid, {&rounding});
 
   const cuda::DeviceScope scope(device.index);
   const int multiprocessors = cuda::multiprocessors(device.index);

@@ -151,7 +151,7 @@ void Context::add_replay(const Call& call, const Turn& turn) {
   } catch (const Error& error) {
     // Classic TensorRT tells only in this way that an engine cannot be recorded. The call has its results, and these
     // shapes go on without a graph. Other kinds, such as Python's KeyboardInterrupt, are not about the capture.
-    if (!std::string_view(error.what()).starts_with(ExecutionError("").what())) throw;
+    if (!error.is("Error")) throw;
   }
 }
 

@@ -18,9 +18,7 @@ constexpr std::uint64_t kCallsUntilAlone = 16;
 
 // Whether the call itself may be sound, unlike one that was refused or interrupted.
 bool may_be_the_lanes_fault(const Error& error) {
-  return std::ranges::any_of(std::array{"OutOfMemoryError", "LoadError", "Error"}, [&](const char* kind) {
-    return std::string_view(error.what()).starts_with(Error(kind, "").what());
-  });
+  return error.is("OutOfMemoryError") || error.is("LoadError") || error.is("Error");
 }
 
 }  // namespace

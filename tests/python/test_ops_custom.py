@@ -93,3 +93,11 @@ def test_verification_finds_a_wrong_rule():
 def test_what_cannot_have_a_rule_is_refused(given, cause):
     with pytest.raises(trtcore.InputError, match=cause):
         trtcore.decomposition(given)
+
+
+def test_a_composite_operator_converts_although_it_is_defined_after_a_compile():
+    agree(torch.sin, randn(3))
+    library = torch.library.Library("trtcore_late", "DEF")
+    library.define("wave(Tensor x) -> Tensor")
+    library.impl("wave", lambda x: 2 * x.sin(), "CompositeImplicitAutograd")
+    assert not trtcore.compile(lambda x: torch.ops.trtcore_late.wave(x), randn(3)).report.fallbacks

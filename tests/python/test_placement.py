@@ -70,6 +70,21 @@ def test_only_operators_that_are_faster_outside_are_placed_and_the_choice_is_cac
     assert not gpu.timed and len(gpu.tried) == 2
 
 
+@pytest.mark.usefixtures("quantized_whatever_it_costs")
+def test_an_8_bit_layer_pays_its_share_of_the_kernel_that_rounds_its_rows(gpu, monkeypatch):
+    def kernels(plan, text):
+        layers = deserialize_structure(bytes(Plan.unpack(plan).network)).layers
+        labels = [f"{x.kind}_{at}" for at, x in enumerate(layers)]
+        product = next(each for each in labels if each.startswith("matmul"))
+        return [Kernel("", 0.102, [each for each in labels if each != product]), Kernel("", 0.102, [product])]
+
+    monkeypatch.setattr(operator_times, "timed_kernels", kernels)
+    gpu.calls[frozenset({LINEAR})] = 0.9
+    model = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 256)).half().to(DEVICE)
+    (entry,) = compile_unchecked(model, torch.randn(256, 256).half(), quantize="int8").report.placements
+    assert 0.15 < entry.tensorrt_milliseconds < 0.2
+
+
 def test_a_choice_that_the_whole_module_does_not_confirm_gives_way(case, gpu):
     gpu.outside.update(attention=0.01, product=0.08)
     assert not placed(compile_unchecked(*case)) and gpu.tried == [{ATTENTION, LINEAR}, {ATTENTION}]

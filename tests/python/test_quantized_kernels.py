@@ -66,7 +66,7 @@ def test_the_operator_refuses_what_it_cannot_run(terms, columns, scales):
 @pytest.mark.usefixtures("untimed_inference", "quantized_whatever_it_costs")
 class TestPlaced:
     @pytest.mark.parametrize(("quantize", "dtype"), [("int8", torch.bfloat16), ("fp8", torch.float16)])
-    def test_layers_are_saved_and_loaded(self, quantize, dtype, tmp_path):
+    def test_layers_are_saved_scripted_and_updated(self, quantize, dtype, tmp_path):
         model, x = Block().to(dtype), torch.randn(4, 64, 64).to(dtype)
         with placing("quantized"):
             fast = trtcore.compile(model, x, quantize=quantize)
@@ -74,6 +74,13 @@ class TestPlaced:
         assert 1e-3 < relative_error(fast(on_device(x)), model(x)) < 0.03
         trtcore.save(fast, tmp_path / "m.trtcore")
         assert torch.equal(trtcore.load(tmp_path / "m.trtcore")(on_device(x)), fast(on_device(x)))
+        torch.jit.save(torch.jit.script(fast), tmp_path / "m.ts")
+        scripted = torch.jit.load(tmp_path / "m.ts", map_location=DEVICE)
+        assert "quantized_linear" in str(scripted.inlined_graph)
+        assert torch.equal(scripted(on_device(x)), fast(on_device(x)))
+        for each in model.parameters():
+            each.mul_(0.5)
+        assert relative_error(fast.update_weights(model.state_dict())(on_device(x)), model(x)) < 0.03
 
     def test_outliers_are_smoothed_and_no_engine_is_needed(self):
         model = nn.Sequential(nn.Linear(256, 128), nn.GELU(), nn.Linear(128, 64)).half()

@@ -12,6 +12,7 @@ from trtcore._base.errors import UnsupportedError
 
 _HOMES = {
     "torch._C": {
+        "all_operator_names": "_dispatch_get_all_op_names",
         "any_requires_grad": "_any_requires_grad",
         "begin_allocating_to_pool": "_cuda_beginAllocateCurrentThreadToPool",
         "data_address": "_data_address",

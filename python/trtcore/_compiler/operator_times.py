@@ -102,6 +102,10 @@ def _in_tensorrt(
         mains = {node for kind, node in held if kind in _HEAVY_LAYERS and node in candidates}
         if not mains and all(node in owners for _, node in held):
             mains = {owners[node].node for _, node in held}
+        # TensorRT rounds and scales an 8-bit layer's rows in the kernels around its product, which may hold a norm too.
+        for _, node in held if not mains else ():
+            if node in candidates and candidates[node].kind == "quantized":
+                found[node].milliseconds += milliseconds / len(held)
         work = sum(candidates[node].work for node in mains)
         for node in mains:
             found[node].milliseconds += milliseconds * candidates[node].work / work

@@ -58,8 +58,9 @@ def registering(operator: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-@functools.cache
-def _standard() -> Table:
+@functools.lru_cache(maxsize=1)
+def _standard(operator_count: int) -> Table:
+    """Returns the standard rules. They are collected again once a library has added operators."""
     converted = _C.converted_ops()
     table = torch.export.default_decompositions().materialize() | internals.get_decompositions(_BEYOND_CORE) | RULES
     # This rule gives the attention weights where the operator gives their logsumexp.
@@ -69,5 +70,5 @@ def _standard() -> Table:
 
 def decomposition_table(kept_whole: Set[Any]) -> Table:
     """Returns the users' rules and the standard ones for operators without a converter, except for `kept_whole`."""
-    table = _standard() | quantized.rules() | _from_users
+    table = _standard(len(internals.all_operator_names())) | quantized.rules() | _from_users
     return {operator: rule for operator, rule in table.items() if operator not in kept_whole}

@@ -1,6 +1,5 @@
 """Decomposes a model's own quantize and dequantize operators into the arithmetic that PyTorch does for them."""
 
-import functools
 from collections.abc import Callable, Container, Iterable
 from typing import Any, ClassVar
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from trtcore._base.operators import aten_name, closure, op_name
+from trtcore._base.operators import aten_name, closure
 
 aten = torch.ops.aten
 _FLOAT8, _LARGEST_FLOAT8 = torch.float8_e4m3fn, 448
@@ -114,17 +113,10 @@ _DECOMPOSED = {
 }
 
 
-@functools.cache
-def _rules_of_torchao() -> dict[Any, Callable[..., Any]]:
-    """Returns torchao's own rules, which trtcore's standard ones lack if they were collected before its import."""
-    table = torch.export.default_decompositions().materialize()
-    return {target: rule for target, rule in table.items() if op_name(target).startswith("torchao.")}
-
-
 def rules() -> dict[Any, Callable[..., Any]]:
     """Returns the decompositions for the quantisation operators that exist now.
 
-    Those of `quantized_decomposed`, Model Optimizer and torchao exist only once something has imported them.
+    Those of `quantized_decomposed` and Model Optimizer exist only once something has imported them.
     """
     found: dict[Any, Callable[..., Any]] = {
         aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
@@ -134,8 +126,6 @@ def rules() -> dict[Any, Callable[..., Any]]:
     }
     if (packet := getattr(torch.ops.tensorrt, "quantize_op", None)) is not None:
         found[packet.default] = _model_optimizer
-    if hasattr(torch.ops.torchao, "choose_qparams_affine"):
-        found |= _rules_of_torchao()
     for name, rule in _DECOMPOSED.items():
         if (packet := getattr(torch.ops.quantized_decomposed, name, None)) is not None:
             found |= {getattr(packet, overload): rule for overload in packet.overloads()}
