@@ -8,6 +8,9 @@ from torch.fx import Node
 
 from trtcore._base import torch_internals as internals
 
+# The key in a node's `meta` that marks a call which draws random numbers, though other calls of its operator do not.
+DRAWS_KEY = "trtcore_draws"
+
 
 def op_name(target: Any) -> str:
     """Returns an operator's name, such as "aten.add.Tensor", or "aten.relu" for a default overload."""
@@ -28,7 +31,7 @@ def named_arguments(node: Node) -> dict[str, Any]:
 
 def is_random(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
+        return DRAWS_KEY in node.meta
     arguments = named_arguments(node)
     return all(arguments.get(name, True) not in (0, False) for name in ("train", "training", "dropout_p", "dropout"))
 

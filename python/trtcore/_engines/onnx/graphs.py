@@ -5,28 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
 
 from trtcore._base.dtypes import dtype_name, raw_bytes
 
 T = ir.DataType
 
-TORCH_DTYPES = {
-    T.BOOL: torch.bool,
-    T.UINT8: torch.uint8,
-    T.INT8: torch.int8,
-    T.UINT16: torch.uint16,
-    T.INT16: torch.int16,
-    T.UINT32: torch.uint32,
-    T.INT32: torch.int32,
-    T.UINT64: torch.uint64,
-    T.INT64: torch.int64,
-    T.FLOAT16: torch.float16,
-    T.BFLOAT16: torch.bfloat16,
-    T.FLOAT: torch.float32,
-    T.DOUBLE: torch.float64,
-    T.FLOAT8E4M3FN: torch.float8_e4m3fn,
-    T.FLOAT8E5M2: torch.float8_e5m2,
-}
+_INTEGERS = (T.BOOL, T.UINT8, T.INT8, T.UINT16, T.INT16, T.UINT32, T.INT32, T.UINT64, T.INT64)
+_FLOATS = (T.FLOAT16, T.BFLOAT16, T.FLOAT, T.DOUBLE, T.FLOAT8E4M3FN, T.FLOAT8E5M2)
+TORCH_DTYPES = {each: to_torch_dtype(each) for each in (*_INTEGERS, *_FLOATS)}
 ONNX_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 

@@ -15,7 +15,8 @@ from trtcore._base import tracing as _tracing
 from trtcore._base.dtypes import torch_dtype
 from trtcore._base.progress import silenced
 from trtcore._frontends.onnx.tracing.tracer import Tracer
-from trtcore._frontends.onnx.translation import NodeError, Spoiled, Translation, weights_of
+from trtcore._frontends.onnx.translation import NodeError, Spoiled, Translation
+from trtcore._frontends.onnx.verify import Original
 from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
 from trtcore._frontends.pytorch.capture.guards import TracedSizes
 from trtcore._frontends.pytorch.capture.model import FlatModel
@@ -34,6 +35,9 @@ class Translator:
     """The maker of one model's captures. `names` are the globs of `run_in_torch` and `keep_fp32`."""
 
     model: ir.Model
+    weights: Mapping[ir.Value, Tensor]
+    # What its captures are verified with, for as long as that has the same weights.
+    original: Original | None
     names: Sequence[str] = ()
     # The inputs whose values are the same in every call, by position.
     decided: Mapping[int, Any] = dataclasses.field(default_factory=dict)
@@ -46,10 +50,6 @@ class Translator:
     # How nodes were written out, and the initializers whose values a capture depends on.
     changes: dict[Place, str] = dataclasses.field(default_factory=dict)
     baked: set[str] = dataclasses.field(default_factory=set)
-
-    @functools.cached_property
-    def weights(self) -> dict[ir.Value, Tensor]:
-        return weights_of(self.model)
 
     def write_out_more(self) -> bool:
         """Has later captures write out longer loops, and says whether that may change anything."""
@@ -69,13 +69,10 @@ class Translator:
         translation = Translation(self.model, self.weights, self.hosted, self._is_named, examples)
         with _tracing.lock, silenced("torch.fx", "torch._subclasses"):
             shapes = space.shapes({each.name: tracer.symbol(each, point[each.name]) for each in space.symbols})
-            # The sizes read the inputs from a module's call.
-            with sizes.watching(entry := torch.nn.Identity()), torch.inference_mode():
-                inputs = [
+            with torch.inference_mode():
+                inputs = sizes.fakes = [
                     tracer.input(x, torch_dtype(each.dtype)) for x, each in zip(shapes, space.bindings, strict=True)
                 ]
-                entry.forward = lambda *given: given  # type: ignore[method-assign,assignment]
-                entry(*inputs)
             try:
                 with tracer.tracing():
                     given = [torch.tensor(self.decided[at]) if at in self.decided else x for at, x in enumerate(inputs)]

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import difflib
 import fnmatch
+import functools
 import glob
 from collections.abc import Mapping
 from typing import Any
@@ -25,9 +26,9 @@ from trtcore._frontends.onnx.inputs import bound
 from trtcore._frontends.onnx.parsed import loses_nothing, parsed_module
 from trtcore._frontends.onnx.reading import inline_functions, read
 from trtcore._frontends.onnx.rebuilder import OnnxRebuilder
-from trtcore._frontends.onnx.source import OnnxSource
+from trtcore._frontends.onnx.source import OnnxSource, by_node
 from trtcore._frontends.onnx.switch import joined, joined_report, switching_node
-from trtcore._frontends.onnx.translation import NodeError
+from trtcore._frontends.onnx.translation import NodeError, weights_of
 from trtcore._frontends.onnx.verify import Original
 from trtcore._frontends.pytorch.capture.coverage import Coverage, cover
 from trtcore._frontends.pytorch.capture.export import Capture, CaptureError
@@ -62,7 +63,8 @@ class OnnxModel:
         globs = {name: self._globs(name, getattr(options, name)) for name in ("run_in_torch", "keep_fp32")}
         self._options = dataclasses.replace(options, **globs)
         self._settings = Settings.of(self._options)
-        self._translator = Translator(self._model, [*globs["run_in_torch"], *globs["keep_fp32"]])
+        named = [*globs["run_in_torch"], *globs["keep_fp32"]]
+        self._translator = Translator(self._model, weights_of(self._model), self._original, named)
 
     def _globs(self, option: str, entries: Any) -> Any:
         """Returns an option's entries as globs of operators and names. Raises InputError if one names no node."""
@@ -105,7 +107,7 @@ class OnnxModel:
         if source.work_outside:
             warn_of_work_outside(*source.work_outside)
         built = contents_of(fast)
-        rebuilder = OnnxRebuilder.after(self._translator, self._original, recipe, settings, built)
+        rebuilder = OnnxRebuilder.after(self._translator, recipe, settings, built)
         return dataclasses.replace(built, rebuilder=rebuilder)
 
     def report(self) -> Report:
@@ -121,9 +123,9 @@ class OnnxModel:
             side, specs = copy.copy(self), list(self._space.specs)
             specs[position] = Input(example=(value := torch.full(specs[position].max_shape, truth, device=_CPU)))
             side._space = dataclasses.replace(self._space, specs=specs)
-            side._translator = Translator(self._model, self._translator.names, decided={position: value.tolist()})
-            # Both sides must fix the same weights.
-            side._translator.weights, side._translator.baked = self._translator.weights, self._translator.baked
+            # Both sides share `baked`, since they must fix the same weights.
+            own, decided = self._translator, {position: value.tolist()}
+            side._translator = Translator(own.model, own.weights, own.original, own.names, decided, baked=own.baked)
             side._settings = dataclasses.replace(
                 self._settings, options=dataclasses.replace(self._settings.options, fallback=False)
             )
@@ -153,13 +155,13 @@ class OnnxModel:
         return report
 
     def _source(self, recipe: Recipe) -> OnnxSource:
-        changes = (Repair(place.op, place.module, change) for place, change in self._translator.changes.items())
-        return OnnxSource(recipe, self._original, [*self._functions, *changes])
+        return OnnxSource(recipe, self._original, {})
 
     def _recipe(self, space: ShapeSpace) -> Recipe:
         coverage, graph = self._coverage(space), self._model.graph
         dtypes = filter(None, map(torch_dtype_of, (*graph.inputs, *graph.outputs)))
         calls, decided = samples(self._options.calibration, self._form, coverage.space), self._translator.decided
+        changes = (Repair(place.op, place.module, change) for place, change in self._translator.changes.items())
         return Recipe(
             form=self._form,
             attributes={"dtype": next((each for each in dtypes if each.is_floating_point), torch.float32)},
@@ -170,6 +172,7 @@ class OnnxModel:
             points=coverage.trials,
             samples=[x for x in calls if all(x[at].tolist() == value for at, value in decided.items())],
             is_unfinished=coverage.unfinished,
+            restate=functools.partial(by_node, repairs=[*self._functions, *changes]),
         )
 
     def _coverage(self, space: ShapeSpace) -> Coverage:

@@ -84,9 +84,10 @@ class Piece:
         if not tensors:
             return dict.fromkeys(wanted, ON_HOST)
         text, inputs = _text(proto if tensors == wanted else self._proto(tensors)), list(self._inputs.values())
+        draws = any(map(is_random, self._nodes))
         with internals.disable_current_modes():
             session = session_for(text)
-            if not inputs and not any(map(is_random, self._nodes)):
+            if not (inputs or draws):
                 return dict.fromkeys(wanted, ON_HOST) | dict(zip(tensors, session.run([]), strict=True))
         forms = [self._inferred(types[value]) for value in tensors]
         if None in forms:
@@ -99,7 +100,7 @@ class Piece:
             for shape, dtype in filter(None, forms)
         ]
         described = [(dtype_name(x.dtype), [n if isinstance(n, int) else None for n in x.shape]) for x in blanks]
-        tracer.record(run_onnx, (text, inputs, json.dumps(described), torch.device("cpu")), {}, blanks)
+        tracer.record(run_onnx, (text, inputs, json.dumps(described), torch.device("cpu")), {}, blanks, draws)
         call: Any = tracer.node_of(blanks[0]).args[0]
         call.meta["custom"][REFUSAL_KEY] = f"{reason}, so it runs in ONNX Runtime on the CPU"
         return dict.fromkeys(wanted, ON_HOST) | dict(zip(tensors, blanks, strict=True))

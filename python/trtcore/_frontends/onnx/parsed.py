@@ -10,15 +10,13 @@ import onnx_ir as ir
 
 from trtcore._base import _C
 from trtcore._base.dtypes import torch_dtype
-from trtcore._base.errors import InputError
 from trtcore._compiler.settings import Settings
 from trtcore._engines.building import output_shapes
 from trtcore._engines.network import Port, port_for
-from trtcore._engines.onnx.dependence import is_product
-from trtcore._engines.onnx.graphs import ONNX_DTYPES, T, is_random, subgraphs, type_name
-from trtcore._engines.onnx.names import renumber_fresh_names
-from trtcore._engines.onnx.retyping import Retyper
-from trtcore._engines.onnx.storage import network_of, typed
+from trtcore._engines.onnx.dependence import from_data, is_product, may_be_whole
+from trtcore._engines.onnx.graphs import ONNX_DTYPES, T, is_random, type_name
+from trtcore._engines.onnx.retyping import retype
+from trtcore._engines.onnx.storage import network_of
 from trtcore._frontends.onnx.verify import Original
 from trtcore._frontends.pytorch.recipe import Recipe
 from trtcore._runtime.contents import Contents
@@ -41,68 +39,42 @@ def loses_nothing(model: ir.Model, recipe: Recipe, original: Original) -> bool:
 
     The parser checks no index, sums float16 products in float16, and narrows float64.
     """
-    if not original.runs:
-        return False
-    graph = typed(model).graph
-    nodes = list(graph.all_nodes())
+    nodes = list(model.graph.all_nodes())
     casts = {T(node.attributes["to"].value) for node in nodes if node.op_type == "Cast"}
     dtypes = casts | {value.dtype for node in nodes for value in node.inputs if value is not None}
     if T.DOUBLE in dtypes or (T.FLOAT16 in dtypes and any(map(is_product, nodes))):
         return False
-    from_data = _from_data(graph)
-    if not all(_is_safe(node, from_data) for node in nodes):
-        return False
-    # Whether the other indices are in range depends on the sizes alone.
-    try:
-        for point in recipe.points:
-            original.session.run(recipe.space.examples(point, recipe.device))
-    except InputError:
-        return False
-    return True
+    varying = from_data(model.graph)
+    # Whether the indices that do not vary are in range depends on the sizes alone.
+    calls = (recipe.space.examples(point, recipe.device) for point in recipe.points)
+    return all(_is_safe(node, varying) for node in nodes) and all(map(original.takes, calls))
 
 
-def _from_data(graph: ir.Graph) -> set[ir.Value]:
-    """Returns the values that may depend on the elements of the inputs. A loop's counter does not."""
-    found = set(graph.inputs)
-    for node in graph.all_nodes():
-        found.update(value for body in subgraphs(node) for value in body.inputs[node.op_type == "Loop" :])
-        if subgraphs(node) or (node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.inputs)):
-            found.update(node.outputs)
-    return found
-
-
-def _is_safe(node: ir.Node, from_data: Collection[ir.Value]) -> bool:
-    if node.op_type in _INDEXING or (node.op_type in ("Div", "Mod") and _may_be_whole(node)):
-        return node.inputs[1] not in from_data
+def _is_safe(node: ir.Node, varying: Collection[ir.Value]) -> bool:
+    if node.op_type in _INDEXING or (node.op_type in ("Div", "Mod") and may_be_whole(node)):
+        return node.inputs[1] not in varying
     if node.op_type == "Loop":
         # The length of what a loop stacks must not depend on data.
         body = node.attributes["body"].value
         source = (again := body.outputs[0]).producer()
         again = source.inputs[0] if source is not None and source.op_type == "Identity" else again
-        return len(body.outputs) < len(body.inputs) or again is body.inputs[1] or again not in from_data
+        return len(body.outputs) < len(body.inputs) or again is body.inputs[1] or again not in varying
     is_short = node.op_type in _RECURRENT and (node.attributes.get_int("hidden_size") or 0) < _SHORT_ROW
     return not (node.op_type in _UNFIT or is_short or is_random(node))
 
 
-def _may_be_whole(node: ir.Node) -> bool:
-    return not any(x is not None and x.dtype is not None and x.dtype.is_floating_point() for x in node.inputs)
-
-
-def _lowered(model: ir.Model, translated: Report) -> ir.Graph:
-    """Returns a copy of the graph in which the nodes that the translation has in lower precision have it too.
+def _lowered(model: ir.Model, translated: Report) -> ir.Model:
+    """Returns a copy of the model in which the nodes that the translation has in lower precision have it too.
 
     Matrix multiplications stay as they are, since TensorRT would sum them in float16.
     """
-    model = typed(model)
+    model = model.clone()
     if translated.precision:
         names = {each.module for each in translated.operations if each.dtype == translated.precision}
         names -= {each.module for each in (*translated.pins, *translated.fallbacks)}
-        retyper, narrow = Retyper(model), ONNX_DTYPES[torch_dtype(translated.precision)]
-        for node in list(model.graph):
-            if node.name in names and (node.op_type == "Conv" or not is_product(node) or "Pool" in node.op_type):
-                retyper.retype(node, T.FLOAT, narrow)
-        renumber_fresh_names(model.graph)
-    return model.graph
+        nodes = [x for x in model.graph if x.op_type == "Conv" or "Pool" in x.op_type or not is_product(x)]
+        retype(model, [x for x in nodes if x.name in names], T.FLOAT, ONNX_DTYPES[torch_dtype(translated.precision)])
+    return model
 
 
 def parsed_module(model: ir.Model, recipe: Recipe, settings: Settings, translated: Report) -> CompiledModule:
@@ -110,8 +82,8 @@ def parsed_module(model: ir.Model, recipe: Recipe, settings: Settings, translate
 
     `translated` is the report on the translated model, which has chosen the precision of each node that it reaches.
     """
-    builder, space, graph = settings.builder, recipe.space, _lowered(model, translated)
-    own = {node.name for node in model.graph}
+    builder, space, lowered = settings.builder, recipe.space, _lowered(model, translated)
+    graph, own = lowered.graph, {node.name for node in model.graph}
     names = [str(value.name) for value in graph.outputs]
     results = [_C.Binding(printable(name), type_name(x), []) for name, x in zip(names, graph.outputs, strict=True)]
     for value, binding in zip(graph.inputs, space.bindings, strict=True):
@@ -119,8 +91,7 @@ def parsed_module(model: ir.Model, recipe: Recipe, settings: Settings, translate
     for value, binding in zip((*graph.inputs, *graph.outputs), (*space.bindings, *results), strict=True):
         value.name = binding.name
     network = network_of(
-        graph,
-        model.ir_version,
+        lowered,
         [port_for(index, binding, space.symbols) for index, binding in enumerate(space.bindings)],
         [Port(index, binding.name, binding.dtype, [], [], []) for index, binding in enumerate(results)],
     )

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import onnx
@@ -12,15 +11,12 @@ from onnx_ir.passes import common
 
 from trtcore._base.errors import InputError
 from trtcore._base.kinds import require_model_file
-from trtcore._engines.onnx.graphs import T
-from trtcore._engines.onnx.storage import embodied, skeleton
+from trtcore._base.progress import silenced
 from trtcore._spec.report import Repair
 
 _IR_VERSION = 8
 # Before this opset, operators broadcast by other rules, and ONNX Runtime does not have them.
 _FIRST_OPSET = 7
-# The translation must know which values have these types, since it holds them in others.
-_NARROW = (T.INT4, T.UINT4, T.INT16, T.UINT16, T.UINT32)
 
 
 def read(source: Any) -> ir.Model:
@@ -53,7 +49,7 @@ def read(source: Any) -> ir.Model:
     declared = [value.name for value in model.graph.inputs]
     common.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, _IR_VERSION)
-    for value in _initializers(model):
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
         value.const_value = _detached(value.const_value, name, folder)
     for node in model.graph.all_nodes():
         for attribute in list(node.attributes.values()):
@@ -61,9 +57,8 @@ def read(source: Any) -> ir.Model:
                 tensor = _detached(attribute.value, name, folder)
                 node.attributes[attribute.name] = ir.AttrTensor(attribute.name, tensor)
     if model.opset_imports[""] < _FIRST_OPSET:
-        proto, tensors = skeleton(model.graph, model.ir_version)
         with contextlib.suppress(RuntimeError):
-            model = embodied(onnx.version_converter.convert_version(proto, _FIRST_OPSET), tensors)
+            model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), _FIRST_OPSET))
     _name_nodes(model)
     model.meta["declared_inputs"] = declared
     return model
@@ -76,21 +71,14 @@ def _name_nodes(model: ir.Model) -> None:
 
 
 def inline_functions(model: ir.Model) -> list[Repair]:
-    """Writes out the calls of a model's own functions, and returns them for the report. It also infers narrow types."""
+    """Writes out the calls of a model's own functions, and returns them for the report. It also infers all types."""
     calls = [node for node in model.graph if node.op_identifier() in model.functions]
     if model.functions:
         common.InlinePass()(model)
         _name_nodes(model)
-    if any(dtype in _NARROW for node in model.graph.all_nodes() for dtype in _types_named_by(node)):
+    with silenced("onnx_ir"):
         common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     return [Repair(node.op_type, node.name or "", "the model's own function, written out") for node in calls]
-
-
-def _types_named_by(node: ir.Node) -> Iterator[Any]:
-    yield from (value.dtype for value in node.inputs if value is not None)
-    for name, attribute in node.attributes.items():
-        if name in ("to", "dtype", "output_dtype", "output_type") or attribute.type == ir.AttributeType.TENSOR:
-            yield getattr(attribute.value, "dtype", attribute.value)
 
 
 def _require_sources(model: ir.Model, name: str) -> None:
@@ -98,11 +86,6 @@ def _require_sources(model: ir.Model, name: str) -> None:
     for value in (*read, *model.graph.outputs):
         if value.producer() is None and not (value.is_graph_input() or value.is_initializer()):
             raise InputError(f"{name} is not a valid ONNX model: nothing in it gives the value '{value.name}'")
-
-
-def _initializers(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
-        yield from graph.initializers.values()
 
 
 def _detached(tensor: Any, name: str, folder: str | None) -> Any:

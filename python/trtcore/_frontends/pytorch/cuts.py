@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import torch
@@ -105,23 +105,42 @@ def _operator(node: Node) -> Node:
 def fault_in_capture(
     graph: GraphRunner, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds
 ) -> Diagnosis | None:
-    """Looks for a fault in the capture itself, such as a wrong decomposition, by comparing it with the model.
-
-    The source line at fault is the first that has a result which none of the nodes from that line gives.
-    """
-    capture, unspecified = graph.capture, unspecified_nodes(graph.capture)
-    by_line, lines = collections.defaultdict[str, list[Any]](list), _Lines()
-
-    def keep(node: Node, result: Any) -> Any:
-        by_line[source_of(node)] += [(node, each.cpu()) for each in _tensors_in(result) if node.op == "call_function"]
-        return result
-
-    wanted: list[tuple[str, Any]] = []
-    with preserving(list(capture.changed_buffers.values())):
+    """Looks for a fault in the capture itself, such as a wrong decomposition, by comparing it with the model."""
+    lines = _Lines()
+    with preserving(list(graph.capture.changed_buffers.values())):
         given = [each.to(graph.device, copy=True) for each in tensors]
         with lines:
             returned = original(given)
-        describe(returned, "output", wanted)
+    if (found := first_misread(graph, tensors, returned, lines.results, source_of, bounds)) is None:
+        return None
+    function, node, error = found
+    is_operator = isinstance(function, internals.OpOverload | internals.OpOverloadPacket)
+    name = ".".join(str(function if is_operator else node.meta.get("original_aten", node.target)).split(".")[:2])
+    return Diagnosis(name, place_of(node).module, source_of(node), "converter", error, {"run_in_torch": [name]})
+
+
+def first_misread(
+    graph: GraphRunner,
+    tensors: Sequence[torch.Tensor],
+    returned: Any,
+    steps: Iterable[tuple[str, Any, torch.Tensor]],
+    label_of: Callable[[Node], str],
+    bounds: Bounds,
+) -> tuple[Any, Node, float] | None:
+    """Finds the model's first step with a result that none of the nodes from that step gives.
+
+    `returned` is what the model gives for these tensors. Each of `steps` is the label that its nodes have, what the
+    model called, and a result. This returns what was called, the node that comes nearest, and its error.
+    """
+    capture, unspecified = graph.capture, unspecified_nodes(graph.capture)
+    by_label = collections.defaultdict[str, list[Any]](list)
+
+    def keep(node: Node, result: Any) -> Any:
+        by_label[label_of(node)] += [(node, each.cpu()) for each in _tensors_in(result) if node.op == "call_function"]
+        return result
+
+    wanted: list[tuple[str, Any]] = []
+    describe(returned, "output", wanted)
     outputs = zip(capture.outputs, graph.run(tensors, keep), strict=True)
     found = [(node, got) for node, got in list(outputs)[len(capture.mutated) :] if isinstance(got, torch.Tensor)]
     pairs = zip(found, wanted, strict=False)
@@ -129,16 +148,12 @@ def fault_in_capture(
     measure = next((each for each in MEASURES if any(each(*pair) > bounds.tolerance for pair in compared)), None)
     if measure is None:
         return None
-    for line, function, want in lines.results:
-        alike = [(node, got) for node, got in by_line[line] if (got.shape, got.dtype) == (want.shape, want.dtype)]
+    for label, called, want in steps:
+        alike = [(node, got) for node, got in by_label[label] if (got.shape, got.dtype) == (want.shape, want.dtype)]
         if alike and not any(node in unspecified for node, _ in alike):
             error, node = min(((measure(got, want), node) for node, got in alike), key=lambda pair: pair[0])
             if error > bounds.tolerance:
-                is_operator = isinstance(function, internals.OpOverload | internals.OpOverloadPacket)
-                name = ".".join(
-                    str(function if is_operator else node.meta.get("original_aten", node.target)).split(".")[:2]
-                )
-                return Diagnosis(name, place_of(node).module, line, "converter", error, {"run_in_torch": [name]})
+                return called, node, error
     return None
 
 

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 # Operators that a GPU may compute as matrix multiplications.
 _PRODUCT = re.compile(
-    r"mm\b|mv\b|matmul|linear|conv|attention|lstm|gru|rnn|dot\b|dist|pool|upsample|fft|linalg_(?!vec)"
+    r"mm\b|mv\b|matmul|linear|conv|attention|lstm|gru|rnn|dot\b|dist|pool|upsample|fft|linalg_(?!vec)|run_onnx"
 )
 # PyTorch does not specify which of two writes to the same element wins.
 _OVERWRITES = re.compile(r"aten\.(scatter|index_put|index_copy|put|_unsafe_index_put|max_unpool.d)\b")

@@ -47,8 +47,9 @@ class TorchRebuilder:
     weights: Weights
     # The module's own tensors that calls change, by their names in the captures.
     live_state: State
-    # A copy of the model, only while sizes remain that have not been captured.
-    model: ModelCall | None
+    # A copy of the model, only while sizes remain that have not been captured. A subclass may keep another kind than
+    # a `ModelCall`, if it overrides the three methods that use it.
+    model: Any
 
     @classmethod
     def of(
@@ -76,18 +77,22 @@ class TorchRebuilder:
 
     def with_sizes(self, contents: Contents, tensors: Sequence[torch.Tensor]) -> Contents:
         """Returns the contents with one more program, captured and built for the sizes of these tensors."""
-        assert self.model is not None
-        recipe, late = self.recipe, self._capture_for(self.model, tensors)
+        recipe = self.recipe
+        try:
+            late = self._capture_at(recipe.space.point_of(tensors))
+        except CaptureError as error:
+            shapes = [list(each.shape) for each in tensors]
+            raise InputError(f"the model does not work for the shapes {shapes}: {error}") from error
         variant = variant_at(recipe.space, late)
         call = [each.detach().to(spec.dtype) for each, spec in zip(tensors, recipe.space.specs, strict=True)]
         alone = dataclasses.replace(recipe, variants=[variant], points=[], samples=[call])
         # Other threads may be advancing the module's own state.
         state = {name: value.clone() for name, value in self.live_state.items()}
-        source = TorchSource(alone, self.model.flat.call_eagerly, state)
-        added = contents_of(Compilation(source, self.settings, log.info).verified()[0])
+        added = contents_of(Compilation(self._late_source(alone, state), self.settings, log.info).verified()[0])
         # Share the rebuilder's weights, so that new weights reach this capture too.
         late.held = {node: (name, self.weights.tensors.get(_key(name), x)) for node, (name, x) in late.held.items()}
-        contents.form.also_contiguous(self.model.flat.form.contiguous)
+        if isinstance(self.model, ModelCall):
+            contents.form.also_contiguous(self.model.flat.form.contiguous)
         report = copy.deepcopy(contents.report)
         report.include(added.report)
         rebuilder = dataclasses.replace(self, recipe=dataclasses.replace(recipe, variants=[*recipe.variants, variant]))
@@ -113,10 +118,7 @@ class TorchRebuilder:
         read = [value for each in new.recipe.captures for node, (_, value) in each.held.items() if node.users]
         read += [new.weights.tensors[key] for key in self.state]
         new.weights.assign(weights, None if self.model else read)
-        model = self.model and private_copy(self.model, parameters=True)
-        if model is not None:
-            own = Weights.of(model.flat.model)
-            own.assign({key: value for key, value in weights.items() if key in own.tensors}, None)
+        model = self.model and self._model_with(weights)
         update = Update([Plan.unpack(plan) for plan, _ in contents.engines()], refit)
         settings = dataclasses.replace(
             self.settings, builder=self.settings.builder.updating(update), pinned=frozenset()
@@ -189,18 +191,22 @@ class TorchRebuilder:
         recipe = dataclasses.replace(self.recipe, variants=list(map(copied, self.recipe.variants)))
         return dataclasses.replace(self, recipe=recipe, weights=self.weights.copied(copiers(device)))
 
-    def _capture_for(self, model: ModelCall, tensors: Sequence[torch.Tensor]) -> Capture:
-        point = self.recipe.space.point_of(tensors)
+    def _capture_at(self, point: Point) -> Capture:
         in_torch = Selection.of("run_in_torch", self.settings.options, self.recipe.module_paths)
-        try:
-            late = capture_with_state(model, point, in_torch)
-        except CaptureError as error:
-            shapes = [list(each.shape) for each in tensors]
-            raise InputError(f"the model does not work for the shapes {shapes}: {error}") from error
+        late = capture_with_state(self.model, point, in_torch)
         for name in late.changed_buffers.keys() - self.live_state.keys():
             raise UnsupportedError(f"at these sizes the model changes '{name}', which other sizes have baked in")
-        require_no_history(model, [*self.recipe.points, point])
+        require_no_history(self.model, [*self.recipe.points, point])
         return late
+
+    def _late_source(self, recipe: Recipe, state: State) -> TorchSource:
+        return TorchSource(recipe, self.model.flat.call_eagerly, state)
+
+    def _model_with(self, weights: Mapping[str, torch.Tensor]) -> Any:
+        model = private_copy(self.model, parameters=True)
+        own = Weights.of(model.flat.model)
+        own.assign({key: value for key, value in weights.items() if key in own.tensors}, None)
+        return model
 
     def _on_live_state(self, built: Contents, state: State) -> tuple[Program, ...]:
         """Returns the programs of `built`, switched from the `state` that they were verified on to the module's."""

@@ -1,7 +1,7 @@
 """Defines `Recipe`: the captured graphs of a model, from which modules are built without the model."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from trtcore._frontends.pytorch.capture.stateful import capture_with_state, requ
 from trtcore._frontends.pytorch.running import GraphRunner
 from trtcore._spec.call import CallForm
 from trtcore._spec.options import Options
+from trtcore._spec.report import Report
 from trtcore._spec.space import Point, ShapeSpace
 
 
@@ -36,6 +37,8 @@ class Recipe:
     samples: Sequence[Sequence[torch.Tensor]]
     # Whether sizes remain for which no capture was tried.
     is_unfinished: bool
+    # Rewrites a report in the terms of the format that the captures were translated from.
+    restate: Callable[[Report], None] = lambda report: None
 
     @classmethod
     def captured(cls, model: ModelCall, options: Options, step: Step, tally: Tally | None = None) -> "Recipe":

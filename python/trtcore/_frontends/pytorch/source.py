@@ -30,7 +30,7 @@ from trtcore._frontends.pytorch.quantization import quantize_layers
 from trtcore._frontends.pytorch.recipe import Recipe
 from trtcore._frontends.pytorch.rows import why_rows_may_mix
 from trtcore._frontends.pytorch.running import GraphRunner
-from trtcore._frontends.pytorch.verify import Original, verify, verify_call
+from trtcore._frontends.pytorch.verify import Original, Pair
 from trtcore._frontends.pytorch.work import shares
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import CompiledModule, contents_of
@@ -94,6 +94,7 @@ class TorchSource:
             for part in assembly.engines:
                 _list_engine(report, part, None)
         report.not_batchable = self._not_batchable
+        self._recipe.restate(report)
         return report
 
     def engine_graphs(self, settings: Settings) -> list[_C.Graph]:
@@ -110,6 +111,7 @@ class TorchSource:
         recipe, report, location = self._recipe, settings.builder.new_report(), settings.builder.location
         programs = tuple(self._program(variant, settings, report, step) for variant in recipe.variants)
         report.not_batchable = self._not_batchable
+        recipe.restate(report)
         call = _C.Signature(self.space.bindings, symbols=self.space.symbols, cast_inputs=settings.options.cast_inputs)
         contents = Contents(recipe.form, located(call, location), programs, report)
         return CompiledModule(contents, {**recipe.attributes, "device": location.device})
@@ -117,7 +119,7 @@ class TorchSource:
     def check(self, fast: CompiledModule, bounds: Bounds, step: Step) -> None:
         for runner, tensors in self._calls(self._recipe.samples[:1]):
             step(f"Verifying for shapes {[list(each.shape) for each in tensors]}")
-            verify(fast, runner, self._original or runner.call, tensors, bounds)
+            self._pair(fast, runner, tensors, bounds).verify()
         # TensorRT compiles each bucket's kernels anew, and may get one bucket wrong.
         for point in self._buckets(fast) if fast.report.executor == "tensorrt" else ():
             # A bucket may lie past the sizes that the model takes.
@@ -133,8 +135,10 @@ class TorchSource:
         return [point for point in map(dict, points) if point not in self._recipe.points]
 
     def check_call(self, fast: CompiledModule, tensors: Sequence[torch.Tensor], bounds: Bounds) -> None:
-        runner = self._runner_for(tensors)
-        verify_call(fast, runner, self._original or runner.call, tensors, bounds)
+        self._pair(fast, self._runner_for(tensors), tensors, bounds).verify_call()
+
+    def _pair(self, fast: CompiledModule, runner: GraphRunner, tensors: Sequence[torch.Tensor], bounds: Bounds) -> Pair:
+        return Pair(fast, runner, self._original or runner.call, tensors, bounds)
 
     def fault_in_reading(self, tensors: Sequence[torch.Tensor], bounds: Bounds) -> Diagnosis | None:
         runner = self._runner_for(tensors)

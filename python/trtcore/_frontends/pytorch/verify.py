@@ -35,34 +35,14 @@ _SEED = 0x0015_E5ED
 Original = Callable[[list[torch.Tensor]], Any]
 
 
-def verify(
-    fast: CompiledModule, graph: GraphRunner, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds
-) -> None:
-    """Raises AccuracyError if `fast` and the model differ by more than rounding, on these or on varied inputs.
+class Pair:
+    """A compiled module and its model, which are called with the same inputs and state and then compared.
 
     The state of both is restored afterwards.
     """
-    pair, capture = _Pair(fast, graph, original, tensors, bounds), graph.capture
-    fixed = set(range(len(tensors))) if pair.is_opaque else dependence.delicate_inputs(capture)
-    # The largest sizes of a range are slow, and other values there show few faults that smaller sizes miss.
-    sizes = graph.symbols(tensors)
-    is_small = math.prod(sizes.values()) <= math.prod(capture.point.get(name, size) for name, size in sizes.items())
-    with pair.restoring():
-        thorough = is_small or bool(capture.changed_buffers)
-        check_varied(pair.compare, tensors, fixed, thorough=thorough, calibrated=pair.is_lowered)
 
-
-def verify_call(
-    fast: CompiledModule, graph: GraphRunner, original: Original, tensors: Sequence[torch.Tensor], bounds: Bounds
-) -> None:
-    """Compares `fast` with the model on this one call, without varying the inputs."""
-    pair = _Pair(fast, graph, original, tensors, bounds)
-    with pair.restoring():
-        pair.compare(tensors, False)
-
-
-class _Pair:
-    """A compiled module and its model, which are called with the same inputs and state and then compared."""
+    # Whose results a message says that the module's differ from.
+    _whose = "the model's"
 
     def __init__(
         self,
@@ -72,18 +52,41 @@ class _Pair:
         tensors: Sequence[torch.Tensor],
         bounds: Bounds,
     ) -> None:
-        self._fast, self._graph, self._original, self._bounds = fast, graph, original, bounds
+        self._fast, self._graph, self._original, self._tensors, self._bounds = fast, graph, original, tensors, bounds
         capture = self._capture = graph.capture
         self._state = _state_of(fast, graph, tensors)
         self._random = dependence.downstream(capture, is_random)
-        self.is_lowered = bool(fast.report.precision or fast.report.quantize)
+        self._is_lowered = bool(fast.report.precision or fast.report.quantize)
         # No mode sees into the branches of torch.cond and similar operators.
-        self.is_opaque = any(isinstance(x.target, internals.HigherOrderOperator) for x in capture.module.graph.nodes)
+        self._is_opaque = any(isinstance(x.target, internals.HigherOrderOperator) for x in capture.module.graph.nodes)
         self._reached_by = dependence.reached_by_floats(capture)
-        self._lowered = dependence.lowerable(capture) if self.is_lowered else set()
+        self._lowered = dependence.lowerable(capture) if self._is_lowered else set()
+
+    def verify(self) -> None:
+        """Raises AccuracyError if the two differ by more than rounding, on the example or on varied inputs."""
+        capture, tensors = self._capture, self._tensors
+        # The largest sizes of a range are slow, and other values there show few faults that smaller sizes miss.
+        sizes = self._graph.symbols(tensors)
+        is_small = math.prod(sizes.values()) <= math.prod(capture.point.get(name, size) for name, size in sizes.items())
+        with self._restoring():
+            thorough = is_small or bool(capture.changed_buffers)
+            check_varied(self._compare, tensors, self._fixed(), thorough=thorough, calibrated=self._is_lowered)
+
+    def verify_call(self) -> None:
+        """Compares the two on the example alone, without varying it."""
+        with self._restoring():
+            self._compare(self._tensors, False)
+
+    def _fixed(self) -> set[int]:
+        """Returns the positions of the inputs that are unsafe to vary."""
+        return set(range(len(self._tensors))) if self._is_opaque else dependence.delicate_inputs(self._capture)
+
+    def _is_compared(self, name: str, node: Node, got: torch.Tensor, want: torch.Tensor, by_chance: bool) -> bool:
+        """Says whether a result's values are compared. `by_chance` says that it follows from different draws."""
+        return not by_chance
 
     @contextlib.contextmanager
-    def restoring(self) -> Iterator[None]:
+    def _restoring(self) -> Iterator[None]:
         own = contents_of(self._fast).state()
         # Varied inputs may well pass the range of a size from data.
         with (
@@ -103,13 +106,13 @@ class _Pair:
     def _guarded(self) -> Iterator[Drawing]:
         drawing = Drawing()
         with contextlib.ExitStack() as modes:
-            if self._graph.device.type != "cpu" and not self.is_opaque:
+            if self._graph.device.type != "cpu" and not self._is_opaque:
                 modes.enter_context(Rehearsing())
-            if self._random or not self.is_opaque:
-                modes.enter_context(drawing if self._random and not self.is_opaque else private_random_numbers(0))
+            if self._random or not self._is_opaque:
+                modes.enter_context(drawing if self._random and not self._is_opaque else private_random_numbers(0))
             yield drawing
 
-    def compare(self, tensors: Sequence[torch.Tensor], varied: bool) -> list[torch.Tensor]:
+    def _compare(self, tensors: Sequence[torch.Tensor], varied: bool) -> list[torch.Tensor]:
         """Calls both, raises AccuracyError if they differ, and returns the model's results.
 
         Raises InputError if the inputs are refused, and the state is then as before.
@@ -140,12 +143,13 @@ class _Pair:
         positions, comparisons = dict(zip(expected, self._outcome_positions(), strict=False)), {}
         for name, position in positions.items():
             require_dtype(name, actual[name], expected[name])
-            if (node := self._capture.outputs[position]) not in unspecified:
-                bounds = dataclasses.replace(self._bounds_of(node), strict=strict)
+            node = self._capture.outputs[position]
+            if self._is_compared(name, node, actual[name], expected[name], node in unspecified):
+                bounds = dataclasses.replace(self._bounds_of(node), strict=strict and node not in unspecified)
                 if (comparison := Comparison(actual[name], expected[name], bounds, varied)).objection:
                     comparisons[name] = comparison
         if found := first_objection(comparisons, functools.partial(self._noise, tensors, before, positions)):
-            raise AccuracyError(f"for input shapes {shapes}, {found[0]} differs from the model's: {found[1]}")
+            raise AccuracyError(f"for input shapes {shapes}, {found[0]} differs from {self._whose}: {found[1]}")
         return [expected[name] for name in positions]
 
     def _call_original(self, tensors: Sequence[torch.Tensor]) -> tuple[dict[str, torch.Tensor], Drawing]:

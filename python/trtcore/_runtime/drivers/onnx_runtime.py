@@ -16,7 +16,7 @@ from trtcore._base.errors import InputError, UnsupportedError
 from trtcore._base.progress import log
 from trtcore._engines.network import OnnxNetwork
 from trtcore._engines.onnx.graphs import T, to_numpy, to_torch
-from trtcore._engines.onnx.retyping import Retyper
+from trtcore._engines.onnx.retyping import retype
 
 # ONNX Runtime takes and gives NumPy's own types only.
 _BEYOND_NUMPY = (T.BFLOAT16, T.FLOAT8E4M3FN, T.FLOAT8E5M2)
@@ -40,9 +40,7 @@ class Session:
         # In an engine a node of a half type computes in float32 and rounds. ONNX Runtime skips the rounding for
         # float16, and has next to no arithmetic in bfloat16.
         for dtype in (T.BFLOAT16, T.FLOAT16) if like_engine else (T.BFLOAT16,):
-            retyper = Retyper(model, literal=True)
-            for node in list(model.graph.all_nodes()):
-                retyper.retype(node, dtype, T.FLOAT)
+            retype(model, list(model.graph.all_nodes()), dtype, T.FLOAT, literal=True)
         with dataclasses.replace(network, model=ir.to_proto(model).SerializeToString()).on_disk() as path:
             try:
                 if any(value.dtype in _BEYOND_NUMPY for value in (*model.graph.inputs, *model.graph.outputs)):
@@ -56,27 +54,15 @@ class Session:
                     reason = str(refusal).rpartition(" failed:")[2].strip()
                     raise UnsupportedError(f"ONNX Runtime cannot run the model: {reason}") from None
 
-    def arrays(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """Returns the network's results: tensors, and lists of them for sequences."""
         try:
             with np.errstate(all="ignore"):
-                return self._runner.run(None, dict(zip(self._names, map(to_numpy, tensors), strict=True)))
+                arrays = self._runner.run(None, dict(zip(self._names, map(to_numpy, tensors), strict=True)))
         except Exception as error:
             shapes = [tuple(tensor.shape) for tensor in tensors]
             raise InputError(f"the model fails on these inputs, of shapes {shapes}: {error}") from None
-
-    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Returns the network's results, with each sequence `joined`."""
-        return [
-            joined([to_torch(x) for x in each]) if isinstance(each, list) else to_torch(np.asarray(each))
-            for each in self.arrays(tensors)
-        ]
-
-
-def joined(result: torch.Tensor | list[torch.Tensor]) -> torch.Tensor:
-    """Returns a tensor as it is, and a sequence as one vector of all its elements."""
-    if isinstance(result, list):
-        return torch.cat([each.flatten() for each in result]) if result else torch.zeros(0)
-    return result
+        return [list(map(to_torch, x)) if isinstance(x, list) else to_torch(np.asarray(x)) for x in arrays]
 
 
 class Loop(op_loop.Loop):

@@ -22,7 +22,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from trtcore._base import _C
 from trtcore._base import torch_internals as internals
-from trtcore._base.operators import closure, op_name
+from trtcore._base.operators import DRAWS_KEY, closure, op_name
 from trtcore._base.randomness import private_random_numbers
 from trtcore._frontends.onnx.tracing.elements import WRITING, Elements
 from trtcore._frontends.onnx.tracing.results import types_of
@@ -269,8 +269,11 @@ class Tracer(internals.TorchDispatchMode):
         # With every tensor contiguous, no guard is about strides.
         return internals.tree_map_only(Tensor, lambda each: self.blank(each.shape, each.dtype), found)
 
-    def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Any) -> Any:
-        """Adds a call to the graph, and returns its `results`, which are blank tensors or a size."""
+    def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Any, draws: bool = False) -> Any:
+        """Adds a call to the graph, and returns its `results`, which are blank tensors or a size.
+
+        `draws` says that the call draws random numbers, though its operator has no such tag.
+        """
         node_args, node_kwargs = map_aggregate((tuple(args), kwargs), self._argument)
         self._add_assertions()
         if func is aten.view.default and id(args[0]) in self._origins and not self.varies(args[0]):
@@ -278,7 +281,8 @@ class Tracer(internals.TorchDispatchMode):
             copy = self._add(aten.clone.default, node_args[:1], args[0], {"memory_format": torch.contiguous_format})
             node_args = copy, *node_args[1:]
         node = self._add(func, node_args, results, node_kwargs)
-        draws = torch.Tag.nondeterministic_seeded in func.tags
+        node.meta.update({DRAWS_KEY: True} if draws else {})
+        draws = draws or torch.Tag.nondeterministic_seeded in func.tags
         varies = draws or any(map(self._varies, internals.tree_leaves((args, kwargs))))
         is_several = isinstance(results, tuple | list)
         for at, result in enumerate(results if is_several else [results]):

@@ -30,13 +30,13 @@ class TracedSizes:
     def __init__(self, space: ShapeSpace, point: Point) -> None:
         self._space = space
         self._point = point
-        self._fakes: Sequence[Any] | None = None
+        self.fakes: Sequence[Any] | None = None
         self._faulty: list[Size] | None = None
 
     @contextlib.contextmanager
     def watching(self, flat: torch.nn.Module) -> Iterator[None]:
         """Remembers the fake input tensors while tracing, since a trace that fails returns nothing."""
-        with flat.register_forward_pre_hook(lambda _, fakes: setattr(self, "_fakes", fakes)):
+        with flat.register_forward_pre_hook(lambda _, fakes: setattr(self, "fakes", fakes)):
             yield
 
     def read(
@@ -59,10 +59,10 @@ class TracedSizes:
 
     def region(self) -> list[Size] | None:
         """Returns the conditions on the space's symbols under which a trace takes the same path and fails alike."""
-        if self._faulty is not None or self._fakes is None:
+        if self._faulty is not None or self.fakes is None:
             return self._faulty
         try:
-            self._read_recorded(self._fakes)
+            self._read_recorded(self.fakes)
             return conditions(self._space, self.bindings, self.guards)
         except UnsupportedError:
             return None
