@@ -76,7 +76,7 @@ class Translator:
             try:
                 with tracer.tracing():
                     given = [torch.tensor(self.decided[at]) if at in self.decided else x for at, x in enumerate(inputs)]
-                    results = dict(zip(_output_names(self.model), translation.results(given), strict=True))
+                    results = translation.results(given)
                     results |= {"stranded": translation.stranded} if translation.lost else {}
                     leaves: list[tuple[str, Any]] = []
                     forms = {name: describe(value, name, leaves) for name, value in results.items()}
@@ -99,10 +99,6 @@ class Translator:
         return Capture(
             module, result, point, tracer.inputs, sizes.bindings, tracer.held, [], sizes.guards, sizes.translator
         )
-
-
-def _output_names(model: ir.Model) -> list[str]:
-    return [str(value.name) for value in model.graph.outputs]
 
 
 def _examples(space: ShapeSpace, point: Point) -> list[Tensor]:

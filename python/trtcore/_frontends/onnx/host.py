@@ -60,12 +60,7 @@ class Piece:
         self._nodes = dict.fromkeys(node for node in self._model.graph if node in found)
 
     def _proto(self, outputs: Sequence[ir.Value]) -> onnx.ModelProto:
-        inputs = [
-            onnx.helper.make_tensor_value_info(
-                name, ONNX_DTYPES[x.dtype], [n if isinstance(n, int) else str(n) for n in x.shape]
-            )
-            for name, x in self._inputs.items()
-        ]
+        inputs = [port(name, x) for name, x in self._inputs.items()]
         nodes = [ir.serde.serialize_node(node) for node in self._nodes]
         results = [onnx.ValueInfoProto(name=each.name) for each in outputs]
         graph = onnx.helper.make_graph(nodes, "piece", inputs, results, list(self._constants.values()))
@@ -123,6 +118,12 @@ class Piece:
         if is_plain and seen.is_floating_point() and seen.shape == given[0].shape:
             return list(next(iter(self._inputs.values())).shape), seen.dtype
         return [None] * seen.dim(), seen.dtype
+
+
+def port(name: str, x: Tensor, dtype: T | None = None) -> onnx.ValueInfoProto:
+    """Declares an input with a tensor's shape, in which a size that changes is named by its expression."""
+    shape = [size if isinstance(size, int) else str(size) for size in x.shape]
+    return onnx.helper.make_tensor_value_info(name, dtype or ONNX_DTYPES[x.dtype], shape)
 
 
 def _may_be_tensor(kind: onnx.TypeProto) -> bool:

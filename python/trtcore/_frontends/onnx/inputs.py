@@ -118,8 +118,12 @@ def declared_shape(value: ir.Value) -> list[int | str | None] | None:
 def input_dtype(value: ir.Value) -> torch.dtype:
     kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
     if (dtype := torch_dtype_of(ir.Value(type=kind))) is None:
-        raise UnsupportedError(f"'{value.name}' has the type {type_name(value)}, which a PyTorch tensor cannot hold")
+        raise no_tensor_for(value)
     return dtype
+
+
+def no_tensor_for(value: ir.Value) -> UnsupportedError:
+    return UnsupportedError(f"'{value.name}' has the type {type_name(value)}, which a PyTorch tensor cannot hold")
 
 
 def _by_name(names: list[str], usual: list[str], inputs: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from torch import Tensor
 
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import Error, UnsupportedError, first_line
-from trtcore._engines.onnx.graphs import ONNX_DTYPES, TORCH_DTYPES, T, operands, subgraphs, to_torch, type_name, within
-from trtcore._frontends.onnx.host import ON_HOST, Piece
+from trtcore._engines.onnx.graphs import ONNX_DTYPES, TORCH_DTYPES, T, operands, subgraphs, to_torch, within
+from trtcore._frontends.onnx.host import ON_HOST, Piece, port
+from trtcore._frontends.onnx.inputs import no_tensor_for
 from trtcore._frontends.onnx.operators.control import TooManySteps
 from trtcore._frontends.onnx.operators.rules import HELD_IN, RULES, repaired
 from trtcore._frontends.onnx.tracing.layers import recognised
@@ -99,8 +100,8 @@ class Translation:
         self._values: dict[ir.Value, Any] = {}
         self._live = functools.cache(_live)
 
-    def results(self, inputs: Sequence[Tensor]) -> list[Any]:
-        """Returns each output: a tensor, a list of them, or None if it follows from a node that is `lost`."""
+    def results(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
+        """Returns each output by name: a tensor, a list of them, or None if it follows from a node that is `lost`."""
         graph, tracer = self._model.graph, current()
         self._values.update({value: _held(x, value) for value, x in zip(graph.inputs, inputs, strict=True)})
         nodes, needed = self._live(graph)
@@ -125,7 +126,7 @@ class Translation:
                         raise Spoiled from None
                 if node in self.hosted:
                     self._host(node, wanted)
-        return list(map(self._output, graph.outputs))
+        return {str(value.name): self._output(value) for value in graph.outputs}
 
     def _host(self, node: ir.Node, wanted: Sequence[ir.Value]) -> None:
         tracer = current()
@@ -142,21 +143,14 @@ class Translation:
     def _output(self, value: ir.Value) -> Any:
         if (result := self._value(value)) is _LOST:
             return None
-        if (
-            result is ON_HOST
-            or result is None
-            or (isinstance(result, Tensor) and value.dtype not in (None, *TORCH_DTYPES))
-        ):
-            raise UnsupportedError(
-                f"'{value.name}' has the type {type_name(value)}, which a PyTorch tensor cannot hold"
-            )
+        is_packed = isinstance(result, Tensor) and value.dtype not in (None, *TORCH_DTYPES)
+        if result is ON_HOST or result is None or is_packed:
+            raise no_tensor_for(value)
+        if not isinstance(result, Tensor) or value.dtype not in HELD_IN:
+            return result
         source = value.producer()
         with current().at(Place("Identity", str(value.name), "") if source is None else place_of(source)):
-            return (
-                result.to(TORCH_DTYPES[value.dtype])
-                if isinstance(result, Tensor) and value.dtype in HELD_IN
-                else result
-            )
+            return result.to(TORCH_DTYPES[value.dtype])
 
     def _value(self, value: ir.Value | None) -> Any:
         if value is None:
@@ -175,11 +169,8 @@ class Translation:
         self._values.update(zip(graph.inputs, arguments, strict=True))
         (nodes, needed), tracer = self._live(graph), current()
         for node in nodes:
-            place, is_named = (
-                place_of(node) if is_own else tracer.place,
-                tracer.is_named or (is_own and self._is_named(node)),
-            )
-            with tracer.at(place, is_named):
+            is_named = tracer.is_named or (is_own and self._is_named(node))
+            with tracer.at(place_of(node) if is_own else tracer.place, is_named):
                 self._translate(node, needed, opsets, is_own)
         if any(self._value(value) is ON_HOST for value in graph.outputs):
             raise NotImplementedError("it returns a value that no tensor can hold")
@@ -271,7 +262,7 @@ def _definition(node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int])
     defaults = (each.default_value for name, each in schema.attributes.items() if name not in node.attributes)
     alone.attribute.extend(each for each in defaults if each.name)
     ports = [
-        onnx.helper.make_tensor_value_info(name, value.dtype or ONNX_DTYPES[x.dtype], _declared(x.shape))
+        port(name, x, value.dtype)
         for name, x, value in zip(alone.input, inputs, node.inputs, strict=False)
         if x is not None and value is not None
     ]
@@ -285,7 +276,3 @@ def _definition(node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int])
     except Exception:  # they raise several unrelated classes for forms that have no definition
         return None
     return None if any(each.op_type == node.op_type for each in model.graph.node) else ir.from_proto(model).graph
-
-
-def _declared(shape: Iterable[Any]) -> list[int | str]:
-    return [size if isinstance(size, int) else str(size) for size in shape]

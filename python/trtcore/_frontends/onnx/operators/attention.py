@@ -29,11 +29,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | 
     return aten.scaled_dot_product_attention(*arguments, scale=scale or None, enable_gqa=is_grouped)
 
 
-def _future(queries: Size, keys: Size, past: Any) -> Tensor:
-    """Returns where a key comes after the query, if so many keys came before the first query."""
-    return torch.arange(keys) > torch.arange(queries).unsqueeze(1) + past
-
-
 @rule("Attention")
 def attention(
     q: Tensor,
@@ -77,28 +72,6 @@ def _padding(mask: Tensor, batch: Size, keys: Size) -> Tensor:
     return torch.arange(keys) >= mask.reshape(batch, 1, 1, 1)
 
 
-def _attended(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    *,
-    scale: float | None = None,
-    unidirectional: int = 0,
-    mask_filter_value: float = -10000.0,
-) -> Tensor:
-    if mask is not None:
-        hidden = _padding(mask, q.shape[0], k.shape[2])
-        penalty = hidden.to(q.dtype) * max(mask_filter_value, torch.finfo(q.dtype).min)
-        bias = penalty if bias is None else bias + penalty
-    is_square = bias is None and is_equal(q.shape[2], k.shape[2])
-    if unidirectional and not is_square:
-        bias = torch.zeros((), dtype=q.dtype) if bias is None else bias
-        bias = torch.where(_future(q.shape[2], k.shape[2], k.shape[2] - q.shape[2]), -torch.inf, bias)
-    return _features(attend(q, k, v, bias, scale, bool(unidirectional and is_square)))
-
-
 @rule("Attention", domain=_MICROSOFT)
 def projected_attention(
     x: Tensor,
@@ -108,7 +81,6 @@ def projected_attention(
     past: Tensor | None = None,
     score_bias: Tensor | None = None,
     *,
-    num_heads: int,
     qkv_hidden_sizes: Any = None,
     do_rotary: int = 0,
     past_present_share_buffer: int = 0,
@@ -117,13 +89,9 @@ def projected_attention(
 ) -> Any:
     if do_rotary or past_present_share_buffer:
         raise NotImplementedError("trtcore has no such form of it")
-    thirds = aten.split_with_sizes(
-        F.linear(x, weight.permute(1, 0), bias), qkv_hidden_sizes or [weight.shape[1] // 3] * 3, 2
-    )
-    q, k, v = (_heads(each, num_heads) for each in thirds)
-    if past is not None:
-        k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
-    y = _attended(q, k, v, mask, score_bias, **scoring)
+    thirds = F.linear(x, weight.permute(1, 0), bias).split(qkv_hidden_sizes or [weight.shape[1] // 3] * 3, 2)
+    pasts = () if past is None else (past[0], past[1])
+    y, k, v = multi_head_attention(*thirds, None, mask, score_bias, *pasts, **scoring)
     return (y, torch.stack([k, v])) if any(outputs[1:]) else y
 
 
@@ -139,11 +107,10 @@ def multi_head_attention(
     past_value: Any = None,
     *,
     num_heads: int,
-    outputs: Any,
-    **scoring: Any,
+    scale: float | None = None,
+    unidirectional: int = 0,
+    mask_filter_value: float = -10000.0,
 ) -> tuple[Tensor, ...]:
-    if any(outputs[3:]):
-        raise NotImplementedError("it returns its scores")
     if q.dim() == 5:
         q, k, v = (each.flatten(2) for each in q.unbind(3))
     elif k.dim() == 5:
@@ -156,7 +123,15 @@ def multi_head_attention(
     q, k, v = (_heads(each, num_heads) for each in (q, k, v))
     if past_key is not None:
         k, v = torch.cat([past_key, k], 2), torch.cat([past_value, v], 2)
-    return _attended(q, k, v, mask, score_bias, **scoring), k, v
+    if mask is not None:
+        penalty = _padding(mask, q.shape[0], k.shape[2]).to(q.dtype) * max(mask_filter_value, torch.finfo(q.dtype).min)
+        score_bias = penalty if score_bias is None else score_bias + penalty
+    is_square = score_bias is None and is_equal(q.shape[2], k.shape[2])
+    if unidirectional and not is_square:
+        future = torch.arange(k.shape[2]) > torch.arange(q.shape[2]).unsqueeze(1) + (k.shape[2] - q.shape[2])
+        score_bias = torch.zeros((), dtype=q.dtype) if score_bias is None else score_bias
+        score_bias = torch.where(future, -torch.inf, score_bias)
+    return _features(attend(q, k, v, score_bias, scale, bool(unidirectional and is_square))), k, v
 
 
 def _rotated(x: Tensor, cosines: Tensor, sines: Tensor, positions: Tensor, interleaved: int) -> Tensor:

@@ -1,12 +1,13 @@
 """Rules for operators that read or write at computed positions."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trtcore._frontends.onnx.operators.rules import along, axes_of, harmless, repaired, rule, sizes
-from trtcore._frontends.onnx.tracing.sizes import Size, broadcast, is_sure, product, require
+from trtcore._frontends.onnx.tracing.sizes import Size, broadcast, is_sure, require
 from trtcore._frontends.onnx.tracing.tracer import current, is_traced
 
 aten = torch.ops.aten
@@ -92,7 +93,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     updates = updates.reshape([*(indices.shape[:-1] or [1]), *x.shape[depth:]])
     if reduction in ("none", "add") and coordinates:
         return aten.index_put(x, coordinates, updates, reduction == "add")
-    count, width = product(x.shape[:depth]), product(x.shape[depth:])
+    count, width = math.prod(x.shape[:depth]), math.prod(x.shape[depth:])
     rows = gather_nd(torch.arange(count).reshape(x.shape[:depth]), indices).reshape(-1, 1)
     updates = updates.reshape(rows.shape[0], width)
     table = scatter_elements(x.reshape(count, width), rows.expand(updates.shape), updates, reduction=reduction)
@@ -152,5 +153,5 @@ def unpool(
     rank = len(kernel_shape)
     pads, strides = pads or [0] * 2 * rank, strides or [1] * rank
     sides = [(x.shape[2 + at] - 1) * strides[at] + kernel_shape[at] - pads[at] - pads[at + rank] for at in range(rank)]
-    empty = torch.full([product(shape := [*x.shape[:2], *sides])], 0, dtype=x.dtype)
+    empty = torch.full([math.prod(shape := [*x.shape[:2], *sides])], 0, dtype=x.dtype)
     return empty.scatter(0, _index(indices).reshape(-1), x.reshape(-1)).reshape(shape)

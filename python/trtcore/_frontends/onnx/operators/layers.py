@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trtcore._frontends.onnx.operators.rules import along, axes_of, integers, narrow, padded, repaired, rule, widened
-from trtcore._frontends.onnx.tracing.sizes import is_same, product
+from trtcore._frontends.onnx.tracing.sizes import is_same
 from trtcore._frontends.onnx.tracing.tracer import current
 
 aten = torch.ops.aten
@@ -78,7 +78,7 @@ def batch_norm(
 
 def group_norm(x: Tensor, scale: Tensor | None, bias: Tensor | None, groups: int, epsilon: float) -> Tensor:
     scale, bias = (None if each is None else each.to(x.dtype) for each in (scale, bias))
-    return aten.native_group_norm(x, scale, bias, x.shape[0], x.shape[1], product(x.shape[2:]), groups, epsilon)[0]
+    return aten.native_group_norm(x, scale, bias, x.shape[0], x.shape[1], math.prod(x.shape[2:]), groups, epsilon)[0]
 
 
 @rule("InstanceNormalization")

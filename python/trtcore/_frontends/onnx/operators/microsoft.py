@@ -44,7 +44,7 @@ def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
 
 @rule("SkipLayerNormalization")
 def skip_layer_norm(
-    x: Tensor, skip: Tensor, scale: Tensor, shift: Any = None, bias: Any = None, *, epsilon: float = 1e-12, outputs: Any
+    x: Tensor, skip: Tensor, scale: Tensor, shift: Any = None, bias: Any = None, *, epsilon: float = 1e-12
 ) -> tuple[Any, ...]:
     total = recognised(_sum(x, bias)) + skip
     return *layer_norm(total, scale, shift, epsilon=epsilon, outputs=[True] * 3), total

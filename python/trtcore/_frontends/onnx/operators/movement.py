@@ -1,11 +1,13 @@
 """Rules for operators that read shapes, or that rearrange tensors and sequences."""
 
 import itertools
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtcore._frontends.onnx.operators.pointwise import shape_from
 from trtcore._frontends.onnx.operators.rules import axes_of, integers, narrow, number, padded, rule, scalar, sizes
@@ -14,12 +16,10 @@ from trtcore._frontends.onnx.tracing.sizes import (
     ceiling,
     is_equal,
     is_from_data,
-    is_known,
     is_sure,
     larger,
     place,
     plain,
-    product,
     require,
     require_equal,
     smaller,
@@ -53,20 +53,20 @@ def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 
 @rule("Size")
 def size_of(x: Tensor) -> Tensor:
-    return scalar(product(x.shape))
+    return scalar(math.prod(x.shape))
 
 
 @rule("Reshape")
 def reshape(x: Tensor, shape: Any, *, allowzero: int = 0) -> Tensor:
     given = sizes(shape)
-    if sum(is_from_data(size) and not is_known(size >= 0) for size in given) > 1:
+    if sum(is_from_data(size) and not statically_known_true(size >= 0) for size in given) > 1:
         raise NotImplementedError("it takes its whole shape from data")
     return x.reshape([x.shape[at] if is_equal(size, 0) and not allowzero else size for at, size in enumerate(given)])
 
 
 @rule("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
-    return x.reshape(product(x.shape[:axis]), product(x.shape[axis:]))
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @rule("Squeeze")

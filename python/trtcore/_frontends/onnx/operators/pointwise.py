@@ -271,27 +271,21 @@ def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     return x.masked_fill(columns < rows if upper else columns > rows, 0)
 
 
-@rule("RandomNormal")
-def normal(*, shape: Any, dtype: Any = 1, mean: float = 0.0, scale: float = 1.0, seed: float = 0) -> Tensor:
-    return (torch.randn(list(shape)) * scale + mean).to(dtype if isinstance(dtype, torch.dtype) else dtype_of(dtype))
+def _as_asked(drawn: Tensor, like: Tensor | None, dtype: int = 0, seed: float = 0) -> Tensor:
+    """Returns random numbers in the dtype that the node names, or else in that of its input."""
+    return drawn.to(dtype_of(dtype) if dtype else torch.float32 if like is None else like.dtype)
 
 
-@rule("RandomUniform")
-def uniform(*, shape: Any, dtype: Any = 1, low: float = 0.0, high: float = 1.0, seed: float = 0) -> Tensor:
-    drawn = torch.rand(list(shape)) * (high - low) + low
-    return drawn.to(dtype if isinstance(dtype, torch.dtype) else dtype_of(dtype))
+@rule("RandomNormal", "RandomNormalLike")
+def normal(x: Tensor | None = None, *, shape: Any = (), mean: float = 0.0, scale: float = 1.0, **form: Any) -> Tensor:
+    return _as_asked(torch.randn(shape if x is None else x.shape) * scale + mean, x, **form)
 
 
-@rule("RandomNormalLike")
-def normal_like(x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0) -> Tensor:
-    return normal(shape=x.shape, dtype=dtype or x.dtype, mean=mean, scale=scale)
-
-
-@rule("RandomUniformLike")
-def uniform_like(x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float = 0) -> Tensor:
-    return uniform(shape=x.shape, dtype=dtype or x.dtype, low=low, high=high)
+@rule("RandomUniform", "RandomUniformLike")
+def uniform(x: Tensor | None = None, *, shape: Any = (), low: float = 0.0, high: float = 1.0, **form: Any) -> Tensor:
+    return _as_asked(torch.rand(shape if x is None else x.shape) * (high - low) + low, x, **form)
 
 
 @rule("Bernoulli")
-def bernoulli(x: Tensor, *, dtype: int = 0, seed: float = 0) -> Tensor:
-    return (torch.rand(x.shape) < x).to(dtype_of(dtype) if dtype else x.dtype)
+def bernoulli(x: Tensor, **form: Any) -> Tensor:
+    return _as_asked(torch.rand(x.shape) < x, x, **form)

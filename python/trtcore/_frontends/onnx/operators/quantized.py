@@ -1,6 +1,7 @@
 """Rules for quantised operators."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from trtcore._engines.onnx.graphs import T
 from trtcore._frontends.onnx.operators.pointwise import cast
 from trtcore._frontends.onnx.operators.rules import along, dtype_of, narrow, number, repaired, rule
 from trtcore._frontends.onnx.operators.windows import convolve
-from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, is_sure, product
+from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, is_sure
 
 _MICROSOFT = "com.microsoft"
 # float32 holds every whole number up to this.
@@ -107,7 +108,7 @@ def multiply_integers(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero
 @rule("ConvInteger")
 def convolve_integers(x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, **window: Any) -> Tensor:
     first, second = _less(x.float(), _spread(x_zero, x, 1)), _less(w.float(), _spread(w_zero, w, 0))
-    return _exactly(functools.partial(convolve, **window), first, second, product(w.shape[1:]))
+    return _exactly(functools.partial(convolve, **window), first, second, math.prod(w.shape[1:]))
 
 
 @rule("QLinearMatMul")

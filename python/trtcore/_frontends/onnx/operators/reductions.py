@@ -1,5 +1,6 @@
 """Rules for operators that reduce, rank or accumulate along axes."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from trtcore._frontends.onnx.operators.rules import (
     sizes,
     widened,
 )
-from trtcore._frontends.onnx.tracing.sizes import is_sure, product, require
+from trtcore._frontends.onnx.tracing.sizes import is_sure, require
 
 aten = torch.ops.aten
 # A reduction along some axes. Its last argument says whether to keep them.
@@ -33,7 +34,7 @@ def _sum(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     if x.is_floating_point():
         return x.mean(axes, keep)
-    return torch.div(_sum(x.long(), axes, keep), product(x.shape[at] for at in axes), rounding_mode="trunc")
+    return torch.div(_sum(x.long(), axes, keep), math.prod(x.shape[at] for at in axes), rounding_mode="trunc")
 
 
 def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
@@ -59,10 +60,7 @@ def _smallest(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 
 def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     repaired("shifted by its maximum, so that it does not overflow")
-    top = _largest(x := widened(x), axes, True)
-    top = top.masked_fill(top.isinf(), 0)
-    total = _sum((x - top).exp(), axes, True).log() + top
-    return total if keep else total.squeeze(axes)
+    return _never_empty(widened(x), axes, -torch.inf).logsumexp(axes, keep)
 
 
 def _sum_of_squares(x: Tensor, axes: list[int], keep: bool) -> Tensor:
@@ -151,7 +149,7 @@ def accumulated_exponentials(x: Tensor, *, axis: int = 0) -> Tensor:
 def softmax(x: Tensor, *, axis: int | None = None, opset: int, node: Any) -> Tensor:
     (at,) = axes_of((1 if opset < 13 else -1) if axis is None else axis, x.dim())
     # Before opset 13, it works on all the axes from this one on.
-    rows = x.reshape([*x.shape[:at], product(x.shape[at:])]) if opset < 13 else x
+    rows = x.reshape([*x.shape[:at], math.prod(x.shape[at:])]) if opset < 13 else x
     if node.op_type == "Hardmax":
         rows = (rows.argmax(at, True) == along(torch.arange(rows.shape[at]), at, rows.dim())).to(x.dtype)
     elif node.op_type == "Softmax":

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trtcore._frontends.onnx.operators.rules import integers, narrow, padded, repaired, rule, widened
-from trtcore._frontends.onnx.tracing.sizes import Size, ceiling, is_equal, larger, product, require, smaller
+from trtcore._frontends.onnx.tracing.sizes import Size, ceiling, is_equal, larger, require, smaller
 
 aten = torch.ops.aten
 
@@ -149,7 +149,7 @@ def max_pool(x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, outputs: 
     repaired("its indices are counted as ONNX counts them")
     values, within = _pool("max", *arguments, suffix="_with_indices")
     order = [0, 1, *(reversed(range(2, x.dim())) if storage_order else range(2, x.dim()))]
-    places = torch.arange(product(x.shape)).reshape([x.shape[axis] for axis in order]).permute(order)
+    places = torch.arange(math.prod(x.shape)).reshape([x.shape[axis] for axis in order]).permute(order)
     places = padded(places, own.before, after).flatten(2)
     return values.to(x.dtype), places.gather(2, within.flatten(2)).reshape(within.shape)
 

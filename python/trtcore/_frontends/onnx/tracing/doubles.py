@@ -5,13 +5,14 @@ TensorRT has no float64, so anything else in it runs in PyTorch.
 
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trtcore._base import torch_internals as internals
-from trtcore._frontends.onnx.tracing.sizes import bounds, product
+from trtcore._frontends.onnx.tracing.sizes import bounds
 from trtcore._frontends.onnx.tracing.tracer import Origin, current, is_traced
 
 aten = torch.ops.aten
@@ -39,16 +40,12 @@ def _is_double(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype == torch.float64
 
 
-def _name(origin: Origin) -> str:
-    return origin.func.overloadpacket.__name__
-
-
 def without_doubles(x: Tensor, origin: Origin) -> Tensor | None:
     """Returns a result that is computed from float64 and has another type, computed without it. Or returns None."""
     if _is_double(x) or not origin.args or not _is_double(source := origin.args[0]) or not current().varies(x):
         return None
     twins = _Twins()
-    if _name(origin) in _COMPARING:
+    if origin.name in _COMPARING:
         again = twins.again(origin, lambda each: (found := twins.whole(each)) and found.value)
         return twins.again(origin, twins.single) if again is None else again
     if origin.func is not aten._to_copy.default:
@@ -59,7 +56,7 @@ def without_doubles(x: Tensor, origin: Origin) -> Tensor | None:
         if all(each is not None for each in sizes):
             return elements.listing(sizes, x.shape, x.dtype)
     found = whole.value if (whole := twins.whole(source)) else twins.single(source)
-    if found is None and inner and x.dtype == torch.float32 and _name(inner) in _ARITHMETIC:
+    if found is None and inner and x.dtype == torch.float32 and inner.name in _ARITHMETIC:
         found = twins.again(inner, twins.single)
     if found is None and inner and not x.is_floating_point() and (ratio := twins.ratio(inner)):
         found = torch.div(ratio[0].value, ratio[1].value, rounding_mode="trunc")
@@ -72,10 +69,6 @@ class _Twins:
     def __init__(self) -> None:
         self._tracer = current()
         self.whole, self.single = functools.cache(self._whole), functools.cache(self._single)
-
-    def _origin(self, x: Tensor) -> Origin | None:
-        origin = self._tracer.origin(x)
-        return origin and self._tracer.made_by(x, origin.func)
 
     def again(self, origin: Origin, twin: Any) -> Tensor | None:
         """Calls an operator again, on the twins of its float64 tensors and of its fractions."""
@@ -111,17 +104,17 @@ class _Twins:
             numbers = exact.flatten().tolist() or [0] if isinstance(exact, Tensor) else [exact]
             found = None if exact is None else _Whole(exact, min(numbers), max(numbers))
         else:
-            found = self._computed(x, origin) if (origin := self._origin(x)) else None
+            found = self._computed(x, origin) if (origin := self._tracer.made_by(x)) else None
         return found if found and found.is_within(_EXACT_IN_DOUBLE) else None
 
     def _computed(self, x: Tensor, origin: Origin) -> _Whole | None:
-        name, first = _name(origin), origin.args[0]
+        name, first = origin.name, origin.args[0]
         if name == "_to_copy":
             return None if first.is_floating_point() else self._integers(first)
         if name == "full":
             fill = self.whole(float(origin.args[1]))
             return fill and fill._replace(value=torch.full(x.shape, fill.value))
-        inner = self._origin(first) if isinstance(first, Tensor) else None
+        inner = self._tracer.made_by(first) if isinstance(first, Tensor) else None
         if name in ("ceil", "floor") and inner and (ratio := self.ratio(inner)):
             top, bottom = ratio
             rounded = top.value // bottom.value if name == "floor" else -(-top.value // bottom.value)
@@ -129,7 +122,7 @@ class _Twins:
         if name in _ROUNDING:
             return self.whole(first)
         ends = [self.whole(float(each)) for each in origin.args[1:] if isinstance(each, int | float)]
-        if name == "clamp" and len(ends) == 2 and ends[0] and ends[1] and inner and _name(inner) == "_to_copy":
+        if name == "clamp" and len(ends) == 2 and ends[0] and ends[1] and inner and inner.name == "_to_copy":
             # Old exporters clamp int64 through float64. What float64 would round is beyond the limits either way.
             low, high = ends[0].low, ends[1].high
             return (
@@ -144,7 +137,7 @@ class _Twins:
         if name in ("add", "sub", "mul") and len(spans) == 2:
             reach = [getattr(a, f"__{name}__")(b) for a, b in itertools.product(*spans)]
         elif name in ("sum", "cumsum"):
-            reach = [0, *(end * bounds(product(first.shape))[1] for end in spans[0] if end)]
+            reach = [0, *(end * bounds(math.prod(first.shape))[1] for end in spans[0] if end)]
         elif name in _CHOOSING | {"abs", "neg"}:
             reach = [end * sign for span in spans for end in span for sign in ((1,) if name in _CHOOSING else (1, -1))]
         else:
@@ -154,10 +147,10 @@ class _Twins:
     def _single(self, x: Any) -> Any:
         if not is_traced(x) or not self._tracer.varies(x):
             return self._exactly(x, torch.float32)
-        origin = self._origin(x)
-        if origin and _name(origin) == "_to_copy" and origin.args[0].is_floating_point():
+        origin = self._tracer.made_by(x)
+        if origin and origin.name == "_to_copy" and origin.args[0].is_floating_point():
             return origin.args[0].float()
-        is_exact = origin and _name(origin) in _CHOOSING | _ROUNDING | {"abs", "neg", "sign"}
+        is_exact = origin and origin.name in _CHOOSING | _ROUNDING | {"abs", "neg", "sign"}
         if origin and is_exact and (found := self.again(origin, self.single)) is not None:
             return found
         return whole.value.float() if (whole := self.whole(x)) and whole.is_within(_EXACT_IN_SINGLE) else None
@@ -172,7 +165,7 @@ class _Twins:
         sources: dict[int, _Whole] = {}
 
         def table(value: Any) -> Any:
-            origin = self._origin(value) if isinstance(value, Tensor) and self._tracer.varies(value) else None
+            origin = self._tracer.made_by(value) if isinstance(value, Tensor) and self._tracer.varies(value) else None
             if origin is None:
                 known = self._tracer.constant(value) if isinstance(value, Tensor) and value.numel() == 1 else None
                 return value if isinstance(value, float) else None if known is None else known.reshape(())

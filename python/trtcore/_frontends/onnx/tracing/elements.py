@@ -17,9 +17,9 @@ from torch import Tensor
 
 from trtcore._base import torch_internals as internals
 from trtcore._base.float_sizes import Inexpressible, fitted
-from trtcore._base.operators import op_name
 from trtcore._base.sizes import evaluate
-from trtcore._frontends.onnx.tracing.sizes import Size, below, bounds, is_sure, larger, plain, product, require, smaller
+from trtcore._frontends.onnx.tracing.results import is_pointwise, name_of, types_of
+from trtcore._frontends.onnx.tracing.sizes import Size, below, bounds, is_sure, larger, plain, require, smaller
 
 aten = torch.ops.aten
 _MOST_ELEMENTS = 64
@@ -149,8 +149,8 @@ class Elements:
         if (origin := self._tracer.origin(tensor)) is None or not _is_small(tensor):
             return None
         # A size that is read after a clamp or a division is a plain symbol, which engines can be built for.
-        is_cast = _name(origin.func) == "_to_copy" and origin.args[0].dtype != torch.bool
-        if read and not (is_cast or _name(origin.func) in _MOVES | _LINEAR.keys()):
+        is_cast = name_of(origin.func) == "_to_copy" and origin.args[0].dtype != torch.bool
+        if read and not (is_cast or name_of(origin.func) in _MOVES | _LINEAR.keys()):
             return None
         with internals.disable_current_modes():
             steps = self._steps(origin.func, origin.args, origin.kwargs, lambda x, at: self._element(x, at, read))
@@ -174,24 +174,22 @@ class Elements:
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], get: Callable[[Tensor, int], Any]
     ) -> tuple[Tensor, Callable[[int], Any]] | None:
         """Returns a tensor like an operator's result, and a function that gives an element of that result, or None."""
-        name, leaves = _name(func), internals.tree_leaves(args)
+        name, leaves = name_of(func), internals.tree_leaves(args)
         tensors = [each for each in leaves if isinstance(each, Tensor)]
-        is_pointwise = torch.Tag.pointwise in func.tags or name in ("_to_copy", "floor_divide")
         if not tensors or not all(map(_is_small, tensors)) or func is aten.view.dtype:
             return None
-        if is_pointwise:
+        if is_pointwise(func):
             places = torch.broadcast_tensors(*(torch.arange(each.numel()).view(each.shape) for each in tensors))
-            ones = [torch.ones(x.shape, dtype=x.dtype) if isinstance(x, Tensor) else _one_for(x) for x in args]
-            like = func(*ones, **kwargs)
+            ((shape, dtype),) = types_of(func, args, kwargs) or ()
 
             def pointwise(at: int) -> Any:
                 own = iter(places)
                 numbers = [get(x, int(next(own).reshape(-1)[at])) if isinstance(x, Tensor) else x for x in args]
                 if any(x is None and given is not None for x, given in zip(numbers, args, strict=True)):
                     return None
-                return _applied(func, args, numbers, kwargs, like.dtype)
+                return _applied(func, args, numbers, kwargs, dtype)
 
-            return like, pointwise
+            return torch.empty(shape, dtype=dtype), pointwise
         if any(isinstance(plain(each), torch.SymInt) for each in leaves):
             return None
         args = internals.tree_map_only(torch.SymInt, plain, args)
@@ -206,7 +204,7 @@ class Elements:
         data = tensors if name == "cat" else tensors[:1]
         if name not in _MOVES or any(isinstance(each, internals.FakeTensor) for each in tensors[len(data) :]):
             return None
-        if name in ("expand", "repeat") and product(args[1]) > _MOST_ELEMENTS:
+        if name in ("expand", "repeat") and math.prod(args[1]) > _MOST_ELEMENTS:
             return None
         # The operator moves the numbers of the elements as it would move the elements.
         numbered = [torch.arange(x.numel()).view(x.shape) + at * _MOST_ELEMENTS for at, x in enumerate(data)]
@@ -219,16 +217,8 @@ class Elements:
         return moved.to(first.dtype), move
 
 
-def _name(func: Any) -> str:
-    return op_name(func).split(".")[1]
-
-
 def _is_small(tensor: Tensor) -> bool:
     return all(isinstance(size, int) for size in tensor.shape) and tensor.numel() <= _MOST_ELEMENTS
-
-
-def _one_for(value: Any) -> Any:
-    return 1 if isinstance(value, torch.SymInt) else value
 
 
 def _clamped(size: Size, low: Size, high: Size) -> Size:
@@ -238,7 +228,7 @@ def _clamped(size: Size, low: Size, high: Size) -> Size:
 
 def _applied(func: Any, args: Sequence[Any], numbers: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
     """Returns a pointwise operator's result for one element of each operand, or None if it has no expression."""
-    name, numbers = _name(func), [plain(each) for each in numbers]
+    name, numbers = name_of(func), [plain(each) for each in numbers]
     is_whole = all(isinstance(each, int | torch.SymInt | None) for each in numbers)
     if name == "_to_copy" and is_whole and dtype in (*_WHOLE, torch.float32, torch.float64):
         return _FORMULAS["ne"](numbers[0], 0) if dtype == torch.bool else numbers[0]
@@ -285,7 +275,7 @@ def _tabulated(func: Any, args: Sequence[Any], numbers: list[Any], kwargs: dict[
         return values.item() if values.is_floating_point() else int(values.item())
     (source,) = sources.values()
     table = dataclasses.replace(source, values=values) if values.is_floating_point() else None
-    if table and not (_name(func) in _ROUNDINGS and values.abs().max() <= _EXACT):
+    if table and not (name_of(func) in _ROUNDINGS and values.abs().max() <= _EXACT):
         return table
     whole = values.long().numpy()
     try:

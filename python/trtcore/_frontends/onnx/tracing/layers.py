@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trtcore._frontends.onnx.tracing.doubles import without_doubles
-from trtcore._frontends.onnx.tracing.sizes import is_equal, is_same, product
+from trtcore._frontends.onnx.tracing.sizes import is_equal, is_same
 from trtcore._frontends.onnx.tracing.tracer import Origin, current, is_traced
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ _DROWNS_SCORES = -1e30
 
 def recognised(x: Tensor) -> Tensor:
     """Returns a tensor with the same values, from one layer's operator if that is what has been computed."""
-    if (origin := current().origin(x)) is None or not _by(x, origin.func):
+    if (origin := _by(x)) is None:
         return x
     for recognise in (*_RECOGNISERS.get(origin.func, ()), without_doubles):
         if (found := recognise(x, origin)) is not None:
@@ -113,7 +113,7 @@ def _group_norm(x: Tensor, origin: Origin) -> Tensor | None:
     scale, shift = (None if each is None else current().constant(each) for each in (scale, shift))
     if scale is None or shift is None or not bool(((scale == 1) & (shift == 0)).all()):
         return None
-    sizes = batch, x.shape[1], product(x.shape[2:])
+    sizes = batch, x.shape[1], math.prod(x.shape[2:])
     return _instead(norm, norm.func, rows.reshape(x.shape), None, None, *sizes, groups, epsilon)
 
 

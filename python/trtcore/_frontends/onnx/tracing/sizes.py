@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,6 @@ Size = Any
 _MOST_CORNERED_SYMBOLS = 5
 
 
-def is_known(condition: Any) -> bool:
-    """Says whether a condition plainly holds for all sizes."""
-    return condition if isinstance(condition, bool) else statically_known_true(condition)
-
-
 def is_from_data(size: Any) -> bool:
     """Says whether a size, or a condition on sizes, depends on the values in a tensor."""
     return hasattr(size, "node") and any(map(size.node.shape_env.is_unbacked_symint, size.node.expr.free_symbols))
@@ -30,7 +25,7 @@ def is_sure(condition: Any) -> bool:
 
     One that cannot be proved, but holds at the ends of the range and at the traced sizes, becomes a guard.
     """
-    if is_known(condition):
+    if statically_known_true(condition):
         return True
     if isinstance(condition, bool) or is_from_data(condition):
         return False
@@ -47,7 +42,7 @@ def is_sure(condition: Any) -> bool:
 
 def require(condition: Any, problem: str) -> None:
     """Raises RuntimeError if a condition fails at the traced sizes, and has other calls check it."""
-    if not is_known(condition):
+    if not statically_known_true(condition):
         internals.check(condition, lambda: problem)
 
 
@@ -87,9 +82,8 @@ def bounds(size: Size) -> tuple[float, float]:
     if isinstance(size, int):
         return size, size
     found = size.node.shape_env.bound_sympy(size.node.expr)
-    return int(found.lower) if found.lower.is_Integer else -math.inf, int(
-        found.upper
-    ) if found.upper.is_Integer else math.inf
+    low, high = found.lower, found.upper
+    return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
 
 
 def smaller(a: Size, b: Size) -> Size:
@@ -103,13 +97,6 @@ def larger(a: Size, b: Size) -> Size:
 def below(a: Size, b: Size) -> Size:
     """Returns 1 where a < b, and 0 elsewhere."""
     return 1 if is_sure(a < b) else 0 if is_sure(a >= b) else torch.sym_min(torch.sym_max(b - a, 0), 1)
-
-
-def product(sizes: Iterable[Size]) -> Size:
-    total = 1
-    for size in sizes:
-        total = size if isinstance(total, int) and total == 1 else total * size
-    return total
 
 
 def ceiling(a: Size, b: Size) -> Size:

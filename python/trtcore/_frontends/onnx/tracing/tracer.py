@@ -25,7 +25,7 @@ from trtcore._base import torch_internals as internals
 from trtcore._base.operators import DRAWS_KEY, closure, op_name
 from trtcore._base.randomness import private_random_numbers
 from trtcore._frontends.onnx.tracing.elements import WRITING, Elements
-from trtcore._frontends.onnx.tracing.results import types_of
+from trtcore._frontends.onnx.tracing.results import name_of, types_of
 from trtcore._frontends.onnx.tracing.sizes import Size, plain
 from trtcore._frontends.onnx.tracing.views import VIEWS
 from trtcore._frontends.pytorch.capture.decompositions import decomposition_table
@@ -80,6 +80,10 @@ class Origin:
     kwargs: dict[str, Any]
     place: Place
     is_named: bool
+
+    @property
+    def name(self) -> str:
+        return name_of(self.func)
 
 
 class Tracer(internals.TorchDispatchMode):
@@ -187,9 +191,10 @@ class Tracer(internals.TorchDispatchMode):
         return self._origins.get(id(tensor))
 
     def made_by(self, tensor: Any, *operators: Any) -> Origin | None:
-        """Returns a tensor's origin, if one of these operators gave it and may be rewritten."""
-        origin = self.origin(tensor)
-        return origin if origin and origin.func in operators and not (origin.is_named or self.is_named) else None
+        """Returns a tensor's origin, if it may be rewritten. If `operators` are given, it must be one of them."""
+        if (origin := self.origin(tensor)) is None or origin.is_named or self.is_named:
+            return None
+        return origin if not operators or origin.func in operators else None
 
     def varies(self, tensor: Tensor) -> bool:
         """Says whether a tensor can differ from call to call."""

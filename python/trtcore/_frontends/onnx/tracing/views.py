@@ -40,12 +40,6 @@ def _permute(tracer: Any, x: Tensor, axes: Sequence[int]) -> Tensor:
     return _recorded(tracer, aten.permute.default, x, order, [x.shape[axis] for axis in order])
 
 
-def _transpose(tracer: Any, x: Tensor, a: int, b: int) -> Tensor:
-    order = list(range(x.dim()))
-    order[a], order[b] = order[b], order[a]
-    return _permute(tracer, x, order)
-
-
 def _unsqueeze(tracer: Any, x: Tensor, axis: int) -> Tensor:
     at = axis % (x.dim() + 1)
     return _viewed(tracer, x, [*x.shape[:at], 1, *x.shape[at:]])
@@ -78,7 +72,6 @@ VIEWS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.alias.default, aten.clone.default, aten.contiguous.default), lambda _, x, **__: x),
     **dict.fromkeys((aten.squeeze.dim, aten.squeeze.dims), _squeeze),
     aten.permute.default: _permute,
-    aten.transpose.int: _transpose,
     aten.unsqueeze.default: _unsqueeze,
     aten.expand.default: _expand,
     aten.slice.Tensor: _slice,
