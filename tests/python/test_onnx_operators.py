@@ -267,3 +267,31 @@ def test_layers_are_named_after_the_users_nodes_and_alike_in_each_compile(option
     assert first.digest == second.digest
     origins = {layer.origin for layer in deserialize_structure(bytes(first.network)).layers}
     assert {"Trilu in 'upper'", "MatMul in 'product'"} <= origins
+
+
+def test_an_lstm_clips_its_gates_and_not_its_memory():
+    text = "(float[6, 2, 3] x) => (float[6, 1, 2, 4] y) { y = LSTM <hidden_size = 4, clip = 0.5> (x, w, r) }"
+    model = model_of(text, w=np.ones((1, 16, 3), np.float32), r=torch.randn(1, 16, 4).numpy() / 9)
+    agree(model, torch.rand(6, 2, 3) + 1, verify=False)
+
+
+def test_the_sign_of_nan_is_nan():
+    fast = trtcore.compile(model_of("(float[4] x) => (float[4] y) { y = Sign (x) }"), fallback=False)
+    got = fast(*on_device((torch.tensor([torch.nan, -2, 0, torch.inf]),)))
+    assert got[0].isnan() and got[1:].tolist() == [-1, 0, 1]
+
+
+def test_an_index_that_onnx_runtime_draws_is_new_in_each_call():
+    text = "(float[64] x) => (float y) { i = Multinomial <dtype = 7> (p)  j = Reshape (i, none)  y = Gather (x, j) }"
+    fast = trtcore.compile(model_of(text, p=np.zeros((1, 64), np.float32), none=np.zeros(0, np.int64)))
+    assert len({float(fast(*on_device((torch.arange(64.0),)))) for _ in range(9)}) > 1
+
+
+@pytest.mark.parametrize("last", [-1, 3])
+def test_a_size_from_data_that_a_reshape_cannot_take_is_named(last):
+    text = """(float[2, 3] x, int64[1] rows) => (float[?, ?] y) {
+        shape = Concat <axis = 0> (rows, last)  [fold] y = Reshape (x, shape)
+    }"""
+    fast = agree(model_of(text, last=[last]), torch.randn(2, 3), torch.tensor([2]), whole=last > 0)
+    with pytest.raises(trtcore.InputError, match="Reshape in 'fold'"):
+        fast(*on_device((torch.randn(2, 3), torch.tensor([0]))))

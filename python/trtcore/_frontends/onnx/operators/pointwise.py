@@ -24,10 +24,11 @@ from trtcore._frontends.onnx.tracing.tracer import current, is_traced
 
 aten = torch.ops.aten
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Expm1 IsNaN Log Log1p Neg Reciprocal Relu Sigmoid"
-_SAME_NAME += " Sign Sin Sinh Sqrt Tan Tanh Ceil Floor Round"
+_SAME_NAME += " Sin Sinh Sqrt Tan Tanh Ceil Floor Round"
 _UNARY: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name.lower()) for name in _SAME_NAME.split()} | {
     "Not": torch.logical_not,
     "BitwiseNot": torch.bitwise_not,
+    "Sign": lambda x: torch.where(x.isnan(), x, x.sign()) if x.is_floating_point() else x.sign(),
     "HardSwish": F.hardswish,
     "Softplus": F.softplus,
     "Softsign": lambda x: x / (x.abs() + 1),

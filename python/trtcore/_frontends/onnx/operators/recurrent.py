@@ -24,6 +24,7 @@ _WITH_ALPHA, _WITH_BETA = ("LeakyRelu", "ThresholdedRelu", "Elu", "HardSigmoid")
 # A gate with this much added is exactly 0 or 1.
 _SHUT = 1e4
 States = list[Tensor]
+Activation = Callable[[Tensor], Tensor]
 
 
 @rule("LSTM", "GRU", "RNN")
@@ -64,13 +65,15 @@ def recur(
         y, *last = _native(name, x, states, weights, _KINDS[kind][1])
         y = y.reshape(*x.shape[:2], count, size).transpose(1, 2)
     else:
-        functions = list(_activations(names, iter(activation_alpha), iter(activation_beta), clip))
+        functions = list(_activations(names, iter(activation_alpha), iter(activation_beta)))
 
         def run(at: int, rows: Tensor, first: States, live: Tensor | None) -> States:
             if is_native:
                 return _native_until(name, rows, first, weights[at], _KINDS[kind][1], live)
-            own, peep = functions[at * len(usual) :], None if peepholes is None else peepholes[at]
-            cell = functools.partial(_CELLS[kind], *own[: len(usual)], peep, input_forget or linear_before_reset)
+            own, peep = functions[at * len(usual) :][: len(usual)], None if peepholes is None else peepholes[at]
+            # The third is of an LSTM's memory, which ONNX Runtime does not clip.
+            own[:2] = [each if clip is None else functools.partial(_clipped, each, clip) for each in own[:2]]
+            cell = functools.partial(_CELLS[kind], *own, peep, input_forget or linear_before_reset)
             return _unrolled(cell, rows, first, weights[at], live)
 
         backwards = [direction == "reverse" or at == 1 for at in range(count)]
@@ -119,16 +122,17 @@ def _native_until(
     return [y, *(each.squeeze(0) for each in last)]
 
 
-def _activations(
-    names: Sequence[str], alphas: Iterator[float], betas: Iterator[float], clip: float | None
-) -> Iterator[Callable[[Tensor], Tensor]]:
+def _activations(names: Sequence[str], alphas: Iterator[float], betas: Iterator[float]) -> Iterator[Activation]:
     for name in names:
         if ("", name) not in RULES:
             raise NotImplementedError(f"trtcore has no activation {name}")
         given = {"alpha": next(alphas, None) if name in _WITH_ALPHA else None}
         given |= {"beta": next(betas, None) if name in _WITH_BETA else None}
-        function = functools.partial(RULES["", name], **{key: x for key, x in given.items() if x is not None})
-        yield function if clip is None else lambda x, function=function: function(x.clamp(-clip, clip))  # type: ignore[misc]
+        yield functools.partial(RULES["", name], **{key: x for key, x in given.items() if x is not None})
+
+
+def _clipped(activation: Activation, limit: float, x: Tensor) -> Tensor:
+    return activation(x.clamp(-limit, limit))
 
 
 def _unrolled(cell: Callable[..., States], x: Tensor, first: States, weights: States, live: Tensor | None) -> States:

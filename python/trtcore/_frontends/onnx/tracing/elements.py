@@ -78,7 +78,7 @@ class Elements:
         self._tracer = tracer
         self._listed: dict[int, tuple[Tensor, list[Size]]] = {}
         self._found: dict[tuple[int, int], Any] = {}
-        self._read: list[tuple[Tensor, torch.SymInt, Any]] = []
+        self._read: list[tuple[Tensor, torch.SymInt, Any, Any]] = []
 
     def is_listed(self, tensor: Tensor) -> bool:
         return id(tensor) in self._listed
@@ -160,14 +160,14 @@ class Elements:
         with internals.disable_current_modes(), self._tracer:
             one = aten.select(tensor.reshape(-1), 0, at) if tensor.numel() > 1 else tensor
             size = aten._local_scalar_dense(one := one.long())
-        self._read.append((one, size, size.node.expr))
+        self._read.append((one, size, size.node.expr, self._tracer.place))
         return size
 
     def check_read_sizes(self) -> None:
         """Adds a value check for each size that was read, and that the trace has since found to equal another."""
-        for tensor, size, symbol in self._read:
+        for tensor, size, symbol, place in self._read:
             if size.node.expr != symbol:
-                with self._tracer.at(getattr(self._tracer.origin(tensor), "place", self._tracer.place)):
+                with self._tracer.at(place):
                     self._tracer.require(tensor == plain(size), "its value does not fit the size that it is used as.")
 
     def _steps(

@@ -279,8 +279,9 @@ class Tracer(internals.TorchDispatchMode):
 
         `draws` says that the call draws random numbers, though its operator has no such tag.
         """
-        node_args, node_kwargs = map_aggregate((tuple(args), kwargs), self._argument)
+        # The assertions come first, since computing a size may divide by one that they keep from being 0.
         self._add_assertions()
+        node_args, node_kwargs = map_aggregate((tuple(args), kwargs), self._argument)
         if func is aten.view.default and id(args[0]) in self._origins and not self.varies(args[0]):
             # Constants are folded with their true layouts.
             copy = self._add(aten.clone.default, node_args[:1], args[0], {"memory_format": torch.contiguous_format})
