@@ -89,6 +89,20 @@ def test_an_onnx_engine(portable, tmp_path):
     assert_checked(plan_in(through_file(fast, tmp_path, portable=portable)), plan_in(fast))
 
 
+@pytest.mark.parametrize("precision", [None, torch.half])
+def test_an_engine_from_the_parser(precision):
+    from onnx_support import model_of
+
+    text = """(float[t, 2, 64] x) => (float[t, 1, 2, 64] y) {
+        near = Conv (x, mix)  y = GRU <hidden_size = 64> (near, w, r)
+    }"""
+    shapes = {"mix": (2, 2, 1), "w": (1, 192, 64), "r": (1, 192, 64)}
+    model = model_of(text, **{name: randn(shape).numpy() / 8 for name, shape in shapes.items()})
+    plan = plan_in(unrun(model, None, dims={"t": (1, 4, 200)}, precision=precision))
+    assert not isinstance(network_of(plan), Network)
+    assert_checked(plan, plan)
+
+
 @pytest.mark.parametrize("fault", [lambda y: y * 1.03, lambda y: y * torch.nan, lambda y: y[:1], torch.zeros_like])
 def test_faults(fault):
     plan = plan_in(unrun(small(), randn(64, 16)))

@@ -89,9 +89,9 @@ def projected_attention(
 ) -> Any:
     if do_rotary or past_present_share_buffer:
         raise NotImplementedError("trtcore has no such form of it")
-    thirds = F.linear(x, weight.permute(1, 0), bias).split(qkv_hidden_sizes or [weight.shape[1] // 3] * 3, 2)
+    q, k, v = F.linear(x, weight.permute(1, 0), bias).split(qkv_hidden_sizes or [weight.shape[1] // 3] * 3, 2)
     pasts = () if past is None else (past[0], past[1])
-    y, k, v = multi_head_attention(*thirds, None, mask, score_bias, *pasts, **scoring)
+    y, k, v = multi_head_attention(q, k, v, None, mask, score_bias, *pasts, **scoring)
     return (y, torch.stack([k, v])) if any(outputs[1:]) else y
 
 

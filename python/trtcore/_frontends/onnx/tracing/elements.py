@@ -18,7 +18,7 @@ from torch import Tensor
 from trtcore._base import torch_internals as internals
 from trtcore._base.float_sizes import Inexpressible, fitted
 from trtcore._base.sizes import evaluate
-from trtcore._frontends.onnx.tracing.results import is_pointwise, name_of, types_of
+from trtcore._frontends.onnx.tracing.results import is_pointwise, name_of, pointwise_type
 from trtcore._frontends.onnx.tracing.sizes import Size, below, bounds, is_sure, larger, plain, require, smaller
 
 aten = torch.ops.aten
@@ -180,7 +180,7 @@ class Elements:
             return None
         if is_pointwise(func):
             places = torch.broadcast_tensors(*(torch.arange(each.numel()).view(each.shape) for each in tensors))
-            ((shape, dtype),) = types_of(func, args, kwargs) or ()
+            shape, dtype = pointwise_type(func, args, kwargs)
 
             def pointwise(at: int) -> Any:
                 own = iter(places)

@@ -33,10 +33,12 @@ def types_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tup
         first = internals.tree_leaves(args)[0]
         shapes, dtype = _SHAPES[func](*args, **kwargs), kwargs.get("dtype") or first.dtype
         return [(shape, dtype) for shape in (shapes if isinstance(shapes, tuple) else [shapes])]
-    if not is_pointwise(func):
-        return None
+    return [pointwise_type(func, args, kwargs)] if is_pointwise(func) else None
+
+
+def pointwise_type(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Shape, torch.dtype]:
     shape = broadcast(*(each.shape for each in args if isinstance(each, Tensor)))
-    return [(shape, func(*map(_sample, args), **kwargs).dtype)]
+    return shape, func(*map(_sample, args), **kwargs).dtype
 
 
 def name_of(func: Any) -> str:
