@@ -93,11 +93,12 @@ def test_an_onnx_engine(portable, tmp_path):
 def test_an_engine_from_the_parser(precision):
     from onnx_support import model_of
 
-    text = """(float[t, 2, 64] x) => (float[t, 1, 2, 64] y) {
-        near = Conv (x, mix)  y = GRU <hidden_size = 64> (near, w, r)
+    text = """(float[t, 2, 16, 4] x) => (float[t, 1, 2, 64] y) {
+        near = Conv <pads = [1, 1, 1, 1]> (x, mix)  rows = Reshape (near, shape)
+        y = GRU <hidden_size = 64> (rows, w, r)
     }"""
-    shapes = {"mix": (2, 2, 1), "w": (1, 192, 64), "r": (1, 192, 64)}
-    model = model_of(text, **{name: randn(shape).numpy() / 8 for name, shape in shapes.items()})
+    shapes = {"mix": (2, 2, 3, 3), "w": (1, 192, 64), "r": (1, 192, 64)}
+    model = model_of(text, shape=[-1, 2, 64], **{name: randn(shape).numpy() / 8 for name, shape in shapes.items()})
     plan = plan_in(unrun(model, None, dims={"t": (1, 4, 200)}, precision=precision))
     assert not isinstance(network_of(plan), Network)
     assert_checked(plan, plan)

@@ -20,7 +20,7 @@ def network_of(model: ir.Model, inputs: Sequence[Port] = (), outputs: Sequence[P
         if tensor.dtype != ir.DataType.STRING and tensor.nbytes > _MOST_INLINE_BYTES:
             weights[location := str(len(weights))] = _bytes_of(tensor)
             value.const_value = ir.ExternalTensor(
-                location, 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=str(value.name)
+                location, 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=str(value.name)
             )
     return OnnxNetwork(ir.to_proto(copy).SerializeToString(), list(inputs), list(outputs), weights)
 
