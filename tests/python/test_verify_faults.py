@@ -235,6 +235,11 @@ HIDDEN_IN_ONNX = {
         torch.neg,
         None,
     ),
+    "behind_loud_random_numbers": (
+        "(float[64] x) => (float[64] y) { r = RandomNormalLike (x) s = Add (x, r) y = Tanh (s) }",
+        lambda y: y * 1.1,
+        None,
+    ),
     "on_zeros": ("(float[4, 8] x) => (float[4, 8] y) { y = Tanh (x) }", lambda y: y * 2, zeros(4, 8)),
     "on_ones": ("(int64[4, 8] x) => (int64[4, 8] y) { y = Abs (x) }", lambda y: y.flip(1), None),
     "on_nan": ("(float[32] x) => (float y) { l = Log (x) y = ReduceSum <keepdims = 0> (l) }", torch.neg, None),

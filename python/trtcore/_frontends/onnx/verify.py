@@ -13,6 +13,7 @@ from torch.fx import Node
 from trtcore._base.accuracy import Results, error_of
 from trtcore._base.errors import InputError, UnsupportedError, warn
 from trtcore._base.modes import Drawing
+from trtcore._base.operators import DRAWS_KEY
 from trtcore._base.progress import log
 from trtcore._engines.onnx.dependence import delicate_values
 from trtcore._engines.onnx.graphs import results, torch_dtype_of
@@ -94,6 +95,10 @@ class OnnxPair(Pair):
             if self._is_required:
                 raise InputError(f"{refusal}. Pass real example inputs, or verify=False.") from None
             warn(f"verify skips sizes in the range that ONNX Runtime refuses: {refusal}")
+            return
+        # The translation can make the module's own draws, unless ONNX Runtime makes some of them.
+        if self._random and not any(DRAWS_KEY in node.meta for node in self._random):
+            Pair(self._fast, self._graph, self._graph.call, self._tensors, self._bounds).verify()
 
     def _fixed(self) -> set[int]:
         delicate = delicate_values(graph := self._original.model.graph)
