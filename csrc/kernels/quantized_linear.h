@@ -34,6 +34,9 @@ inline constexpr int kGroupThreads = 128;
 inline constexpr int kProductThreads = (2 * kGroupThreads) + kWarp;
 inline constexpr int kGroupRows = 64;
 inline constexpr int kTileRows = 2 * kGroupRows;
+// A tile of this width fits one group's registers. The groups then take turns, and one multiplies while the other
+// writes.
+inline constexpr int kNarrowTile = 128;
 // The width of everything that the copy engine moves, which it swizzles so that no two rows share a bank.
 inline constexpr int kLineBytes = 128;
 inline constexpr int kSwizzleBytes = 8 * kLineBytes;
@@ -180,18 +183,27 @@ TRTCORE_INLINE unsigned long long operand_at(const void* lines) {
          ((address_of(lines) & 0x3ffff) / 16);
 }
 
+// A piece of the result on its way out, as pairs of elements.
+using Box = unsigned[kGroupRows][kLineBytes / 4];
+inline constexpr int kBoxColumns = kLineBytes / 2;
+
+// What two neighbouring columns get after the product.
+struct alignas(16) Pair {
+  float scales[2], bias[2];
+};
+
 template <int kColumns>
 struct Tiles {
-  static constexpr int kBoxColumns = kLineBytes / 2;
+  static constexpr bool kTakeTurns = kColumns == kNarrowTile;
+  // The halves of a tile that one group computes, and the boxes in each.
+  static constexpr int kHalves = kTakeTurns ? 2 : 1;
+  static constexpr int kBoxes = kColumns / kBoxColumns;
   struct Stage {
     char elements[2][kGroupRows][kLineBytes];
     char weights[kColumns][kLineBytes];
   };
-  struct alignas(16) Pair {
-    float scales[2], bias[2];
-  };
   struct alignas(kSwizzleBytes) Output {
-    unsigned boxes[kColumns / kBoxColumns][kGroupRows][kLineBytes / 4];
+    Box boxes[kHalves][kBoxes];
     Pair pairs[kColumns / 2];
   };
   // Aligning the whole and holding the barriers each take up to one swizzle's bytes.
@@ -220,6 +232,25 @@ TRTCORE_INLINE float finished(float sum, float step, float scale, float bias) {
   return fmaf(x / 2, tanh, x / 2);
 }
 
+// Finishes a thread's sums. `pairs` begins with that of its first columns.
+template <class Type, class Narrow, Activation kActivation, int kSums>
+TRTCORE_INLINE void write_boxes(typename Narrow::Sum (&sums)[kSums], const float* steps, const Pair* pairs, Box* boxes,
+                                int row) {
+  // The compiler does not know that the sums have changed until now.
+  TRTCORE_UNROLL for (auto& sum : sums) Narrow::hold(sum);
+  TRTCORE_UNROLL for (int run = 0; run < kSums / 4; ++run) {
+    const Pair pair = pairs[4 * run];
+    TRTCORE_UNROLL for (int line = 0; line < 2; ++line) {
+      const auto result = [&](int side) {
+        return finished<Type, kActivation>(sums[(4 * run) + (2 * line) + side], steps[line], pair.scales[side],
+                                           pair.bias[side]);
+      };
+      boxes[run / 8][row + (8 * line)][(4 * (run % 8 ^ row % 8)) + (threadIdx.x % 4)] =
+          Type::paired(result(0), result(1));
+    }
+  }
+}
+
 // `multiply` is the instruction that multiplies 32 terms of 64 rows and all columns, and adds to the sums if asked.
 template <class Type, class Narrow, int kColumns, Activation kActivation, class Multiply>
 TRTCORE_INLINE void multiply_tiles(const Product& job, const Multiply& multiply) {
@@ -230,7 +261,7 @@ TRTCORE_INLINE void multiply_tiles(const Product& job, const Multiply& multiply)
   const int thread = threadIdx.x % kGroupThreads;
   if (threadIdx.x < Memory::kStages) {
     memory.filled[threadIdx.x].start(1);
-    memory.emptied[threadIdx.x].start(2 * kGroupThreads / kWarp);
+    memory.emptied[threadIdx.x].start(2 / Memory::kHalves * kGroupThreads / kWarp);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
   __syncthreads();
@@ -252,58 +283,70 @@ TRTCORE_INLINE void multiply_tiles(const Product& job, const Multiply& multiply)
     return;
   }
 
+  constexpr int kHalves = Memory::kHalves;
   auto& output = memory.outputs[group];
-  const auto meet = [&] { asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(kGroupThreads) : "memory"); };
+  const auto meet = [&] { asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kGroupThreads) : "memory"); };
+  const auto wait_for_turn = [&] {
+    asm volatile("bar.sync %0, %1;" ::"r"(3 + group), "n"(2 * kGroupThreads) : "memory");
+  };
+  const auto pass_turn = [&] {
+    asm volatile("bar.arrive %0, %1;" ::"r"(4 - group), "n"(2 * kGroupThreads) : "memory");
+  };
   const auto wait_for_stores = [] { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); };
   // A thread has two neighbouring sums out of every 8 columns, in this row and in the eighth after it.
   const int row = (thread / kWarp * 16) + (thread % kWarp / 4);
-  for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const int top = (tile / across * kTileRows) + (group * kGroupRows);
+  const int first_half = Memory::kTakeTurns ? 0 : group;
+  for (int tile = blockIdx.x + (Memory::kTakeTurns ? group * gridDim.x : 0); tile < tiles;
+       tile += kHalves * gridDim.x) {
+    const int top = (tile / across * kTileRows) + (first_half * kGroupRows);
     const int left = tile % across * kColumns;
     // These loads have the whole product's time to arrive.
-    const float steps[2] = {job.steps[min(top + row, job.rows - 1)], job.steps[min(top + row + 8, job.rows - 1)]};
+    float steps[kHalves][2];
+    TRTCORE_UNROLL for (int line = 0; line < 2 * kHalves; ++line) {
+      steps[line / 2][line % 2] = job.steps[min(top + (line / 2 * kGroupRows) + row + (line % 2 * 8), job.rows - 1)];
+    }
     const int column = min(left + (2 * thread), job.columns - 2);
-    const typename Memory::Pair pair{{job.scales[column], job.scales[column + 1]},
-                                     {job.bias ? job.bias[column] : 0, job.bias ? job.bias[column + 1] : 0}};
+    const Pair pair{{job.scales[column], job.scales[column + 1]},
+                    {job.bias ? job.bias[column] : 0, job.bias ? job.bias[column + 1] : 0}};
+    if (Memory::kTakeTurns && tile >= gridDim.x) {
+      for (int term = 0; term < job.terms; term += kLineBytes) at.advance();
+      wait_for_turn();
+    }
 
-    typename Narrow::Sum sums[kColumns / 2];
+    typename Narrow::Sum sums[kHalves][kColumns / 2];
     int previous = 0;
     for (int term = 0; term < job.terms; term += kLineBytes, at.advance()) {
       const auto& stage = memory.stages[at.stage];
       memory.filled[at.stage].wait(at.lap);
       asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
       TRTCORE_UNROLL for (int offset = 0; offset < kLineBytes; offset += 32) {
-        multiply(sums, operand_at(stage.elements[group]) + (offset / 16), operand_at(stage.weights) + (offset / 16),
-                 term + offset);
+        TRTCORE_UNROLL for (int half = 0; half < kHalves; ++half) {
+          multiply(sums[half], operand_at(stage.elements[first_half + half]) + (offset / 16),
+                   operand_at(stage.weights) + (offset / 16), term + offset);
+        }
       }
       asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
       if (term > 0 && thread % kWarp == 0) memory.emptied[previous].arrive();
       previous = at.stage;
     }
+    if (Memory::kTakeTurns && tile + gridDim.x < tiles) pass_turn();
     if (thread < kColumns / 2) output.pairs[thread] = pair;
     if (thread == 0) wait_for_stores();
     meet();
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
     if (thread % kWarp == 0) memory.emptied[previous].arrive();
-    // The compiler does not know that the sums have changed until now.
-    TRTCORE_UNROLL for (auto& sum : sums) Narrow::hold(sum);
 
-    TRTCORE_UNROLL for (int run = 0; run < kColumns / 8; ++run) {
-      const typename Memory::Pair own = output.pairs[(4 * run) + (thread % 4)];
-      TRTCORE_UNROLL for (int half = 0; half < 2; ++half) {
-        const auto result = [&](int side) {
-          return finished<Type, kActivation>(sums[(4 * run) + (2 * half) + side], steps[half], own.scales[side],
-                                             own.bias[side]);
-        };
-        output.boxes[run / 8][row + (8 * half)][(4 * (run % 8 ^ row % 8)) + (thread % 4)] =
-            Type::paired(result(0), result(1));
-      }
+    TRTCORE_UNROLL for (int half = 0; half < kHalves; ++half) {
+      write_boxes<Type, Narrow, kActivation>(sums[half], steps[half], output.pairs + (thread % 4), output.boxes[half],
+                                             row);
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     meet();
     if (thread > 0) continue;
-    TRTCORE_UNROLL for (int box = 0; box < kColumns / Memory::kBoxColumns; ++box) {
-      store_box(output.boxes[box], job.result, top, left + (box * Memory::kBoxColumns));
+    TRTCORE_UNROLL for (int box = 0; box < kHalves * Memory::kBoxes; ++box) {
+      const int half = box / Memory::kBoxes;
+      store_box(output.boxes[half][box % Memory::kBoxes], job.result, top + (half * kGroupRows),
+                left + (box % Memory::kBoxes * kBoxColumns));
     }
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   }

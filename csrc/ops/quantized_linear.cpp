@@ -54,12 +54,16 @@ Tensor in_pytorch(const Layer& layer) {
   return layer.activation == Activation::Relu ? aten("relu", sums) : sums;
 }
 
-// The width of tiles with which the busiest multiprocessor is done soonest. Wide ones load less for their work.
-int tile_columns(std::int64_t rows, std::int64_t columns, int multiprocessors) {
-  constexpr int kCostOfTile = 48;
-  return std::ranges::min({256, 192, 128}, {}, [&](int width) {
-    return divided_up(divided_up(rows, kernels::kTileRows) * divided_up(columns, width), multiprocessors) *
-           (width + kCostOfTile);
+// The width of tiles with which the busiest multiprocessor is done soonest. Times are in terms of one column.
+int tile_columns(std::int64_t rows, std::int64_t columns, std::int64_t terms, Activation activation,
+                 int multiprocessors) {
+  const std::int64_t writing = activation == Activation::Gelu ? 400 : 200;
+  return std::ranges::min({256, 192, kernels::kNarrowTile}, {}, [&](std::int64_t width) {
+    const std::int64_t tiles =
+        divided_up(divided_up(rows, kernels::kTileRows) * divided_up(columns, width), multiprocessors);
+    // Narrow tiles wait longer for their loads, but only the last is written with nothing to multiply meanwhile.
+    return width *
+           (width == kernels::kNarrowTile ? (tiles * terms * 10 / 9) + (2 * writing) : tiles * (terms + writing));
   });
 }
 
@@ -112,7 +116,7 @@ Tensor on_hopper(const Layer& layer) {
 
   const cuda::DeviceScope scope(device.index);
   const int multiprocessors = cuda::multiprocessors(device.index);
-  const int width = tile_columns(rows, columns, multiprocessors);
+  const int width = tile_columns(rows, columns, terms, layer.activation, multiprocessors);
   kernels::Product product{{}, {}, {}, rounding.steps, floats(scale.get()), floats(bias.get()), rows, columns, terms};
   cuda::describe_matrix(&product.elements, rounding.elements, 1, rows, terms, kernels::kTileRows);
   cuda::describe_matrix(&product.weights, weight.get(), 1, columns, terms, width);

@@ -26,7 +26,17 @@ def elements(stored, *shape):
 @pytest.mark.parametrize(("stored", "dtype"), [(torch.int8, torch.float16), (FLOAT8, torch.bfloat16)])
 @pytest.mark.parametrize(
     ("rows", "terms", "columns", "activation"),
-    [(1, 16, 8, ""), (333, 784, 200, "relu"), (4100, 144, 1528, "gelu"), (2100, 48, 3768, ""), (70, 3088, 72, "gelu")],
+    [
+        (1, 16, 8, ""),
+        (333, 784, 200, "relu"),
+        (4100, 144, 1528, "gelu"),
+        (70, 3088, 72, "gelu"),
+        # Several tiles of each wide kind for a block, and then the longest rows.
+        *(
+            pytest.param(*each, marks=pytest.mark.gpu)
+            for each in [(8190, 2064, 760, ""), (8190, 2064, 1016, "gelu"), (9, 24576, 16, "")]
+        ),
+    ],
 )
 def test_rows_that_need_no_rounding_give_the_exact_product(stored, dtype, rows, terms, columns, activation):
     steps, smoothing = (2.0 ** torch.randint(-3, 1, size, device=DEVICE) for size in ((rows, 1), (terms,)))
