@@ -24,7 +24,7 @@ MOST_ROWS = 32
 # TF32 rounds as float16 does. Another call's result is off by about 1.
 TOLERANCE = 1e-2 if ON_GPU else 1e-4
 MOST_GROWTH_MIB = 32
-# The option of mallopt that says how much free memory glibc may keep at the end of each thread's heap.
+# An option of mallopt.
 _M_TRIM_THRESHOLD = -1
 
 Case = tuple[torch.Tensor, torch.Tensor]
@@ -51,6 +51,11 @@ def cases_of(model: Any) -> list[Case]:
 
 def matches(result: torch.Tensor, expected: torch.Tensor) -> bool:
     return result.shape == expected.shape and torch.allclose(result.cpu(), expected, TOLERANCE, TOLERANCE)
+
+
+def keep_no_free_memory() -> None:
+    """Stops glibc from keeping up to 64 MiB free in each thread's heap, which malloc_trim does not give back."""
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 0)
 
 
 def memory_mib() -> tuple[float, float]:
@@ -152,8 +157,7 @@ def main() -> None:
     parser.add_argument("--patience", type=int, default=1800, help="seconds after which it counts as a deadlock")
     options = parser.parse_args()
     faulthandler.dump_traceback_later(options.patience, exit=True)
-    # Otherwise each thread's heap keeps up to 64 MiB that is free, which malloc_trim does not give back.
-    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 0)
+    keep_no_free_memory()
 
     model = new_model(64)
     fast, cases = compiled(model), cases_of(model)

@@ -39,6 +39,9 @@ def test_the_trial_notices_another_calls_result(served):
 
 @pytest.mark.alone
 def test_dropped_modules_give_their_memory_back():
+    # With a GPU, engines are built in several threads.
+    if soak.ON_GPU:
+        soak.keep_no_free_memory()
     # Each number of rows loads kernels once, PyTorch's for the expected result among them.
     assert soak.load_call_and_drop(soak.MOST_ROWS) == 0
     before = soak.memory_mib()
