@@ -141,6 +141,7 @@ def test_indices_that_cannot_be_wrong_are_not_checked():
             F.one_hot(x.argmax(1), 3),
             x.gather(0, x.sort(0).indices),
             x.gather(1, x.topk(2).indices),
+            x.index_fill(0, x.argmax(0), 1.0),
             x[i.clamp(0, count - 1)],
             x[i.clamp(min=0).clamp(max=1)],
             x[i % count],

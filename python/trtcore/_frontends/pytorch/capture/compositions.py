@@ -101,6 +101,14 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
     return x.flatten()[index.flatten()].reshape(index.shape)
 
 
+@_rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    # PyTorch's rule ends in `index_copy`, which takes no index from the end.
+    filling = value.to(x) if isinstance(value, Tensor) else x.new_full((), value)
+    rows = x if x.dim() else x[None]
+    return aten.index_put(rows, [*[None] * (dim % rows.dim()), index.flatten()], filling).reshape(x.shape)
+
+
 @_rule(aten.angle.default)
 def _angle(x: Tensor) -> Any:
     if x.is_complex():
