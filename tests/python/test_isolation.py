@@ -94,6 +94,14 @@ def test_other_threads_keep_their_model_their_random_numbers_and_their_warnings(
     assert {f"filter {index}" for index in range(len(seen))} <= patterns
 
 
+def test_the_models_tensors_can_still_be_swapped():
+    """`Module.to` and `load_state_dict` swap quantised weights, which fails if a weak reference to one is left."""
+    model, new = nn.Linear(2, 2), nn.Parameter(torch.ones(2, 2))
+    fast = trtcore.compile(model, randn(3, 2))
+    torch.utils.swap_tensors(model.weight, new)
+    assert model.weight.eq(1).all() and fast.report.engines
+
+
 def test_a_model_that_cannot_be_copied_compiles():
     model, x = nn.Linear(2, 2), randn(2)
     model.lock = threading.Lock()

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import gc
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch.fx import Node
+from torch.utils.weak import WeakIdRef
 
 from trtcore._base import _C
 from trtcore._base import torch_internals as internals
@@ -108,6 +110,7 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
         with (
             _tracing.lock,
             _without_gc(),
+            _forgetting(flat),
             torch.no_grad(),
             _quiet(),
             _without_cudnn(),
@@ -170,6 +173,22 @@ def _without_gc() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _forgetting(flat: FlatModel) -> Iterator[None]:
+    """Drops the weak references that export keeps to the model's tensors for good.
+
+    `Module.to` and `load_state_dict` swap some tensors, such as quantised ones, and refuse one that has any.
+    """
+    tensors = [*flat.parameters(), *flat.buffers()]
+    earlier = {id(each): each for tensor in tensors for each in weakref.getweakrefs(tensor)}
+    try:
+        yield
+    finally:
+        for each in (each for tensor in tensors for each in weakref.getweakrefs(tensor)):
+            if isinstance(each, WeakIdRef) and each.__callback__ is not None and id(each) not in earlier:
+                each.__callback__(each)  # takes it out of its table
 
 
 @contextlib.contextmanager
