@@ -26,6 +26,7 @@ void bind_padding(py::module_& module);
 void bind_plans(py::module_& module);
 void bind_drivers(py::module_& module);
 void bind_recordings(py::module_& module);
+void bind_containers(py::module_& module);
 
 // Shares a Python object with C++ code that may drop it without holding the GIL.
 inline std::shared_ptr<py::object> share(py::object object) {

@@ -11,4 +11,5 @@ PYBIND11_MODULE(_C, module) {
   trtcore::bindings::bind_plans(module);
   trtcore::bindings::bind_drivers(module);
   trtcore::bindings::bind_recordings(module);
+  trtcore::bindings::bind_containers(module);
 }

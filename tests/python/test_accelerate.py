@@ -1,12 +1,15 @@
 """`accelerate`: engines in place, inside any object."""
 
+import collections
 import copy
 import gc
 import inspect
 import pickle
+import threading
 import time
 import types
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,6 +21,7 @@ import trtcore
 from accelerating import Pipeline, accelerated, calls_of, in_engines, in_python, no_capture, rows
 from support import DEVICE, assert_close
 from trtcore._hybrid.accelerate import compiling
+from trtcore._hybrid.accelerate.recording import bypassing
 from trtcore._hybrid.accelerate.seals import Sealed
 
 pytestmark = pytest.mark.usefixtures("untimed_inference")
@@ -193,6 +197,70 @@ def test_every_change_is_noticed_by_the_next_call():
     assert calls_of(handle, lambda: assert_close(body(x.half()), twin(x.half()))) == (0, 1)
     with pytest.raises(RuntimeError, match="same dtype"):
         body(x)
+
+
+class Particular(nn.Module):
+    """A module that depends on what `==` does not compare, and on what it holds only indirectly."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        self.gains, self.shifts = {"a": 1.0, "b": 2.0}, collections.OrderedDict(a=1.0, b=2.0)
+        self.one, self.zero, self.ones = 1, 0.0, (1,)
+        self.scaled = lambda x, gain=1.0: x * gain
+        self.local, self.outer = threading.local(), weakref.ref(Particular.settings)
+        self.local.gain = 1.0
+
+    def forward(self, x):
+        y = self.scaled(self.layers(x)) * next(iter(self.gains.values())) + next(iter(self.shifts.values()))
+        numbers = [torch.full((1,), each, device=x.device) for each in (self.one, *self.ones)]
+        return y.copysign(torch.full_like(y, self.zero)) * self.local.gain * self.outer().gain, numbers
+
+
+class Settings:
+    gain = 1.0
+
+
+def to_the_end(mapping, key):
+    mapping[key] = mapping.pop(key)
+
+
+SUBTLE = {
+    "order of submodules": lambda model: to_the_end(model.layers._modules, "0"),
+    "order of a dict": lambda model: to_the_end(model.gains, "a"),
+    "order of an OrderedDict": lambda model: model.shifts.move_to_end("a"),
+    "type of a number": lambda model: setattr(model, "one", 1.0),
+    "type of a number in a tuple": lambda model: setattr(model, "ones", (True,)),
+    "sign of zero": lambda model: setattr(model, "zero", -0.0),
+    "default of a function": lambda model: setattr(model.scaled, "__defaults__", (2.0,)),
+    "code of a function": lambda model: setattr(model.scaled, "__code__", (lambda x, gain: x - gain).__code__),
+    "thread's own value": lambda model: setattr(model.local, "gain", 3.0),
+    "weakly held object": lambda model: setattr(model.outer(), "gain", 3.0),
+}
+
+
+@pytest.mark.filterwarnings(MISSES)
+def test_subtle_changes_are_noticed_too(monkeypatch):
+    monkeypatch.setattr(Particular, "settings", Settings(), raising=False)
+    model, x = Particular().to(DEVICE), torch.randn(2, 4, device=DEVICE)
+    handle = accelerated(model, lambda: model(x))
+
+    def follows():
+        with bypassing():
+            want = model(x)
+        return calls_of(handle, lambda: assert_close(model(x), want))
+
+    # Equal values of the same types are no change.
+    model.zero, model.ones, model.gains = float("0"), tuple(range(1, 2)), dict(model.gains)
+    assert follows() == (1, 0)
+    for name, change in SUBTLE.items():
+        change(model)
+        assert follows() == (0, 1), name
+        handle.update()
+        assert follows() == (1, 0), name
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(setattr, model.local, "gain", 5.0).result()
+        assert pool.submit(torch.no_grad()(follows)).result() == (0, 1)
 
 
 def test_a_seal_shows_each_write_to_each_watcher():

@@ -54,6 +54,7 @@ __all__: list[str] = [
     "exclusively",
     "first_accepting",
     "fits_engine",
+    "hold_the_same",
     "is_being_recorded",
     "is_thin_product",
     "keep_quantization",
@@ -766,6 +767,11 @@ def first_accepting(
 def fits_engine(dtype: str) -> bool:
     """
     Whether an engine can take and return tensors of a dtype.
+    """
+
+def hold_the_same(live: list, saved: list) -> bool:
+    """
+    Returns whether each container holds equal values of the same types as its copy, in the same order.
     """
 
 def is_being_recorded(device: int) -> bool:

@@ -1,28 +1,37 @@
 """Copies a model, so that what trtcore does to it never reaches the user's own."""
 
 import collections
+import contextvars
 import copy
 import functools
+import threading
 import types
+import weakref
 from typing import Any
 
+import numpy as np
 import torch
 
 from trtcore._base.errors import UnsupportedError
+from trtcore._frontends.pytorch.state.boxes import FILES
 from trtcore._frontends.pytorch.state.code import names_in
-from trtcore._frontends.pytorch.state.snapshot import Interposed, Reach, Snapshot, is_added
+from trtcore._frontends.pytorch.state.sharing import copied_together, sharing_memory
+from trtcore._frontends.pytorch.state.snapshot import Interposed, Reach, Snapshot, is_added, name_of
 from trtcore._frontends.pytorch.weights import Copier
 
 _CONTAINERS = (dict, collections.OrderedDict, list, set, collections.deque)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # A deep copy of these is cheap, and makes them refer to the model's copy.
 _WRAPPERS = (tuple, types.MethodType, functools.partial)
+# These cannot be copied, so a copy of the model shares them.
+_UNIQUE = (type(threading.Lock()), type(threading.RLock()), threading.local, contextvars.ContextVar, *FILES)
 
 
 def stand_in(model: Any) -> Any:
     """Returns a copy of the tree of modules that has its own buffers, and shares parameters and all other objects.
 
-    If one of the shared objects refers back to the tree, it returns the model itself, since the two would disagree.
+    If one of the shared objects refers back to the tree or to its memory, it returns the model itself, since the two
+    would disagree.
     """
     copies: dict[int, Any] = {}
     copy_tensor = _tensor_copier()
@@ -30,6 +39,8 @@ def stand_in(model: Any) -> Any:
     def copied(value: Any) -> Any:
         if id(value) in copies:
             return copies[id(value)]
+        if type(value) in weakref.ProxyTypes:
+            return value
         if type(value) is torch.Tensor:
             return copies.setdefault(id(value), copy_tensor(value))
         if type(value) is torch.nn.Parameter and value.is_inference():  # which export cannot take
@@ -55,6 +66,8 @@ def stand_in(model: Any) -> Any:
     reached = Snapshot(twin)
     # A dict may also have modules as its keys.
     named = [*reached.places.values(), *(path[-1] for path in reached.places if path)]
+    if reached.each(np.ndarray):
+        named += [each for group in sharing_memory(Snapshot(model)) for each in group]
     return model if any(id(each) in copies for each in named) else twin
 
 
@@ -80,6 +93,10 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
     own = {id(value) for path, value in reached.places.items() if _is_inside(reached, path)}
     memo = {id(each): each for each in reached.places.values() if id(each) not in own and type(each) not in _WRAPPERS}
     memo |= {id(each): each.detach().clone() for each in reached.tensors if id(each) in own and not each.is_leaf}
+    memo |= {id(each): each for each in reached.each(_UNIQUE)}
+    for group in sharing_memory(reached):
+        together = zip(group, copied_together(group), strict=True)
+        memo |= {id(x): _like(x, new) if isinstance(x, torch.Tensor) else new for x, new in together if id(x) in own}
     memo |= {} if parameters else {id(each): each for each in reached.each(torch.nn.Parameter)}
     if move is not None and move[0] != move[1]:
         copier, moving = Copier(move[1]), (x for x in reached.tensors if id(x) in own and type(x) in _PLAIN)
@@ -93,7 +110,31 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
     for function, twin in twins:
         if twin is not function:
             _redirect(function, twin, memo)
+    _redirect_weak_references(reached, duplicate, memo)
     return duplicate
+
+
+def require_movable(model: Any, device: torch.device) -> None:
+    """Raises UnsupportedError if moving the model's tensors to `device` would part one from a NumPy array."""
+    reached = Snapshot(model)
+    shared = {id(each) for group in sharing_memory(reached) for each in group}
+    for path, each in reached.places.items():
+        if isinstance(each, torch.Tensor) and id(each) in shared and each.device != device:
+            raise UnsupportedError(
+                f"the model has state, and '{name_of(path)}' shares its memory with a NumPy array, which it cannot do "
+                f"on {device}. Give one of the two a copy."
+            )
+
+
+def _redirect_weak_references(original: Snapshot, duplicate: Any, copies: dict[int, Any]) -> None:
+    """Points the weak references of a model's copy at the copies of their referents, which `deepcopy` does not."""
+    references = {at: x() for at, x in original.places.items() if type(x) is weakref.ref and _is_inside(original, at)}
+    if moved := {at: copies[id(x)] for at, x in references.items() if copies.get(id(x), x) is not x}:
+        reached = Snapshot(duplicate)
+        for path in moved.keys() & reached.places.keys():
+            # `deepcopy` has replaced a weak proxy by an object.
+            kind: Any = weakref.ref if type(reached.places[path]) is weakref.ref else weakref.proxy
+            reached.put(path, kind(moved[path]))
 
 
 def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,9 @@ from collections.abc import Set
 
 import torch
 
+from trtcore._base import _C
 from trtcore._frontends.pytorch.state.code import words_in
-from trtcore._frontends.pytorch.state.snapshot import Snapshot, equal
+from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._hybrid.accelerate.fingerprint import (
     NOTE,
     NUMBER,
@@ -171,7 +172,7 @@ class Baseline:
 
     def _has_same_objects(self) -> bool:
         has_same_classes = list(map(type, self._modules)) == self._classes
-        return has_same_classes and equal(self._members, self._known_members) and self._snapshot.unchanged()
+        return has_same_classes and _C.hold_the_same(self._members, self._known_members) and self._snapshot.unchanged()
 
     def _read(self, snapshot: Snapshot) -> None:
         self._snapshot, self._sealed = snapshot, Sealed(snapshot.tensors)

@@ -3,6 +3,7 @@
 import enum
 import functools
 import hashlib
+import itertools
 import pathlib
 import types
 from collections.abc import Iterable, Mapping, Set
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from trtcore._frontends.pytorch.state.code import is_installed
+from trtcore._frontends.pytorch.state.holders import keys_of
 from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, is_plain_data, name_of
 from trtcore._spec.report import joined_path
 
@@ -63,6 +65,8 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
             continue
         name = name_at(_unnumbered(path))
         found[name] = found.get(name, "") + token
+        if isinstance(value, dict) and snapshot.first_path(value) == path and not _is_modules_table(path):
+            found |= _order_tokens(name, value)
         if is_plain_data(value) and not isinstance(value, set):
             found[joined_path(name, "[numbers]")] = NUMBER + _digest(_items_of(value, texts=False))
         elif isinstance(value, torch.nn.Module):
@@ -90,6 +94,18 @@ def form_in(token: str) -> str:
 def bases_of(cls: type) -> list[type]:
     """Returns the class of a module and its bases, without those that every module has."""
     return [each for each in cls.__mro__ if each not in torch.nn.Module.__mro__]
+
+
+def _is_modules_table(path: Path) -> bool:
+    return bool(path) and path[-1] in _MODULE_INTERNALS
+
+
+def _order_tokens(name: str, mapping: dict[Any, Any]) -> Fingerprint:
+    """Returns tokens for the order of a dict. A key that is added at the end changes none of the others' tokens."""
+    keys = list(map(_text_of, keys_of(mapping)))
+    if is_plain_data(mapping):
+        return {joined_path(name, "[order]"): NOTE + _digest(keys)}
+    return {joined_path(name, f"{key}.[after]"): NOTE + _digest(x) for x, key in itertools.pairwise([None, *keys])}
 
 
 def _methods_token(cls: Any) -> str:

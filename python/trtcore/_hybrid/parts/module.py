@@ -19,7 +19,8 @@ from trtcore._compiler.plan_builder import warn_of_reference_executor
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._files.archive import Writer
 from trtcore._frontends.pytorch.capture.model import ModelCall
-from trtcore._frontends.pytorch.isolation import private_copy
+from trtcore._frontends.pytorch.isolation import private_copy, require_movable
+from trtcore._frontends.pytorch.state.study import StateError
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
 from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.context import PartsContext
@@ -184,6 +185,8 @@ def compile_in_parts(
     if model is None:
         run = _through_dynamo(context, location, model_call, calls)
     else:
+        if isinstance(refusal, StateError):
+            require_movable(model_call.flat.target, location.device)
         target = private_copy(model_call.flat.target, parameters=True, move=(model_call.device, location.device))
         model = (target if function is None else target.__self__).to(location.device)
         run = AcceleratedCopy(context, model, target)

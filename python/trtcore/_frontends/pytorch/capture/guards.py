@@ -1,6 +1,7 @@
 """Reads from a trace the sizes of its inputs, and the conditions on them under which it holds."""
 
 import contextlib
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -36,7 +37,12 @@ class TracedSizes:
     @contextlib.contextmanager
     def watching(self, flat: torch.nn.Module) -> Iterator[None]:
         """Remembers the fake input tensors while tracing, since a trace that fails returns nothing."""
-        with flat.register_forward_pre_hook(lambda _, fakes: setattr(self, "fakes", fakes)):
+
+        def remember(_: Any, fakes: Sequence[Any]) -> None:
+            # The model may change an input's shape in place.
+            self.fakes = [types.SimpleNamespace(shape=each.shape, fake_mode=each.fake_mode) for each in fakes]
+
+        with flat.register_forward_pre_hook(remember):
             yield
 
     def read(

@@ -1,9 +1,12 @@
-"""Saves and restores "boxes": arrays, memoised functions and random generators.
+"""Saves and restores "boxes": arrays, streams, memoised functions and random generators.
 
 Their state lies in neither attributes nor items.
 """
 
+import array
+import contextlib
 import functools
+import io
 import pickle
 import random
 from typing import Any
@@ -13,14 +16,18 @@ import torch
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MEMOIZED = type(functools.cache(len))
-ARRAYS = (np.ndarray, bytearray)
-BOXES = (*ARRAYS, MEMOIZED, *GENERATORS)
+ARRAYS = (np.ndarray, bytearray, array.array)
+FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+_STREAMS = (io.BytesIO, io.StringIO, *FILES)
+BOXES = (*ARRAYS, *_STREAMS, MEMOIZED, *GENERATORS)
 
 
 def state_of(box: Any) -> Any:
     """Returns a copy of the object's state, in a form that `==` compares."""
     if isinstance(box, MEMOIZED):
         return box.cache_info().misses
+    if isinstance(box, _STREAMS):
+        return _place_in(box)
     match box:
         case np.ndarray():
             return box.tobytes()
@@ -37,6 +44,16 @@ def state_of(box: Any) -> Any:
     return bytes(box)
 
 
+def _place_in(stream: Any) -> tuple[int, Any] | None:
+    """Returns a stream's position, with its contents if it is in memory. A file that is written to is only a log."""
+    with contextlib.suppress(OSError, ValueError):  # it is a pipe, or closed
+        if not isinstance(stream, FILES):
+            return stream.tell(), stream.getvalue()
+        if not stream.writable():
+            return stream.tell(), None
+    return None
+
+
 def refill(box: Any, contents: Any) -> None:
     """Restores the object to an earlier state. Generators that all threads share are never rewound."""
     shared = (random._inst, np.random.mtrand._rand, torch.default_generator, *torch.cuda.default_generators)
@@ -49,6 +66,15 @@ def refill(box: Any, contents: Any) -> None:
             box[...] = np.frombuffer(contents, box.dtype).reshape(box.shape)
         case bytearray():
             box[:] = contents
+        case array.array():
+            box[:] = array.array(box.typecode, contents)
+        case io.IOBase() if contents is not None and not box.closed:
+            position, held = contents
+            if held is not None:
+                box.seek(0)
+                box.truncate()
+                box.write(held)
+            box.seek(position)
         case random.Random() if not isinstance(box, random.SystemRandom):
             box.setstate(contents)
         case np.random.RandomState():

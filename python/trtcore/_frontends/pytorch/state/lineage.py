@@ -80,6 +80,8 @@ class Lineage(internals.TorchDispatchMode):
             return copy.copy(value)
         holds_others = isinstance(value, tuple | list | set | dict | collections.deque | weakref.ref)
         has_identity = type(value).__eq__ is object.__eq__ or callable(value) or hasattr(value, "__dict__")
+        if type(value) in (bool, int, float, complex):  # `==` would take 1 for 1.0, and no NaN for another
+            return repr(value)
         if (holds_others or has_identity) and not isinstance(value, enum.Enum | type | torch.dtype):
             return type(value)
         return value if value == value else "NaN"

@@ -7,6 +7,7 @@ import enum
 import functools
 import logging
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
@@ -14,10 +15,22 @@ from typing import Any
 
 import torch
 
+from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.state.boxes import ARRAYS, BOXES, GENERATORS, MEMOIZED, refill, state_of
 from trtcore._frontends.pytorch.state.code import is_installed, names_in
+from trtcore._frontends.pytorch.state.holders import (
+    ABSENT,
+    CONTENTS,
+    INDIRECT,
+    assign,
+    differs,
+    items_of,
+    own_attribute,
+    reference_behind,
+    restore_items,
+)
 from trtcore._spec.structure import slots_of
 
 # The keys and attribute names that lead from the root to a value.
@@ -74,7 +87,6 @@ _RANDOM_MODULES = ("random", "numpy", "numpy.random")
 # Methods that run without being named.
 _IMPLIED = ("forward", "__call__", "__getitem__", "__setitem__", "__getattr__", "__iter__", "__enter__", "__exit__")
 _LONG = 64
-_ABSENT = object()
 
 
 class _Scope:
@@ -140,6 +152,8 @@ class Snapshot:
     def _visit(self, path: Path, value: Any, reach: Reach) -> None:
         if path and is_added(path[-1], value):
             return
+        if type(value) in weakref.ProxyTypes:  # which passes for its referent, and raises once that is gone
+            value = reference_behind(value)
         if isinstance(value, Interposed):
             value = value.__wrapped__
         if reach is Reach.NAMES and isinstance(value, torch.nn.Module):
@@ -150,7 +164,9 @@ class Snapshot:
         self._seen[id(value)] = path
         if isinstance(value, BOXES):
             self._boxes.append((value, state_of(value)))
-            self._follow(path, [("__wrapped__", _own(value, "__wrapped__"))], reach)
+            self._follow(path, [("__wrapped__", own_attribute(value, "__wrapped__"))], reach)
+        elif isinstance(value, INDIRECT):
+            self._visit_indirect(path, value, max(reach, Reach.NAMES))
         elif isinstance(value, _CODE):
             self._visit_code(path, value, reach)
         else:
@@ -167,9 +183,7 @@ class Snapshot:
 
     def _visit_items(self, path: Path, value: Any, reach: Reach) -> None:
         if isinstance(value, dict):
-            # A subclass may load its items when they are asked for.
-            ordered = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
-            self._save(value, items := dict(ordered.items(value)))
+            self._save(value, items := items_of(value))
             reach = Reach.CALLS_BACK if path and path[-1] in _HOOKS else reach
             if not is_plain_data(value):
                 self._follow(path, ((key, item) for key, item in items.items() if key not in _UNREAD), reach)
@@ -182,7 +196,7 @@ class Snapshot:
         self._follow(path, [("__class__", type(value))], max(reach, Reach.NAMES))
         for name in slots_of(type(value)):
             self._watch(path, value, name, reach)
-        if not isinstance(attributes := _own(value, "__dict__"), dict):
+        if not isinstance(attributes := own_attribute(value, "__dict__"), dict):
             return
         if reach is Reach.OWNS or isinstance(value, torch.nn.Module):
             self._follow(path, [("__dict__", attributes)], reach)
@@ -191,6 +205,15 @@ class Snapshot:
         self._save(attributes, dict(attributes))
         for name, item in attributes.items():
             self._once_used(name, self._follow, path, [(name, item)], reach)
+
+    def _visit_indirect(self, path: Path, value: Any, reach: Reach) -> None:
+        name = "__dict__" if isinstance(value, threading.local) else CONTENTS
+        tables = [at for at, key in enumerate(path[:-1]) if key == "__dict__"]
+        if self.reach[path] is Reach.OWNS and tables:
+            # PyTorch's layers hold weak references for their own books, and a child may hold one to a large parent.
+            self._once_used(str(path[tables[-1] + 1]), self._watch, path, value, name, reach)
+        else:
+            self._watch(path, value, name, reach)
 
     def _visit_code(self, path: Path, value: Any, reach: Reach) -> None:
         named = max(reach, Reach.NAMES)
@@ -214,8 +237,10 @@ class Snapshot:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._watch((*path, name), cell, "cell_contents", reach)
         if not is_installed(function.__code__.co_filename):
-            parts = [(name, getattr(function, name)) for name in ("__defaults__", "__kwdefaults__", "__dict__")]
-            self._follow(path, parts, reach)
+            for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+                self._watch(path, function, name, reach)
+            # A notebook's autoreload replaces the code of a function in place.
+            self._attributes.append((function, "__code__", function.__code__))
         for name in sorted(names.globals):
             self._visit_global(path, function.__globals__, name, reach)
         fresh = sorted(names.attributes - self._used)
@@ -246,13 +271,13 @@ class Snapshot:
 
     def _watch(self, path: Path, holder: Any, name: str, reach: Reach) -> None:
         self._seen.setdefault(id(holder), (*path, name))
-        self._attributes.append((holder, name, value := _own(holder, name)))
+        self._attributes.append((holder, name, value := own_attribute(holder, name)))
         self._follow(path, [(name, value)], reach)
 
     def changed(self) -> list[Path]:
         """Returns the paths of the objects whose contents have changed. Writes to tensors do not count."""
-        holders = [live for live, saved in zip(self._containers, self._contents, strict=True) if _differ(live, saved)]
-        holders += [holder for holder, name, value in self._attributes if _own(holder, name) is not value]
+        holders = [live for live, saved in zip(self._containers, self._contents, strict=True) if differs(live, saved)]
+        holders += [holder for holder, name, value in self._attributes if own_attribute(holder, name) is not value]
         holders += [box for box, contents in self._boxes if state_of(box) != contents]
         return [self._seen[id(each)] or () for each in holders]
 
@@ -262,8 +287,8 @@ class Snapshot:
         Writes to tensors do not count, and neither do memoised functions and generators, which other code advances.
         """
         return (
-            equal(self._containers, self._contents)
-            and all(_own(holder, name) is value for holder, name, value in self._attributes)
+            _C.hold_the_same(self._containers, self._contents)
+            and all(own_attribute(holder, name) is value for holder, name, value in self._attributes)
             and all(state_of(box) == contents for box, contents in self._boxes if isinstance(box, ARRAYS))
         )
 
@@ -271,33 +296,33 @@ class Snapshot:
         """Returns the new value of each entry and attribute that has been replaced, and each other changed object."""
         found: dict[Path, Any] = {}
         for live, saved in zip(self._containers, self._contents, strict=True):
-            if (live or saved) and _differ(live, saved):
+            if (live or saved) and differs(live, saved):
                 path = self._seen[id(live)] or ()
                 if not isinstance(saved, dict):
                     found[path] = live
                     continue
-                entries = ((key, dict.get(live, key, _ABSENT)) for key in {**saved, **live})
-                found |= {(*path, key): item for key, item in entries if item is not saved.get(key, _ABSENT)}
+                entries = ((key, dict.get(live, key, ABSENT)) for key in {**saved, **live})
+                found |= {(*path, key): item for key, item in entries if item is not saved.get(key, ABSENT)}
         for holder, name, value in self._attributes:
-            if _own(holder, name) is not value:
-                found[(*(self._seen[id(holder)] or ()), name)] = _own(holder, name)
+            if own_attribute(holder, name) is not value:
+                found[(*(self._seen[id(holder)] or ()), name)] = own_attribute(holder, name)
         arrays = (box for box, contents in self._boxes if isinstance(box, ARRAYS) and state_of(box) != contents)
         return found | {self._seen[id(box)] or (): box for box in arrays}
 
     def accept_contents(self) -> None:
         """Takes what the containers hold now as unchanged. Their new items are not looked into."""
         for at, (live, saved) in enumerate(zip(self._containers, self._contents, strict=True)):
-            if (live or saved) and _differ(live, saved):
-                self._contents[at] = dict(dict.items(live)) if isinstance(saved, dict) else type(saved)(live)
+            if (live or saved) and differs(live, saved):
+                self._contents[at] = items_of(live) if isinstance(saved, dict) else type(saved)(live)
 
     def restore_objects(self) -> None:
         """Restores all attributes, containers, arrays and generators. Writes to tensors are not undone."""
         for holder, name, value in self._attributes:
-            if _own(holder, name) is not value:
-                _assign(holder, name, value)
+            if own_attribute(holder, name) is not value:
+                assign(holder, name, value)
         for live, saved in zip(self._containers, self._contents, strict=True):
-            if _differ(live, saved):
-                _refill(live, saved)
+            if differs(live, saved):
+                restore_items(live, saved)
         for box, contents in self._boxes:
             if state_of(box) != contents:
                 refill(box, contents)
@@ -335,12 +360,12 @@ class Snapshot:
         elif isinstance(holder, dict | list | collections.deque):
             holder[key] = value  # type: ignore[index]
         else:
-            _assign(holder, str(key), value)
+            assign(holder, str(key), value)
 
 
 def is_added(name: Any, value: Any) -> bool:
     """Returns whether an attribute is one that its module would not have without trtcore."""
-    return isinstance(value, Interposed) and name == value.name and not value.replaces_attribute
+    return issubclass(type(value), Interposed) and name == value.name and not value.replaces_attribute
 
 
 def global_hooks() -> list[Any]:
@@ -384,50 +409,4 @@ def _is_followed(module: types.ModuleType) -> bool:
 
 def _draws(value: Any) -> bool:
     """Returns whether the value is a method of a random generator, such as `random.random`."""
-    return isinstance(_own(value, "__self__"), GENERATORS)
-
-
-def _own(holder: Any, name: str) -> Any:
-    """Returns an attribute, or `_ABSENT`, without running a `__getattr__` of the user's."""
-    if isinstance(holder, type):
-        return vars(holder).get(name, _ABSENT)
-    try:
-        return object.__getattribute__(holder, name)
-    except (AttributeError, ValueError):  # the latter is an empty cell
-        return _ABSENT
-
-
-def _assign(holder: Any, name: str, value: Any) -> None:
-    base: Any = type if isinstance(holder, type) else object
-    if value is _ABSENT:
-        base.__delattr__(holder, name)
-    else:
-        base.__setattr__(holder, name, value)
-
-
-def _refill(live: Any, saved: Any) -> None:
-    """Restores a container's contents. A dict is not cleared first, since other threads may be reading it."""
-    if not isinstance(saved, dict):
-        live.clear()
-        (live.update if isinstance(saved, set) else live.extend)(saved)
-        return
-    base: Any = collections.OrderedDict if isinstance(live, collections.OrderedDict) else dict
-    stays = [key for key in base.keys(live) if key in saved]
-    for key in [key for key in base.keys(live) if key not in saved or stays != list(saved)]:
-        base.__delitem__(live, key)
-    for key, value in saved.items():
-        base.__setitem__(live, key, value)
-
-
-def equal(live: Any, saved: Any) -> bool:
-    """Returns whether containers hold equal values. It is quick for items that are the same objects."""
-    try:
-        return bool(live == saved)
-    except (RuntimeError, ValueError):  # a tensor or an array was replaced, and they compare element by element
-        return False
-
-
-def _differ(live: Any, saved: Any) -> bool:
-    if isinstance(saved, dict):
-        return dict.keys(live) != saved.keys() or any(dict.get(live, key) is not value for key, value in saved.items())
-    return live != saved if isinstance(saved, set) else [*map(id, live)] != [*map(id, saved)]
+    return isinstance(own_attribute(value, "__self__"), GENERATORS)

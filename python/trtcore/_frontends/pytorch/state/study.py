@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from trtcore._base.errors import UnsupportedError, first_line
+from trtcore._frontends.pytorch.state.holders import keys_of
 from trtcore._frontends.pytorch.state.lineage import Lineage
+from trtcore._frontends.pytorch.state.sharing import sharing_memory
 from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, geometry_of, name_of, storage_of
 from trtcore._frontends.pytorch.state.watch import Watch, leaving_no_trace, trial_run
 from trtcore._spec.assignments import Assignments
@@ -120,7 +122,10 @@ def _written(state: Snapshot, tensors: dict[Path, Tensor], watch: Watch) -> list
     for path, tensor in tensors.items():
         if tensor.layout == torch.strided and storage_of(tensor) in watch.written:
             by_storage[storage_of(tensor)].append(path)
+    shared = {id(each) for group in sharing_memory(state) for each in group}
     for paths in by_storage.values():
+        if any(id(tensors[path]) in shared for path in paths):
+            raise StateError(f"a call writes to '{name_of(paths[0])}', whose memory a NumPy array shares")
         if any(state.reach[path] is not Reach.OWNS for path in paths):
             raise StateError(f"a call writes to '{name_of(paths[-1])}', a tensor that is not the model's own")
         if len({geometry_of(tensors[path]) for path in paths}) > 1:
@@ -167,7 +172,9 @@ def _run(model: Model, carried: Sequence[Places], calls: Sequence[Call], lineage
             if varying.written:
                 _require_apart(state, new, returned, varying.written)
             computed = lineage.describe(Snapshot((returned, inputs, new))), lineage.read
-            outcomes.append(_Outcome(computed, lineage.describe(now, Reach.CALLS_BACK), outside))
+            left = lineage.describe(now, Reach.CALLS_BACK)
+            left |= {at: (left[at], *map(hash, keys_of(x))) for at, x in now.places.items() if isinstance(x, dict)}
+            outcomes.append(_Outcome(computed, left, outside))
     return outcomes
 
 

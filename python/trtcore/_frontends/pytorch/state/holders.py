@@ -1,0 +1,91 @@
+"""Reads and writes the attributes and the items of any object, without running code of the user's."""
+
+import collections
+import contextlib
+import contextvars
+import threading
+import weakref
+from typing import Any
+
+# These lead to what belongs to another object or to a thread, and have no attributes through which to get there.
+INDIRECT = (weakref.ref, threading.local, contextvars.ContextVar)
+# The name under which `own_attribute` gives the value of a weak reference or a context variable.
+CONTENTS = "cell_contents"
+ABSENT = object()
+
+
+def own_attribute(holder: Any, name: str) -> Any:
+    """Returns an attribute, or `ABSENT`, without running a `__getattr__` of the user's."""
+    if isinstance(holder, type):
+        return vars(holder).get(name, ABSENT)
+    try:
+        return object.__getattribute__(holder, name)
+    except (AttributeError, ValueError):  # the latter is an empty cell
+        return _indirectly(holder, name) if isinstance(holder, INDIRECT) else ABSENT
+
+
+def _indirectly(holder: Any, name: str) -> Any:
+    if isinstance(holder, threading.local):
+        return threading.local.__getattribute__(holder, name) if name == "__dict__" else ABSENT
+    if name != CONTENTS:
+        return ABSENT
+    try:
+        return weakref.ref.__call__(holder) if isinstance(holder, weakref.ref) else holder.get()
+    except LookupError:
+        return ABSENT
+
+
+def reference_behind(proxy: Any) -> Any:
+    """Returns a weak reference to what a weak proxy stands for, or None if that is gone."""
+    with contextlib.suppress(ReferenceError):
+        return weakref.ref(proxy.__repr__.__self__)
+    return None
+
+
+def assign(holder: Any, name: str, value: Any) -> None:
+    """Sets an attribute to what `own_attribute` gave."""
+    base: Any = type if isinstance(holder, type) else object
+    if isinstance(holder, INDIRECT):
+        # Only a context variable can be given another value, and none can be made unset again.
+        if isinstance(holder, contextvars.ContextVar) and value is not ABSENT:
+            holder.set(value)
+    elif value is ABSENT:
+        base.__delattr__(holder, name)
+    else:
+        base.__setattr__(holder, name, value)
+
+
+def keys_of(mapping: dict[Any, Any]) -> list[Any]:
+    """Returns the keys of a dict in their order."""
+    return list(_base_of(mapping).keys(mapping))
+
+
+def items_of(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """Returns a plain copy of a dict."""
+    return dict(_base_of(mapping).items(mapping))
+
+
+def _base_of(mapping: dict[Any, Any]) -> Any:
+    """Returns the class through which to read a dict, since a subclass may load its items when they are asked for."""
+    return collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+
+
+def differs(live: Any, saved: Any) -> bool:
+    """Returns whether a container holds other objects than its copy, or holds them in another order."""
+    if isinstance(saved, dict):
+        return keys_of(live) != list(saved) or any(dict.get(live, key) is not value for key, value in saved.items())
+    return live != saved if isinstance(saved, set) else [*map(id, live)] != [*map(id, saved)]
+
+
+def restore_items(live: Any, saved: Any) -> None:
+    """Restores a container's contents. A dict is not cleared first, since other threads may be reading it."""
+    if not isinstance(saved, dict):
+        live.clear()
+        (live.update if isinstance(saved, set) else live.extend)(saved)
+        return
+    base = _base_of(live)
+    stays = [key for key in base.keys(live) if key in saved]
+    for key in [key for key in base.keys(live) if key not in saved or stays != list(saved)]:
+        base.__delitem__(live, key)
+    for key, value in saved.items():
+        base.__setitem__(live, key, value)
