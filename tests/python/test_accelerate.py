@@ -1,5 +1,6 @@
 """`accelerate`: engines in place, inside any object."""
 
+import array
 import collections
 import copy
 import gc
@@ -204,21 +205,24 @@ class Particular(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        self.layers, self.marked = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.ones(1)
         self.gains, self.shifts = {"a": 1.0, "b": 2.0}, collections.OrderedDict(a=1.0, b=2.0)
         self.one, self.zero, self.ones = 1, 0.0, (1,)
         self.scaled = lambda x, gain=1.0: x * gain
         self.local, self.outer = threading.local(), weakref.ref(Particular.settings)
-        self.local.gain = 1.0
+        self.local.gain = self.marked.gain = 1.0
+        self.steps, self.shown = array.array("f", [1.0]), types.MappingProxyType(Particular.settings.table)
 
     def forward(self, x):
         y = self.scaled(self.layers(x)) * next(iter(self.gains.values())) + next(iter(self.shifts.values()))
+        y = y * self.steps[0] * self.marked.gain * self.shown["gain"]
         numbers = [torch.full((1,), each, device=x.device) for each in (self.one, *self.ones)]
         return y.copysign(torch.full_like(y, self.zero)) * self.local.gain * self.outer().gain, numbers
 
 
 class Settings:
-    gain = 1.0
+    def __init__(self):
+        self.gain, self.table = 1.0, {"gain": 1.0}
 
 
 def to_the_end(mapping, key):
@@ -235,6 +239,9 @@ SUBTLE = {
     "default of a function": lambda model: setattr(model.scaled, "__defaults__", (2.0,)),
     "code of a function": lambda model: setattr(model.scaled, "__code__", (lambda x, gain: x - gain).__code__),
     "thread's own value": lambda model: setattr(model.local, "gain", 3.0),
+    "array of the standard library": lambda model: model.steps.__setitem__(0, 2.0),
+    "attribute of a tensor": lambda model: setattr(model.marked, "gain", 2.0),
+    "dict behind a view": lambda model: model.settings.table.update(gain=2.0),
     "weakly held object": lambda model: setattr(model.outer(), "gain", 3.0),
 }
 
@@ -257,7 +264,7 @@ def test_subtle_changes_are_noticed_too(monkeypatch):
         change(model)
         assert follows() == (0, 1), name
         handle.update()
-        assert follows() == (1, 0), name
+        assert follows() == (1, 0) and in_engines(handle) == [""], name
     with ThreadPoolExecutor(1) as pool:
         pool.submit(setattr, model.local, "gain", 5.0).result()
         assert pool.submit(torch.no_grad()(follows)).result() == (0, 1)

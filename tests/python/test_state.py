@@ -98,6 +98,11 @@ def adapt(self, x):
     return x
 
 
+def drift(self, x):
+    self.h = self.h * (1 + 4e-7)
+    return x * (self.h > 1 + 1e-6)
+
+
 CARRIED = {
     "buffer": lambda: Net(smooth, {"h": zeros(2, 3)}),
     "old value returned": lambda: Net(previous, {"h": zeros(2, 3)}),
@@ -108,6 +113,7 @@ CARRIED = {
     "object with slots": lambda: Net(remember, memory=Memory(zeros(2, 6))),
     "attribute in place": lambda: Net(count_in_a_tensor, h=zeros(())),
     "parameter in place": lambda: Net(adapt),
+    "drift in the last bits": lambda: Net(drift, h=torch.ones(())),
 }
 
 
@@ -241,6 +247,37 @@ def counting_global():
     return Net(scope["step"])
 
 
+def counting_in(find, make):
+    """Returns a model that counts in the object which `find` reaches from what `make` wraps around it."""
+
+    def step(self, x):
+        find(self.held).calls += 1
+        return x * find(self.held).calls
+
+    return lambda: Net(step, held=make(with_calls(Tally())))
+
+
+def with_calls(holder):
+    holder.calls = 0
+    return holder
+
+
+class Tally:
+    calls = 0
+
+
+class Stream(io.BytesIO):
+    pass
+
+
+def first(items):
+    return next(iter(items))
+
+
+def counting_on(make):
+    return counting_in(lambda held: held, lambda _: with_calls(make()))
+
+
 IN_PYTHON = {
     "starts as None": lambda: Net(start_empty, h=None),
     "growing list": lambda: Net(grow, past=[]),
@@ -258,6 +295,16 @@ IN_PYTHON = {
     "array of the standard library": lambda: Net(bump_array, gain=array.array("i", [0])),
     "stream": lambda: Net(lambda self, x: x * self.gains.read(1)[0], gains=io.BytesIO(bytes([1, 1, 1, 2, 3]))),
     "queue": lambda: Net(delay, line=queue.Queue()),
+    "UserDict": counting_in(lambda held: held["a"], lambda tally: collections.UserDict(a=tally)),
+    "ChainMap": counting_in(lambda held: held["a"], lambda tally: collections.ChainMap({"a": tally})),
+    "frozenset": counting_in(first, lambda tally: frozenset([tally])),
+    "key of a dict": counting_in(first, lambda tally: {tally: None}),
+    "array of objects": counting_in(first, lambda tally: np.array([tally])),
+    "attribute of a tensor": counting_on(lambda: zeros(1)),
+    "attribute of a parameter": counting_on(lambda: nn.Parameter(zeros(1))),
+    "attribute of an OrderedDict": counting_on(collections.OrderedDict),
+    "attribute of a partial": counting_on(lambda: functools.partial(print)),
+    "attribute of a stream": counting_on(Stream),
     "view of an array": array_with_a_view,
     "weak reference to the parent": lambda: weakly_linked(weakref.ref),
     "weak proxy of the parent": lambda: weakly_linked(weakref.proxy),
@@ -285,10 +332,6 @@ def test_a_tensor_and_an_array_go_on_sharing_their_memory(step, buffer):
     follows(make, verify=False, executor="reference", device="cpu")
     with pytest.raises(trtcore.UnsupportedError, match="'h' shares its memory with a NumPy array"):
         require_movable(make(), torch.device("meta"))
-
-
-class Tally:
-    calls = 0
 
 
 def in_thread():

@@ -42,7 +42,7 @@ def stand_in(model: Any) -> Any:
         if type(value) in weakref.ProxyTypes:
             return value
         if type(value) is torch.Tensor:
-            return copies.setdefault(id(value), copy_tensor(value))
+            return copies.setdefault(id(value), _like(value, copy_tensor(value)))
         if type(value) is torch.nn.Parameter and value.is_inference():  # which export cannot take
             return copies.setdefault(id(value), torch.nn.Parameter(copy_tensor(value), requires_grad=False))
         if isinstance(value, Interposed):
@@ -105,6 +105,10 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
     memo |= {id(function): twin for function, twin in twins}
     try:
         duplicate = copy.deepcopy(model, memo)
+        # A deep copy of a parameter lacks its attributes, and a moved tensor has the old ones.
+        for old in (each for each in reached.tensors if type(each) in _PLAIN and memo.get(id(each), each) is not each):
+            held = {name: copy.deepcopy(x, memo) if id(x) in own else x for name, x in vars(old).items()}
+            vars(memo[id(old)]).update(held)
     except Exception as error:
         raise UnsupportedError(f"trtcore needs a copy of this model, but copy.deepcopy fails: {error}") from error
     for function, twin in twins:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trtcore._frontends.pytorch.state.boxes import ARRAYS, state_of
 from trtcore._frontends.pytorch.state.code import is_installed
 from trtcore._frontends.pytorch.state.holders import keys_of
 from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, is_plain_data, name_of
@@ -51,7 +52,12 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
         is_empty = value is None or (isinstance(value, dict | list | set) and not value)
         if is_empty and path[-2:-1] == ("__dict__",) and path[-1] not in _MODULE_INTERNALS:
             found[name_at(path)] = ""
-        if is_empty or (path and path[-1] in _TABLES) or isinstance(holder, set) or "__class__" in path[-1:]:
+        if (
+            is_empty
+            or (path and path[-1] in _TABLES)
+            or isinstance(holder, set | frozenset)
+            or "__class__" in path[-1:]
+        ):
             continue
         if isinstance(value, torch.Tensor):
             token = f"{_tensor_kind(snapshot, path)}{value.dtype}{list(value.shape)} {by_tensor[id(value)]}"
@@ -67,7 +73,7 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
         found[name] = found.get(name, "") + token
         if isinstance(value, dict) and snapshot.first_path(value) == path and not _is_modules_table(path):
             found |= _order_tokens(name, value)
-        if is_plain_data(value) and not isinstance(value, set):
+        if is_plain_data(value) and not isinstance(value, set | frozenset):
             found[joined_path(name, "[numbers]")] = NUMBER + _digest(_items_of(value, texts=False))
         elif isinstance(value, torch.nn.Module):
             found[joined_path(name, "methods()")], found[joined_path(name, "class()")] = class_tokens(type(value))
@@ -153,8 +159,8 @@ def _token(snapshot: Snapshot, path: Path, value: Any) -> str:
         return MODULE + type(value).__name__ + alias
     if isinstance(value, bool | int | float | complex | np.generic):
         return NUMBER + repr(value)
-    if isinstance(value, np.ndarray | bytearray):
-        return NUMBER + _digest((np.shape(value), bytes(value) if isinstance(value, bytearray) else value.tobytes()))
+    if isinstance(value, ARRAYS):
+        return NUMBER + _digest((np.shape(value), state_of(value)))
     if isinstance(value, set | frozenset):
         text = str(sorted(map(_text_of, value)))
     elif is_plain_data(value):

@@ -28,13 +28,15 @@ class Lineage(internals.TorchDispatchMode):
     """A mode that numbers each tensor by how it was computed from a call's inputs.
 
     Equal computations get equal numbers. A tensor that depends on no input is numbered by its values, since a cached
-    one is as good as a fresh one. `weights` are known not to change, and are not compared.
+    one is as good as a fresh one. `weights` are known not to change, and are not compared. Constants must be equal if
+    `exact` is set, and otherwise only close.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+    def __init__(self, weights: Sequence[torch.Tensor], exact: bool = False) -> None:
         super().__init__()
+        self._tolerance = 0.0 if exact else _CONSTANT_TOLERANCE
         self._numbers: dict[Hashable, int] = {}
         self._fixed = {_memory(each): self._number(("weight", at)) for at, each in enumerate(weights)}
         self._varying: dict[Hashable, int] = {}
@@ -78,7 +80,7 @@ class Lineage(internals.TorchDispatchMode):
             return state_of(value)
         if is_plain_data(value):
             return copy.copy(value)
-        holds_others = isinstance(value, tuple | list | set | dict | collections.deque | weakref.ref)
+        holds_others = isinstance(value, tuple | list | set | frozenset | dict | collections.deque | weakref.ref)
         has_identity = type(value).__eq__ is object.__eq__ or callable(value) or hasattr(value, "__dict__")
         if type(value) in (bool, int, float, complex):  # `==` would take 1 for 1.0, and no NaN for another
             return repr(value)
@@ -99,7 +101,7 @@ class Lineage(internals.TorchDispatchMode):
             return origin, view
         key = tensor.shape, tensor.dtype, tensor.device
         alike = self._constants[key]
-        at = next((at for at, each in enumerate(alike) if _is_close(each, tensor)), len(alike))
+        at = next((at for at, each in enumerate(alike) if _is_close(each, tensor, self._tolerance)), len(alike))
         if at == len(alike):
             alike.append(tensor.clone())
         return key, at
@@ -112,7 +114,7 @@ def _memory(tensor: torch.Tensor) -> Hashable:
     return WeakIdRef(tensor)
 
 
-def _is_close(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _is_close(a: torch.Tensor, b: torch.Tensor, tolerance: float) -> bool:
     if a.dtype not in (torch.float32, torch.float64, torch.complex64):
         return torch.equal(a, b)
-    return torch.allclose(a, b, rtol=_CONSTANT_TOLERANCE, atol=0, equal_nan=True)
+    return torch.allclose(a, b, rtol=tolerance, atol=0, equal_nan=True)

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import enum
 import functools
+import gc
 import logging
 import sys
 import threading
@@ -13,6 +14,7 @@ import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from trtcore._base import _C
@@ -78,6 +80,8 @@ _CLOSED = (
 )
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
 _COLLECTIONS = (list, set, collections.deque)
+# These show the contents of a dict that is held elsewhere.
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Hook tables that every module has, and that no call reads.
 _UNREAD = {name for name in vars(torch.nn.Module()) if "backward" in name or "state_dict" in name}
@@ -159,19 +163,28 @@ class Snapshot:
         if reach is Reach.NAMES and isinstance(value, torch.nn.Module):
             reach = Reach.OWNS
         self.places[path], self.reach[path] = value, reach
-        if type(value) in _ATOMS or id(value) in self._seen or isinstance(value, (torch.Tensor, *_CLOSED)):
+        if type(value) in _ATOMS or id(value) in self._seen or isinstance(value, _CLOSED):
+            return
+        if isinstance(value, torch.Tensor):
+            # PyTorch and other libraries keep notes on tensors, so only the attributes that code names count.
+            for name in list(vars(value)) if type(value) in _PLAIN else ():
+                self._once_used(name, self._watch, path, value, name, reach)
             return
         self._seen[id(value)] = path
         if isinstance(value, BOXES):
             self._boxes.append((value, state_of(value)))
             self._follow(path, [("__wrapped__", own_attribute(value, "__wrapped__"))], reach)
+            if isinstance(value, np.ndarray) and value.dtype == object:
+                self._follow(path, enumerate(value.flat), reach)
+            if type(value) not in BOXES:
+                self._visit_object(path, value, reach)
         elif isinstance(value, INDIRECT):
             self._visit_indirect(path, value, max(reach, Reach.NAMES))
         elif isinstance(value, _CODE):
             self._visit_code(path, value, reach)
         else:
             self._visit_items(path, value, reach)
-            if type(value).__module__ not in ("builtins", "collections"):
+            if type(value).__module__ not in ("builtins", "collections") or _has_attributes(value):
                 self._visit_object(path, value, reach)
 
     def _follow(self, path: Path, items: Iterable[tuple[Any, Any]], reach: Reach) -> None:
@@ -187,9 +200,15 @@ class Snapshot:
             reach = Reach.CALLS_BACK if path and path[-1] in _HOOKS else reach
             if not is_plain_data(value):
                 self._follow(path, ((key, item) for key, item in items.items() if key not in _UNREAD), reach)
+            keys = (key for key in items if type(key) not in _ATOMS and not isinstance(key, torch.Tensor))
+            self._follow(
+                path, ((f"key {at}", x) for at, x in enumerate(keys) if _has_attributes(x) and not callable(x)), reach
+            )
+        elif isinstance(value, _VIEWS):
+            self._follow(path, enumerate(gc.get_referents(value)), reach)
         elif isinstance(value, _COLLECTIONS):
             self._save(value, next(kind for kind in _COLLECTIONS if isinstance(value, kind))(value))
-        if isinstance(value, (*_COLLECTIONS, tuple)) and not is_plain_data(value):
+        if isinstance(value, (*_COLLECTIONS, tuple, frozenset)) and not is_plain_data(value):
             self._follow(path, enumerate(value), reach)
 
     def _visit_object(self, path: Path, value: Any, reach: Reach) -> None:
@@ -223,7 +242,9 @@ class Snapshot:
             case types.MethodType() | types.BuiltinMethodType():
                 self._follow(path, [(name, getattr(value, name, None)) for name in ("__self__", "__func__")], reach)
             case functools.partial():
-                self._follow(path, [(name, getattr(value, name)) for name in ("func", "args", "keywords")], reach)
+                self._follow(
+                    path, [(name, getattr(value, name)) for name in ("func", "args", "keywords", "__dict__")], reach
+                )
             case types.ModuleType() if _is_followed(value):
                 for name in list(vars(value)):
                     self._once_used(name, self._visit_global, path, vars(value), name, named)
@@ -380,7 +401,7 @@ def name_of(path: Path) -> str:
 
 def is_plain_data(value: Any) -> bool:
     """Returns whether a value is a long container of numbers and text, like a vocabulary. Its items get no paths."""
-    if type(value) not in (dict, tuple, *_COLLECTIONS) or len(value) < _LONG:
+    if type(value) not in (dict, tuple, frozenset, *_COLLECTIONS) or len(value) < _LONG:
         return False
     return set(map(type, value.values() if type(value) is dict else value)).issubset(_ATOMS)
 
@@ -392,6 +413,10 @@ def storage_of(tensor: torch.Tensor) -> int:
 def geometry_of(tensor: torch.Tensor) -> Hashable:
     """Returns all that tells one view of memory from another: address, shape, strides and dtype."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _has_attributes(value: Any) -> bool:
+    return isinstance(attributes := own_attribute(value, "__dict__"), dict) and bool(attributes)
 
 
 def _is_tracked(tensor: torch.Tensor) -> bool:

@@ -136,7 +136,8 @@ def _written(state: Snapshot, tensors: dict[Path, Tensor], watch: Watch) -> list
 def _objection(model: Model, carried: Sequence[Places], call: Call) -> str | None:
     """Returns the reason why the second call would differ from the first, if it would."""
     try:
-        first, second = _run(model, carried, [call, call], Lineage(model.snapshot().tensors))
+        # State that drifts by a last bit in each call is state all the same.
+        first, second = _run(model, carried, [call, call], Lineage(model.snapshot().tensors, exact=True))
     except StateError as error:
         return str(error)
     except Exception as error:
