@@ -1,13 +1,15 @@
 """Arguments and results whose order, class, layout or shared memory matters to the model."""
 
 import collections
+import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, ones, randn, zeros
 
 import trtcore
-from support import assert_close, on_device
+from support import DEVICE, assert_close, on_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:trtcore. (no part|a graph stays)", "ignore:.*torch.jit")
 
@@ -122,6 +124,130 @@ def test_a_subclass_of_tensor_counts_only_where_the_model_looks_at_it():
     assert not trtcore.compile(layer, x).report.fallbacks
     fast = trtcore.compile(lambda x: x * (2 if isinstance(x, Marked) else 3), x)
     assert fast(x).tolist() == [2, 2]
+
+
+class Around(nn.Module):
+    """A module with one layer, which hands its arguments to a function."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.layer = function, nn.Linear(3, 3)
+
+    def forward(self, *arguments):
+        return self.layer(self.function(*arguments))
+
+
+def compiled(function, *example):
+    return function, trtcore.compile(function, example)
+
+
+def compiled_module(function, *example):
+    return compiled(Around(function).to(DEVICE), *example)
+
+
+def accelerated(function, *example):
+    model = Around(function).to(DEVICE).requires_grad_(False)
+    twin = copy.deepcopy(model)
+    trtcore.accelerate(model, lambda: model(*example))
+    return twin, model
+
+
+def with_gain(x):
+    x.gain = 2.0
+    return x
+
+
+# A function of two matrices, and what makes a call that takes its other path.
+LOOKALIKES = {
+    "same tensor": (lambda a, b: a * 3 if a is b else a + b, lambda a, b: (a, a)),
+    "same id": (lambda a, b: a * 3 if id(a) == id(b) else a + b, lambda a, b: (a, a)),
+    "layout": (lambda a, b: a + b if (a * 1).is_contiguous() else a - b, lambda a, b: (a.t(), b)),
+    "strides": (lambda a, b: a * a.stride(1) + b, lambda a, b: (a.t(), b)),
+    "attribute": (lambda a, b: a * getattr(a, "gain", 1.0) + b, lambda a, b: (with_gain(a), b)),
+}
+
+
+@pytest.mark.parametrize("way", [compiled, compiled_module, accelerated])
+@pytest.mark.parametrize("kind", LOOKALIKES)
+def test_inputs_of_equal_values_that_the_model_tells_apart(kind, way):
+    function, disguise = LOOKALIKES[kind]
+    model, fast = way(function, *disguise(*on_device((zeros(3, 3), zeros(3, 3)))))
+    for change in (disguise, lambda *inputs: inputs):
+        inputs = change(*on_device((randn(3, 3), randn(3, 3))))
+        assert_close(fast(*inputs), model(*inputs))
+
+
+def test_a_branch_on_whether_an_input_requires_grad():
+    model, fast = compiled_module(lambda x: x * (2 if x.requires_grad else 3), on_device(randn(3)))
+    for x in (on_device(randn(3)), on_device(randn(3)).requires_grad_()):
+        assert_close(fast(x).detach(), model(x).detach())
+
+
+def test_paths_to_the_same_result_cost_no_engine():
+    def function(a, b):
+        a = a if a.is_contiguous() else a.contiguous()
+        return a * 2 if a is b and not a.requires_grad else a + b
+
+    x = on_device(randn(3, 3))
+    model, fast = compiled_module(function, x, x)
+    assert not fast.report.fallbacks
+    assert_close(fast(x, x), model(x, x))
+
+
+@pytest.mark.parametrize("way", [compiled, compiled_module])
+def test_a_module_among_the_arguments_is_taken_as_it_is_in_each_call(way):
+    x, layer = on_device(randn(3)), nn.Linear(3, 3).to(DEVICE)
+    model, fast = way(lambda x, layer: layer(x), x, layer)
+    layer.bias.data += 1
+    assert_close(fast(x, layer), model(x, layer))
+
+
+GENERATORS = {
+    "torch": (
+        lambda x, draws: x + torch.rand(3, generator=draws).to(x.device),
+        lambda: torch.Generator().manual_seed(1),
+    ),
+    "NumPy": (lambda x, draws: x + float(draws.random()), lambda: np.random.default_rng(1)),
+}
+
+
+@pytest.mark.parametrize("way", [compiled, compiled_module])
+@pytest.mark.parametrize("kind", GENERATORS)
+def test_a_generator_among_the_arguments_is_advanced_by_real_calls_only(kind, way):
+    function, make = GENERATORS[kind]
+    x, ours, theirs = on_device(randn(3)), make(), make()
+    model, fast = way(function, x, ours)
+    for _ in range(3):
+        assert_close(fast(x, ours), model(x, theirs))
+
+
+def test_accelerating_draws_nothing_from_a_generator_among_the_arguments():
+    function, make = GENERATORS["torch"]
+    x, ours, theirs = on_device(randn(3)), make(), make()
+    model, fast = accelerated(function, x, ours)
+    model(x, theirs)
+    assert_close(fast(x, ours), model(x, theirs))
+
+
+def seeded(x):
+    torch.manual_seed(7)
+    return x + torch.rand_like(x)
+
+
+def forked(x):
+    with torch.random.fork_rng():
+        first = torch.rand_like(x)
+    return x + first - torch.rand_like(x)
+
+
+@pytest.mark.parametrize("way", [compiled, compiled_module, accelerated])
+@pytest.mark.parametrize("function", [seeded, forked])
+def test_a_model_that_sets_the_generator_gets_the_numbers_that_it_asks_for(function, way):
+    x = on_device(randn(3))
+    model, fast = way(function, x)
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        assert_close(fast(x), model(x))
 
 
 def test_parts_call_the_very_method_that_was_given():

@@ -143,7 +143,13 @@ def _redirect_weak_references(original: Snapshot, duplicate: Any, copies: dict[i
 
 def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     twin = torch.nn.Parameter(new, old.requires_grad) if isinstance(old, torch.nn.Parameter) else new
-    vars(twin).update(vars(old))
+    return with_attributes(twin, old)
+
+
+def with_attributes(twin: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    """Gives the copy of a plain tensor the attributes that Python code has set on the original, and returns it."""
+    if type(original) in _PLAIN:
+        vars(twin).update(vars(original))
     return twin
 
 

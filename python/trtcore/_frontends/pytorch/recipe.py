@@ -10,6 +10,7 @@ from trtcore._base.progress import Step
 from trtcore._compiler.precision.samples import samples
 from trtcore._frontends.pytorch.capture.coverage import Variant, cover
 from trtcore._frontends.pytorch.capture.export import Capture
+from trtcore._frontends.pytorch.capture.lookalikes import require_only_values
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.capture.selection import Selection, Tally
 from trtcore._frontends.pytorch.capture.stateful import capture_with_state, require_no_history, settle_call_form
@@ -59,6 +60,7 @@ class Recipe:
         model = dataclasses.replace(model, space=coverage.space)
         require_no_history(model, coverage.trials)
         settle_call_form(model, coverage.trials)
+        require_only_values(model, coverage.trials[0])
         return cls(
             form=flat.form,
             attributes=model.attributes(),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trtcore._base.errors import InputError
+from trtcore._frontends.pytorch.isolation import with_attributes
 from trtcore._spec.input import Input
 from trtcore._spec.structure import Structure, describe, match, rebuild
 
@@ -51,11 +52,12 @@ class Sample:
     def filled(self) -> list[torch.Tensor]:
         """Returns new tensors of the call's shapes, in which its values are repeated as far as needed."""
         filled = []
-        for tensor, shape in zip(self.tensors, self.shapes, strict=True):
+        for given, shape in zip(self.tensors, self.shapes, strict=True):
+            tensor = given
             for axis, size in enumerate(shape):
                 if size != tensor.shape[axis]:
                     tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
-            filled.append(tensor.detach().clone())
+            filled.append(with_attributes(tensor.detach().clone(), given))
         return filled
 
     def is_like(self, other: "Sample") -> bool:

@@ -15,6 +15,7 @@ from trtcore._base.errors import Error, InputError, UnsupportedError, first_line
 from trtcore._base.progress import log
 from trtcore._compiler import timing
 from trtcore._frontends.pytorch.isolation import stand_in
+from trtcore._frontends.pytorch.state.boxes import GENERATORS
 from trtcore._frontends.pytorch.state.code import is_installed
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
@@ -150,6 +151,8 @@ def require_plain_calls(part: Part, samples: Sequence[Sample], device: torch.dev
         raise UnsupportedError("it takes a NumPy array or bytes, which an engine would bake in")
     if any(callable(each) and not isinstance(each, type) for each in values):
         raise UnsupportedError("it takes a module or a function as an argument")
+    if any(isinstance(each, GENERATORS) for each in values):
+        raise UnsupportedError("it takes a random generator as an argument")
     if not all(each.tensors for each in samples):
         raise UnsupportedError("it takes no tensor")
     inside = list(part.module.modules())[1:]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from trtcore._base import torch_internals as internals
+from trtcore._frontends.pytorch.isolation import with_attributes
 from trtcore._hybrid.accelerate.calls import Sample, Shapes
 
 _MOST_FORMS, _MOST_SHAPES, _MOST_VALUES = 5, 64, 6
@@ -157,4 +158,4 @@ def _kept(tensor: torch.Tensor) -> torch.Tensor:
         while corner.is_floating_point() and corner.nbytes > _MOST_BYTES[min(thread.depth, len(_MOST_BYTES) - 1)]:
             axis = corner.shape.index(max(corner.shape))
             corner = corner.narrow(axis, 0, corner.shape[axis] // 2)
-        return corner.clone()
+        return with_attributes(corner.clone(), tensor)

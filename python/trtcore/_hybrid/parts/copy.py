@@ -42,11 +42,11 @@ class AcceleratedCopy:
                 self.parts.compile(every_part=False)
             return result
 
-    def prepare(self, calls: Sequence[tuple[list[Any], dict[str, Any]]]) -> None:
-        """Compiles the parts that these calls reach, and leaves no trace of them in the model."""
+    def prepare(self, calls: Sequence[tuple[list[Any], dict[str, Any]]], callbacks: Sequence[Any]) -> None:
+        """Compiles the parts that these calls reach, and leaves no trace of them in the model or in `callbacks`."""
         require_eval("", self._model)
         work = 0
-        with trial_run(), leaving_no_trace(Snapshot(self._model, global_hooks())) as watch, watch:
+        with trial_run(), leaving_no_trace(Snapshot(self._model, [*callbacks, *global_hooks()])) as watch, watch:
             for args, kwargs in calls:
                 try:
                     with metering() as meter:

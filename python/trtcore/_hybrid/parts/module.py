@@ -19,7 +19,7 @@ from trtcore._compiler.plan_builder import warn_of_reference_executor
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._files.archive import Writer
 from trtcore._frontends.pytorch.capture.model import ModelCall
-from trtcore._frontends.pytorch.isolation import private_copy, require_movable
+from trtcore._frontends.pytorch.isolation import private_copy, require_movable, with_attributes
 from trtcore._frontends.pytorch.state.study import StateError
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
 from trtcore._hybrid.accelerate.calls import Sample
@@ -190,7 +190,7 @@ def compile_in_parts(
         target = private_copy(model_call.flat.target, parameters=True, move=(model_call.device, location.device))
         model = (target if function is None else target.__self__).to(location.device)
         run = AcceleratedCopy(context, model, target)
-        run.prepare(calls)
+        run.prepare(calls, model_call.flat.callbacks())
     context.step = log.info
     context.tally.warn(but=[] if model is None else [path for path, _ in model.named_modules(remove_duplicate=False)])
 
@@ -213,7 +213,9 @@ def _through_dynamo(
     for call in calls:
         state = model_call.flat.snapshot()
         with torch.no_grad(), leaving_no_trace(state) as watch:
-            args, kwargs = mapped(call, lambda each: each.clone() if isinstance(each, torch.Tensor) else each)
+            args, kwargs = mapped(
+                call, lambda each: with_attributes(each.clone(), each) if torch.is_tensor(each) else each
+            )
             try:
                 with trial_run(), watch:
                     function(*args, **kwargs)

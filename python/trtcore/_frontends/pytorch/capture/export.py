@@ -250,7 +250,8 @@ def _placeholders(
         elif isinstance(values.get(spec.target), torch.Tensor):
             held[node] = flat.name_in_model(str(spec.target)), values[spec.target].detach()
         else:
-            raise UnsupportedError(f"the model holds '{spec.target}', which is not a tensor and cannot be compiled")
+            kind = type(values.get(spec.target)).__name__
+            raise StateError(f"it passes a {kind} to an operator, and an engine can hold only tensors")
     return inputs, held
 
 

@@ -17,7 +17,8 @@ from trtcore._base.progress import silenced
 from trtcore._frontends.pytorch.capture.encoders import rebound
 from trtcore._frontends.pytorch.capture.program_inputs import own_inputs, with_ranges
 from trtcore._frontends.pytorch.capture.trace import Supervising, Trace
-from trtcore._frontends.pytorch.isolation import stand_in
+from trtcore._frontends.pytorch.isolation import stand_in, with_attributes
+from trtcore._frontends.pytorch.state.boxes import GENERATORS
 from trtcore._frontends.pytorch.state.snapshot import Snapshot, global_hooks, name_of
 from trtcore._frontends.pytorch.state.study import Places, StateError, is_like
 from trtcore._frontends.pytorch.torchscript.mirror import mirrored
@@ -68,9 +69,13 @@ class FlatModel(torch.nn.Module):
 
     def snapshot(self) -> Snapshot:
         """Returns a snapshot of all that the model, the callbacks among its arguments and global hooks can reach."""
+        return Snapshot(self.target, [*self.callbacks(), *global_hooks()])
+
+    def callbacks(self) -> list[Any]:
+        """Returns the functions, modules and random generators among the call's arguments."""
         parts = (part for structure in self.form.arguments.values() for part in within(structure))
-        callbacks = [each.value for each in parts if isinstance(each, Constant) and callable(each.value)]
-        return Snapshot(self.target, [*callbacks, *global_hooks()])
+        values = (each.value for each in parts if isinstance(each, Constant))
+        return [each for each in values if callable(each) or isinstance(each, GENERATORS)]
 
     def carry(self, state: Sequence[Places]) -> None:
         """Makes a buffer in `carried` for each tensor of the model's state."""
@@ -152,6 +157,7 @@ class _Annotating(Supervising):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # as in the branches of torch.cond, where there are no frames
             return func(*args, **kwargs)
+        self.note_question(func, sys._getframe(1))
         with preserve_node_meta(), annotate({SOURCE_KEY: calling_line()}):
             result = super().__torch_function__(func, classes, args, kwargs)
             # A call that returns its input would leave no node in the graph, so an alias is added to carry the mark.
@@ -245,13 +251,9 @@ class ModelCall:
         return any(_is_subclass(spec.example) for spec in self.space.specs)
 
     def examples(self, point: Point, device: torch.device | None = None) -> list[torch.Tensor]:
-        """Returns example tensors for a point, in the user's own Tensor subclasses where the shapes match."""
+        """Returns example tensors for a point, with the classes and attributes of the user's where the shapes match."""
         pairs = zip(self.space.specs, self.space.examples(point, device or self.device), strict=True)
-        given = ((spec.example, plain) for spec, plain in pairs)
-        return [
-            own.to(plain.device).clone() if _is_subclass(own) and own.shape == plain.shape else plain  # type: ignore[union-attr]
-            for own, plain in given
-        ]
+        return [_dressed(plain, spec.example) for spec, plain in pairs]
 
     def module_paths(self) -> list[str]:
         """Returns the paths of the model's submodules."""
@@ -278,6 +280,12 @@ def _instead_of(model: Any) -> str:
 
 def _is_subclass(example: torch.Tensor | None) -> bool:
     return example is not None and type(example) not in (torch.Tensor, torch.nn.Parameter)
+
+
+def _dressed(plain: torch.Tensor, own: torch.Tensor | None) -> torch.Tensor:
+    if own is None or own.shape != plain.shape:
+        return plain
+    return own.to(plain.device).clone() if _is_subclass(own) else with_attributes(plain, own)
 
 
 def _positional(inputs: Any) -> Any:

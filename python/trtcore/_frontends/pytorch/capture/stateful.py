@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from trtcore._base.errors import Error, first_line
+from trtcore._base.operators import is_random
 from trtcore._frontends.pytorch.capture.export import Capture, CaptureError, capture
 from trtcore._frontends.pytorch.capture.model import FlatModel, ModelCall
 from trtcore._frontends.pytorch.capture.selection import Selection
-from trtcore._frontends.pytorch.state.snapshot import name_of, storage_of
+from trtcore._frontends.pytorch.state.snapshot import Snapshot, name_of, storage_of
 from trtcore._frontends.pytorch.state.study import StateError, compute_alike, find_state, require_forgetful
 from trtcore._spec import assignments as _assignments
 from trtcore._spec.call import extra_keywords, takes_keyword
@@ -21,6 +22,8 @@ from trtcore._spec.structure import Constant, Container, mapped, rebuild, within
 
 # A Hugging Face model reads these keywords from its `config` unless a call gives them, and callers often do.
 _FROM_CONFIG = ("return_dict", "output_attentions", "output_hidden_states", "use_cache")
+# The functions that set PyTorch's generators. A trace does not record them.
+_SEEDING = ("manual_seed", "manual_seed_all", "set_rng_state", "set_state", "fork_rng", "set_seed", "seed_everything")
 
 
 def capture_with_state(model_call: ModelCall, point: Point, in_torch: Selection) -> Capture:
@@ -31,8 +34,12 @@ def capture_with_state(model_call: ModelCall, point: Point, in_torch: Selection)
     flat, failure = model_call.flat, None
     for path in flat.snapshot().iterators():
         raise StateError(f"it reads the iterator '{name_of(path)}'")
+    if Snapshot(None, flat.callbacks()).tensors:
+        raise StateError("it takes a module or a function that holds tensors, which may change between calls")
     try:
         made = capture(model_call, point, in_torch)
+        if any(map(is_random, made.module.graph.nodes)) and any(map(flat.snapshot().uses, _SEEDING)):
+            raise StateError("it sets the generator from which it draws random numbers")
         may_alias = bool(made.mutated) and _assignments.are_in(made.result)
         if not (flat.trace.changed or may_alias) and _are_private(flat, list(made.changed_buffers.values())):
             flat.is_captured = True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import types
 from collections.abc import Set
 from typing import Any
 from unittest import mock
@@ -17,6 +18,11 @@ from trtcore._spec.structure import Structure
 
 _IN_PLACE = re.compile(r"(?!requires_grad_)_?[a-z]\w*[^_]_(\.\w+)?|__(setitem|i(?!n|t)\w+)__")
 _GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_QUESTIONS = {
+    torch.Tensor.is_contiguous: "layout",
+    torch.Tensor.stride: "layout",
+    torch.Tensor.requires_grad.__get__: "requires_grad",  # type: ignore[attr-defined]
+}
 
 
 @dataclasses.dataclass
@@ -29,6 +35,8 @@ class Trace:
     changed: bool = False
     # Whether the model was stopped before a write to a tensor that is neither a buffer nor a parameter.
     stopped: bool = False
+    # What the user's code has asked about a tensor besides its values, in any trace so far.
+    asked: set[str] = dataclasses.field(default_factory=set)
 
     def reset(self) -> None:
         self.result, self.changed, self.stopped = None, False, False
@@ -80,6 +88,10 @@ class Supervising(TorchFunctionMode):
         except RuntimeError as error:
             self._errors.append(error)
             raise
+
+    def note_question(self, func: Any, caller: types.FrameType) -> None:
+        if func in _QUESTIONS and not is_library_file(caller.f_code.co_filename):
+            self._trace.asked.add(_QUESTIONS[func])
 
     def _is_held(self, value: Any) -> bool:
         if type(value) not in (torch.Tensor, torch.nn.Parameter):

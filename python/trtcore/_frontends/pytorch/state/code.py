@@ -3,6 +3,7 @@
 import dataclasses
 import dis
 import functools
+import itertools
 import os
 import site
 import sysconfig
@@ -47,6 +48,20 @@ def names_in(code: types.CodeType) -> Names:
 def words_in(code: types.CodeType) -> set[str]:
     """Returns all by which a function could look up an attribute: its names, and its texts, as for `getattr`."""
     return {word for part in _with_inner(code) for word in (*part.co_names, *part.co_consts) if isinstance(word, str)}
+
+
+@functools.lru_cache(maxsize=4096)
+def compares_identities(code: types.CodeType) -> bool:
+    """Returns whether a function may ask if two tensors are the same one, or share their memory."""
+    if is_library_file(code.co_filename):
+        return False
+    for part in _with_inner(code):
+        # Reading the bytes is much faster than `dis.get_instructions`.
+        steps = [name for each in part.co_code[::2] if (name := dis.opname[each]) not in ("CACHE", "EXTENDED_ARG")]
+        compared = {operand for operand, step in itertools.pairwise(steps) if step == "IS_OP"}
+        if compared - {"LOAD_CONST", "LOAD_GLOBAL"} or not {"id", "data_ptr", "is_set_to"}.isdisjoint(part.co_names):
+            return True
+    return False
 
 
 def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
