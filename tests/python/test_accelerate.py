@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import trtcore
 from accelerating import Pipeline, accelerated, calls_of, in_engines, in_python, no_capture, rows
@@ -268,6 +269,41 @@ def test_subtle_changes_are_noticed_too(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(setattr, model.local, "gain", 5.0).result()
         assert pool.submit(torch.no_grad()(follows)).result() == (0, 1)
+
+
+@pytest.mark.filterwarnings(MISSES)
+def test_an_added_text_that_the_code_reads_counts_even_if_the_next_call_agrees():
+    body, x = Pipeline().body, rows(2)
+    handle = accelerated(body, lambda: body(x))
+    body.config.sign = "plus"
+    assert calls_of(handle, lambda: body(x)) == (0, 1)
+
+
+@pytest.mark.filterwarnings(MISSES)
+def test_a_hook_on_all_modules_is_noticed():
+    body, x = Pipeline().body, rows(2)
+    twin, handle = copy.deepcopy(body), accelerated(body, lambda: body(x))
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, output: output * 2):
+        assert_close(body(x), twin(x))
+    assert calls_of(handle, lambda: assert_close(body(x), twin(x))) == (1, 0)
+
+
+@pytest.mark.parametrize("copy_of", [copy.copy, lambda module: module._replicate_for_data_parallel()])
+def test_a_shallow_copy_computes_with_its_own_attributes(copy_of):
+    body, x = Pipeline().body, rows(2)
+    twin, handle = copy.deepcopy(body), accelerated(body, lambda: body(x))
+    shallow = copy_of(body)
+    shallow.offset = twin.offset = 5.0
+    assert_close(shallow(x), twin(x))
+    assert calls_of(handle, lambda: body(x)) == (1, 0)
+
+
+@pytest.mark.filterwarnings(MISSES)
+def test_tangents_come_from_the_original():
+    body, x = Pipeline().body, rows(2)
+    twin, _ = copy.deepcopy(body), accelerated(body, lambda: body(x))
+    with forward_ad.dual_level():
+        assert_close(*(forward_ad.unpack_dual(each(forward_ad.make_dual(x, x))).tangent for each in (body, twin)))
 
 
 def test_a_seal_shows_each_write_to_each_watcher():

@@ -1,15 +1,20 @@
 """Saving a handle or a module compiled in parts, and loading its engines into a new object."""
 
 import copy
+import decimal
+import enum
 import tracemalloc
+import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import trtcore
 from accelerating import Pipeline, accelerated, calls_of, in_engines, no_capture, rows
 from support import DEVICE, assert_close
+from trtcore._hybrid.accelerate import fingerprint
 
 pytestmark = pytest.mark.usefixtures("untimed_inference")
 
@@ -55,6 +60,59 @@ def test_engines_reach_a_new_object_with_the_same_weights(tmp_path):
         with pytest.warns(UserWarning, match=r"handle\.update\(\)"):
             loaded = trtcore.load(path, into=other)
             assert calls_of(loaded, lambda: [assert_close(other(x), twin(x)) for _ in range(2)]) == (2, 6)  # noqa: B023
+
+
+class Limited(nn.Module):
+    """A layer whose `limit`, given its `setting`, changes nothing for small inputs."""
+
+    def __init__(self, limit, setting):
+        super().__init__()
+        torch.manual_seed(1)
+        self.limit, self.setting, self.layer = limit, setting, nn.Linear(4, 4).to(DEVICE)
+
+    def forward(self, x):
+        return self.limit(self.layer(x), self.setting)
+
+
+Mode = enum.Enum("Mode", ["FREE", "CLIPPED"])
+# A limit, a setting for which it does nothing, and one for which it clips large values.
+SETTINGS = {
+    "text": (lambda y, mode: y.clamp(max=6) if mode == "clip" else y, "free", "clip"),
+    "text in place of None": (lambda y, mode: y.clamp(max=6) if mode else y, None, "clip"),
+    "text in a configuration": (
+        lambda y, config: y.clamp(max=6) if config.clips == "yes" else y,
+        types.SimpleNamespace(clips="no"),
+        types.SimpleNamespace(clips="yes"),
+    ),
+    "enum": (lambda y, mode: y.clamp(max=6) if mode is Mode.CLIPPED else y, Mode.FREE, Mode.CLIPPED),
+    "library's function": (lambda y, activation: activation(y), F.relu, F.relu6),
+    "own function": (lambda y, activation: activation(y), lambda y: y * 1, lambda y: y.clamp(max=6)),
+    "decimal": (lambda y, most: y.clamp(max=float(most)), decimal.Decimal(9999), decimal.Decimal(6)),
+    "set": (lambda y, limits: y.clamp(max=min(limits)), {9999}, {6}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:trtcore. (calls of|.* differs from)")
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_setting_that_differs_counts_even_if_the_first_calls_agree(kind, tmp_path):
+    limit, free, clipped = SETTINGS[kind]
+    model, x, path = Limited(limit, free), rows(8), tmp_path / "model.trtcore"
+    trtcore.save(accelerated(model, lambda: model(x)), path)
+    for setting, counts in ((free, (3, 0)), (clipped, (0, 3))):
+        new, twin = Limited(limit, setting), Limited(limit, setting)
+        handle = trtcore.load(path, into=new)
+        assert calls_of(handle, lambda: [assert_close(new(y), twin(y)) for y in (x, x, x * 30)]) == counts  # noqa: B023
+
+
+def test_engines_serve_under_another_release_of_python(tmp_path, monkeypatch):
+    model, x, path = Limited(lambda y, _: y * 2, None), rows(8), tmp_path / "model.trtcore"
+    trtcore.save(accelerated(model, lambda: model(x)), path)
+    # Other bytecode for the same result stands for what another release would make of the source.
+    new = Limited(lambda y, _: y + y, None)
+    monkeypatch.setattr(
+        fingerprint, "sys", types.SimpleNamespace(implementation=types.SimpleNamespace(cache_tag="next"))
+    )
+    assert calls_of(trtcore.load(path, into=new), lambda: assert_close(new(x), model(x))) == (1, 0)
 
 
 class Branching(nn.Module):

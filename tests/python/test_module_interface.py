@@ -113,6 +113,14 @@ def test_backward_through_the_module_raises(model):
     assert head.weight.grad.item() == 2
 
 
+def test_a_tangent_through_the_module_raises():
+    x = ones(2, device=DEVICE)
+    fast = trtcore.compile(lambda x: x * 2, x)
+    with pytest.raises(trtcore.UnsupportedError, match="inference only"):
+        torch.func.jvp(fast, (x,), (x,))
+    assert torch.func.jvp(lambda y: fast(x) * y, (x,), (x,))[1].tolist() == [2, 2]
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_backward_through_a_scripted_module_raises():
     script = torch.jit.script(trtcore.compile(lambda x: (x * 2, x.argmax()), ones(2)))

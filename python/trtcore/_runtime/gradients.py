@@ -1,12 +1,18 @@
-"""Makes `backward` through an engine raise, where it would otherwise leave out the engine's part of a gradient."""
+"""Makes a gradient through an engine raise, where it would otherwise leave out the engine's part."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from trtcore._base.errors import UnsupportedError
 from trtcore._spec.structure import describe, mapped
+
+_NO_GRADIENTS = (
+    "trtcore compiles for inference only, so its results have no gradients. Use the original model, or pass the input "
+    "with .detach() to treat the result as a constant."
+)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -18,10 +24,17 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        raise UnsupportedError(
-            "trtcore compiles for inference only, so its results have no gradients. Use the original model, or pass "
-            "the input with .detach() to treat the result as a constant."
-        )
+        raise UnsupportedError(_NO_GRADIENTS)
+
+
+def in_forward_mode() -> bool:
+    """Returns whether tensors may carry tangents, as under `torch.func.jvp`. It is quick enough for every call."""
+    return forward_ad._current_level >= 0
+
+
+def refuse_tangents(inputs: Sequence[torch.Tensor]) -> None:
+    if any(forward_ad.unpack_dual(each).tangent is not None for each in inputs):
+        raise UnsupportedError(_NO_GRADIENTS)
 
 
 def marked(results: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:

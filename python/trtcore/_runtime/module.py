@@ -18,7 +18,7 @@ from trtcore._base.errors import Error, InputError, UnsupportedError, naming_err
 from trtcore._runtime import shutdown
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.encoding.graphs import Tensors, decode_graph, encode_graph
-from trtcore._runtime.gradients import refusing_gradients
+from trtcore._runtime.gradients import in_forward_mode, refuse_tangents, refusing_gradients
 from trtcore._runtime.module_state import StatefulModule
 from trtcore._runtime.pretrained import NotPretrained
 from trtcore._runtime.profiling import layer_times
@@ -50,6 +50,8 @@ def _call(module: "CompiledModule", /, *args: Any, **kwargs: Any) -> Any:
             return _exported_call(module, list(tensors))
         if _is_tracing():
             return traced_call(contents.signature, module._shipped("traced").programs, module._home, list(tensors))
+        if in_forward_mode():
+            refuse_tangents(tensors)
         if _is_grad_enabled() and _any_requires_grad(*tensors):
             returned = refusing_gradients(functools.partial(call_flat, module, tensors), tensors)
         else:

@@ -13,9 +13,11 @@ from trtcore._base import _C
 from trtcore._frontends.pytorch.state.code import words_in
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._hybrid.accelerate.fingerprint import (
+    CODE,
     NOTE,
     NUMBER,
     TEXT,
+    UNCOMPARABLE,
     WEIGHT,
     Fingerprint,
     attribute_at,
@@ -30,6 +32,8 @@ from trtcore._hybrid.accelerate.seals import Sealed
 
 # A module that has changed before this many calls in a row is looked at only now and then, since a look is slow.
 _RESTLESS_CALLS, _CALLS_BETWEEN_LOOKS = 8, 32
+# Nearly all code names these, and a difference in one shows in any call.
+_EVIDENT = ("dtype", "device")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -155,7 +159,11 @@ class Baseline:
 
     @property
     def has_major_changes(self) -> bool:
-        return not all(map(self._is_minor, self.changes))
+        return bool(self.major_changes)
+
+    @property
+    def major_changes(self) -> list[str]:
+        return [name for name in self.changes if not self._is_minor(name)]
 
     @property
     def may_differ_in_caches_only(self) -> bool:
@@ -195,7 +203,18 @@ class Baseline:
         kinds = kinds_at(name, self.expected, self.current)
         if name not in self.expected and kinds <= {"", NUMBER, TEXT} and self._is_never_read(name):
             return True
-        return kinds <= {"", NOTE, TEXT} if self._is_foreign else kinds == {"", NOTE}
+        if CODE in kinds:
+            return "" in kinds
+        is_text = kinds <= {"", NOTE, TEXT} if self._is_foreign else kinds == {"", NOTE}
+        # One call that agrees does not show that a setting which the code reads is the same for other values.
+        return is_text and not self._is_setting(name)
+
+    def _is_setting(self, name: str) -> bool:
+        """Says whether this is a value that can be compared, under a name that the module's code mentions."""
+        if any(UNCOMPARABLE in each.get(name, "") for each in (self.expected, self.current)):
+            return False
+        word = next((each for each in reversed(name.split(".")) if not each.isdigit()), "")
+        return word not in _EVIDENT and self._mentions(word)
 
     def _is_never_read(self, name: str) -> bool:
         """Says whether this is an attribute of a module that neither its class nor any of its code mentions."""
@@ -206,6 +225,9 @@ class Baseline:
             return False
         if attribute not in vars(holder) or hasattr(type(holder), attribute):
             return False
+        return not self._mentions(attribute)
+
+    def _mentions(self, word: str) -> bool:
         if self._words is None:
             self._words = {word for each in self._snapshot.each(types.FunctionType) for word in words_in(each.__code__)}
-        return attribute not in self._words
+        return word in self._words

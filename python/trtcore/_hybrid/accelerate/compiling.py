@@ -16,7 +16,6 @@ from trtcore._base.progress import log
 from trtcore._compiler import timing
 from trtcore._frontends.pytorch.isolation import stand_in
 from trtcore._frontends.pytorch.state.boxes import GENERATORS
-from trtcore._frontends.pytorch.state.code import is_installed
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
 from trtcore._hybrid.accelerate.adaptive import CHANGES_ITSELF, Adaptive, Built, Callee
@@ -25,6 +24,7 @@ from trtcore._hybrid.accelerate.caches import refill_caches
 from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.context import PartsContext
 from trtcore._hybrid.accelerate.engine import Engine
+from trtcore._hybrid.accelerate.hooks import hooks_inside
 from trtcore._hybrid.accelerate.part import Part, Serving
 from trtcore._runtime.module import contents_of
 from trtcore._spec.options import Location, Options, locate
@@ -155,10 +155,7 @@ def require_plain_calls(part: Part, samples: Sequence[Sample], device: torch.dev
         raise UnsupportedError("it takes a random generator as an argument")
     if not all(each.tensors for each in samples):
         raise UnsupportedError("it takes no tensor")
-    inside = list(part.module.modules())[1:]
-    hooks = (hook for each in inside for hook in (*each._forward_hooks.values(), *each._forward_pre_hooks.values()))
-    # A library's hooks are part of how its models work. The user's own are there to see every call.
-    if not all(is_installed(getattr(getattr(each, "__code__", None), "co_filename", "")) for each in hooks):
+    if hooks_inside(part.module):
         raise UnsupportedError("a module inside it has a hook")
 
 

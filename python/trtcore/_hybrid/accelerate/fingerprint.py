@@ -4,7 +4,9 @@ import enum
 import functools
 import hashlib
 import itertools
+import numbers
 import pathlib
+import sys
 import types
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
@@ -25,6 +27,10 @@ Fingerprint = dict[str, str]
 WEIGHT, TENSOR = "w", "t"
 # A number, a submodule, a text or an object of a module's own, and one inside such an object, as in a configuration.
 NUMBER, MODULE, TEXT, NOTE = "n", "m", "x", "o"
+# All the user's own code that a module reaches. Its name holds the release of Python, on which the token depends.
+CODE = "c"
+# Ends a token that may differ in another process although the module is the same, such as one of an address.
+UNCOMPARABLE = "?"
 
 _TABLES = ("__dict__", "_parameters", "_buffers", "_non_persistent_buffers_set")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
@@ -77,7 +83,7 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
             found[joined_path(name, "[numbers]")] = NUMBER + _digest(_items_of(value, texts=False))
         elif isinstance(value, torch.nn.Module):
             found[joined_path(name, "methods()")], found[joined_path(name, "class()")] = class_tokens(type(value))
-    return found
+    return found | {f"code for {sys.implementation.cache_tag}": _code_token(snapshot)}
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str], caches: Set[str]) -> list[str]:
@@ -112,6 +118,20 @@ def _order_tokens(name: str, mapping: dict[Any, Any]) -> Fingerprint:
     if is_plain_data(mapping):
         return {joined_path(name, "[order]"): NOTE + _digest(keys)}
     return {joined_path(name, f"{key}.[after]"): NOTE + _digest(x) for x, key in itertools.pairwise([None, *keys])}
+
+
+def _code_token(snapshot: Snapshot) -> str:
+    functions = ((path, x) for path, x in snapshot.places.items() if _is_users_function(x))
+    named = {(name_at(at) if snapshot.reach[at] is Reach.OWNS else "", _text_of(x)) for at, x in functions}
+    return CODE + _digest(sorted(named))
+
+
+def _is_users_function(value: Any) -> bool:
+    if not isinstance(value, types.FunctionType):
+        return False
+    # The methods that `dataclass` writes have no file.
+    is_generated = value.__code__.co_filename == "<string>" and value.__name__.startswith("__")
+    return not is_generated and not is_installed(value.__code__.co_filename)
 
 
 def _methods_token(cls: Any) -> str:
@@ -157,10 +177,11 @@ def _token(snapshot: Snapshot, path: Path, value: Any) -> str:
     alias = "" if first in (None, path) or is_code or isinstance(value, tuple) else f"={name_at(first or ())}"
     if isinstance(value, torch.nn.Module):
         return MODULE + type(value).__name__ + alias
-    if isinstance(value, bool | int | float | complex | np.generic):
+    if isinstance(value, numbers.Number | np.generic):
         return NUMBER + repr(value)
     if isinstance(value, ARRAYS):
         return NUMBER + _digest((np.shape(value), state_of(value)))
+    is_comparable = True
     if isinstance(value, set | frozenset):
         text = str(sorted(map(_text_of, value)))
     elif is_plain_data(value):
@@ -169,10 +190,19 @@ def _token(snapshot: Snapshot, path: Path, value: Any) -> str:
         is_opened = first is not None and (isinstance(value, dict | list | tuple) or hasattr(value, "__dict__"))
         is_named = is_opened or callable(value) or isinstance(value, (*_WRITTEN_OUT, torch.dtype))
         text = _text_of(value) + (alias if is_named else str(id(value)))
+        is_comparable = is_named and not _varies_between_processes(value, snapshot.reach[path])
     holders = (snapshot.places.get(path[:at]) for at in reversed(range(len(path))))
     owner = next((each for each in holders if type(each).__module__ not in ("builtins", "collections")), None)
     is_note = snapshot.reach[path] is Reach.OWNS and not isinstance(owner, torch.nn.Module)
-    return (NOTE if is_note else TEXT) + _digest(text)
+    return (NOTE if is_note else TEXT) + _digest(text) + ("" if is_comparable else UNCOMPARABLE)
+
+
+def _varies_between_processes(value: Any, reach: Reach) -> bool:
+    """Says whether this is a device, bytecode, or code that a library names, which differs between its releases."""
+    if reach is not Reach.OWNS and (callable(value) or isinstance(value, types.ModuleType)):
+        return True
+    is_lambda = isinstance(value, types.FunctionType) and value.__name__ == "<lambda>"
+    return is_lambda or _is_users_function(value) or isinstance(value, torch.device)
 
 
 def _items_of(data: Any, texts: bool) -> str:

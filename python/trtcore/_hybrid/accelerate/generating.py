@@ -5,8 +5,7 @@ The generator's code is imported only once such a model is called, so `accelerat
 
 import dataclasses
 import json
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +18,8 @@ from trtcore._frontends.pytorch.state.snapshot import Interposed, Opaque
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict
 from trtcore._hybrid.accelerate.compiling import location_of, options_for, require_eval, require_plain_calls
 from trtcore._hybrid.accelerate.context import fallback_for
+from trtcore._hybrid.accelerate.hooks import hooks_all_modules
+from trtcore._hybrid.accelerate.methods import Method
 from trtcore._hybrid.accelerate.recording import bypassing, thread
 from trtcore._spec.report import Fallback, joined_path
 
@@ -32,29 +33,6 @@ _LEAST_TOKENS = 2048
 
 def generates(module: torch.nn.Module) -> bool:
     return hasattr(type(module), _SIZES_KNOWN)
-
-
-class _Method(Interposed):
-    """A callable that is set as one method of a module, and passes each call to `function` with the original."""
-
-    def __init__(self, module: torch.nn.Module, name: str, function: Callable[..., Any]) -> None:
-        if isinstance(earlier := vars(module).get(name), _Method):
-            earlier.remove()
-        self._attributes, self.name, self._function = vars(module), name, function
-        self.replaces_attribute, self.__wrapped__ = name in vars(module), getattr(module, name)
-        vars(module)[name] = self
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self.__wrapped__, *args, **kwargs)
-
-    def remove(self) -> None:
-        self._function = lambda original, /, *args, **kwargs: original(*args, **kwargs)
-        if self._attributes.get(self.name) is self:
-            del self._attributes[self.name]
-            self._attributes.update({self.name: self.__wrapped__} if self.replaces_attribute else {})
-
-    def __reduce__(self) -> Any:
-        return operator.getitem, ((self.__wrapped__,), 0)
 
 
 class _Resuming:
@@ -88,7 +66,7 @@ class GeneratingPart(Opaque):
         self.engine_calls = self.missed_calls = 0
         # The most sequences and tokens of the recorded calls, and their arithmetic since the last compile.
         self._batch = self._length = self._work = 0
-        self._methods = _Method(module, "generate", self._generate), _Method(module, _SIZES_KNOWN, self._record)
+        self._methods = Method(module, "generate", self._generate), Method(module, _SIZES_KNOWN, self._record)
 
     def _generate(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if thread.bypassing or self.fallback is not None or not (self._batch or self._may_compile()):
@@ -148,7 +126,7 @@ class GeneratingPart(Opaque):
 
     def _is_overridden(self) -> bool:
         own = (each for name, each in vars(self.module).items() if callable(getattr(type(self.module), name, None)))
-        has_hooks = bool(self.module._forward_hooks or self.module._forward_pre_hooks)
+        has_hooks = bool(self.module._forward_hooks or self.module._forward_pre_hooks) or hooks_all_modules()
         return has_hooks or any(not isinstance(each, Interposed) or each.replaces_attribute for each in own)
 
     def _record(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,8 +22,11 @@ from trtcore._hybrid.accelerate.caches import refill_caches
 from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.context import fallback_for
 from trtcore._hybrid.accelerate.engine import Engine, Taken, tensors_in
+from trtcore._hybrid.accelerate.hooks import hooks_all_modules
+from trtcore._hybrid.accelerate.methods import keep_out_of_copies
 from trtcore._hybrid.accelerate.recording import CallLog, bypassing, metering, thread
 from trtcore._hybrid.accelerate.shortcut import Shortcut
+from trtcore._runtime.gradients import in_forward_mode
 from trtcore._spec.report import Fallback
 
 # The modules inside one that has no engines are recorded in this many of its calls, since each may take another
@@ -91,6 +94,7 @@ class Part(Interposed):
         self.engine_calls = self.missed_calls = self._trials = 0
         # The count of engine calls when it was last compiled.
         self.calls_at_compile = 0
+        self._methods = keep_out_of_copies(module)
         vars(module)["forward"] = self
 
     @property
@@ -118,10 +122,12 @@ class Part(Interposed):
         return self._miss("they have new sizes, dtypes or arguments", args, kwargs)
 
     def _serve(self, baseline: Baseline, engine: Engine, taken: Taken, args: Any, kwargs: Any) -> Any:
-        if _is_grad_enabled() and (_any_requires_grad(*taken[1]) or baseline.needs_gradients()):
+        if (_is_grad_enabled() and (_any_requires_grad(*taken[1]) or baseline.needs_gradients())) or in_forward_mode():
             return self._pass("they need gradients; call under torch.no_grad()", args, kwargs)
         if torch.is_autocast_enabled(engine.device.type) or internals.is_transforming():
             return self._pass("they run under autocast or torch.func", args, kwargs)
+        if hooks_all_modules():
+            return self._pass("there is a hook on all modules", args, kwargs)
         # The module is checked while the GPU works, where the results can be thrown away if it has changed.
         is_early = engine.is_pure and baseline.verdict is _SAME
         try:
@@ -248,6 +254,8 @@ class Part(Interposed):
             self.shortcut.baseline.release()
         self.shortcut = None
         self.is_idle, self.serving, self.adaptive, self.log = True, None, None, CallLog()
+        for method in self._methods:
+            method.remove()
         attributes = vars(self.module)
         if attributes.get("forward") is self and self.replaces_attribute:
             attributes["forward"] = self.__wrapped__

@@ -16,7 +16,7 @@ from trtcore._hybrid.accelerate.baseline import Baseline, Verdict
 from trtcore._hybrid.accelerate.caches import refill_caches
 from trtcore._hybrid.accelerate.compiling import options_for
 from trtcore._hybrid.accelerate.engine import Behaviour, Engine
-from trtcore._hybrid.accelerate.fingerprint import MODULE, NUMBER, TENSOR, WEIGHT, Fingerprint, kinds_at
+from trtcore._hybrid.accelerate.fingerprint import TENSOR, WEIGHT, Fingerprint, kinds_at
 from trtcore._hybrid.accelerate.part import Part, Serving
 from trtcore._hybrid.accelerate.parts import Parts
 from trtcore._hybrid.accelerate.shortcut import Shortcut
@@ -143,8 +143,9 @@ def _serve(parts: Parts, saved: _Saved, part: Part, is_late: bool) -> None:
     if baseline.verdict is Verdict.CHANGED and not _differing(baseline, WEIGHT):
         refill_caches(part.module, part.__wrapped__, baseline, adaptive.engines)
     # An attribute that only one side has may be one that the object's first call adds. Until then, calls are missed.
-    weights = _differing(baseline, WEIGHT) + _differing(baseline, TENSOR, in_both=True)
-    if settings := weights + _differing(baseline, NUMBER, in_both=True) + _differing(baseline, MODULE, in_both=True):
+    in_both = [name for name in baseline.major_changes if baseline.expected.get(name) and baseline.current.get(name)]
+    weights = _differing(baseline, WEIGHT) + [name for name in _differing(baseline, TENSOR) if name in in_both]
+    if settings := weights + in_both:
         cause = f"'{joined_path(part.path, settings[0])}' differs from what was compiled"
         if weights and not is_late:
             raise LoadError(f"{cause}. Load the same weights first, or call trtcore.accelerate on this object.")
@@ -152,7 +153,6 @@ def _serve(parts: Parts, saved: _Saved, part: Part, is_late: bool) -> None:
     part.adaptive, part.serving = adaptive, Serving(baseline, adaptive.engines)
 
 
-def _differing(baseline: Baseline, kind: str, in_both: bool = False) -> list[str]:
-    """Returns the changed names of one kind. With `in_both`, it leaves out those that one side lacks."""
-    kinds = ((name, kinds_at(name, baseline.expected, baseline.current)) for name in baseline.changes)
-    return [name for name, own in kinds if kind in own and not (in_both and "" in own)]
+def _differing(baseline: Baseline, kind: str) -> list[str]:
+    """Returns the changed names of one kind."""
+    return [name for name in baseline.changes if kind in kinds_at(name, baseline.expected, baseline.current)]

@@ -9,6 +9,8 @@ from trtcore._base import torch_internals as internals
 from trtcore._base.errors import InputError
 from trtcore._hybrid.accelerate.adaptive import Built
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict
+from trtcore._hybrid.accelerate.hooks import hooks_all_modules
+from trtcore._runtime.gradients import in_forward_mode
 
 _LONGEST_PAUSE = 32
 
@@ -32,7 +34,9 @@ class Shortcut:
             return []
         if torch.is_grad_enabled() and (internals.any_requires_grad(*taken[1]) or baseline.needs_gradients()):
             return []
-        if torch.is_autocast_enabled(engine.device.type) or internals.is_transforming():
+        if torch.is_autocast_enabled(engine.device.type) or internals.is_transforming() or in_forward_mode():
+            return []
+        if hooks_all_modules():
             return []
         if (pause := self._pause) > 0:
             self._pause = pause - 1
