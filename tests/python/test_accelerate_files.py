@@ -104,6 +104,16 @@ def test_a_setting_that_differs_counts_even_if_the_first_calls_agree(kind, tmp_p
         assert calls_of(handle, lambda: [assert_close(new(y), twin(y)) for y in (x, x, x * 30)]) == counts  # noqa: B023
 
 
+def test_a_configuration_that_went_through_a_file_is_the_same(tmp_path):
+    def limit(y, config):
+        return y * config.gains[1] + len(config.library_version[:0])
+
+    model, x, path = Limited(limit, types.SimpleNamespace(gains=(1, 2), library_version="1")), rows(8), tmp_path / "m"
+    trtcore.save(accelerated(model, lambda: model(x)), path)
+    new = Limited(limit, types.SimpleNamespace(gains=[1, 2], library_version="2"))
+    assert calls_of(trtcore.load(path, into=new), lambda: assert_close(new(x), model(x))) == (1, 0)
+
+
 def test_engines_serve_under_another_release_of_python(tmp_path, monkeypatch):
     model, x, path = Limited(lambda y, _: y * 2, None), rows(8), tmp_path / "model.trtcore"
     trtcore.save(accelerated(model, lambda: model(x)), path)

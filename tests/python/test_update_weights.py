@@ -112,6 +112,26 @@ def test_an_error_leaves_the_module_as_it_was(compiled, change, message):
     same(fast.update_weights({}), model)
 
 
+class Viewing(nn.Linear):
+    """A layer that reads its weight through a view, which is no parameter."""
+
+    def __init__(self, branches):
+        super().__init__(3, 3)
+        self.transposed, self.branches = self.weight.data.t(), branches
+
+    def forward(self, x):
+        return x if self.branches and x.sum() > 1e9 else x @ self.transposed
+
+
+@pytest.mark.filterwarnings("ignore:trtcore. no part")
+@pytest.mark.parametrize("branches", [False, True], ids=["whole", "parts"])
+def test_a_view_of_a_weight_gets_them(branches):
+    model, other, x = Viewing(branches), Viewing(branches), torch.randn(2, 3)
+    fast, before = trtcore.compile(model, x), model(x)
+    fast.load_state_dict(other.state_dict())
+    assert_close([fast(on_device(x)), model(x)], [other(x), before])
+
+
 def test_every_engine_fallback_and_path_gets_them():
     class Paths(Model):
         def forward(self, x):

@@ -7,6 +7,7 @@ import functools
 import threading
 import types
 import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def stand_in(model: Any) -> Any:
     would disagree.
     """
     copies: dict[int, Any] = {}
-    copy_tensor = _tensor_copier()
+    copy_tensor, originals = _tensor_copier(), list[torch.Tensor]()
 
     def copied(value: Any) -> Any:
         if id(value) in copies:
@@ -42,6 +43,7 @@ def stand_in(model: Any) -> Any:
         if type(value) in weakref.ProxyTypes:
             return value
         if type(value) is torch.Tensor:
+            originals.append(value)
             return copies.setdefault(id(value), _like(value, copy_tensor(value)))
         if type(value) is torch.nn.Parameter and value.is_inference():  # which export cannot take
             return copies.setdefault(id(value), torch.nn.Parameter(copy_tensor(value), requires_grad=False))
@@ -68,7 +70,18 @@ def stand_in(model: Any) -> Any:
     named = [*reached.places.values(), *(path[-1] for path in reached.places if path)]
     if reached.each(np.ndarray):
         named += [each for group in sharing_memory(Snapshot(model)) for each in group]
+    named += _sharing_storage(originals, reached.each(torch.nn.Parameter))
     return model if any(id(each) in copies for each in named) else twin
+
+
+def _sharing_storage(tensors: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the plain tensors that share their storage with one of `others`."""
+
+    def dense(candidates: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        return (x for x in candidates if type(x) in _PLAIN and x.layout == torch.strided and not x.is_nested)
+
+    storages = {each.untyped_storage() for each in dense(others)}
+    return [each for each in dense(tensors) if each.untyped_storage() in storages]
 
 
 def _is_plain_module(value: Any) -> bool:
@@ -97,7 +110,13 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
     for group in sharing_memory(reached):
         together = zip(group, copied_together(group), strict=True)
         memo |= {id(x): _like(x, new) if isinstance(x, torch.Tensor) else new for x, new in together if id(x) in own}
-    memo |= {} if parameters else {id(each): each for each in reached.each(torch.nn.Parameter)}
+    weights, copy_tensor = reached.each(torch.nn.Parameter), _tensor_copier()
+    views = [x for x in _sharing_storage(reached.tensors, weights) if id(x) in own and type(x) is torch.Tensor]
+    if parameters:  # a deep copy would part a parameter from its views
+        viewed = (x for x in _sharing_storage(weights, views) if id(x) in own)
+        memo = {id(each): _like(each, copy_tensor(each)) for each in (*views, *viewed)} | memo
+    else:
+        memo = {id(each): each for each in views} | memo | {id(each): each for each in weights}
     if move is not None and move[0] != move[1]:
         copier, moving = Copier(move[1]), (x for x in reached.tensors if id(x) in own and type(x) in _PLAIN)
         memo |= {id(each): _like(each, copier(each.detach())) for each in moving if each.device == move[0]}

@@ -3,6 +3,7 @@
 import copy
 import enum
 import operator
+import re
 import threading
 import types
 from collections.abc import Set
@@ -32,8 +33,8 @@ from trtcore._hybrid.accelerate.seals import Sealed
 
 # A module that has changed before this many calls in a row is looked at only now and then, since a look is slow.
 _RESTLESS_CALLS, _CALLS_BETWEEN_LOOKS = 8, 32
-# Nearly all code names these, and a difference in one shows in any call.
-_EVIDENT = ("dtype", "device")
+# Much code mentions these. A dtype or a device shows in any call, and the others only say where a model came from.
+_NO_SETTING = re.compile(r"(.*_)?(dtype|device|version|path|folder|dir|file|hash)")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -214,7 +215,7 @@ class Baseline:
         if any(UNCOMPARABLE in each.get(name, "") for each in (self.expected, self.current)):
             return False
         word = next((each for each in reversed(name.split(".")) if not each.isdigit()), "")
-        return word not in _EVIDENT and self._mentions(word)
+        return not _NO_SETTING.fullmatch(word) and self._mentions(word)
 
     def _is_never_read(self, name: str) -> bool:
         """Says whether this is an attribute of a module that neither its class nor any of its code mentions."""

@@ -186,6 +186,8 @@ def _token(snapshot: Snapshot, path: Path, value: Any) -> str:
         text = str(sorted(map(_text_of, value)))
     elif is_plain_data(value):
         text = _items_of(value, texts=True)
+    elif type(value) in (list, tuple) and all(isinstance(each, str | int | float) for each in value):
+        text = _text_of(tuple(value))  # since JSON makes a list of a tuple
     else:
         is_opened = first is not None and (isinstance(value, dict | list | tuple) or hasattr(value, "__dict__"))
         is_named = is_opened or callable(value) or isinstance(value, (*_WRITTEN_OUT, torch.dtype))
