@@ -3,6 +3,7 @@
 #include "common/layout.h"
 #include "network/rules.h"
 #include "network/transposes.h"
+#include "network/workarounds.h"
 
 namespace trtcore::net {
 namespace {
@@ -21,6 +22,7 @@ Tensor reshape(const Tensor& x, const Shape& shape) {
   if (const Layer* layer = builder.producer(x); layer != nullptr && layer->kind == "reshape") {
     if (Tensor source = builder.tensor(layer->inputs.front()); source.shape == shape) return source;
   }
+  if (const auto safe = workaround::transposed_lookup(x)) return reshape(*safe, shape);
   if (!known(shape)) return builder.add("reshape", {x, builder.sizes(shape)}, {}, {x.dtype, shape});
   if (const auto weights = builder.weights(x)) return builder.constant(*weights, values(shape));
   return builder.add("reshape", {x}, {{"shape", values(shape)}}, {x.dtype, shape});

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "network/rules.h"
+#include "network/transposes.h"
 
 namespace trtcore::net::workaround {
 namespace {
@@ -215,6 +216,14 @@ Tensor reading_elements(const Tensor& result, const Tensor& input) {
   const Tensor any = reduce("MAX", numbers, axis_range(0, input.rank()), false);
   // No square is 2, even where it wraps, but TensorRT does not know that.
   return select(equal(any * any, 2), like(result, 0), result);
+}
+
+std::optional<Tensor> transposed_lookup(const Tensor& x) {
+  const auto permuted = as_permuted(x);
+  const Layer* source = permuted ? x.builder->producer(permuted->source) : nullptr;
+  if (source == nullptr || source->kind != "gather") return std::nullopt;
+  return x.builder->add("elementwise", {x, x}, {{"operation", x.dtype == DType::Bool ? "OR" : "MAX"}},
+                        {x.dtype, x.shape});
 }
 
 std::optional<Tensor> additive_mask(const Tensor& mask, DType dtype) {

@@ -43,6 +43,9 @@ std::optional<Tensor> average_without_padding(const Tensor& x, const Ints& size,
 // An engine does not notice that an input changes shape if only its shape is used. This gives `result` again,
 // now depending on the elements of `input`.
 Tensor reading_elements(const Tensor& result, const Tensor& input);
+// A lookup that is transposed, reshaped and then read twice fails to build, as a bias of relative positions is. This
+// gives `x` again through a pointwise layer, if it is such a transposition.
+std::optional<Tensor> transposed_lookup(const Tensor& x);
 // Fused attention misreads a bool mask.
 std::optional<Tensor> additive_mask(const Tensor& mask, DType dtype);
 

@@ -197,7 +197,7 @@ def test_flan_t5_answers():
         transformers.AutoTokenizer.from_pretrained(name),
     )
     prompt = tokenizer("Translate to German: My house is small.", return_tensors="pt")
-    fast = trtcore.compile_generator(model, max_length=16, cache=False, verify=False)
+    fast = trtcore.compile_generator(model, max_length=64, cache=False, verify=False)
     assert "Haus" in tokenizer.decode(fast.generate(**prompt.to(DEVICE), max_new_tokens=10)[0])
     same_logits(fast, model, prompt, 10)
 

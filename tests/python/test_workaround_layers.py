@@ -52,6 +52,11 @@ def test_a_cast_is_kept_apart_from_a_deconvolution(convolve, axes):
     assert net.sources(net.only("cast")) == ["SUM"]
 
 
+def test_a_transposed_lookup_is_kept_apart_from_its_reshape():
+    net = Layers(lambda x, i: x[i.clamp(0, 7)].permute(2, 0, 1)[None], randn(8, 6), torch.ones(4, 4, dtype=torch.long))
+    assert net.sources(net.all("reshape")[-1]) == ["MAX"]
+
+
 def test_a_deconvolution_has_no_stride_over_one_element():
     net = Layers(nn.ConvTranspose3d(4, 2, 2, stride=2), randn(1, 4, 1, 3, 3))
     assert net.only("deconvolution").attributes["stride"] == [1, 2, 2]

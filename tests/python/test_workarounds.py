@@ -29,6 +29,16 @@ def test_an_image_without_its_last_axis_beside_a_product(image, product):
     agree(lambda x, a, b: (image(x), product(a, b)), randn(2, 3, 8, 2), randn(4, 4), randn(4, 4))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.bool], ids=str)
+def test_a_transposed_lookup_that_is_read_twice(dtype):
+    def biases(table, places):
+        bias = table[places].permute(2, 0, 1)[None]
+        return bias, bias * 2, bias.flatten(1)
+
+    table = randn(32, 6).mul(3).index_fill(0, torch.tensor(5), torch.nan if dtype.is_floating_point else 0)
+    agree(biases, table.to(dtype), torch.randint(32, (32, 32)))
+
+
 @pytest.mark.tf32
 @torch.no_grad()
 def test_the_sum_of_two_convolutions_is_right_in_every_call():
