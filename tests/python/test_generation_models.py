@@ -147,6 +147,16 @@ def test_text_to_text(tmp_path):
     same_logits(reloaded(fast, tmp_path), other, source, 4)
 
 
+def test_an_encoder_that_does_not_export_runs_in_pytorch(tmp_path):
+    """BART's encoder does this in float16, where it looks for infinities."""
+    model = t5()
+    model.encoder.final_layer_norm.register_forward_hook(lambda *call: call[2] if call[2].isfinite().all() else 0)
+    with pytest.warns(UserWarning, match="the encoder runs in PyTorch"):
+        fast = trtcore.compile_generator(model, max_length=8, verify=False)
+    for each in (fast, reloaded(fast, tmp_path)):
+        same_logits(each, model, text([[1] * 5]), 5)
+
+
 @pytest.mark.gpu
 def test_speech_to_text(tmp_path):
     model, sound = whisper(), {"input_features": torch.randn(2, 8, 20)}

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtcore._base.errors import AccuracyError
+from trtcore._base.errors import AccuracyError, first_line, warn
 from trtcore._base.progress import Step
+from trtcore._frontends.pytorch.capture.export import CaptureError
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.capture.selection import Tally
 from trtcore._frontends.pytorch.entry import compile_part
@@ -111,7 +112,13 @@ def compile_engines(
         # Decoding has so few shapes that each is worth kernels of its own. A source is too little work for buckets.
         own.specialize |= name != "encoder"
         samples = step.later_steps(inputs, layout) if name == "step" else ()
-        modules[name] = compile_part(ModelCall.of(function, inputs, None), own, tell, tally, samples, updatable)
+        try:
+            modules[name] = compile_part(ModelCall.of(function, inputs, None), own, tell, tally, samples, updatable)
+        except CaptureError as error:
+            # An encoder runs once for each text, so the steps are worth having without it.
+            if name != "encoder" or not options.fallback:
+                raise
+            warn(f"the encoder runs in PyTorch, since {first_line(error)}")
     engines = Engines.of(model, layout, modules)
     # A CUDA graph has kernels of its own, which verifying the step does not run.
     if options.verify and not (options.lowers or layout.attends_by_operator or agrees(engines.decoder, model)):
