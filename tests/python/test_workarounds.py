@@ -39,6 +39,13 @@ def test_a_transposed_lookup_that_is_read_twice(dtype):
     agree(biases, table.to(dtype), torch.randint(32, (32, 32)))
 
 
+def test_attention_whose_scaled_keys_are_also_a_result():
+    def attend(query, key, value):
+        return F.scaled_dot_product_attention(query, key := key * 0.5, value), key
+
+    agree(attend, *randn(3, 2, 2, 16, 64).bfloat16())
+
+
 @pytest.mark.tf32
 @torch.no_grad()
 def test_the_sum_of_two_convolutions_is_right_in_every_call():

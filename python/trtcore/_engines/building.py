@@ -20,7 +20,7 @@ from trtcore._engines.layers import Replay, layer_name
 from trtcore._engines.network import Layer, Network, OnnxNetwork, Port
 from trtcore._engines.parsed import NO_CONVOLUTION_3D, later_attribute, objection_to
 from trtcore._engines.release import CONVOLUTION_3D, TensorRT
-from trtcore._engines.substitutes import Substitute
+from trtcore._engines.substitutes import ATTENTION_APART, Substitute
 from trtcore._engines.timings import reusing_timings
 
 # Without a GPU, TensorRT adds this to most refusals, whatever their cause.
@@ -29,6 +29,8 @@ _UNRELATED = "CUDA driver version is insufficient"
 _API_ERROR = "API Usage Error"
 # RTX 1.6.1 fails so on an output that is an image without its last axis, beside some matrix products.
 _LOST_LAYOUT = "stride_order().size()"
+# It fails so on a bfloat16 attention whose queries or keys are a multiple of a tensor, and are also read elsewhere.
+_SHARED_SCALING = ("< op->input_size()", "def_tactic_desc")
 _FROM_DATA = "it has a size that depends on data"
 
 
@@ -249,6 +251,9 @@ def _build(
     try:
         return drafted().build(network, device, cache)
     except _Refused as refusal:
+        attends = isinstance(network, Network) and any(each.kind == "attention" for each in network.layers)
+        if attends and ATTENTION_APART not in substitutes and any(each in str(refusal) for each in _SHARED_SCALING):
+            return _build(tensorrt, network, settings, device, cache, [*substitutes, ATTENTION_APART])
         if _LOST_LAYOUT not in str(refusal):
             raise
     draft = drafted()

@@ -68,6 +68,12 @@ def _attention(query: Value, key: Value, value: Value, mask: Value | None, *, ca
     return scores.then("softmax", axis=3).then("matmul", value, transpose_b=False)
 
 
+def _attention_apart(query: Value, key: Value, value: Value, mask: Value | None, *, causal: bool) -> Value:
+    """Attention on operands that are computed again, so that TensorRT takes no factor of theirs for its scale."""
+    query, key = (x.elementwise("MAX", x) for x in (query, key))
+    return query.then("attention", key, value, mask, causal=causal)
+
+
 def _clamped(place: Value, length: Value) -> Value:
     return place.elementwise("MAX", 0).elementwise("MIN", length - 1)
 
@@ -172,6 +178,7 @@ def _is_strided_and_dilated(layer: Layer) -> bool:
     return max(layer.attributes["stride"]) > 1 and max(layer.attributes["dilation"]) > 1
 
 
+ATTENTION_APART = Substitute("attention", "attention", _attention_apart)
 # What one of these writes is offered to those after it.
 _SUBSTITUTES = (
     Substitute("attention", "attention", _attention),

@@ -87,6 +87,14 @@ def layout_of_an_output() -> None:
     agree(lambda x, a: (F.avg_pool2d(x, 2).squeeze(-1), F.linear(a, a.sin())), randn(2, 3, 8, 2), randn(4, 4))
 
 
+def transposed_lookup_that_is_read_twice() -> None:
+    def biases(table: Tensor, places: Tensor) -> Any:
+        bias = table[places].permute(2, 0, 1)[None]
+        return bias, bias * 2
+
+    agree(biases, randn(32, 6), torch.randint(32, (32, 32)))
+
+
 def masked_and_shared_attention() -> None:
     def attend(query: Tensor, a: Tensor, b: Tensor, seen: Tensor) -> Any:
         return [F.scaled_dot_product_attention(*each) for each in ((query, a, a), (query, b, b), (a, b, b, seen))]
@@ -123,6 +131,7 @@ CHECKS = by_name(
     gelu_and_averages,
     large_group_norm,
     layout_of_an_output,
+    transposed_lookup_that_is_read_twice,
     masked_and_shared_attention,
     attention_with_a_single_query,
     strided_and_dilated_convolution,
