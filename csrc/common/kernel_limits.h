@@ -27,7 +27,7 @@ inline bool has_group_norm_kernel(const Ints& image) {
 
 inline bool has_quantized_kernel(DType dtype, DType stored, std::int64_t rows, std::int64_t columns,
                                  std::int64_t terms) {
-  // One block rounds a row, and the copy engine moves 16 bytes at a time.
+  // A row is rounded within one block, and the copy engine moves 16 bytes at a time.
   constexpr std::int64_t kMostTerms = 24 << 10;
   constexpr std::int64_t kLongestSide = 1 << 22;
   return is_half(dtype) && (stored == DType::Int8 || stored == DType::Float8E4M3) &&

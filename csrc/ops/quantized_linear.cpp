@@ -1,5 +1,5 @@
 // The operator for a linear layer in int8 or float8. Its kernels are for Hopper. A saved module must run anywhere, so
-// other devices compute the same in PyTorch's operators, at about the speed of 16 bits.
+// other devices compute the same in PyTorch's operators.
 #include "kernels/quantized_linear.h"
 
 #include <torch/csrc/stable/ops.h>
@@ -19,7 +19,7 @@ using runtime::Device;
 
 constexpr int kHopper = 90;
 
-// The operator's arguments, with all tensors on one device.
+// The operator's arguments, and the device on which it runs.
 struct Layer {
   Tensor input;
   Tensor weight;

@@ -306,6 +306,20 @@ def test_tangents_come_from_the_original():
         assert_close(*(forward_ad.unpack_dual(each(forward_ad.make_dual(x, x))).tangent for each in (body, twin)))
 
 
+class Moody(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.is_grad_enabled() + 2 * torch.is_inference_mode_enabled()
+
+
+@pytest.mark.filterwarnings(MISSES)
+def test_a_model_that_asks_for_the_mode_gets_the_callers():
+    model, x = Moody(4, 4).to(DEVICE).requires_grad_(False), rows(2)
+    twin, handle = copy.deepcopy(model), accelerated(model, lambda: model(x))
+    for mode, counts in ((torch.enable_grad, (0, 1)), (torch.inference_mode, (0, 1)), (torch.no_grad, (1, 0))):
+        with mode():
+            assert calls_of(handle, lambda: assert_close(model(x), twin(x))) == counts
+
+
 def test_a_seal_shows_each_write_to_each_watcher():
     with torch.inference_mode():
         made_there = torch.ones(3, device=DEVICE)

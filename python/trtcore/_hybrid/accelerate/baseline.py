@@ -11,7 +11,7 @@ from collections.abc import Set
 import torch
 
 from trtcore._base import _C
-from trtcore._frontends.pytorch.state.code import words_in
+from trtcore._frontends.pytorch.state.code import is_users_function, names_in, words_in
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._hybrid.accelerate.fingerprint import (
     CODE,
@@ -35,6 +35,7 @@ from trtcore._hybrid.accelerate.seals import Sealed
 _RESTLESS_CALLS, _CALLS_BETWEEN_LOOKS = 8, 32
 # Much code mentions these. A dtype or a device shows in any call, and the others only say where a model came from.
 _NO_SETTING = re.compile(r"(.*_)?(dtype|device|version|path|folder|dir|file|hash)")
+_MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled)
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -190,6 +191,10 @@ class Baseline:
         self._members = [vars(base) for base in {base for each in set(self._classes) for base in bases_of(each)}]
         self._known_members = list(map(dict, self._members))
         self._words: set[str] | None = None
+        own = filter(is_users_function, snapshot.each(types.FunctionType))
+        named = {name for each in own for name in names_in(each.__code__).attributes}
+        # The modes that the user's code may branch on. Engines are traced with all of them off.
+        self.modes_asked = [each for each in _MODES if each.__name__ in named]
         self.current = fingerprint_of(snapshot, self._sealed.checksums)
         self.devices = {each.device for each in snapshot.tensors}
 

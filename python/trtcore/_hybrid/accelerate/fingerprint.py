@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from trtcore._frontends.pytorch.state.boxes import ARRAYS, state_of
-from trtcore._frontends.pytorch.state.code import is_installed
+from trtcore._frontends.pytorch.state.code import is_installed, is_users_function
 from trtcore._frontends.pytorch.state.holders import keys_of
 from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, is_plain_data, name_of
 from trtcore._spec.report import joined_path
@@ -121,17 +121,9 @@ def _order_tokens(name: str, mapping: dict[Any, Any]) -> Fingerprint:
 
 
 def _code_token(snapshot: Snapshot) -> str:
-    functions = ((path, x) for path, x in snapshot.places.items() if _is_users_function(x))
+    functions = ((path, x) for path, x in snapshot.places.items() if is_users_function(x))
     named = {(name_at(at) if snapshot.reach[at] is Reach.OWNS else "", _text_of(x)) for at, x in functions}
     return CODE + _digest(sorted(named))
-
-
-def _is_users_function(value: Any) -> bool:
-    if not isinstance(value, types.FunctionType):
-        return False
-    # The methods that `dataclass` writes have no file.
-    is_generated = value.__code__.co_filename == "<string>" and value.__name__.startswith("__")
-    return not is_generated and not is_installed(value.__code__.co_filename)
 
 
 def _methods_token(cls: Any) -> str:
@@ -204,7 +196,7 @@ def _varies_between_processes(value: Any, reach: Reach) -> bool:
     if reach is not Reach.OWNS and (callable(value) or isinstance(value, types.ModuleType)):
         return True
     is_lambda = isinstance(value, types.FunctionType) and value.__name__ == "<lambda>"
-    return is_lambda or _is_users_function(value) or isinstance(value, torch.device)
+    return is_lambda or is_users_function(value) or isinstance(value, torch.device)
 
 
 def _items_of(data: Any, texts: bool) -> str:

@@ -22,11 +22,10 @@ from trtcore._hybrid.accelerate.caches import refill_caches
 from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._hybrid.accelerate.context import fallback_for
 from trtcore._hybrid.accelerate.engine import Engine, Taken, tensors_in
-from trtcore._hybrid.accelerate.hooks import hooks_all_modules
 from trtcore._hybrid.accelerate.methods import keep_out_of_copies
+from trtcore._hybrid.accelerate.obstacles import obstacle_to
 from trtcore._hybrid.accelerate.recording import CallLog, bypassing, metering, thread
 from trtcore._hybrid.accelerate.shortcut import Shortcut
-from trtcore._runtime.gradients import in_forward_mode
 from trtcore._spec.report import Fallback
 
 # The modules inside one that has no engines are recorded in this many of its calls, since each may take another
@@ -34,7 +33,6 @@ from trtcore._spec.report import Fallback
 _CALLS_LOOKED_INTO, _CALLS_LOOKED_INTO_LATER = 256, 8
 _MOST_TRIALS = 3
 _is_compiling, _is_tracing = torch.compiler.is_compiling, internals.is_tracing
-_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, internals.any_requires_grad
 _SAME = Verdict.SAME
 
 
@@ -122,12 +120,8 @@ class Part(Interposed):
         return self._miss("they have new sizes, dtypes or arguments", args, kwargs)
 
     def _serve(self, baseline: Baseline, engine: Engine, taken: Taken, args: Any, kwargs: Any) -> Any:
-        if (_is_grad_enabled() and (_any_requires_grad(*taken[1]) or baseline.needs_gradients())) or in_forward_mode():
-            return self._pass("they need gradients; call under torch.no_grad()", args, kwargs)
-        if torch.is_autocast_enabled(engine.device.type) or internals.is_transforming():
-            return self._pass("they run under autocast or torch.func", args, kwargs)
-        if hooks_all_modules():
-            return self._pass("there is a hook on all modules", args, kwargs)
+        if obstacle := obstacle_to(taken[1], engine.device, baseline):
+            return self._pass(obstacle, args, kwargs)
         # The module is checked while the GPU works, where the results can be thrown away if it has changed.
         is_early = engine.is_pure and baseline.verdict is _SAME
         try:

@@ -3,14 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
-from trtcore._base import torch_internals as internals
 from trtcore._base.errors import InputError
 from trtcore._hybrid.accelerate.adaptive import Built
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict
-from trtcore._hybrid.accelerate.hooks import hooks_all_modules
-from trtcore._runtime.gradients import in_forward_mode
+from trtcore._hybrid.accelerate.obstacles import obstacle_to
 
 _LONGEST_PAUSE = 32
 
@@ -32,11 +28,7 @@ class Shortcut:
         engine, baseline = self.built.engine, self.baseline
         if engine is None or (taken := engine.taking(args, kwargs)) is None:
             return []
-        if torch.is_grad_enabled() and (internals.any_requires_grad(*taken[1]) or baseline.needs_gradients()):
-            return []
-        if torch.is_autocast_enabled(engine.device.type) or internals.is_transforming() or in_forward_mode():
-            return []
-        if hooks_all_modules():
+        if obstacle_to(taken[1], engine.device, baseline):
             return []
         if (pause := self._pause) > 0:
             self._pause = pause - 1

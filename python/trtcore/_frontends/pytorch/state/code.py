@@ -9,6 +9,7 @@ import site
 import sysconfig
 import types
 from collections.abc import Iterator
+from typing import Any
 
 from trtcore._base.errors import is_library_file
 
@@ -30,6 +31,15 @@ def is_installed(file: str) -> bool:
     The globals of such a file are caches and registries, and not a model's state.
     """
     return file.startswith(_INSTALLED) or is_library_file(file)
+
+
+def is_users_function(value: Any) -> bool:
+    """Returns whether a value is a function that the user wrote."""
+    if not isinstance(value, types.FunctionType):
+        return False
+    # The methods that `dataclass` writes have no file.
+    is_generated = value.__code__.co_filename == "<string>" and value.__name__.startswith("__")
+    return not is_generated and not is_installed(value.__code__.co_filename)
 
 
 @functools.lru_cache(maxsize=4096)
