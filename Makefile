@@ -21,8 +21,8 @@ CTEST = ctest --output-on-failure --progress --parallel $(JOBS) --test-dir
 PYTEST = pytest --numprocesses $(JOBS) --dist worksteal
 # The files of tests/python that `make check` runs. Keep them to two minutes on two cores, and free of downloads.
 QUICK = admission calls compat compile dynamo fast_form_layers files fusion ops_indexing \
-	ops_pointwise ops_views partitioning precision probe released_files state structure torchscript verify \
-	workaround_layers
+	ops_pointwise ops_views partitioning precision probe released_files state state_in_python structure \
+	torchscript verify workaround_layers
 
 .PHONY: demo check test lint tidy sanitize fuzz format wheel test-build googletest classic-bindings
 

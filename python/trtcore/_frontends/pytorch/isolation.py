@@ -105,21 +105,7 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
     reached = Snapshot(model)
     own = {id(value) for path, value in reached.places.items() if _is_inside(reached, path)}
     memo = {id(each): each for each in reached.places.values() if id(each) not in own and type(each) not in _WRAPPERS}
-    memo |= {id(each): each.detach().clone() for each in reached.tensors if id(each) in own and not each.is_leaf}
-    memo |= {id(each): each for each in reached.each(_UNIQUE)}
-    for group in sharing_memory(reached):
-        together = zip(group, copied_together(group), strict=True)
-        memo |= {id(x): _like(x, new) if isinstance(x, torch.Tensor) else new for x, new in together if id(x) in own}
-    weights, copy_tensor = reached.each(torch.nn.Parameter), _tensor_copier()
-    views = [x for x in _sharing_storage(reached.tensors, weights) if id(x) in own and type(x) is torch.Tensor]
-    if parameters:  # a deep copy would part a parameter from its views
-        viewed = (x for x in _sharing_storage(weights, views) if id(x) in own)
-        memo = {id(each): _like(each, copy_tensor(each)) for each in (*views, *viewed)} | memo
-    else:
-        memo = {id(each): each for each in views} | memo | {id(each): each for each in weights}
-    if move is not None and move[0] != move[1]:
-        copier, moving = Copier(move[1]), (x for x in reached.tensors if id(x) in own and type(x) in _PLAIN)
-        memo |= {id(each): _like(each, copier(each.detach())) for each in moving if each.device == move[0]}
+    memo |= {id(each): each for each in reached.each(_UNIQUE)} | _memory_copies(reached, own, parameters, move)
     twins = [(each, _twin(each, own)) for each in reached.each(types.FunctionType)]
     memo |= {id(function): twin for function, twin in twins}
     try:
@@ -135,6 +121,27 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
             _redirect(function, twin, memo)
     _redirect_weak_references(reached, duplicate, memo)
     return duplicate
+
+
+def _memory_copies(
+    reached: Snapshot, own: set[int], parameters: bool, move: tuple[torch.device, torch.device] | None
+) -> dict[int, Any]:
+    """Returns, by their ids, what takes the place of the tensors and arrays that `deepcopy` must not copy itself."""
+    weights, copy_tensor = reached.each(torch.nn.Parameter), _tensor_copier()
+    tensors = [each for each in reached.tensors if id(each) in own]
+    # A deep copy would part a parameter from its views.
+    views = [each for each in _sharing_storage(tensors, weights) if type(each) is torch.Tensor]
+    tied = (each for each in _sharing_storage(tensors, views) if each.is_leaf)
+    made = {id(each): _like(each, copy_tensor(each)) if parameters else each for each in tied}
+    made |= {id(each): each.detach().clone() for each in tensors if not each.is_leaf}
+    for group in sharing_memory(reached):
+        together = zip(group, copied_together(group), strict=True)
+        made |= {id(x): _like(x, new) if isinstance(x, torch.Tensor) else new for x, new in together if id(x) in own}
+    made |= {} if parameters else {id(each): each for each in weights}
+    if move is not None and move[0] != move[1]:
+        copier, moving = Copier(move[1]), (x for x in tensors if type(x) in _PLAIN and x.device == move[0])
+        made |= {id(each): _like(each, copier(each.detach())) for each in moving}
+    return made
 
 
 def require_movable(model: Any, device: torch.device) -> None:

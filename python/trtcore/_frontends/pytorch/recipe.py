@@ -60,7 +60,8 @@ class Recipe:
         model = dataclasses.replace(model, space=coverage.space)
         require_no_history(model, coverage.trials)
         settle_call_form(model, coverage.trials)
-        require_only_values(model, coverage.trials[0])
+        if not model.is_internal:
+            require_only_values(model, coverage.trials[0])
         return cls(
             form=flat.form,
             attributes=model.attributes(),

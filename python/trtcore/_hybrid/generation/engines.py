@@ -112,8 +112,9 @@ def compile_engines(
         # Decoding has so few shapes that each is worth kernels of its own. A source is too little work for buckets.
         own.specialize |= name != "encoder"
         samples = step.later_steps(inputs, layout) if name == "step" else ()
+        call = dataclasses.replace(ModelCall.of(function, inputs, None), is_internal=True)
         try:
-            modules[name] = compile_part(ModelCall.of(function, inputs, None), own, tell, tally, samples, updatable)
+            modules[name] = compile_part(call, own, tell, tally, samples, updatable)
         except CaptureError as error:
             # An encoder runs once for each text, so the steps are worth having without it.
             if name != "encoder" or not options.fallback:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from trtcore._base.accuracy import Bounds, Comparison
+from trtcore._base.accuracy import Bounds, Comparison, can_show_fault
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.state.code import compares_identities, words_in
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
@@ -41,10 +41,8 @@ def _trials(
     """Yields what the model's code asks about its inputs, with values to try and a way to change the answer."""
 
     def values() -> list[Tensor]:
-        # Zeros or ones could hide a difference.
         with trial_run():
-            examples = model_call.space.examples(point, model_call.device)
-            return [x + torch.rand_like(x) / 2 if x.is_floating_point() and x.itemsize > 1 else x for x in examples]
+            return list(map(_telling, model_call.space.examples(point, model_call.device)))
 
     if len(model_call.space.specs) > 1 and any(map(compares_identities, codes)):
         first: dict[Hashable, Tensor] = {}
@@ -64,6 +62,12 @@ def _trials(
             values(),
             lambda tensors: [x.clone().requires_grad_(x.is_floating_point()) for x in tensors],
         )
+
+
+def _telling(example: Tensor) -> Tensor:
+    """Returns an example, or other floats if its own, such as zeros, could hide a difference."""
+    is_blank = example.is_floating_point() and example.itemsize > 1 and not can_show_fault(example.cpu())
+    return example + torch.rand_like(example) / 2 if is_blank else example
 
 
 def _kind(tensor: Tensor) -> Hashable:

@@ -203,6 +203,8 @@ class ModelCall:
     flat: FlatModel
     space: ShapeSpace
     device: torch.device
+    # Whether only trtcore makes the call, and so always with plain tensors of its own.
+    is_internal: bool = False
 
     @classmethod
     def of(cls, model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, private: bool = False) -> "ModelCall":
