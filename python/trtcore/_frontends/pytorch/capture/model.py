@@ -71,9 +71,10 @@ class FlatModel(torch.nn.Module):
         """Returns a snapshot of all that the model, the callbacks among its arguments and global hooks can reach."""
         return Snapshot(self.target, [*self.callbacks(), *global_hooks()])
 
-    def callbacks(self) -> list[Any]:
-        """Returns the functions, modules and random generators among the call's arguments."""
-        parts = (part for structure in self.form.arguments.values() for part in within(structure))
+    def callbacks(self, defaults: bool = True) -> list[Any]:
+        """Returns the functions, modules and random generators among the call's arguments, and their defaults."""
+        structures = (each for name, each in self.form.arguments.items() if defaults or name in self.form.given)
+        parts = (part for structure in structures for part in within(structure))
         values = (each.value for each in parts if isinstance(each, Constant))
         return [each for each in values if callable(each) or isinstance(each, GENERATORS)]
 

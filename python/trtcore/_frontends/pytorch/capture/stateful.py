@@ -34,7 +34,7 @@ def capture_with_state(model_call: ModelCall, point: Point, in_torch: Selection)
     flat, failure = model_call.flat, None
     for path in flat.snapshot().iterators():
         raise StateError(f"it reads the iterator '{name_of(path)}'")
-    if Snapshot(None, flat.callbacks()).tensors:
+    if Snapshot(None, flat.callbacks(defaults=False)).tensors:
         raise StateError("it takes a module or a function that holds tensors, which may change between calls")
     try:
         made = capture(model_call, point, in_torch)
