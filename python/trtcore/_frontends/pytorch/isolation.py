@@ -16,7 +16,7 @@ import torch
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.state.boxes import FILES
 from trtcore._frontends.pytorch.state.code import names_in
-from trtcore._frontends.pytorch.state.sharing import copied_together, sharing_memory
+from trtcore._frontends.pytorch.state.sharing import copied_together, ids_sharing_memory, sharing_memory
 from trtcore._frontends.pytorch.state.snapshot import Interposed, Reach, Snapshot, is_added, name_of
 from trtcore._frontends.pytorch.weights import Copier
 
@@ -68,8 +68,8 @@ def stand_in(model: Any) -> Any:
     reached = Snapshot(twin)
     # A dict may also have modules as its keys.
     named = [*reached.places.values(), *(path[-1] for path in reached.places if path)]
-    if reached.each(np.ndarray):
-        named += [each for group in sharing_memory(Snapshot(model)) for each in group]
+    if reached.each(np.ndarray) and not ids_sharing_memory(Snapshot(model)).isdisjoint(copies):
+        return model
     named += _sharing_storage(originals, reached.each(torch.nn.Parameter))
     return model if any(id(each) in copies for each in named) else twin
 
@@ -147,7 +147,7 @@ def _memory_copies(
 def require_movable(model: Any, device: torch.device) -> None:
     """Raises UnsupportedError if moving the model's tensors to `device` would part one from a NumPy array."""
     reached = Snapshot(model)
-    shared = {id(each) for group in sharing_memory(reached) for each in group}
+    shared = ids_sharing_memory(reached)
     for path, each in reached.places.items():
         if isinstance(each, torch.Tensor) and id(each) in shared and each.device != device:
             raise UnsupportedError(

@@ -77,7 +77,7 @@ def fingerprint_of(snapshot: Snapshot, checksums: Iterable[str]) -> Fingerprint:
             continue
         name = name_at(_unnumbered(path))
         found[name] = found.get(name, "") + token
-        if isinstance(value, dict) and snapshot.first_path(value) == path and not _is_modules_table(path):
+        if isinstance(value, dict) and snapshot.first_path(value) == path and not _is_internal_table(path):
             found |= _order_tokens(name, value)
         if is_plain_data(value) and not isinstance(value, set | frozenset):
             found[joined_path(name, "[numbers]")] = NUMBER + _digest(_items_of(value, texts=False))
@@ -108,7 +108,7 @@ def bases_of(cls: type) -> list[type]:
     return [each for each in cls.__mro__ if each not in torch.nn.Module.__mro__]
 
 
-def _is_modules_table(path: Path) -> bool:
+def _is_internal_table(path: Path) -> bool:
     return bool(path) and path[-1] in _MODULE_INTERNALS
 
 

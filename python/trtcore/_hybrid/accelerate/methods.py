@@ -1,6 +1,5 @@
 """Sets callables in the place of one module's methods, and keeps them out of that module's copies."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -24,12 +23,7 @@ class Method(Interposed):
 
     def remove(self) -> None:
         self._function = lambda original, /, *args, **kwargs: original(*args, **kwargs)
-        if self._attributes.get(self.name) is self:
-            del self._attributes[self.name]
-            self._attributes.update({self.name: self.__wrapped__} if self.replaces_attribute else {})
-
-    def __reduce__(self) -> Any:
-        return operator.getitem, ((self.__wrapped__,), 0)
+        self.withdraw(self._attributes)
 
 
 def keep_out_of_copies(module: torch.nn.Module) -> list[Method]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import operator
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -250,18 +249,10 @@ class Part(Interposed):
         self.is_idle, self.serving, self.adaptive, self.log = True, None, None, CallLog()
         for method in self._methods:
             method.remove()
-        attributes = vars(self.module)
-        if attributes.get("forward") is self and self.replaces_attribute:
-            attributes["forward"] = self.__wrapped__
-        elif attributes.get("forward") is self:
-            del attributes["forward"]
+        self.withdraw(vars(self.module))
 
     def __getattr__(self, name: str) -> Any:
         """Returns an attribute of the original `forward`, for the libraries that inspect it."""
         if name in ("__wrapped__", "__deepcopy__", "_replaced"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
-
-    def __reduce__(self) -> Any:
-        """Makes a copy or a pickle of the module hold the original `forward`, and nothing of trtcore's."""
-        return operator.getitem, ((self.__wrapped__,), 0)

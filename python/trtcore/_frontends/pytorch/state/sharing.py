@@ -28,6 +28,11 @@ def sharing_memory(state: Snapshot) -> list[list[Any]]:
     return [group for group in groups if len(group) > 1 and any(isinstance(each, np.ndarray) for each in group)]
 
 
+def ids_sharing_memory(state: Snapshot) -> set[int]:
+    """Returns the ids of the arrays and tensors in all those groups."""
+    return {id(each) for group in sharing_memory(state) for each in group}
+
+
 def copied_together(group: Sequence[Any]) -> list[Any]:
     """Returns copies of a group's arrays and tensors, which overlap as the originals do."""
     starts, ends = zip(*map(_bounds, group), strict=True)

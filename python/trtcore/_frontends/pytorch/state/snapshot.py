@@ -7,6 +7,7 @@ import enum
 import functools
 import gc
 import logging
+import operator
 import sys
 import threading
 import types
@@ -51,6 +52,19 @@ class Interposed(Opaque):
     __wrapped__: Any
     # Whether that method was an attribute of the module's own, rather than of its class.
     replaces_attribute: bool
+
+    def withdraw(self, attributes: dict[str, Any]) -> None:
+        """Gives a module's attributes their own method back, unless other code has wrapped this one since."""
+        if attributes.get(self.name) is not self:
+            return
+        if self.replaces_attribute:
+            attributes[self.name] = self.__wrapped__
+        else:
+            del attributes[self.name]
+
+    def __reduce__(self) -> Any:
+        """Makes a copy or a pickle of the module hold the original method, and nothing of trtcore's."""
+        return operator.getitem, ((self.__wrapped__,), 0)
 
 
 class Reach(enum.IntEnum):

@@ -15,7 +15,7 @@ from torch import Tensor
 from trtcore._base.errors import UnsupportedError, first_line
 from trtcore._frontends.pytorch.state.holders import keys_of
 from trtcore._frontends.pytorch.state.lineage import Lineage
-from trtcore._frontends.pytorch.state.sharing import sharing_memory
+from trtcore._frontends.pytorch.state.sharing import ids_sharing_memory
 from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, geometry_of, name_of, storage_of
 from trtcore._frontends.pytorch.state.watch import Watch, leaving_no_trace, trial_run
 from trtcore._spec.assignments import Assignments
@@ -122,7 +122,7 @@ def _written(state: Snapshot, tensors: dict[Path, Tensor], watch: Watch) -> list
     for path, tensor in tensors.items():
         if tensor.layout == torch.strided and storage_of(tensor) in watch.written:
             by_storage[storage_of(tensor)].append(path)
-    shared = {id(each) for group in sharing_memory(state) for each in group}
+    shared = ids_sharing_memory(state)
     for paths in by_storage.values():
         if any(id(tensors[path]) in shared for path in paths):
             raise StateError(f"a call writes to '{name_of(paths[0])}', whose memory a NumPy array shares")
