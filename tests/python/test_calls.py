@@ -10,6 +10,7 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, randn
@@ -278,3 +279,17 @@ def test_running_out_of_memory_keeps_its_class():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert_close(fast(x[:3]), x[:3, None] * x[:3])
+
+
+@pytest.mark.parametrize("kind", ["closure", "mapping", "array", "module"])
+def test_a_function_among_the_arguments_may_not_read_other_values(kind):
+    gain, gains, array, leaky = 2.0, {"gain": 2.0}, np.array([2.0]), torch.nn.LeakyReLU(2.0)
+    functions = {"closure": lambda x: x * gain, "mapping": lambda x: x * gains["gain"], "module": leaky}
+    function = functions.get(kind, lambda x: x * float(array[0]))
+    x = -torch.ones(2, device=DEVICE)
+    fast = trtcore.compile(lambda x, apply: apply(x), (x, function))
+    gain = gains["gain"] = array[0] = leaky.negative_slope = float("2")
+    assert fast(x, function).tolist() == [-2, -2]
+    gain = gains["gain"] = array[0] = leaky.negative_slope = 3.0
+    with pytest.raises(trtcore.InputError, match="have changed since compiling"):
+        fast(x, function)

@@ -1,5 +1,6 @@
 """A compiled module as an `nn.Module`: checkpoints, attributes and gradients work, or raise."""
 
+import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -111,6 +112,27 @@ def test_backward_through_the_module_raises(model):
     head = nn.Linear(1, 1, device=DEVICE)
     head(fast(x.detach(), y.detach())[None]).backward()
     assert head.weight.grad.item() == 2
+
+
+def through_a_file(fast, x):
+    torch.export.save(torch.export.export(fast, (x,)), held := io.BytesIO())
+    return torch.export.load(held).module()
+
+
+def through_dynamo(fast, x):
+    return torch.compile(fast, backend="aot_eager", fullgraph=True)
+
+
+@pytest.mark.parametrize("traced", [through_a_file, through_dynamo])
+@pytest.mark.parametrize("options", [{}, {"run_in_torch": "aten.add"}], ids=["whole", "split"])
+def test_backward_through_a_traced_module_raises(traced, options):
+    x = ones(2, device=DEVICE)
+    module = traced(trtcore.compile(lambda x: (x * 2 + x, x.argmax()), x, **options), x)
+    assert not module(x)[0].requires_grad
+    result = module(x.requires_grad_())[0]
+    assert result.tolist() == [3, 3]
+    with pytest.raises(trtcore.UnsupportedError, match="inference only"):
+        (x + result).sum().backward()
 
 
 def test_a_tangent_through_the_module_raises():

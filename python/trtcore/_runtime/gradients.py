@@ -1,7 +1,7 @@
 """Makes a gradient through an engine raise, where it would otherwise leave out the engine's part."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -20,11 +20,13 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, results: list[torch.Tensor], *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.sources = [(each.shape, each.dtype, each.device) for each in sources]
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        raise UnsupportedError(_NO_GRADIENTS)
+        # torch.compile traces this even if it never runs, so the error comes from an operator.
+        return None, *(torch.ops.trtcore.refuse_gradient(gradients, *each) for each in ctx.sources)
 
 
 def in_forward_mode() -> bool:
@@ -64,5 +66,38 @@ def refusing_gradients(call: Callable[[], Any], inputs: Sequence[torch.Tensor]) 
     return mapped(returned, lambda each: marks.get(id(each), each)) if results else returned
 
 
+def refusing_in_graph(results: Sequence[Any], inputs: Sequence[torch.Tensor]) -> list[Any]:
+    """Passes traced results through an operator that refuses gradients, since later inputs may require them."""
+    sources = [each for each in inputs if _is_inexact(each)]
+    return [
+        torch.ops.trtcore.no_gradient(x, sources) if sources and isinstance(x, torch.Tensor) and _is_inexact(x) else x
+        for x in results
+    ]
+
+
+def _no_gradient(result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    if in_forward_mode():
+        refuse_tangents(inputs)
+    sources = [each for each in inputs if each.requires_grad] if torch.is_grad_enabled() else []
+    return marked([result], sources)[id(result)] if sources else result
+
+
+def _refuse_gradient(*arguments: Any) -> NoReturn:
+    raise UnsupportedError(_NO_GRADIENTS)
+
+
 def _is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+# Saved programs hold the first of these, so its schema is frozen.
+_library = torch.library.Library("trtcore", "FRAGMENT")
+_library.define("no_gradient(Tensor(a) result, Tensor[] inputs) -> Tensor(a)")
+_library.define("refuse_gradient(Tensor[] gradients, SymInt[] shape, ScalarType dtype, Device device) -> Tensor")
+_library.impl("no_gradient", _no_gradient, "CompositeImplicitAutograd")
+_library.impl("refuse_gradient", _refuse_gradient, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "trtcore::refuse_gradient",
+    lambda _, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device),
+    lib=_library,
+)

@@ -18,7 +18,7 @@ from trtcore._base.errors import Error, InputError, UnsupportedError, naming_err
 from trtcore._runtime import shutdown
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.encoding.graphs import Tensors, decode_graph, encode_graph
-from trtcore._runtime.gradients import in_forward_mode, refuse_tangents, refusing_gradients
+from trtcore._runtime.gradients import in_forward_mode, refuse_tangents, refusing_gradients, refusing_in_graph
 from trtcore._runtime.module_state import StatefulModule
 from trtcore._runtime.pretrained import NotPretrained
 from trtcore._runtime.profiling import layer_times
@@ -80,7 +80,7 @@ def _exported_call(module: "CompiledModule", tensors: list[torch.Tensor]) -> Any
     An exported graph has no branches, so it gets only the program for its example's sizes.
     """
     program = module._contents.only or program_for(module, tensors)
-    return rebuild(require_none(program.result), iter(program.graph(*tensors)))
+    return rebuild(require_none(program.result), iter(refusing_in_graph(program.graph(*tensors), tensors)))
 
 
 def contents_of(module: "CompiledModule") -> Contents:

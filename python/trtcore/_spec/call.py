@@ -50,6 +50,8 @@ class CallForm:
     contiguous: tuple[int, ...] = ()
     # Keywords whose defaults the signature does not show, each with a value that is the same as leaving it out.
     hidden_defaults: tuple[tuple[str, Any], ...] = ()
+    # Raises InputError if a function among the arguments would no longer compute what was baked in.
+    check_callbacks: Callable[[], None] | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         # When all arguments are tensors, each arrangement of positions and keywords is checked only once. The commonest
@@ -175,6 +177,8 @@ class CallForm:
                 match(structure, named[name], name, tensors, self.order is not None)
             elif name not in self.optional:
                 raise InputError(f"argument '{name}' is missing. {self._remedy()}")
+        if self.check_callbacks is not None:
+            self.check_callbacks()
         if self.order:
             require_order("its keywords", self.order, [name for name in named if name in self.order])
         for index in self.contiguous:

@@ -13,6 +13,7 @@ from trtcore._base.operators import is_random
 from trtcore._frontends.pytorch.capture.export import Capture, CaptureError, capture
 from trtcore._frontends.pytorch.capture.model import FlatModel, ModelCall
 from trtcore._frontends.pytorch.capture.selection import Selection
+from trtcore._frontends.pytorch.state.callbacks import CallbackCheck
 from trtcore._frontends.pytorch.state.snapshot import Snapshot, name_of, storage_of
 from trtcore._frontends.pytorch.state.study import StateError, compute_alike, find_state, require_forgetful
 from trtcore._spec import assignments as _assignments
@@ -89,6 +90,8 @@ def settle_call_form(model_call: ModelCall, points: Sequence[Point]) -> None:
     """Records in the call's form what trial calls at these points show about the model's arguments."""
     _find_order(model_call, points[0])
     _find_hidden_defaults(model_call, min(points, key=lambda point: math.prod(point.values())))
+    if callbacks := model_call.flat.callbacks(defaults=False):
+        model_call.flat.form.check_callbacks = CallbackCheck(callbacks)
 
 
 def _find_order(model_call: ModelCall, point: Point) -> None:

@@ -34,7 +34,7 @@ from trtcore._frontends.pytorch.state.holders import (
     reference_behind,
     restore_items,
 )
-from trtcore._spec.structure import slots_of
+from trtcore._spec.structure import same_value, slots_of
 
 # The keys and attribute names that lead from the root to a value.
 Path = tuple[Hashable, ...]
@@ -323,7 +323,10 @@ class Snapshot:
         """
         return (
             _C.hold_the_same(self._containers, self._contents)
-            and all(own_attribute(holder, name) is value for holder, name, value in self._attributes)
+            and all(
+                (now := own_attribute(holder, name)) is value or (type(value) in _ATOMS and same_value(value, now))
+                for holder, name, value in self._attributes
+            )
             and all(state_of(box) == contents for box, contents in self._boxes if isinstance(box, ARRAYS))
         )
 
