@@ -35,4 +35,14 @@ inline bool has_quantized_kernel(DType dtype, DType stored, std::int64_t rows, s
          terms % 16 == 0 && columns % 8 == 0;
 }
 
+// `stored` is uint8 for int4, and each output channel has so many blocks of terms with a scale of their own.
+inline bool has_kernel_for_weights(DType dtype, DType stored, std::int64_t channels, std::int64_t terms,
+                                   std::int64_t blocks) {
+  // Four threads each take a run of 32 terms, which has one scale.
+  constexpr std::int64_t kLongestSide = 1 << 22;
+  return is_half(dtype) && (stored == DType::Int8 || stored == DType::UInt8) &&
+         std::min({channels, terms, blocks}) > 0 && std::max(channels, terms) <= kLongestSide && terms % 128 == 0 &&
+         terms % (32 * blocks) == 0;
+}
+
 }  // namespace trtcore

@@ -130,6 +130,10 @@ std::string activation_name(const Node* node) {
   return node->op.substr(node->op.find('.') + 1);
 }
 
+bool is_quantized_layer(const Node& node) {
+  return node.op == graph::kQuantizedLinear || node.op == graph::kLinearOfQuantizedWeights;
+}
+
 bool is_quantized_product(const Graph& graph, const Node& node) {
   if (node.op != graph::kQuantizedLinear || node.operand("zero") != kNoValue) return false;
   const graph::Value& input = graph.values[node.operand("input")];
@@ -161,6 +165,14 @@ void write_quantized_product(Rewriter& rewriter, const Node& node, const Node* a
         {"step", {own_step ? own_step->at(0).real() : 0.0}},
         {"activation", {activation_name(activation)}}};
     rewriter.give(rewriter.call(node.op, arguments, stack, {count, sides[0]}), stack, row_major(3));
+  });
+}
+
+void write_product_of_quantized_weights(Rewriter& rewriter, const Node& node, const Node* /*activation*/) {
+  in_stored_order(rewriter, node.operand("input"), node.outputs.front(), [&](int rows, int stack) {
+    Node product = node;
+    product.set("input", ref(rewriter.dense_operand(rows, row_major(3))));
+    rewriter.give(rewriter.call(node.op, product.arguments, stack, rewriter.shape(stack)), stack, row_major(3));
   });
 }
 
@@ -412,12 +424,14 @@ void write_recurrent(Rewriter& rewriter, const Node& node, const Node* /*activat
     rewriter.give(call.outputs[at], node.outputs[at], row_major(3));
 }
 
+std::int64_t row_terms(const Graph& graph, const Node& node) { return shape_of(graph, node, "input").back(); }
+
 std::int64_t window_terms(const Graph& graph, const Node& node) {
   const Ints kernel = shape_of(graph, node, "weight");
   return kernel[1] * kernel[2] * kernel[3];
 }
 
-constexpr std::array<Form, 10> kForms{{
+constexpr std::array<Form, 11> kForms{{
     {"attention", is_attention, never,
      [](const Graph& graph, const Node& node) { return 2 * shape_of(graph, node, "key")[2]; }, write_attention},
     {"attention", [](const Graph&, const Node& node) { return node.op == kWrittenAttention; }, never,
@@ -426,9 +440,8 @@ constexpr std::array<Form, 10> kForms{{
     {"product", is_product, is_epilogue,
      [](const Graph& graph, const Node& node) { return shape_of(graph, node, factors_of(node).rows).back(); },
      write_product},
-    {"quantized", is_quantized_product, is_quantized_epilogue,
-     [](const Graph& graph, const Node& node) { return shape_of(graph, node, "input").back(); },
-     write_quantized_product},
+    {"quantized", is_quantized_product, is_quantized_epilogue, row_terms, write_quantized_product},
+    {"quantized", is_product_of_quantized_weights, never, row_terms, write_product_of_quantized_weights},
     {"convolution", is_pointwise_convolution, is_epilogue, window_terms, write_pointwise_convolution},
     {"depthwise", is_depthwise, has_kernel_activation, window_terms, write_depthwise},
     {"norm", is_group_norm, has_kernel_activation, [](const Graph&, const Node&) { return kTermsOfNorm; },
@@ -447,12 +460,23 @@ constexpr std::array<Form, 10> kForms{{
 
 }  // namespace
 
+bool is_product_of_quantized_weights(const Graph& graph, const Node& node) {
+  if (node.op != graph::kLinearOfQuantizedWeights) return false;
+  const graph::Value& input = graph.values[node.operand("input")];
+  const Ints blocks = shape_of(graph, node, "scale");
+  const int bias = node.operand("bias");
+  return input.dtype == graph.values[node.outputs.front()].dtype && !input.constant && is_constant(graph, bias) &&
+         (bias == kNoValue || graph.values[bias].shape == Shape{blocks[0]}) &&
+         has_kernel_for_weights(input.dtype, graph.values[node.operand("weight")].dtype, blocks[0],
+                                input.shape.back().value(), blocks[1]);
+}
+
 const Form* form_for(const Graph& graph, const Node& node) {
   if (node.outputs.empty()) return nullptr;
   const DType dtype = graph.values[node.outputs.front()].dtype;
   const auto fits = [&](int id) {
     const graph::Value& value = graph.values[id];
-    const bool may_differ = id == node.operand("attn_mask") || node.op == graph::kQuantizedLinear;
+    const bool may_differ = id == node.operand("attn_mask") || is_quantized_layer(node);
     return volume(value.shape) != 0 && (value.dtype == dtype || may_differ);
   };
   if (!is_float(dtype) || !fits(node.outputs.front()) || !std::ranges::all_of(node.inputs(), fits)) return nullptr;
@@ -462,8 +486,8 @@ const Form* form_for(const Graph& graph, const Node& node) {
 
 void keep_in_engine(Rewriter& rewriter, const Node& node) {
   const int operand = node.operand("input");
-  const bool is_matrix = node.op == graph::kQuantizedLinear || node.op == graph::kLinearOfQuantizedWeights ||
-                         (node.op == "aten.linear" && rewriter.shape(node.operand("weight")).size() == 2);
+  const bool is_matrix =
+      is_quantized_layer(node) || (node.op == "aten.linear" && rewriter.shape(node.operand("weight")).size() == 2);
   if (!is_matrix || volume(rewriter.value(operand).shape) == 0 || rewriter.view(operand).is_dense())
     return rewriter.keep(node);
   in_stored_order(rewriter, operand, node.outputs.front(), [&](int rows, int stack) {

@@ -20,6 +20,9 @@ struct Form {
 // Null if no form fits the node.
 const Form* form_for(const graph::Graph& graph, const graph::Node& node);
 
+// Whether the node is a product with quantised weights that trtcore's kernels take. Its rows may change in number.
+bool is_product_of_quantized_weights(const graph::Graph& graph, const graph::Node& node);
+
 // Keeps a node in an engine. A product takes its rows in the order in which they are stored, so that no transposition
 // is left at a boundary.
 void keep_in_engine(Rewriter& rewriter, const graph::Node& node);

@@ -5,6 +5,7 @@
 
 #include "graph/patterns.h"
 #include "placement/forms.h"
+#include "placement/ranges.h"
 #include "placement/written_attention.h"
 
 namespace trtcore::placement {
@@ -113,8 +114,8 @@ class Survey {
 }  // namespace
 
 std::vector<Candidate> candidates(const Graph& graph) {
+  if (!graph.ranges.empty()) return candidates_over_range(graph);
   std::vector<Candidate> found;
-  if (!graph.ranges.empty()) return found;
   const Survey survey(graph);
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
     if (auto candidate = survey.candidate(index)) found.push_back(std::move(*candidate));
@@ -123,6 +124,7 @@ std::vector<Candidate> candidates(const Graph& graph) {
 }
 
 Placed place(const Graph& graph, const std::set<std::string>& keys) {
+  if (!graph.ranges.empty()) return place_over_range(graph, keys);
   const Survey survey(graph);
   std::set<int> chosen;
   std::set<const Node*> replaced;
@@ -151,6 +153,7 @@ Placed place(const Graph& graph, const std::set<std::string>& keys) {
 }
 
 Graph trial(const Graph& graph, const Candidate& candidate) {
+  if (!graph.ranges.empty()) return trial_over_range(graph, candidate);
   const Survey survey(graph);
   const Node& node = survey.operator_at(candidate.node);
   const Form& form = *form_for(graph, node);

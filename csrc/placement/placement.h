@@ -1,5 +1,5 @@
 // Takes heavy operators out of an engine, to run between smaller engines in other kernels. Which of them gain by that
-// is for the caller to measure. The graph has been optimised for an engine, and has fixed shapes.
+// is for the caller to measure. The graph has been optimised for an engine. If its shapes change, see ranges.h.
 #pragma once
 
 #include <set>

@@ -39,7 +39,9 @@ def built_ranges(monkeypatch):
 def test_optimal_shapes_and_others_in_turn(options, built_ranges):
     rounds = _C.CALLS_BEFORE_GRAPH + 2 if DEVICE.type == "cuda" else 1
     fast = agree_over(grouped(), SPEC, calls((OPTIMAL + OTHERS) * rounds), specialize=True, **options)
-    assert built_ranges[:3] == [((1, 8, 4, 4), (4, 8, 10, 10)), *((shape, shape) for shape in OPTIMAL)]
+    # A GPU's engines are built side by side.
+    first = [each for each in built_ranges if each[0][1] == 8]
+    assert first[:3] == [((1, 8, 4, 4), (4, 8, 10, 10)), *((shape, shape) for shape in OPTIMAL)]
     assert all("\nspecialized 1\n" in text for _, text in fast._contents.programs[0].engines())
 
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -13,12 +13,14 @@ from trtcore._base.cache import digest_of
 from trtcore._compiler import timing
 from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Timing
-from trtcore._compiler.stages import launcher, type_of
+from trtcore._compiler.stages import launcher, ports_of, type_of
 from trtcore._engines.layers import layer_name
 from trtcore._engines.network import Layer, Network, deserialize_structure
 from trtcore._engines.plan import Plan
 from trtcore._runtime.module import CompiledModule, contents_of
+from trtcore._runtime.operators import execute
 from trtcore._runtime.profiling import timed_kernels
+from trtcore._spec.signature import located, zeros
 
 # The kinds of operator that run in trtcore's own kernels.
 OWN_KERNELS = ("depthwise", "norm", "pooling", "quantized")
@@ -75,6 +77,30 @@ def operator_times(
         times[key] = Timing(inside.milliseconds, _outside(alike[key][0], inside.fused, whole.device))
         builder.cache.write(entries[key], json.dumps(times[key]).encode())
     return times
+
+
+def times_alone(heavy: Sequence[Heavy], builder: PlanBuilder, machine: Sequence[str]) -> dict[str, Timing]:
+    """Returns the times for each key of a graph whose shapes change, with each operator in an engine of its own."""
+    times, device = {}, builder.location.device
+    for key, each in {each.candidate.key: each for each in heavy}.items():
+        entry = f"{digest_of(*machine, key).hex()}.timing"
+        if known := builder.cache.read(entry):
+            times[key] = Timing(*json.loads(bytes(known)))
+            continue
+        with torch.cuda.device(device), torch.no_grad():
+            launch = engine_launcher(_C.trial(each.graph, each.candidate), builder.uncached())
+            times[key] = Timing(timing.kernel_milliseconds(launch, device), _outside(each, 0, device))
+        builder.cache.write(entry, json.dumps(times[key]).encode())
+    return times
+
+
+def engine_launcher(trial: _C.Graph, builder: PlanBuilder) -> Callable[[], object]:
+    """Builds an engine for a graph of fixed shapes, and returns a function that launches it."""
+    signature = located(_C.Signature(*ports_of(trial)).replace(cuda_graphs=False), builder.location)
+    plan = builder.plan(Network.of(trial.to_network(builder.limits, []), signature)).pack(builder.cache)
+    inputs = [zeros(each, {}, builder.location.device) for each in signature.inputs]
+    (launch := functools.partial(execute, plan, signature.text(), inputs, []))()
+    return launch
 
 
 def kernels_with_layers(engine: tuple[torch.Tensor, str]) -> Iterator[tuple[float, list[Layer]]]:

@@ -13,7 +13,7 @@ from trtcore._base.errors import BuildError, InputError, LoadError, restoring
 from trtcore._base.progress import Step, log
 from trtcore._base.version import __version__
 from trtcore._compiler import timing
-from trtcore._compiler.operator_times import Heavy, operator_times
+from trtcore._compiler.operator_times import Heavy, operator_times, times_alone
 from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Settings, Timing
 from trtcore._compiler.source import Source
@@ -26,6 +26,9 @@ _LEAST_SHARE_SAVED, _BOUNDARY_MILLISECONDS = 0.04, 0.0003
 # A kind of operator must promise this share of a call.
 _LEAST_SHARE_OF_KIND = 0.01
 _MOST_TRIED = 2
+# A small kernel, such as one that TensorRT would have fused into a product.
+_KERNEL_MILLISECONDS = 0.0015
+_UNTIMED = (BuildError, InputError, LoadError, torch.OutOfMemoryError)
 
 Choice = Mapping[str, Timing]
 
@@ -50,7 +53,7 @@ class Placer:
             not settings.options.fallback
             # cuDNN and cuBLAS follow PyTorch's settings for TF32.
             or not settings.options.tf32
-            or self.source.space.symbols
+            or (self.source.space.symbols and not self._decodes())
             or not (gpu := timing.timed_gpu(settings.builder))
         ):
             return None, settings
@@ -60,6 +63,8 @@ class Placer:
             return None, settings
         builder, options = settings.builder, settings.options
         machine = machine_of(builder, gpu)
+        if self.source.space.symbols:
+            return None, self._with(self._for_smallest_sizes(heavy, machine) if len(graphs) > 1 else {})
         model = *(node.op for graph in graphs for node in graph.nodes), *(each.candidate.key for each in heavy)
         name = digest_of(*machine, *model, repr((options.cuda_graphs, options.tune))).hex()
         # The engines of every choice have most of their kernels in common.
@@ -73,11 +78,30 @@ class Placer:
         try:
             with restoring():
                 fast, choice = placer._confirmed(whole, heavy, machine)
-        except (BuildError, InputError, LoadError, torch.OutOfMemoryError) as error:
+        except _UNTIMED as error:
             log.info("All operators stay in TensorRT, since they could not be timed: %s", error)
             return whole, settings
         builder.cache.write(entry, json.dumps(choice).encode())
         return fast, placer._with(choice)
+
+    def _decodes(self) -> bool:
+        """Says whether the smallest sizes of a range have a profile of their own, as in a generator's step."""
+        space = self.source.space
+        return self.settings.options.specialize and {x.name: x.low for x in space.symbols} in space.optimal_points()
+
+    def _for_smallest_sizes(self, heavy: Sequence[Heavy], machine: Sequence[str]) -> Choice:
+        """Returns the operators that gain at those sizes. It is for a module that has several engines anyway.
+
+        Whole calls are not timed, since that would take a second build with every profile.
+        """
+        self.step("Timing the heavy operators")
+        try:
+            with restoring():
+                times = times_alone(heavy, self.settings.builder, machine)
+        except _UNTIMED as error:
+            log.info("All operators stay in TensorRT, since they could not be timed: %s", error)
+            return {}
+        return {key: each for key, each in times.items() if each.inside - each.outside > _KERNEL_MILLISECONDS}
 
     def _with(self, choice: Choice) -> Settings:
         return dataclasses.replace(self.settings, placed=choice)

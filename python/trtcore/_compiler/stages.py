@@ -24,6 +24,18 @@ def constant_of(graph: _C.Graph, value: int, device: torch.device) -> torch.Tens
     return torch.from_numpy(graph.constant(value)).to(device, copy=True).view(dtype).view(shape)
 
 
+def ports_of(graph: _C.Graph) -> tuple[list[_C.Binding], list[_C.Binding]]:
+    """Returns the inputs and the outputs of a stage's engine.
+
+    With names that do not depend on their place, the like blocks of a model share their compiled kernels.
+    """
+    inputs, outputs = (
+        [_C.Binding(f"%{side}{at}", graph.dtype(x), graph.shape(x), graph.is_bound(x)) for at, x in enumerate(values)]
+        for side, values in (("in", graph.inputs), ("out", graph.outputs))
+    )
+    return inputs, outputs
+
+
 def run_stage(
     graph: _C.Graph, inputs: Mapping[int, Any], constant: Callable[[int], Any], apply: Apply
 ) -> dict[int, Any]:

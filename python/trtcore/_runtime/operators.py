@@ -15,12 +15,13 @@ execute = torch.ops.trtcore.execute.default
 check = torch.ops.trtcore.check.default
 check_cast = torch.ops.trtcore.check_cast.default
 # The operators that placement calls, beside ATen's.
-KERNELS = convolution_relu, depthwise_convolution, group_norm, max_pool, quantized_linear = (
+KERNELS = convolution_relu, depthwise_convolution, group_norm, max_pool, quantized_linear, of_quantized_weights = (
     torch.ops.trtcore.convolution_relu.default,
     torch.ops.trtcore.depthwise_convolution.default,
     torch.ops.trtcore.group_norm.default,
     torch.ops.trtcore.max_pool.default,
     torch.ops.trtcore.quantized_linear.default,
+    torch.ops.trtcore.linear_of_quantized_weights.default,
 )
 torch.fx.node.has_side_effect(check)
 
@@ -62,6 +63,9 @@ torch.library.register_fake(depthwise_convolution, _fake_depthwise_convolution, 
 torch.library.register_fake(group_norm, lambda x, *others: x.new_empty(x.shape), lib=_library)
 torch.library.register_fake(max_pool, _fake_max_pool, lib=_library)
 torch.library.register_fake(quantized_linear, lambda x, weight, *others: x.new_empty(len(x), len(weight)), lib=_library)
+torch.library.register_fake(
+    of_quantized_weights, lambda x, weight, *others: x.new_empty(*x.shape[:-1], len(weight)), lib=_library
+)
 # Results never require grad.
 for _name in ("execute", "check", "admits", "check_cast", *(each._opname for each in KERNELS)):
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.operators import is_random, op_name
-from trtcore._runtime.operators import KERNELS, check, execute
+from trtcore._runtime.operators import KERNELS, check, execute, of_quantized_weights, quantized_linear
 from trtcore._runtime.resumption import resume
 from trtcore._spec.signature import parsed
 
@@ -32,7 +32,8 @@ def can_record(program: GraphModule, vouched_for: Container[object] = ()) -> boo
 
 def may_use_cublas(program: GraphModule) -> bool:
     """Whether the program has a PyTorch operator that may call cuBLAS."""
-    return not all(each in (*_PLUMBING, *KERNELS) or _is_simple(each) for each in _operators(program))
+    without = {*_PLUMBING, *KERNELS} - {of_quantized_weights, quantized_linear}
+    return not all(each in without or _is_simple(each) for each in _operators(program))
 
 
 def is_harmless_on_zeros(program: GraphModule) -> bool:

@@ -10,6 +10,7 @@ from trtcore._base.errors import BuildError
 from trtcore._compiler.operator_times import OWN_KERNELS
 from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Timing
+from trtcore._compiler.stages import ports_of
 from trtcore._engines.network import Network
 from trtcore._engines.plan import Plan
 from trtcore._frontends.pytorch.capture.nodes import NAME_KEY, mark_of
@@ -20,6 +21,7 @@ from trtcore._spec.report import ComputedIn, EngineInfo, Place, Placement, descr
 from trtcore._spec.signature import built_with, printable
 from trtcore._spec.structure import leaf_paths
 
+Bindings = list[_C.Binding]
 Places = list[tuple[Place, ComputedIn]]
 
 
@@ -86,16 +88,22 @@ def engine_part(core_graph: CoreGraph, segment: _C.Segment, options: Options) ->
     inputs, outputs = [binding(each) for each in values], [binding(each) for each in segment.outputs]
     if whole:
         signature = call.replace(inputs=inputs, cast_inputs=options.cast_inputs)
+        signature = signature.replace(outputs=outputs, size_inputs=size_inputs)
     else:
-        used = {
-            name for each in (*inputs, *size_inputs, *outputs) for size in each.shape for name in _C.size_symbols(size)
-        }
-        used |= segment.data_sizes | core_graph.symbols_read(segment) if segment.data_sizes else set()
-        symbols = [symbol for symbol in call.symbols if symbol.name in used]
-        signature = _C.Signature(inputs, symbols=symbols, passed=[symbol.name for symbol in symbols])
-    signature = signature.replace(outputs=outputs, size_inputs=size_inputs)
+        read = segment.data_sizes | core_graph.symbols_read(segment) if segment.data_sizes else set()
+        signature = _inner_signature(call, inputs, outputs, size_inputs, read)
     part = _part(core_graph, converted, signature, call, options, values, segment.outputs, core_graph.places(segment))
     return dataclasses.replace(part, resumed=segment) if segment.data_sizes else part
+
+
+def _inner_signature(
+    call: _C.Signature, inputs: Bindings, outputs: Bindings, size_inputs: Bindings, also_read: set[str]
+) -> _C.Signature:
+    """Returns the signature of one of a program's engines, which is passed the symbols that it needs."""
+    used = {name for each in (*inputs, *size_inputs, *outputs) for size in each.shape for name in _C.size_symbols(size)}
+    symbols = [symbol for symbol in call.symbols if symbol.name in used | also_read]
+    signature = _C.Signature(inputs, symbols=symbols, passed=[symbol.name for symbol in symbols])
+    return signature.replace(outputs=outputs, size_inputs=size_inputs)
 
 
 def _part(
@@ -177,14 +185,7 @@ def _shares(places: Places, stages: Sequence[_C.Stage]) -> list[Places]:
 
 
 def _stage_part(core_graph: CoreGraph, graph: _C.Graph, places: Places, options: Options) -> EnginePart:
-    # With names that do not depend on their place, the like blocks of a model share their compiled kernels.
-    def bindings(side: str, values: list[int]) -> list[_C.Binding]:
-        return [
-            _C.Binding(f"%{side}{at}", graph.dtype(x), graph.shape(x), graph.is_bound(x)) for at, x in enumerate(values)
-        ]
-
-    signature = _C.Signature(bindings("in", graph.inputs), bindings("out", graph.outputs))
-    converted = graph.to_network(core_graph.limits, [])
-    return _part(
-        core_graph, converted, signature, core_graph.variant.signature, options, graph.inputs, graph.outputs, places
-    )
+    call = core_graph.variant.signature
+    converted = graph.to_network(core_graph.limits, call.optimal if options.specialize and call.symbols else [])
+    signature = _inner_signature(call, *ports_of(graph), size_bindings(converted), set())
+    return _part(core_graph, converted, signature, call, options, graph.inputs, graph.outputs, places)

@@ -99,7 +99,7 @@ class TorchSource:
 
     def engine_graphs(self, settings: Settings) -> list[_C.Graph]:
         self._kept = {_key(each, settings): self._core_graph(each, settings) for each in self._recipe.variants}
-        # Nothing is placed out of an engine whose shapes change.
+        # Nothing is placed out of an engine whose shapes depend on data.
         return [
             _C.Graph() if each.data_sizes else graph.optimized(each)
             for graph, _ in self._kept.values()

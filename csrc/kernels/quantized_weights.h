@@ -1,0 +1,169 @@
+// A linear layer whose weights alone are int8 or int4. A few rows are multiplied by the weights as they are stored.
+// For more, the weights are written out in the input's type, for an ordinary product.
+#pragma once
+
+#ifndef __CUDACC__
+#include <cstring>
+
+#include "kernels/elements.h"
+#endif
+
+// NOLINTBEGIN(*-avoid-c-arrays)
+namespace trtcore::kernels {
+
+// A thread takes a run of this many weights of one output channel, which share their scale.
+inline constexpr int kWeightsInRun = 32;
+// One instruction multiplies this many output channels by this many rows, with four threads for each channel.
+inline constexpr int kChannelsOfTile = 16;
+inline constexpr int kRowsOfTile = 8;
+inline constexpr int kThreadsOfChannel = 4;
+
+struct QuantizedWeights {
+  // Int4 has the first of two weights in the low half of a byte.
+  const void* elements;
+  // For each channel, one for each block of its terms.
+  const float* scales;
+  // A factor for each term, or null.
+  const float* smoothing;
+  int channels, terms, blocks;
+};
+
+// The weights of one run. Loading is apart from converting, so that several loads can be under way.
+template <int kBits>
+struct WeightRun {
+  static constexpr int kInWord = 32 / kBits;
+  using Words = Lanes<unsigned, kWeightsInRun / kInWord>;
+  Words words;
+  float scale;
+
+  static TRTCORE_INLINE WeightRun load(const QuantizedWeights& weights, int channel, int run) {
+    const long long first = channel;
+    const int runs = weights.terms / kWeightsInRun;
+    return {static_cast<const Words*>(weights.elements)[(first * runs) + run],
+            weights.scales[(first * weights.blocks) + (run / (runs / weights.blocks))]};
+  }
+
+  // A GPU converts integers slowly. So the element's bits, made unsigned, become the last digits of the float 2^23.
+  TRTCORE_INLINE float at(int index) const {
+    constexpr unsigned kSigns = kBits == 4 ? 0x88888888U : 0x80808080U;
+    const int offset = index % kInWord * kBits;
+    const unsigned word = (words.at[index / kInWord] ^ kSigns) >> (offset / 16 * 16);
+    const unsigned unit = 1U << (offset % 16);
+    const unsigned bits = (word & (((1U << kBits) - 1) * unit)) | 0x4b000000U;
+    float sum = 0;
+    memcpy(&sum, &bits, sizeof(sum));
+    return (sum - static_cast<float>((1U << 23) + (unit << (kBits - 1)))) * (scale * (1.0F / static_cast<float>(unit)));
+  }
+};
+
+using RunFactors = Lanes<float, kWeightsInRun>;
+
+template <bool kSmooths>
+TRTCORE_INLINE RunFactors factors_of(const QuantizedWeights& weights, int run) {
+  if constexpr (kSmooths) return reinterpret_cast<const RunFactors*>(weights.smoothing)[run];
+  RunFactors ones{};
+  TRTCORE_UNROLL for (float& each : ones.at) each = 1;
+  return ones;
+}
+
+// Writes out one of all the runs of the matrix.
+template <class Type, int kBits, bool kSmooths>
+TRTCORE_INLINE void write_out(const QuantizedWeights& weights, void* matrix, long long index) {
+  const int runs = weights.terms / kWeightsInRun;
+  if (index / runs >= weights.channels) return;
+  const auto run = static_cast<int>(index % runs);
+  const auto stored = WeightRun<kBits>::load(weights, static_cast<int>(index / runs), run);
+  const RunFactors factors = factors_of<kSmooths>(weights, run);
+  Lanes<typename Type::Element, kWeightsInRun> wide{};
+  TRTCORE_UNROLL for (int at = 0; at < kWeightsInRun; ++at) wide.at[at] =
+      Type::narrowed(stored.at(at) * factors.at[at]);
+  static_cast<decltype(wide)*>(matrix)[index] = wide;
+}
+
+struct FewRows {
+  QuantizedWeights weights;
+  // The bias may be null. All three have the input's type.
+  const void* input;
+  const void* bias;
+  void* result;
+  int rows;
+};
+
+#if __CUDA_ARCH__ >= 800
+#define TRTCORE_ADD_PRODUCT(type)                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "               \
+      "{%0,%1,%2,%3};"                                             \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+TRTCORE_INLINE void add_product(float16, float* sums, const unsigned* a, const unsigned* b) {
+  TRTCORE_ADD_PRODUCT("f16");
+}
+TRTCORE_INLINE void add_product(bfloat16, float* sums, const unsigned* a, const unsigned* b) {
+  TRTCORE_ADD_PRODUCT("bf16");
+}
+
+// A block computes one tile of channels, and its warps share the terms. The instruction sums over terms in any order,
+// so each thread gives it its own run of two channels, and the same run of one row.
+template <class Type, int kBits, bool kSmooths, int kTerms, int kBlocks, int kTiles, int kWarps>
+TRTCORE_INLINE void multiply_few_rows(FewRows job) {
+  constexpr int kRuns = kTerms / kWeightsInRun;
+  constexpr int kRunsAtOnce = kWarps * kThreadsOfChannel;
+  constexpr int kRoundsAtOnce = kRuns > 2 * kRunsAtOnce ? 4 : (kRuns > kRunsAtOnce ? 2 : 1);
+  constexpr int kHalf = kChannelsOfTile / 2;
+  using Pairs = Lanes<unsigned, kWeightsInRun / 2>;
+  // As constants, these need no division.
+  job.weights.terms = kTerms;
+  job.weights.blocks = kBlocks;
+  const int warp = threadIdx.x / kWarp;
+  const int group = threadIdx.x % kWarp / kThreadsOfChannel;
+  const int member = threadIdx.x % kThreadsOfChannel;
+  const int first = blockIdx.x * kChannelsOfTile;
+  float sums[kTiles][4] = {};
+  for (int start = 0; start < kRuns; start += kRoundsAtOnce * kRunsAtOnce) {
+    const auto run_in = [&](int round) { return start + (round * kRunsAtOnce) + (warp * kThreadsOfChannel) + member; };
+    // Channels, runs and rows past the end repeat the last one, so that no load needs a branch.
+    WeightRun<kBits> stored[kRoundsAtOnce][2];
+    TRTCORE_UNROLL for (int at = 0; at < 2 * kRoundsAtOnce; ++at) {
+      const int channel = min(first + group + (at % 2 * kHalf), job.weights.channels - 1);
+      stored[at / 2][at % 2] = WeightRun<kBits>::load(job.weights, channel, min(run_in(at / 2), kRuns - 1));
+    }
+    TRTCORE_UNROLL for (int round = 0; round < kRoundsAtOnce; ++round) {
+      const int run = run_in(round);
+      if (kRuns % (kRoundsAtOnce * kRunsAtOnce) != 0 && run >= kRuns) break;
+      const RunFactors factors = factors_of<kSmooths>(job.weights, run);
+      unsigned weights[kWeightsInRun];
+      TRTCORE_UNROLL for (int at = 0; at < kWeightsInRun; ++at) {
+        const auto weight = [&](int term) { return stored[round][at % 2].at(term) * factors.at[term]; };
+        weights[at] = Type::paired(weight(at / 2 * 2), weight((at / 2 * 2) + 1));
+      }
+      TRTCORE_UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+        const int row = min((tile * kRowsOfTile) + group, job.rows - 1);
+        const Pairs given = static_cast<const Pairs*>(job.input)[(row * kRuns) + run];
+        TRTCORE_UNROLL for (int at = 0; at < kWeightsInRun; at += 4) {
+          add_product(Type{}, sums[tile], weights + at, given.at + (at / 2));
+        }
+      }
+    }
+  }
+
+  __shared__ float partial[kWarps][kTiles * kRowsOfTile][kChannelsOfTile];
+  TRTCORE_UNROLL for (int at = 0; at < 4 * kTiles; ++at) {
+    partial[warp][(at / 4 * kRowsOfTile) + (2 * member) + (at % 2)][group + (at / 2 % 2 * kHalf)] =
+        sums[at / 4][at % 4];
+  }
+  __syncthreads();
+  using Element = typename Type::Element;
+  for (int at = threadIdx.x; at < job.rows * kChannelsOfTile; at += kWarps * kWarp) {
+    const int row = at / kChannelsOfTile;
+    const int channel = first + (at % kChannelsOfTile);
+    if (channel >= job.weights.channels) continue;
+    float sum = job.bias ? Type::widened(static_cast<const Element*>(job.bias)[channel]) : 0;
+    TRTCORE_UNROLL for (int each = 0; each < kWarps; ++each) sum += partial[each][row][channel - first];
+    static_cast<Element*>(job.result)[(row * job.weights.channels) + channel] = Type::narrowed(sum);
+  }
+}
+#endif
+
+}  // namespace trtcore::kernels
+// NOLINTEND(*-avoid-c-arrays)
