@@ -5,6 +5,7 @@ import decimal
 import enum
 import tracemalloc
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 
 import trtcore
 from accelerating import Pipeline, accelerated, calls_of, in_engines, no_capture, rows
-from support import DEVICE, assert_close
+from support import DEVICE, assert_close, relative_error
 from trtcore._hybrid.accelerate import fingerprint
 
 pytestmark = pytest.mark.usefixtures("untimed_inference")
@@ -112,6 +113,20 @@ def test_a_configuration_that_went_through_a_file_is_the_same(tmp_path):
     trtcore.save(accelerated(model, lambda: model(x)), path)
     new = Limited(limit, types.SimpleNamespace(gains=[1, 2], library_version="2"))
     assert calls_of(trtcore.load(path, into=new), lambda: assert_close(new(x), model(x))) == (1, 0)
+
+
+@pytest.mark.parametrize(("error", "counts"), [(2**-11, (1, 0)), (0.1, (0, 1))])
+def test_the_first_call_allows_for_rounding_that_the_model_magnifies(error, counts, tmp_path):
+    def limited(folder):
+        return Limited(lambda y, _: (100 * y).sin(), types.SimpleNamespace(folder=folder))
+
+    model, x, path, new = limited("/here"), rows(64), tmp_path / "model.trtcore", limited("/there")
+    trtcore.save(accelerated(model, lambda: model(x)), path)
+    handle, expected = trtcore.load(path, into=new), limited("")(x)
+    # The original stands in for TF32, which an engine has only on a GPU.
+    with mock.patch.object(F, "linear", lambda *given, linear=F.linear: linear(*given) * (1 + error)):
+        assert calls_of(handle, lambda: new(x)) == counts
+    assert relative_error(new(x), expected) < 1e-3
 
 
 def test_engines_serve_under_another_release_of_python(tmp_path, monkeypatch):

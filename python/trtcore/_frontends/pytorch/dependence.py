@@ -57,9 +57,11 @@ def reached_by_floats(capture: Capture) -> dict[torch.dtype, set[Node]]:
 
 def is_product(node: Node) -> bool:
     """Returns whether a GPU may compute the node with matrix multiplications."""
-    return isinstance(node.target, internals.HigherOrderOperator) or bool(
-        isinstance(node.target, internals.OpOverload) and _PRODUCT.search(op_name(node.target))
-    )
+    return isinstance(node.target, internals.HigherOrderOperator) or is_product_operator(node.target)
+
+
+def is_product_operator(operator: Any) -> bool:
+    return isinstance(operator, internals.OpOverload) and bool(_PRODUCT.search(op_name(operator)))
 
 
 def lowerable(capture: Capture) -> set[Node]:

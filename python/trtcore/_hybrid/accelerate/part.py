@@ -10,12 +10,13 @@ import torch
 
 from trtcore._base import torch_internals as internals
 from trtcore._base import tracing as _tracing
-from trtcore._base.accuracy import Bounds, Comparison, can_show_fault
+from trtcore._base.accuracy import Bounds, can_show_fault
 from trtcore._base.dtypes import torch_dtype
 from trtcore._base.errors import InputError, UnsupportedError
 from trtcore._base.modes import Rehearsing
 from trtcore._frontends.pytorch.state.snapshot import Interposed
 from trtcore._hybrid.accelerate.adaptive import Adaptive
+from trtcore._hybrid.accelerate.agreement import agree
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict
 from trtcore._hybrid.accelerate.caches import refill_caches
 from trtcore._hybrid.accelerate.calls import Sample
@@ -166,10 +167,10 @@ class Part(Interposed):
         want, report = tensors_in(result), engine.module.report
         dtypes = [each.dtype for each in (*taken[1], *self.module.parameters())]
         bounds = Bounds.of([*dtypes, torch_dtype(report.precision or "float32")], report.quantize)
-        pairs = [(ours.cpu(), theirs.cpu()) for ours, theirs in zip(got, want, strict=False)]
-        agrees = len(got) == len(want) and not any(Comparison(*pair, bounds).objection for pair in pairs)
+        with bypassing():
+            agrees = agree(got, want, bounds, lambda: self.__wrapped__(*args, **kwargs))
         self._trials += 1
-        if agrees and any(can_show_fault(theirs) for _, theirs in pairs) and baseline.look() is not Verdict.CHANGED:
+        if agrees and any(can_show_fault(each.cpu()) for each in want) and baseline.look() is not Verdict.CHANGED:
             baseline.accept()
             self._trials, self.engine_calls = 0, self.engine_calls + 1
             return result
