@@ -29,6 +29,7 @@ Converter converter_for(const graph::Node& node) {
   if (node.op == graph::kToChannelsLast) return [](Op& op) { return to_channels_last(op.tensor("self")); };
   if (node.op == graph::kDequantize) return dequantize;
   if (node.op == graph::kLinearOfQuantizedWeights) return linear_of_quantized_weights;
+  if (node.op == graph::kSmooth) return smooth;
   if (node.op == graph::kQuantizedLinear) return quantized_linear;
   if (node.op == graph::kQuantizedConvolution) return quantized_convolution;
   const auto found = registry().all().find(node.op);

@@ -108,9 +108,10 @@ Results dequantize(Op& op) {
   return dequantized_constant(op.weights("self"), values(op.shape()), op.tensor("scale"), 0);
 }
 
+Results smooth(Op& op) { return cast(widened(op.tensor("self")) * op.tensor("smoothing"), op.dtype()); }
+
 Results linear_of_quantized_weights(Op& op) {
-  Tensor x = with_rank(op.tensor("input"), 2);
-  if (op.has("smoothing")) x = cast(widened(x) * op.tensor("smoothing"), x.dtype);
+  const Tensor x = with_rank(op.tensor("input"), 2);
   const Tensor bias = op.operand("bias", op.dtype());
   const Ints shape{op.shape().back().value(), x.size(-1).value()};
   const DType stored = op.weights("weight").dtype();

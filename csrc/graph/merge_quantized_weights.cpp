@@ -14,7 +14,7 @@ class Merger {
 
   // The products that can be one, under each of them.
   std::map<const Node*, Siblings> groups() const {
-    std::map<std::tuple<int, int, DType, std::int64_t, DType>, Siblings> alike;
+    std::map<std::tuple<int, DType, std::int64_t, DType>, Siblings> alike;
     for (const Node& node : graph_.nodes) {
       if (node.op != kLinearOfQuantizedWeights) continue;
       const int bias = node.operand("bias");
@@ -22,9 +22,7 @@ class Merger {
       if (bias != kNoValue && !(graph_.values[bias].constant && graph_.values[bias].shape == Shape{scales[0]}))
         continue;
       const DType bias_type = bias != kNoValue ? graph_.values[bias].dtype : DType::Other;
-      alike[{node.operand("input"), node.operand("smoothing"), value(node, "weight").dtype, scales[1].value(),
-             bias_type}]
-          .push_back(&node);
+      alike[{node.operand("input"), value(node, "weight").dtype, scales[1].value(), bias_type}].push_back(&node);
     }
     std::map<const Node*, Siblings> found;
     for (const auto& [key, siblings] : alike) {

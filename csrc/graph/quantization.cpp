@@ -162,6 +162,17 @@ int Quantizer::bias_beside_zero(const Node& layer, const LayerArguments& names) 
   return graph_.add({DType::Float32, {channels}, Weights::owning(std::move(sums)), {}});
 }
 
+int Quantizer::smoothed(const Node& layer, const Argument& factors, std::vector<Node>& nodes) {
+  const int input = layer.operand("input");
+  const auto [found, is_new] = smoothed_.try_emplace({input, std::get<ValueRef>(factors.value).id});
+  if (!is_new) return found->second;
+  const Value given = graph_.values[input];
+  found->second = graph_.add({given.dtype, given.shape, {}, {}});
+  nodes.push_back(
+      {std::string(kSmooth), {{"self", ref(input)}, {"smoothing", factors}}, {found->second}, layer.origin, {}});
+  return found->second;
+}
+
 std::vector<Node> Quantizer::rewritten(Node layer, const LayerArguments& names) {
   const Quantization how = layer.treatment.quantization;
   const int weight = layer.operand(names.weight);
@@ -191,13 +202,20 @@ std::vector<Node> Quantizer::rewritten(Node layer, const LayerArguments& names) 
   arguments.emplace_back("scale", ref(scales));
   if (how.rounds_input && how.step != 0) arguments.emplace_back("step", constant({static_cast<float>(how.step)}, {}));
   if (how.rounds_input && how.zero != 0) arguments.emplace_back("zero", constant({static_cast<float>(how.zero)}, {}));
+  std::vector<Node> nodes;
   if (!how.smoothing.empty()) {
     std::vector<float> inverse = how.smoothing;
     for (float& each : inverse) each = 1 / each;
-    arguments.emplace_back("smoothing", constant(std::move(inverse), {std::ssize(how.smoothing)}));
+    const Argument factors = constant(std::move(inverse), {std::ssize(how.smoothing)});
+    if (how.rounds_input) {
+      arguments.emplace_back("smoothing", factors);
+    } else {
+      layer.set("input", ref(smoothed(layer, factors, nodes)));
+    }
   }
   layer.treatment = {};
-  return {layer};
+  nodes.push_back(std::move(layer));
+  return nodes;
 }
 
 }  // namespace trtcore::graph

@@ -43,11 +43,14 @@ class Quantizer {
   // The values of the elements and of their scales.
   std::pair<int, int> rounded(int weight, int axis, const Quantization& how, DType scale_type);
   int bias_beside_zero(const Node& layer, const LayerArguments& names);
+  // The value of a layer's input times these factors. The node that computes it is added, unless one already does.
+  int smoothed(const Node& layer, const Argument& factors, std::vector<Node>& nodes);
   Argument constant(std::vector<float> values, const Shape& shape);
 
   Graph& graph_;
   std::map<std::tuple<int, int, Stored, DType, std::vector<float>>, std::pair<int, int>> rounded_;
   std::map<std::pair<std::vector<float>, std::size_t>, int> constants_;
+  std::map<std::pair<int, int>, int> smoothed_;
 };
 
 // Gives the products of one input with quantised weights one matrix. TensorRT does that itself only for other products,
@@ -56,11 +59,14 @@ void merge_quantized_weights(Graph& graph);
 
 // Has the arguments self, a constant of 8 bits, and scale, with an element for each index of its first axis.
 inline constexpr std::string_view kDequantize = "trtcore.dequantize";
+// Has the arguments self and smoothing, by which it multiplies in float32.
+inline constexpr std::string_view kSmooth = "trtcore.smooth";
 // As aten.linear. The weight is as `quantize` gives it, and the argument scale is float32, with a row for each channel
-// and a column for each block. The input is first multiplied by the argument smoothing, if there is one.
+// and a column for each block.
 inline constexpr std::string_view kLinearOfQuantizedWeights = "trtcore.linear_of_quantized_weights";
 // The same with one block, and with the input rounded to the weight's type. The input is step * (element + zero) if
-// there are those arguments. Otherwise each row's step is found in each call.
+// there are those arguments. Otherwise each row's step is found in each call. Before that, the input is
+// multiplied by the argument smoothing, if there is one.
 inline constexpr std::string_view kQuantizedLinear = "trtcore.quantized_linear";
 // The like for aten.convolution of images, each of which has its own step. The argument kernel is the weight's shape.
 inline constexpr std::string_view kQuantizedConvolution = "trtcore.quantized_convolution";

@@ -3,7 +3,7 @@
 #pragma once
 
 #ifndef __CUDACC__
-#include <cstring>
+#include <bit>
 
 #include "kernels/elements.h"
 #endif
@@ -23,10 +23,20 @@ struct QuantizedWeights {
   const void* elements;
   // For each channel, one for each block of its terms.
   const float* scales;
-  // A factor for each term, or null.
-  const float* smoothing;
   int channels, terms, blocks;
 };
+
+// The masked bits as a number, plus 2^23. They become that float's last digits, since a GPU converts integers slowly.
+TRTCORE_INLINE float plus_two_to_23(unsigned word, unsigned mask) {
+  constexpr unsigned kTwoTo23 = 0x4b000000U;
+#ifdef __CUDACC__
+  // The compiler would take three instructions for this.
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(kTwoTo23));
+  return __uint_as_float(word);
+#else
+  return std::bit_cast<float>((word & mask) | kTwoTo23);
+#endif
+}
 
 // The weights of one run. Loading is apart from converting, so that several loads can be under way.
 template <int kBits>
@@ -43,40 +53,24 @@ struct WeightRun {
             weights.scales[(first * weights.blocks) + (run / (runs / weights.blocks))]};
   }
 
-  // A GPU converts integers slowly. So the element's bits, made unsigned, become the last digits of the float 2^23.
   TRTCORE_INLINE float at(int index) const {
     constexpr unsigned kSigns = kBits == 4 ? 0x88888888U : 0x80808080U;
     const int offset = index % kInWord * kBits;
     const unsigned word = (words.at[index / kInWord] ^ kSigns) >> (offset / 16 * 16);
     const unsigned unit = 1U << (offset % 16);
-    const unsigned bits = (word & (((1U << kBits) - 1) * unit)) | 0x4b000000U;
-    float sum = 0;
-    memcpy(&sum, &bits, sizeof(sum));
+    const float sum = plus_two_to_23(word, ((1U << kBits) - 1) * unit);
     return (sum - static_cast<float>((1U << 23) + (unit << (kBits - 1)))) * (scale * (1.0F / static_cast<float>(unit)));
   }
 };
 
-using RunFactors = Lanes<float, kWeightsInRun>;
-
-template <bool kSmooths>
-TRTCORE_INLINE RunFactors factors_of(const QuantizedWeights& weights, int run) {
-  if constexpr (kSmooths) return reinterpret_cast<const RunFactors*>(weights.smoothing)[run];
-  RunFactors ones{};
-  TRTCORE_UNROLL for (float& each : ones.at) each = 1;
-  return ones;
-}
-
 // Writes out one of all the runs of the matrix.
-template <class Type, int kBits, bool kSmooths>
+template <class Type, int kBits>
 TRTCORE_INLINE void write_out(const QuantizedWeights& weights, void* matrix, long long index) {
   const int runs = weights.terms / kWeightsInRun;
   if (index / runs >= weights.channels) return;
-  const auto run = static_cast<int>(index % runs);
-  const auto stored = WeightRun<kBits>::load(weights, static_cast<int>(index / runs), run);
-  const RunFactors factors = factors_of<kSmooths>(weights, run);
+  const auto stored = WeightRun<kBits>::load(weights, static_cast<int>(index / runs), static_cast<int>(index % runs));
   Lanes<typename Type::Element, kWeightsInRun> wide{};
-  TRTCORE_UNROLL for (int at = 0; at < kWeightsInRun; ++at) wide.at[at] =
-      Type::narrowed(stored.at(at) * factors.at[at]);
+  TRTCORE_UNROLL for (int at = 0; at < kWeightsInRun; ++at) wide.at[at] = Type::narrowed(stored.at(at));
   static_cast<decltype(wide)*>(matrix)[index] = wide;
 }
 
@@ -105,7 +99,7 @@ TRTCORE_INLINE void add_product(bfloat16, float* sums, const unsigned* a, const 
 
 // A block computes one tile of channels, and its warps share the terms. The instruction sums over terms in any order,
 // so each thread gives it its own run of two channels, and the same run of one row.
-template <class Type, int kBits, bool kSmooths, int kTerms, int kBlocks, int kTiles, int kWarps>
+template <class Type, int kBits, int kTerms, int kBlocks, int kTiles, int kWarps>
 TRTCORE_INLINE void multiply_few_rows(FewRows job) {
   constexpr int kRuns = kTerms / kWeightsInRun;
   constexpr int kRunsAtOnce = kWarps * kThreadsOfChannel;
@@ -131,11 +125,10 @@ TRTCORE_INLINE void multiply_few_rows(FewRows job) {
     TRTCORE_UNROLL for (int round = 0; round < kRoundsAtOnce; ++round) {
       const int run = run_in(round);
       if (kRuns % (kRoundsAtOnce * kRunsAtOnce) != 0 && run >= kRuns) break;
-      const RunFactors factors = factors_of<kSmooths>(job.weights, run);
       unsigned weights[kWeightsInRun];
       TRTCORE_UNROLL for (int at = 0; at < kWeightsInRun; ++at) {
-        const auto weight = [&](int term) { return stored[round][at % 2].at(term) * factors.at[term]; };
-        weights[at] = Type::paired(weight(at / 2 * 2), weight((at / 2 * 2) + 1));
+        const WeightRun<kBits>& own = stored[round][at % 2];
+        weights[at] = Type::paired(own.at(at / 2 * 2), own.at((at / 2 * 2) + 1));
       }
       TRTCORE_UNROLL for (int tile = 0; tile < kTiles; ++tile) {
         const int row = min((tile * kRowsOfTile) + group, job.rows - 1);

@@ -26,15 +26,8 @@ struct Layer {
   DType dtype;
   Device device;
 
-  std::string parameters() const { return text(dtype, ",", bits, ",", weights.smoothing != nullptr); }
+  std::string parameters() const { return text(dtype, ",", bits); }
 };
-
-template <class Type, int kBits>
-void write_out_on_host(const QuantizedWeights& weights, void* matrix, std::int64_t runs) {
-  const auto write =
-      weights.smoothing != nullptr ? kernels::write_out<Type, kBits, true> : kernels::write_out<Type, kBits, false>;
-  for (std::int64_t at = 0; at < runs; ++at) write(weights, matrix, at);
-}
 
 Tensor written_out(Layer layer) {
   Tensor matrix = allocate({layer.weights.channels, layer.weights.terms}, layer.dtype, layer.device);
@@ -47,7 +40,8 @@ Tensor written_out(Layer layer) {
     return matrix;
   }
   on_host(layer.dtype, [&]<class Type>(Type) {
-    (layer.bits == 4 ? write_out_on_host<Type, 4> : write_out_on_host<Type, 8>)(layer.weights, address, runs);
+    const auto write = layer.bits == 4 ? kernels::write_out<Type, 4> : kernels::write_out<Type, 8>;
+    for (std::int64_t at = 0; at < runs; ++at) write(layer.weights, address, at);
   });
   return matrix;
 }
@@ -60,9 +54,9 @@ Tensor times_few_rows(const Layer& layer, const Tensor& input, const std::option
   const auto given = readable(input, layer.dtype, layer.device);
   const auto terms = readable(bias, layer.dtype, layer.device);
   kernels::FewRows job{weights, given.get(), terms.get(), result.data_ptr(), static_cast<int>(rows)};
-  // Each thread should have four runs of each channel under way.
+  // Each thread should have two runs of each channel under way.
   const auto warps =
-      std::min(divided_up(weights.terms, 4L * kernels::kThreadsOfChannel * kernels::kWeightsInRun), kMostWarps);
+      std::min(divided_up(weights.terms, 2L * kernels::kThreadsOfChannel * kernels::kWeightsInRun), kMostWarps);
   launch(text("extern \"C\" __global__ void __launch_bounds__(", warps * kernels::kWarp,
               ") run(const FewRows job) { multiply_few_rows<", layer.parameters(), ",", weights.terms, ",",
               weights.blocks, ",", divided_up(rows, kernels::kRowsOfTile), ",", warps, ">(job); }"),
@@ -71,27 +65,20 @@ Tensor times_few_rows(const Layer& layer, const Tensor& input, const std::option
 }
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the stable ABI boxes kernels that take values
-Tensor linear_of_quantized_weights(Tensor input, Tensor weight, Tensor scale, std::optional<Tensor> bias,
-                                   std::optional<Tensor> smoothing) {
+Tensor linear_of_quantized_weights(Tensor input, Tensor weight, Tensor scale, std::optional<Tensor> bias) {
   const std::optional<Device> device = device_of(input);
   const DType stored = dtype_of(weight);
   const int bits = stored == DType::UInt8 ? 4 : 8;
   const std::int64_t terms = input.dim() > 0 ? input.size(input.dim() - 1) : 0;
   if (!device || weight.dim() != 2 || scale.dim() != 2 || weight.size(1) * 8 != terms * bits ||
       !has_kernel_for_weights(dtype_of(input), stored, weight.size(0), terms, scale.size(1)) ||
-      scale.size(0) != weight.size(0) || (bias && (bias->dim() != 1 || bias->numel() != weight.size(0))) ||
-      (smoothing && smoothing->numel() != terms)) {
+      scale.size(0) != weight.size(0) || (bias && (bias->dim() != 1 || bias->numel() != weight.size(0)))) {
     throw InputError("trtcore's kernel does not take these rows with these weights");
   }
   const auto elements = readable(weight, stored, *device);
   const auto scales = readable(scale, DType::Float32, *device);
-  const auto factors = readable(smoothing, DType::Float32, *device);
-  const QuantizedWeights weights{elements.get(),
-                                 static_cast<float*>(scales.get()),
-                                 static_cast<float*>(factors.get()),
-                                 static_cast<int>(weight.size(0)),
-                                 static_cast<int>(terms),
-                                 static_cast<int>(scale.size(1))};
+  const QuantizedWeights weights{elements.get(), static_cast<float*>(scales.get()), static_cast<int>(weight.size(0)),
+                                 static_cast<int>(terms), static_cast<int>(scale.size(1))};
   const Layer layer{weights, bits, dtype_of(input), *device};
   const std::int64_t rows = input.numel() / terms;
   if (input.is_cuda() && rows > 0 && rows <= kMostRows && runtime::cuda::capability(device->index) >= kAmpere) {
@@ -104,9 +91,7 @@ Tensor linear_of_quantized_weights(Tensor input, Tensor weight, Tensor scale, st
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(trtcore, library) {
-  library.def(
-      "linear_of_quantized_weights(Tensor input, Tensor weight, Tensor scale, Tensor? bias, Tensor? smoothing) -> "
-      "Tensor");
+  library.def("linear_of_quantized_weights(Tensor input, Tensor weight, Tensor scale, Tensor? bias) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(trtcore, CompositeExplicitAutograd, library) {

@@ -23,7 +23,7 @@ def stored(elements, bits):
 
 @pytest.mark.parametrize(("bits", "dtype"), [(4, torch.bfloat16), (4, torch.float16), (8, torch.bfloat16)])
 @pytest.mark.parametrize(
-    ("rows", "terms", "channels", "blocks", "has_extras"),
+    ("rows", "terms", "channels", "blocks", "has_bias"),
     [
         ((), 128, 1, 1, False),
         ((1, 1), 2048, 64, 32, True),
@@ -33,14 +33,14 @@ def stored(elements, bits):
         ((0, 2), 128, 8, 2, False),
     ],
 )
-def test_the_product_is_that_of_the_scaled_elements(bits, dtype, rows, terms, channels, blocks, has_extras):
+def test_the_product_is_that_of_the_scaled_elements(bits, dtype, rows, terms, channels, blocks, has_bias):
     with DEVICE:
         elements = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (channels, terms))
         x, scale = torch.randn(*rows, 2 * terms).to(dtype)[..., ::2], (torch.rand(channels, blocks) + 0.5) / 2**bits
-        bias, smoothing = (torch.randn(channels).to(dtype), torch.rand(terms)) if has_extras else (None, None)
-    got = linear(x, stored(elements, bits), scale, bias, smoothing)
+        bias = torch.randn(channels).to(dtype) if has_bias else None
+    got = linear(x, stored(elements, bits), scale, bias)
     weight = elements.double() * scale.repeat_interleave(terms // blocks, 1)
-    want = (x.double() * smoothing) @ weight.T + bias if has_extras else x.double() @ weight.T
+    want = x.double() @ weight.T + (bias if has_bias else 0)
     assert (got.dtype, got.shape) == (dtype, want.shape)
     largest = float(want.abs().max()) if want.numel() else 0
     torch.testing.assert_close(got.double(), want, rtol=0, atol=2 * BOUNDS[dtype] * max(largest, terms**0.5 / 4))
@@ -49,7 +49,7 @@ def test_the_product_is_that_of_the_scaled_elements(bits, dtype, rows, terms, ch
 def test_rows_do_not_affect_each_other():
     x, weight = torch.ones(3, 128, device=DEVICE).half(), torch.ones(4, 128, dtype=torch.int8)
     x[1, 77] = torch.nan
-    got = linear(x, weight, torch.ones(4, 1), None, None)
+    got = linear(x, weight, torch.ones(4, 1), None)
     assert got[1].isnan().all() and got[::2].tolist() == [[128] * 4] * 2
 
 
@@ -57,7 +57,7 @@ def test_rows_do_not_affect_each_other():
 def test_the_operator_refuses_what_it_cannot_run(terms, width, scales):
     x, weight = torch.ones(2, terms, device=DEVICE).half(), torch.ones(8, width, dtype=torch.int8)
     with pytest.raises(RuntimeError, match="does not take"):
-        linear(x, weight, torch.ones(scales), None, None)
+        linear(x, weight, torch.ones(scales), None)
 
 
 def perceptron():
