@@ -36,7 +36,8 @@ Tensor written_out(Layer layer) {
   if (layer.device.type == Device::Type::Cuda) {
     launch(text("extern \"C\" __global__ void run(const QuantizedWeights weights, void* matrix) { write_out<",
                 layer.parameters(), ">(weights, matrix, 1LL * blockIdx.x * blockDim.x + threadIdx.x); }"),
-           layer.device, {divided_up(runs, kWritingThreads), kWritingThreads}, {&layer.weights, &address});
+           layer.device, {divided_up(runs, kWritingThreads), kWritingThreads},
+           {&layer.weights, static_cast<void*>(&address)});
     return matrix;
   }
   on_host(layer.dtype, [&]<class Type>(Type) {
