@@ -58,7 +58,7 @@ def part_errors(model: torch.nn.Module, fast: Any, images: list[torch.Tensor]) -
     def compare(module: torch.nn.Module, args: Any, result: Any) -> None:
         compiled = fast._run._model.get_submodule(paths[module])(*args)
         pairs = zip(tree_leaves(compiled), tree_leaves(result), strict=True)
-        errors[paths[module]] = max(relative_error(got, want) for got, want in pairs)
+        errors[paths[module]] = max(relative_error(got, want) for got, want in pairs if want.is_floating_point())
 
     hooks = [module.register_forward_hook(compare) for module in paths]
     model(images)

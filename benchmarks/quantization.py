@@ -72,6 +72,7 @@ def prepare_decoding(row: str, column: str) -> Callable[[], harness.Figures]:
     if column.startswith("torchao"):
         generate = generation.generating(with_torchao(model, column.split()[1]), "torch.compile", max_length, batch)
     else:
+        harness.make_trtcore_time_alone()
         quantize = None if column == HALF else column
         generator = trtcore.compile_generator(model, max_length, batch, quantize=quantize, verify=False)
         generate = functools.partial(generator.generate, do_sample=False)
