@@ -120,6 +120,7 @@ def through_a_file(fast, x):
 
 
 def through_dynamo(fast, x):
+    torch.compiler.reset()
     return torch.compile(fast, backend="aot_eager", fullgraph=True)
 
 
