@@ -11,7 +11,8 @@ namespace {
 Tensor convolution_relu(Tensor input, Tensor weight, std::optional<Tensor> bias, Ints stride, Ints padding,
                         Ints dilation, std::int64_t groups) {
   if (input.is_cuda()) return aten("cudnn_convolution_relu", input, weight, bias, stride, padding, dilation, groups);
-  return aten("relu", aten("convolution", input, weight, bias, stride, padding, dilation, false, Ints{0, 0}, groups));
+  const Ints none(stride.size(), 0);
+  return aten("relu", aten("convolution", input, weight, bias, stride, padding, dilation, false, none, groups));
 }
 // NOLINTEND(performance-unnecessary-value-param)
 

@@ -20,11 +20,20 @@ struct Form {
 // Null if no form fits the node.
 const Form* form_for(const graph::Graph& graph, const graph::Node& node);
 
-// Whether the node is a product with quantised weights that trtcore's kernels take. Its rows may change in number.
-bool is_product_of_quantized_weights(const graph::Graph& graph, const graph::Node& node);
+// The forms of each family. The first that fits a node is taken.
+std::vector<Form> attention_forms();
+std::vector<Form> product_forms();
+std::vector<Form> image_forms();
+std::vector<Form> recurrent_forms();
 
-// Keeps a node in an engine. A product takes its rows in the order in which they are stored, so that no transposition
-// is left at a boundary.
-void keep_in_engine(Rewriter& rewriter, const graph::Node& node);
+Ints shape_of(const graph::Graph& graph, const graph::Node& node, std::string_view name);
+// Also true of None.
+bool is_constant(const graph::Graph& graph, int id);
+// For a form that takes no activation.
+bool never(const graph::Graph& graph, const graph::Node& node, const graph::Node& activation);
+// A constant argument as trtcore's kernels take it, or None.
+int as_floats(Rewriter& rewriter, int id, const Order& order);
+// The name by which trtcore's kernels know an activation, or "".
+std::string activation_name(const graph::Node* node);
 
 }  // namespace trtcore::placement

@@ -4,7 +4,7 @@
 #include <sstream>
 
 #include "graph/patterns.h"
-#include "placement/forms.h"
+#include "placement/products.h"
 #include "placement/ranges.h"
 #include "placement/written_attention.h"
 

@@ -2,7 +2,7 @@
 
 #include "common/errors.h"
 #include "graph/partition.h"
-#include "placement/forms.h"
+#include "placement/products.h"
 
 namespace trtcore::placement {
 namespace {

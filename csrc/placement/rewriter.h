@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 
@@ -9,7 +10,11 @@
 
 namespace trtcore::placement {
 
-inline Order channels_last() { return {0, 2, 3, 1}; }
+inline Order channels_last(std::size_t rank = 4) {
+  Order order = row_major(rank);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return order;
+}
 
 // Rewrites a graph, node by node, as tasks for engines and for PyTorch. Only bases cross from one stage to another.
 // Each stage makes again the views of them that it needs: an engine by their nodes, and PyTorch by strides.

@@ -108,6 +108,20 @@ def test_convolutions_and_pooling(kinds, dtype, width):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("sides", [(1500,), (26, 30), (6, 10, 12)], ids=["sound", "image", "volume"])
+def test_ordinary_and_transposed_convolutions_along_any_axes(sides, dtype):
+    ordinary, transposed = (getattr(nn, f"{name}{len(sides)}d") for name in ("Conv", "ConvTranspose"))
+    model = nn.Sequential(
+        *(ordinary(16, 32, 3, padding=2, dilation=2), nn.ReLU(), ordinary(32, 16, 1), nn.ReLU()),
+        *(ordinary(16, 30, 3, 2, 1, groups=2), nn.GELU(), transposed(30, 16, 3, 2, 1, 1, groups=2), nn.ReLU()),
+        *(transposed(16, 16, 1, bias=False), ordinary(16, 16, 3, groups=16, bias=False)),
+    )
+    x = torch.randn(2, 16, *sides).to(dtype)
+    x.view(-1)[100] = torch.nan
+    assert len(placed(model.to(dtype), x).report.placements) == 6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_group_norm_takes_its_activation_with_it(dtype):
     model = nn.Sequential(nn.Conv2d(32, 40, 1), nn.GroupNorm(4, 40), nn.SiLU(), nn.Conv2d(40, 8, 1)).to(dtype)
     fast = placed(model, image(dtype=dtype), kinds=["norm"])

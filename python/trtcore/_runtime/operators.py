@@ -1,6 +1,7 @@
 """The parts of trtcore's PyTorch operators that only Python can register: their tracing rules and their drivers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -49,6 +50,10 @@ def _fake_depthwise_convolution(
     return x.new_empty(x.shape[0], *sides, x.shape[3])
 
 
+def _fake_convolution_relu(x: torch.Tensor, *others: Any) -> torch.Tensor:
+    return (torch.conv2d if x.ndim == 4 else torch.conv3d)(x, *others)
+
+
 def _fake_max_pool(
     x: torch.Tensor, size: object, stride: object, padding: object, output_size: Sequence[int]
 ) -> torch.Tensor:
@@ -58,7 +63,7 @@ def _fake_max_pool(
 _library = torch.library.Library("trtcore", "FRAGMENT")
 torch.library.register_fake(execute, _fake_execute, lib=_library)
 torch.library.register_fake(check, _fake_check, lib=_library)
-torch.library.register_fake(convolution_relu, lambda *given: torch.conv2d(*given), lib=_library)
+torch.library.register_fake(convolution_relu, _fake_convolution_relu, lib=_library)
 torch.library.register_fake(depthwise_convolution, _fake_depthwise_convolution, lib=_library)
 torch.library.register_fake(group_norm, lambda x, *others: x.new_empty(x.shape), lib=_library)
 torch.library.register_fake(max_pool, _fake_max_pool, lib=_library)
