@@ -115,6 +115,15 @@ def test_running_out_of_memory_while_timing_keeps_one_engine(case, gpu, monkeypa
     assert len(compile_unchecked(*case).report.engines) == 1
 
 
+@pytest.mark.gpu
+def test_an_operator_for_which_pytorch_finds_no_kernel_stays_in_tensorrt(case, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("unable to find an engine")
+
+    monkeypatch.setattr(operator_times, "launcher", fail)
+    assert not placed(trtcore.compile(*case, cache=False))
+
+
 def test_a_placed_kernel_that_is_wrong_is_not_used(case, monkeypatch):
     monkeypatch.setattr("trtcore._frontends.pytorch.assembly.constant_of", lambda *given: -constant_of(*given))
     with placing("product"):

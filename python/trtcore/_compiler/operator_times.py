@@ -1,15 +1,19 @@
 """Times each heavy operator of a module inside its engine, and in the kernel that would run it outside."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from multiprocessing.pool import ThreadPool
 
 import torch
 
 from trtcore._base import _C
-from trtcore._base.cache import digest_of
+from trtcore._base.cache import Cache, digest_of
+from trtcore._base.progress import log
 from trtcore._compiler import timing
 from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Timing
@@ -30,6 +34,7 @@ _FREE_LAYERS = {"cast", "constant", "identity", "permute", "reshape", "slice"}
 # The events that time a kernel add about this much to it. With less than this to gain, an operator is not tried.
 _EVENT_MILLISECONDS = 0.002
 _LEAST_MILLISECONDS, _LEAST_SHARE = 0.005, 0.004
+_MOST_COMPILED_AT_ONCE = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,48 +54,82 @@ class _Inside:
     fused: int = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class KnownTimes:
+    """The cached times of operators, by their keys. `machine` has all else that a time depends on."""
+
+    cache: Cache
+    machine: Sequence[str]
+
+    def of(self, keys: Iterable[str]) -> dict[str, Timing]:
+        return {key: Timing(*json.loads(bytes(known))) for key in keys if (known := self.cache.read(self._entry(key)))}
+
+    def add(self, key: str, times: Timing) -> Timing:
+        self.cache.write(self._entry(key), json.dumps(times).encode())
+        return times
+
+    def _entry(self, key: str) -> str:
+        return f"{digest_of(*self.machine, key).hex()}.timing"
+
+
+@contextlib.contextmanager
+def rehearsing(heavy: Sequence[Heavy], known: KnownTimes, device: torch.device) -> Iterator[None]:
+    """Runs the operators that have no time yet once in the background, the heaviest first, until the block ends.
+
+    First runs load cuDNN and cuBLAS and compile kernels, which takes seconds. One that fails does so again when timed.
+    """
+
+    def rehearse(each: Heavy) -> None:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            launcher(_C.trial(each.graph, each.candidate), device)
+
+    by_key = {each.candidate.key: each for each in sorted(heavy, key=lambda each: -each.candidate.work)}
+    # The libraries get one thread, since cuBLAS keeps a workspace for each.
+    libraries, own = ThreadPool(1), ThreadPool(_MOST_COMPILED_AT_ONCE)
+    try:
+        timed = known.of(by_key)
+        for each in (each for key, each in by_key.items() if key not in timed):
+            (own if each.candidate.kind in OWN_KERNELS else libraries).apply_async(rehearse, [each])
+        yield
+    finally:
+        for pool in libraries, own:
+            pool.terminate()
+        for pool in libraries, own:
+            pool.join()
+
+
 def operator_times(
-    whole: CompiledModule, heavy: Sequence[Heavy], call: float, builder: PlanBuilder, machine: Sequence[str]
+    whole: CompiledModule, heavy: Sequence[Heavy], call: float, builder: PlanBuilder, known: KnownTimes
 ) -> dict[str, Timing]:
-    """Returns the times for each key that counts in a call of so many milliseconds. They are cached by `machine`."""
+    """Returns the times for each key that counts in a call of so many milliseconds."""
     alike = collections.defaultdict(list)
     for each in heavy:
         alike[each.candidate.key].append(each)
-    entries = {key: f"{digest_of(*machine, key).hex()}.timing" for key in alike}
-    times = {key: Timing(*json.loads(bytes(known))) for key in alike if (known := builder.cache.read(entries[key]))}
-    engines = contents_of(whole).engines()
+    times, engines = known.of(alike), contents_of(whole).engines()
 
     @functools.cache
     def in_engine(engine: int) -> dict[int, _Inside]:
         return _in_tensorrt(engines[engine], [each for each in heavy if each.engine == engine], call, builder)
 
-    wanted = {}
     for key in alike.keys() - times.keys():
         # Other work may have disturbed some of them.
         inside = min((in_engine(x.engine)[x.candidate.node] for x in alike[key]), key=lambda x: x.milliseconds)
         if inside.milliseconds > max(_LEAST_MILLISECONDS, _LEAST_SHARE * call / len(alike[key])):
-            wanted[key] = inside
-    # trtcore's own kernels are compiled at their first run, which several threads can do at once.
-    own = [alike[key][0] for key in wanted if alike[key][0].candidate.kind in OWN_KERNELS]
-    list(builder.map(lambda each: launcher(_C.trial(each.graph, each.candidate), whole.device), own))
-    for key, inside in wanted.items():
-        times[key] = Timing(inside.milliseconds, _outside(alike[key][0], inside.fused, whole.device))
-        builder.cache.write(entries[key], json.dumps(times[key]).encode())
+            times[key] = known.add(
+                key, Timing(inside.milliseconds, _outside(alike[key][0], inside.fused, whole.device))
+            )
     return times
 
 
-def times_alone(heavy: Sequence[Heavy], builder: PlanBuilder, machine: Sequence[str]) -> dict[str, Timing]:
+def times_alone(heavy: Sequence[Heavy], builder: PlanBuilder, known: KnownTimes) -> dict[str, Timing]:
     """Returns the times for each key of a graph whose shapes change, with each operator in an engine of its own."""
-    times, device = {}, builder.location.device
-    for key, each in {each.candidate.key: each for each in heavy}.items():
-        entry = f"{digest_of(*machine, key).hex()}.timing"
-        if known := builder.cache.read(entry):
-            times[key] = Timing(*json.loads(bytes(known)))
-            continue
+    by_key, device = {each.candidate.key: each for each in heavy}, builder.location.device
+    times = known.of(by_key)
+    for key in by_key.keys() - times.keys():
         with torch.cuda.device(device), torch.no_grad():
-            launch = engine_launcher(_C.trial(each.graph, each.candidate), builder.uncached())
-            times[key] = Timing(timing.kernel_milliseconds(launch, device), _outside(each, 0, device))
-        builder.cache.write(entry, json.dumps(times[key]).encode())
+            launch = engine_launcher(_C.trial(by_key[key].graph, by_key[key].candidate), builder.uncached())
+            inside = timing.kernel_milliseconds(launch, device)
+        times[key] = known.add(key, Timing(inside, _outside(by_key[key], 0, device)))
     return times
 
 
@@ -150,7 +189,14 @@ def _outside(heavy: Heavy, fused: int, device: torch.device) -> float:
     """
     trial = _C.trial(heavy.graph, heavy.candidate)
     with torch.cuda.device(device), torch.no_grad(), torch.autocast("cuda", enabled=False):
-        alone = timing.kernel_milliseconds(launcher(trial, device), device)
+        try:
+            launch = launcher(trial, device)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            log.info("No kernel outside TensorRT takes %s: %s", heavy.candidate.key, error)
+            return math.inf
+        alone = timing.kernel_milliseconds(launch, device)
         if not (left := fused + heavy.candidate.leaves_bias):
             return alone
         shape, dtype = type_of(trial, trial.outputs[0])

@@ -1,9 +1,10 @@
 """Chooses, by measurement, the heavy operators that run outside TensorRT because they are faster there."""
 
 import collections
+import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -13,7 +14,7 @@ from trtcore._base.errors import BuildError, InputError, LoadError, restoring
 from trtcore._base.progress import Step, log
 from trtcore._base.version import __version__
 from trtcore._compiler import timing
-from trtcore._compiler.operator_times import Heavy, operator_times, times_alone
+from trtcore._compiler.operator_times import Heavy, KnownTimes, operator_times, rehearsing, times_alone
 from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Settings, Timing
 from trtcore._compiler.source import Source
@@ -28,7 +29,7 @@ _LEAST_SHARE_OF_KIND = 0.01
 _MOST_TRIED = 2
 # A small kernel, such as one that TensorRT would have fused into a product.
 _KERNEL_MILLISECONDS = 0.0015
-_UNTIMED = (BuildError, InputError, LoadError, torch.OutOfMemoryError)
+_STAYING = "All operators stay in TensorRT"
 
 Choice = Mapping[str, Timing]
 
@@ -36,6 +37,16 @@ Choice = Mapping[str, Timing]
 def machine_of(builder: PlanBuilder, gpu: str) -> tuple[str, ...]:
     """Returns all that a time depends on besides the work, for the names under which times are cached."""
     return __version__, torch.__version__, gpu, builder.tensorrt.name, repr(builder.settings)
+
+
+@contextlib.contextmanager
+def unless_untimed(outcome: str) -> Iterator[None]:
+    """Ends a block that times something, if it meets an error that need not stop the compile."""
+    try:
+        with restoring():
+            yield
+    except (BuildError, InputError, LoadError, torch.OutOfMemoryError) as error:
+        log.info("%s, since they could not be timed: %s", outcome, error)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,58 +73,56 @@ class Placer:
         if sum(each.candidate.work for each in heavy) < _LEAST_WORK:
             return None, settings
         builder, options = settings.builder, settings.options
-        machine = machine_of(builder, gpu)
+        times = KnownTimes(builder.cache, machine_of(builder, gpu))
         if self.source.space.symbols:
-            return None, self._with(self._for_smallest_sizes(heavy, machine) if len(graphs) > 1 else {})
+            return None, self._with(self._for_smallest_sizes(heavy, times) if len(graphs) > 1 else {})
         model = *(node.op for graph in graphs for node in graph.nodes), *(each.candidate.key for each in heavy)
-        name = digest_of(*machine, *model, repr((options.cuda_graphs, options.tune))).hex()
+        name = digest_of(*times.machine, *model, repr((options.cuda_graphs, options.tune))).hex()
         # The engines of every choice have most of their kernels in common.
         placer, entry = (
             dataclasses.replace(self, settings=dataclasses.replace(settings, builder=builder.of_family(name))),
             f"{name}.timing",
         )
         if (known := builder.cache.read(entry)) is not None:
-            return None, placer._with({key: Timing(*times) for key, times in json.loads(bytes(known)).items()})
-        whole = self.source.build(placer.settings, self.step)
-        try:
-            with restoring():
-                fast, choice = placer._confirmed(whole, heavy, machine)
-        except _UNTIMED as error:
-            log.info("All operators stay in TensorRT, since they could not be timed: %s", error)
-            return whole, settings
-        builder.cache.write(entry, json.dumps(choice).encode())
-        return fast, placer._with(choice)
+            return None, placer._with({key: Timing(*each) for key, each in json.loads(bytes(known)).items()})
+        with contextlib.ExitStack() as rehearsals:
+            rehearsals.enter_context(rehearsing(heavy, times, builder.location.device))
+            whole = self.source.build(placer.settings, self.step)
+            with unless_untimed(_STAYING):
+                whole.warmup()
+                rehearsals.close()
+                fast, choice = placer._confirmed(whole, heavy, times)
+                builder.cache.write(entry, json.dumps(choice).encode())
+                return fast, placer._with(choice)
+        return whole, settings
 
     def _decodes(self) -> bool:
         """Says whether the smallest sizes of a range have a profile of their own, as in a generator's step."""
         space = self.source.space
         return self.settings.options.specialize and {x.name: x.low for x in space.symbols} in space.optimal_points()
 
-    def _for_smallest_sizes(self, heavy: Sequence[Heavy], machine: Sequence[str]) -> Choice:
+    def _for_smallest_sizes(self, heavy: Sequence[Heavy], known: KnownTimes) -> Choice:
         """Returns the operators that gain at those sizes. It is for a module that has several engines anyway.
 
         Whole calls are not timed, since that would take a second build with every profile.
         """
         self.step("Timing the heavy operators")
-        try:
-            with restoring():
-                times = times_alone(heavy, self.settings.builder, machine)
-        except _UNTIMED as error:
-            log.info("All operators stay in TensorRT, since they could not be timed: %s", error)
-            return {}
-        return {key: each for key, each in times.items() if each.inside - each.outside > _KERNEL_MILLISECONDS}
+        with unless_untimed(_STAYING):
+            times = times_alone(heavy, self.settings.builder, known)
+            return {key: each for key, each in times.items() if each.inside - each.outside > _KERNEL_MILLISECONDS}
+        return {}
 
     def _with(self, choice: Choice) -> Settings:
         return dataclasses.replace(self.settings, placed=choice)
 
     def _confirmed(
-        self, whole: CompiledModule, heavy: Sequence[Heavy], machine: Sequence[str]
+        self, whole: CompiledModule, heavy: Sequence[Heavy], known: KnownTimes
     ) -> tuple[CompiledModule, Choice]:
         """Returns the fastest of the module with nothing placed and those that the operators' times suggest."""
         self.step("Timing the heavy operators")
         space, tunes = self.source.space, self.settings.options.tune
         call = timing.milliseconds({0: whole}, space)[0]
-        times = operator_times(whole, heavy, call, self.settings.builder, machine)
+        times = operator_times(whole, heavy, call, self.settings.builder, known)
         best: tuple[CompiledModule, Choice] = whole, {}
         for choice in _promising(heavy, times, call)[: None if tunes else _MOST_TRIED]:
             self.step(f"Trying {sum(each.candidate.key in choice for each in heavy)} operators outside TensorRT")

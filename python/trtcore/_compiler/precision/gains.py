@@ -5,14 +5,11 @@ import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-import torch
-
 from trtcore._base.cache import digest_of
-from trtcore._base.errors import BuildError, InputError, LoadError, restoring
 from trtcore._base.progress import Step, log
 from trtcore._compiler import timing
 from trtcore._compiler.operator_times import kernels_with_layers
-from trtcore._compiler.placement import Placer, machine_of
+from trtcore._compiler.placement import Placer, machine_of, unless_untimed
 from trtcore._compiler.settings import Settings
 from trtcore._compiler.source import Source
 from trtcore._runtime.module import CompiledModule, contents_of
@@ -50,14 +47,11 @@ class QuantizationTimer:
         if (known := builder.cache.read(entry)) is not None:
             return self._placed({Place(*place): reason for place, reason in json.loads(bytes(known))})
         quantized = self._built({})
-        try:
-            with restoring():
-                fast, settings = self._confirmed(quantized, layers)
-        except (BuildError, InputError, LoadError, torch.OutOfMemoryError) as error:
-            log.info("All layers stay quantised, since they could not be timed: %s", error)
-            return quantized
-        builder.cache.write(entry, json.dumps(list(settings.unquantized.items())).encode())
-        return fast, settings
+        with unless_untimed("All layers stay quantised"):
+            fast, settings = self._confirmed(quantized, layers)
+            builder.cache.write(entry, json.dumps(list(settings.unquantized.items())).encode())
+            return fast, settings
+        return quantized
 
     def _placed(self, unquantized: Mapping[Place, str]) -> tuple[CompiledModule | None, Settings]:
         return Placer(self.source, dataclasses.replace(self.settings, unquantized=unquantized), self.step).fastest()
