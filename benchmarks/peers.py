@@ -45,7 +45,10 @@ def inductor(model: torch.nn.Module, inputs: Inputs) -> Call:
 def inductor_autotuned(model: torch.nn.Module, inputs: Inputs) -> Call:
     import torch._inductor.config
     from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
+    # Otherwise this process takes another assembler than its workers, and compiles each of their kernels again.
+    _set_triton_ptxas_path()
     torch._inductor.config.freezing = True
     benchmark = benchmarker.benchmark_gpu
 

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -49,6 +50,9 @@ def prepare_speed(name: str, column: str) -> Callable[[], harness.Figures]:
     want, figures = harness.in_float32(model, inputs), {"left": 0}
     if column.startswith("torchao"):
         inputs = tuple(x.bfloat16() if x.is_floating_point() else x for x in inputs)
+        if column.endswith("fp8"):
+            # PyTorch's own product beats Triton's 105 templates at these sizes, which take long to try.
+            torch._inductor.config.max_autotune_gemm_backends = "ATEN"
         call = peers.inductor_autotuned(with_torchao(model, column.split()[1]), inputs)
     else:
         harness.make_trtcore_time_alone()
