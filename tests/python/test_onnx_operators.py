@@ -295,3 +295,11 @@ def test_a_size_from_data_that_a_reshape_cannot_take_is_named(last):
     fast = agree(model_of(text, last=[last]), torch.randn(2, 3), torch.tensor([2]), whole=last > 0)
     with pytest.raises(trtcore.InputError, match="Reshape in 'fold'"):
         fast(*on_device((torch.randn(2, 3), torch.tensor([0]))))
+
+
+@pytest.mark.parametrize("op", ["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"])
+def test_global_pooling_with_no_spatial_axis_keeps_rows_and_channels_apart(op):
+    """ONNX Runtime refuses this rank, so nothing verifies it."""
+    x = torch.arange(6.0).view(2, 3) - 2
+    fast = trtcore.compile(model_of(f"(float[2, 3] x) => (float[2, 3] y) {{ y = {op} (x) }}"), verify=False)
+    torch.testing.assert_close(fast(*on_device((x,))).cpu(), x.abs() if op == "GlobalLpPool" else x)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trtcore._frontends.onnx.operators.pointwise import shape_from
-from trtcore._frontends.onnx.operators.rules import harmless, narrow, padded, rule
+from trtcore._frontends.onnx.operators.rules import harmless, padded, rule
 from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, is_same
 
 aten = torch.ops.aten
@@ -116,10 +116,10 @@ def multi_head_attention(
     elif k.dim() == 5:
         k, v = (each.flatten(2) for each in k.unbind(3))
     if bias is not None:
-        own, others = narrow(bias, 0, 0, q.shape[2]), narrow(bias, 0, q.shape[2])
+        own, others = aten.slice(bias, 0, 0, q.shape[2]), aten.slice(bias, 0, q.shape[2])
         q = q + own
         if k.dim() == 3:
-            k, v = k + narrow(others, 0, 0, k.shape[2]), v + narrow(others, 0, k.shape[2])
+            k, v = k + aten.slice(others, 0, 0, k.shape[2]), v + aten.slice(others, 0, k.shape[2])
     q, k, v = (_heads(each, num_heads) for each in (q, k, v))
     if past_key is not None:
         k, v = torch.cat([past_key, k], 2), torch.cat([past_value, v], 2)
@@ -139,10 +139,10 @@ def _rotated(x: Tensor, cosines: Tensor, sines: Tensor, positions: Tensor, inter
     cos, sin = (aten.embedding(each, harmless(positions.long(), 0)).unsqueeze(1) for each in (cosines, sines))
     half = cos.shape[3]
     bounds = [(0, 2 * half, 2), (1, 2 * half, 2)] if interleaved else [(0, half, 1), (half, 2 * half, 1)]
-    a, b = (narrow(x, 3, *each) for each in bounds)
+    a, b = (aten.slice(x, 3, *each) for each in bounds)
     pair = [a * cos - b * sin, b * cos + a * sin]
     turned = torch.stack(pair, 4).flatten(3) if interleaved else torch.cat(pair, 3)
-    return turned if is_same(turned.shape, x.shape) else torch.cat([turned, narrow(x, 3, 2 * half)], 3)
+    return turned if is_same(turned.shape, x.shape) else torch.cat([turned, aten.slice(x, 3, 2 * half)], 3)
 
 
 @rule("RotaryEmbedding", domain=_MICROSOFT)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trtcore._frontends.onnx.operators.pointwise import shape_from
-from trtcore._frontends.onnx.operators.rules import integers, narrow, padded, repaired, rule, scalar
+from trtcore._frontends.onnx.operators.rules import integers, padded, repaired, rule, scalar
 from trtcore._frontends.onnx.tracing.sizes import (
     Size,
     bounds,
@@ -25,6 +25,7 @@ from trtcore._frontends.onnx.tracing.sizes import (
 )
 from trtcore._frontends.onnx.tracing.tracer import current, is_limitation
 
+aten = torch.ops.aten
 Body = Callable[..., list[Any]]
 
 
@@ -89,7 +90,7 @@ class _Selection:
             if not is_equal(x, y):
                 if (key := str((x, y))) not in self._sizes:
                     (self._sizes[key],) = shape_from(torch.where(self._condition, scalar(x), scalar(y)))
-                chosen = narrow(chosen, axis, 0, self._sizes[key])
+                chosen = aten.slice(chosen, axis, 0, self._sizes[key])
         return chosen
 
 
@@ -152,7 +153,7 @@ def loop(count: Tensor | None = None, go: Tensor | None = None, *carried: Any, b
         raise NotImplementedError("it takes no step")
     is_counted = count is not None and _truth(going) == 1 and isinstance(_truth(going), int)
     (length,) = (shape_from(count.clamp(min=0) if is_counted else taken)) if steps[0] else [0]  # type: ignore[union-attr]
-    return *state, *(narrow(torch.stack(each), 0, 0, length) for each in zip(*steps, strict=True))
+    return *state, *(aten.slice(torch.stack(each), 0, 0, length) for each in zip(*steps, strict=True))
 
 
 @rule("Scan")

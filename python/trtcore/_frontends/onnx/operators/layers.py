@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trtcore._frontends.onnx.operators.rules import along, axes_of, integers, narrow, padded, repaired, rule, widened
+from trtcore._frontends.onnx.operators.rules import along, axes_of, integers, padded, repaired, rule, widened
 from trtcore._frontends.onnx.tracing.sizes import is_same
 from trtcore._frontends.onnx.tracing.tracer import current
 
@@ -128,7 +128,7 @@ def unit_length(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def local_response(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     others = [0] * (x.dim() - 2)
     squares = padded(widened(x).pow(2), [(size - 1) // 2, *others], [size // 2, *others])
-    total: Any = sum(narrow(squares, 1, at, at + x.shape[1]) for at in range(size))
+    total: Any = sum(aten.slice(squares, 1, at, at + x.shape[1]) for at in range(size))
     return (x / (total * (alpha / size) + bias) ** beta).to(x.dtype)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtcore._frontends.onnx.operators.pointwise import shape_from
-from trtcore._frontends.onnx.operators.rules import axes_of, integers, narrow, number, padded, rule, scalar, sizes
+from trtcore._frontends.onnx.operators.rules import axes_of, integers, number, padded, rule, scalar, sizes
 from trtcore._frontends.onnx.tracing.sizes import (
     Size,
     ceiling,
@@ -117,10 +117,10 @@ def sliced(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
     for axis, start, end, step in zip(chosen, firsts, lasts, integers(steps) or [1] * len(firsts), strict=True):
         length = x.shape[axis]
         if step > 0:
-            x = narrow(x, axis, place(start, length), place(end, length), step)
+            x = aten.slice(x, axis, place(start, length), place(end, length), step)
         else:
             start, end = larger(place(start, length, -1), 0), place(end, length, -1)
-            x = narrow(narrow(x, axis, end + 1, start + 1).flip(axis), axis, 0, None, -step)
+            x = aten.slice(aten.slice(x, axis, end + 1, start + 1).flip(axis), axis, 0, None, -step)
     return x
 
 
@@ -129,7 +129,7 @@ def _parts(x: Tensor, lengths: list[Size], axis: int) -> list[Tensor]:
     if all(isinstance(plain(each), int) for each in lengths) and not current().elements.is_listed(x):
         return list(aten.split_with_sizes(x, [plain(each) for each in lengths], axis))
     ends = list(itertools.accumulate(lengths, initial=0))
-    return [narrow(x, axis, start, end) for start, end in itertools.pairwise(ends)]
+    return [aten.slice(x, axis, start, end) for start, end in itertools.pairwise(ends)]
 
 
 @rule("Split")
@@ -161,7 +161,7 @@ def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str 
         return F.pad(x, widths, "replicate" if mode == "edge" else mode)
     for axis, (first, last, size) in enumerate(pairs):
         if not (is_equal(first, 0) and is_equal(last, 0)):
-            x = narrow(x, axis, larger(-first, 0), size + smaller(last, 0))
+            x = aten.slice(x, axis, larger(-first, 0), size + smaller(last, 0))
             x = x.index_select(axis, _sources(x.shape[axis], larger(first, 0), larger(last, 0), mode))
     return x
 

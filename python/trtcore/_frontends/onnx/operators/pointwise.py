@@ -42,6 +42,8 @@ _BINARY: dict[str, Callable[..., Tensor]] = {
     "BitwiseOr": torch.bitwise_or,
     "BitwiseXor": torch.bitwise_xor,
     "Sub": lambda a, b: a - _factor(b, a),
+    "Mul": lambda a, b: torch.mul(*_commuted(a, b)),
+    "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
     "Equal": lambda a, b: a == number(b, a),
     "Greater": lambda a, b: a > number(b, a),
     "GreaterOrEqual": lambda a, b: a >= number(b, a),
@@ -68,11 +70,6 @@ def _commuted(a: Tensor, b: Tensor) -> tuple[Tensor, Any]:
 @rule("Add", "Sum")
 def add(*terms: Tensor) -> Tensor:
     return functools.reduce(lambda a, b: torch.add(*_commuted(a, b)), terms)
-
-
-@rule("Mul")
-def multiply(a: Tensor, b: Tensor) -> Tensor:
-    return torch.mul(*_commuted(a, b))
 
 
 def _divisor(b: Tensor, like: Tensor) -> Any:
@@ -108,14 +105,9 @@ def mean(*terms: Tensor) -> Tensor:
     return (add(*map(widened, terms)) / len(terms)).to(terms[0].dtype)
 
 
-@rule("Max")
-def maximum(*terms: Tensor) -> Tensor:
-    return functools.reduce(torch.maximum, terms)
-
-
-@rule("Min")
-def minimum(*terms: Tensor) -> Tensor:
-    return functools.reduce(torch.minimum, terms)
+@rule("Max", "Min")
+def extreme(*terms: Tensor, node: Any) -> Tensor:
+    return functools.reduce(torch.maximum if node.op_type == "Max" else torch.minimum, terms)
 
 
 @rule("Clip")
@@ -165,11 +157,6 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
 @rule("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return F.leaky_relu(x, alpha)
-
-
-@rule("PRelu")
-def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
-    return torch.where(x < 0, x * slope, x)
 
 
 @rule("Elu")

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from trtcore._engines.onnx.graphs import T
 from trtcore._frontends.onnx.operators.pointwise import cast
-from trtcore._frontends.onnx.operators.rules import along, dtype_of, narrow, number, repaired, rule
+from trtcore._frontends.onnx.operators.rules import along, dtype_of, number, repaired, rule
 from trtcore._frontends.onnx.operators.windows import convolve
 from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, is_sure
 
+aten = torch.ops.aten
 _MICROSOFT = "com.microsoft"
 # float32 holds every whole number up to this.
 _EXACT = 1 << 24
@@ -173,10 +174,9 @@ def multiply_packed(
         parts = [(rows.reshape(N, -1) >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
         return torch.stack(parts, 2).reshape(N, -1).to(x.dtype)
 
-    blocks, zero = -(-K // block_size), float(1 << (bits - 1))
+    blocks = -(-K // block_size)
+    zero: Any = float(1 << (bits - 1))
     if zeros is not None:
-        zero = narrow(unpacked(zeros) if zeros.dtype == torch.uint8 else zeros.reshape(N, -1), 1, 0, blocks).unsqueeze(
-            2
-        )  # type: ignore[assignment]
+        zero = (unpacked(zeros) if zeros.dtype == torch.uint8 else zeros.reshape(N, -1))[:, :blocks, None]
     weight = (unpacked(packed).reshape(N, blocks, block_size) - zero) * scales.reshape(N, blocks, 1)
-    return torch.nn.functional.linear(x, narrow(weight.reshape(N, -1), 1, 0, K), bias)
+    return torch.nn.functional.linear(x, aten.slice(weight.reshape(N, -1), 1, 0, K), bias)

@@ -139,11 +139,9 @@ def _unrolled(cell: Callable[..., States], x: Tensor, first: States, weights: St
     repaired("its steps are written out")
     w, r, input_bias, hidden_bias = map(widened, weights)
     length, most = x.shape[0], steps_to_unroll(x.shape[0])
-    live = (
-        None
-        if live is None and isinstance(length, int)
-        else (padded(torch.full([length, 1, 1], True) if live is None else live, [0] * 3, [most - length, 0, 0], False))
-    )
+    if live is not None or not isinstance(length, int):
+        live = torch.full([length, 1, 1], True) if live is None else live
+        live = padded(live, [0] * 3, [most - length, 0, 0], False)
     inputs = padded(F.linear(widened(x), w, input_bias), [0] * 3, [most - length, 0, 0])
     states, outputs = list(map(widened, first)), []
     for step in range(most):

@@ -7,19 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtcore._frontends.onnx.operators.rules import (
-    RULES,
-    along,
-    axes_of,
-    integers,
-    lowest,
-    narrow,
-    padded,
-    repaired,
-    rule,
-    sizes,
-    widened,
-)
+from trtcore._frontends.onnx.operators.rules import RULES, along, axes_of, padded, repaired, rule, sizes, widened
 from trtcore._frontends.onnx.tracing.sizes import is_sure, require
 
 aten = torch.ops.aten
@@ -50,7 +38,8 @@ def _never_empty(x: Tensor, axes: list[int], neutral: Any) -> Tensor:
 
 
 def _largest(x: Tensor, axes: list[int], keep: bool) -> Tensor:
-    return _never_empty(x, axes, lowest(x.dtype)).amax(axes, keep)
+    bottom = -torch.inf if x.is_floating_point() else False if x.dtype == torch.bool else torch.iinfo(x.dtype).min
+    return _never_empty(x, axes, bottom).amax(axes, keep)
 
 
 def _smallest(x: Tensor, axes: list[int], keep: bool) -> Tensor:
@@ -95,19 +84,11 @@ def _rule_for(reduction: _Reduction) -> Callable[..., Tensor]:
 RULES.update({("", f"Reduce{name}"): _rule_for(each) for name, each in _REDUCTIONS.items()})
 
 
-@rule("GlobalAveragePool")
-def global_average(x: Tensor) -> Tensor:
-    return x.mean(list(range(2, x.dim())), True)
-
-
-@rule("GlobalMaxPool")
-def global_maximum(x: Tensor) -> Tensor:
-    return x.amax(list(range(2, x.dim())), True) if x.dim() > 2 else x
-
-
-@rule("GlobalLpPool")
-def global_norm(x: Tensor, *, p: int = 2) -> Tensor:
-    return torch.linalg.vector_norm(x, p, list(range(2, x.dim())), True)
+@rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+def global_pool(x: Tensor, *, p: int = 2, node: Any) -> Tensor:
+    pools: dict[str, _Reduction] = {"GlobalAveragePool": torch.mean, "GlobalMaxPool": torch.amax}
+    pool = pools.get(node.op_type, lambda y, *how: torch.linalg.vector_norm(y, p, *how))
+    return _rule_for(pool)(x, range(2, x.dim()), noop_with_empty_axes=1)
 
 
 @rule("ArgMax", "ArgMin")
@@ -126,16 +107,16 @@ def top(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1)
     if x.is_floating_point():
         return tuple(x.topk(count, axis, bool(largest)))
     # Integers are often equal, and ONNX then puts the earlier one first.
-    return tuple(narrow(each, axis, 0, count) for each in x.sort(dim=axis, descending=bool(largest), stable=True))
+    return tuple(aten.slice(each, axis, 0, count) for each in x.sort(dim=axis, descending=bool(largest), stable=True))
 
 
 @rule("CumSum", "CumProd")
 def accumulated(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0, node: Any) -> Tensor:
-    (at,), multiplies = axes_of(integers(axis), x.dim()), node.op_type == "CumProd"
+    (at,), multiplies = axes_of(axis, x.dim()), node.op_type == "CumProd"
     x = x.flip(at) if reverse else x
     if exclusive:
         first = [int(each == at) for each in range(x.dim())]
-        x = narrow(padded(x, first, [0] * x.dim(), int(multiplies)), at, 0, x.shape[at])
+        x = aten.slice(padded(x, first, [0] * x.dim(), int(multiplies)), at, 0, x.shape[at])
     x = (torch.cumprod if multiplies else torch.cumsum)(x, at, dtype=x.dtype)
     return x.flip(at) if reverse else x
 

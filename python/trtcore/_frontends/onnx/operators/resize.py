@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trtcore._frontends.onnx.operators import rules
 from trtcore._frontends.onnx.operators.pointwise import shape_from
 from trtcore._frontends.onnx.operators.rules import along, axes_of, is_given, repaired, rule, scalar, widened
 from trtcore._frontends.onnx.tracing.sizes import Size, is_equal, is_sure
@@ -152,8 +151,9 @@ def _resized(x: Tensor, stretches: list[_Stretch], how: _Sampling) -> Tensor:
     if outside is not None:
         result = result.masked_fill(outside, how.extrapolation_value)
     if how.mode != "nearest" and not x.is_floating_point():
+        limits = torch.iinfo(x.dtype)
         # ONNX Runtime truncates, except with antialiasing.
-        result = (result.round() if how.antialias else result).clamp(rules.lowest(x.dtype), torch.iinfo(x.dtype).max)
+        result = (result.round() if how.antialias else result).clamp(limits.min, limits.max)
     return result.to(x.dtype)
 
 

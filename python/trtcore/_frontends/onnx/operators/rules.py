@@ -101,10 +101,6 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     return vector.reshape([vector.numel(), *[1] * (rank - axis % rank - 1)])
 
 
-def narrow(x: Tensor, axis: int, start: Size, end: Size = None, step: int = 1) -> Tensor:
-    return aten.slice(x, axis, start, end, step)
-
-
 def padded(x: Tensor, before: Sequence[Size], after: Sequence[Size], value: Any = 0) -> Tensor:
     """Pads a tensor's last axes with a number."""
     for axis, (first, last) in enumerate(zip(before, after, strict=True), x.dim() - len(before)):
@@ -123,10 +119,6 @@ def padded(x: Tensor, before: Sequence[Size], after: Sequence[Size], value: Any 
     if all(isinstance(each, int) for each in pads) and min(pads, default=0) < 0 < max(pads):
         x, pads = aten.constant_pad_nd(x, [max(each, 0) for each in pads], value), [min(each, 0) for each in pads]
     return aten.constant_pad_nd(x, pads, value) if pads else x
-
-
-def lowest(dtype: torch.dtype) -> Any:
-    return -torch.inf if dtype.is_floating_point else False if dtype == torch.bool else torch.iinfo(dtype).min
 
 
 def repaired(change: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtcore._frontends.onnx.operators.rules import integers, narrow, padded, repaired, rule, widened
+from trtcore._frontends.onnx.operators.rules import integers, padded, repaired, rule, widened
 from trtcore._frontends.onnx.tracing.sizes import Size, ceiling, is_equal, larger, require, smaller
 
 aten = torch.ops.aten
@@ -68,14 +68,14 @@ class _Window:
 
     def overhang(self, x: Tensor, ceil_mode: int) -> list[Size]:
         """Returns how far the last window reaches past the padding."""
+        if not ceil_mode:
+            return [0] * len(self.kernel)
         extra = []
         axes = zip(x.shape[2:], self.before, self.after, self.strides, self.reach, strict=True)
         for size, before, after, step, reach in axes:
             # The last window must start before the padding at the end.
-            last = (
-                smaller(ceiling(size + before + after - reach, step), (size + before - 1) // step) if ceil_mode else 0
-            )
-            extra.append(larger(last * step + reach - (size + before + after), 0) if ceil_mode else 0)
+            last = smaller(ceiling(size + before + after - reach, step), (size + before - 1) // step)
+            extra.append(larger(last * step + reach - (size + before + after), 0))
         return extra
 
     def sums(self, x: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class _Window:
             return _pool("avg", x, self.kernel, self.strides) * math.prod(self.kernel)
         for axis, (size, step, dilation) in enumerate(zip(self.kernel, self.strides, self.dilations, strict=True), 2):
             starts = x.shape[axis] - dilation * (size - 1)
-            first, *others = (narrow(x, axis, at * dilation, at * dilation + starts, step) for at in range(size))
+            first, *others = (aten.slice(x, axis, at * dilation, at * dilation + starts, step) for at in range(size))
             x = sum(others, first)
         return x
 
