@@ -5,6 +5,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 import torch
+from torch.utils._pytree import tree_map
 
 import trtcore
 from support import DEVICE, assert_close
@@ -17,11 +18,15 @@ def model_of(text, opset=18, **weights):
     return model
 
 
+def weights(**shapes):
+    return {name: (torch.randn(shape) / 3).numpy() for name, shape in shapes.items()}
+
+
 def in_runtime(model, *inputs):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = onnxruntime.InferenceSession(source)
     arrays = session.run(None, {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs, strict=True)})
-    results = {port.name: torch.from_numpy(x) for port, x in zip(session.get_outputs(), arrays, strict=True)}
+    results = {port.name: x for port, x in zip(session.get_outputs(), tree_map(torch.from_numpy, arrays), strict=True)}
     return results if len(results) > 1 else results.popitem()[1]
 
 

@@ -10,7 +10,7 @@ import torch
 
 import trtcore
 from onnx_support import agree, model_of, same
-from support import on_device
+from support import assert_close, on_device
 from trtcore._engines.network import deserialize_structure
 from trtcore._engines.plan import Plan
 
@@ -104,6 +104,15 @@ def test_dilated_pooling_over_a_range():
     fast = trtcore.compile(model := model_of(text, 19), dims={"h": (3, 5, 8)}, fallback=False)
     for height in (3, 6, 8):
         same(fast, model, torch.randn(1, 2, height, 9))
+
+
+def test_an_average_does_not_count_what_overhangs_the_padding():
+    """One of ONNX's node tests counts it. PyTorch has no dilations here, so it pools every second element."""
+    window = "kernel_shape = [5, 5], strides = [4, 4], dilations = [2, 2], ceil_mode = 1, count_include_pad = 1"
+    model = model_of(f"(float[1, 2, 15, 15] x) => (float[1, 2, 3, 3] y) {{ y = AveragePool <{window}> (x) }}", 19)
+    x = torch.randn(1, 2, 15, 15)
+    want = torch.nn.functional.avg_pool2d(x[..., ::2, ::2], 5, 2, ceil_mode=True, count_include_pad=True)
+    assert_close(agree(model, x)(*on_device((x,))), want)
 
 
 def test_the_models_own_functions():

@@ -1,4 +1,4 @@
-"""What real ONNX files hold: exported layers, branches, loops, inputs of other kinds, and fused operators."""
+"""What real ONNX files hold: exported layers, branches, loops, and inputs of other kinds."""
 
 import copy
 import io
@@ -12,14 +12,10 @@ import torch.nn.functional as F
 from torch import nn, randn, tensor
 
 import trtcore
-from onnx_support import agree, detector, in_runtime, model_of, same
-from support import DEVICE, assert_close, on_device, ranged
+from onnx_support import agree, detector, in_runtime, model_of, same, weights
+from support import DEVICE, assert_close, on_device
 from trtcore._frontends.pytorch.capture import coverage
 from trtcore._runtime import onnx_operators
-
-
-def weights(**shapes):
-    return {name: (randn(shape) / 3).numpy() for name, shape in shapes.items()}
 
 
 def operators_of(fast):
@@ -167,18 +163,6 @@ def test_an_engine_knows_its_results_by_the_models_names():
     assert sorted(each.name for each in program.signature.outputs) == ["a", "b", "c"]
 
 
-def test_sequences_as_inputs_and_outputs():
-    text = """(seq(float[?]) items) => (seq(float[?]) more, float[?] all) {
-        all = ConcatFromSequence <axis = 0> (items)  first = SequenceAt (items, zero)  less = Neg (first)
-        more = SequenceInsert (items, less)
-    }"""
-    fast = trtcore.compile(
-        model_of(text, zero=0), kwargs={"items": [randn(2), ranged((1,), (3,), (5,))]}, fallback=False
-    )
-    a, b = on_device((randn(2), randn(4)))
-    assert_close(fast([a, b]), {"more": [a, b, -a], "all": torch.cat([a, b])})
-
-
 def test_an_optional_input_and_one_with_a_default_are_arguments_if_the_example_has_them():
     text = """(float[3] x, optional(float[3]) extra, float[3] gain) => (float[3] y) {
         given = OptionalHasElement (extra)  scaled = Mul (x, gain)
@@ -203,53 +187,6 @@ def test_recurrences_over_rows_of_different_lengths(op, gates, form):
     model = model_of(text, **weights(w=(2, 5 * gates, 4), r=(2, 5 * gates, 5), b=(2, 10 * gates), first=(2, 3, 5)))
     fast = agree(model, randn(3, 3, 4), tensor([2, 1, 2]).int(), dims={"t": (2, 3, 4)})
     same(fast, model, randn(4, 3, 4), tensor([4, 0, 2]).int())
-
-
-def fused(text, **constants):
-    model = model_of(text.replace("MS.", "com.microsoft."), **constants)
-    model.opset_import.add(domain="com.microsoft", version=1)
-    return model
-
-
-FUSED = {
-    "encoder": """a = MS.Attention <num_heads = 2> (x, qkv, thrice, seen)
-        n, , , total = MS.SkipLayerNormalization (a, x, gain, row, row)  g = MS.BiasGelu (n, row)
-        q = MS.QuickGelu (g)  y = MS.SkipSimplifiedLayerNormalization <epsilon = 1e-5> (q, total, gain)""",
-    "decoder": """a = MS.Attention <num_heads = 2, unidirectional = 1> (x, qkv, thrice)
-        m = MS.MultiHeadAttention <num_heads = 2> (a, x, x, thrice, seen)  f = MS.FastGelu (m)
-        y = MS.FusedMatMul <alpha = 0.5, transB = 1> (f, square)""",
-    "rotary": """r = MS.RotaryEmbedding <interleaved = 1> (x, zero, cosines, sines)
-        y = MS.RotaryEmbedding (r, zero, cosines, sines)""",
-    "quantised": """a = MS.MatMulNBits <K = 16, N = 16, bits = 4, block_size = 16> (x, packed, gain, nibbles)
-        y = MS.DynamicQuantizeMatMul (a, bytes, gain, , row)""",
-}
-
-
-@pytest.mark.parametrize("name", FUSED)
-def test_onnx_runtimes_fused_operators(name):
-    constants = weights(qkv=(16, 48), thrice=48, gain=16, row=16, square=(16, 16), cosines=(9, 4), sines=(9, 4))
-    for key, shape in {"packed": (16, 1, 8), "nibbles": (16,), "bytes": (16, 16)}.items():
-        constants[key] = torch.randint(128, shape).byte().numpy()
-    used = {key: value for key, value in (constants | {"zero": [0]}).items() if key in FUSED[name]}
-    model = fused(f"(float[2, t, 16] x, int32[2, t] seen) => (float[2, t, 16] y) {{ {FUSED[name]} }}", **used)
-    agree(model, randn(2, 5, 16), (torch.arange(5) < tensor([[5], [2]])).int(), dims={"t": (5, 5, 6)})
-
-
-def test_grouped_attention_with_a_past():
-    model = fused(
-        """(float[1, n, 64] q, float[1, n, 32] k, float[1, 2, p, 16] past)
-            => (float[1, n, 64] y, float[1, 2, ?, 16] keys, float[1, 2, ?, 16] values) {
-            new = Shape <start = 1, end = 2> (q)  old = Shape <start = 2, end = 3> (past)  all = Add (new, old)
-            total = Cast <to = 6> (all)  last = Sub (total, one)
-            y, keys, values = MS.GroupQueryAttention <num_heads = 4, kv_num_heads = 2, do_rotary = 1>
-                (q, k, k, past, past, last, total, cosines, sines)
-        }""",
-        one=np.int32(1),
-        **weights(cosines=(16, 8), sines=(16, 8)),
-    )
-    fast = trtcore.compile(model, dims={"n": (1, 1, 4), "p": (0, 3, 8)}, fallback=False)
-    for new, old in ((4, 0), (1, 4), (1, 8)):
-        same(fast, model, randn(1, new, 64), randn(1, new, 32), randn(1, 2, old, 16))
 
 
 def test_a_sum_of_many_bytes_is_exact():

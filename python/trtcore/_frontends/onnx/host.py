@@ -89,6 +89,8 @@ class Piece:
             given = tracer.evaluated(inputs, self._examples())
             with internals.disable_current_modes():
                 seen = session.run(given)
+            if (kept := [value for value, x in zip(tensors, seen, strict=True) if isinstance(x, Tensor)]) != tensors:
+                return {**dict.fromkeys(wanted, ON_HOST), **self.results(kept, reason)}
             forms = [form or self._observed(each, given) for form, each in zip(forms, seen, strict=True)]
         blanks = [
             tracer.blank([tracer.size_from_data() if size is None else size for size in shape], dtype)

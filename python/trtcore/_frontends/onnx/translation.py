@@ -143,12 +143,15 @@ class Translation:
     def _output(self, value: ir.Value) -> Any:
         if (result := self._value(value)) is _LOST:
             return None
+        source = value.producer()
+        if result is ON_HOST and isinstance(value.type, ir.SequenceType) and source is not None:
+            where = f"{source.op_type} in '{source.name}' runs in ONNX Runtime, since {self.hosted[source]}"
+            raise UnsupportedError(f"the sequence '{value.name}' cannot be returned: {where}")
         is_packed = isinstance(result, Tensor) and value.dtype not in (None, *TORCH_DTYPES)
         if result is ON_HOST or result is None or is_packed:
             raise no_tensor_for(value)
         if not isinstance(result, Tensor) or value.dtype not in HELD_IN:
             return result
-        source = value.producer()
         with current().at(Place("Identity", str(value.name), "") if source is None else place_of(source)):
             return result.to(TORCH_DTYPES[value.dtype])
 

@@ -201,8 +201,6 @@ def _scanned(
 
 
 @rule("SequenceMap")
-def each_item(items: list[Tensor], *others: Any, body: Body) -> tuple[list[Tensor], ...]:
-    if not items:
-        raise NotImplementedError("its sequence is empty")
+def each_item(items: list[Tensor], *others: Any, body: Body, outputs: Any) -> tuple[list[Tensor], ...]:
     runs = [body(item, *(x[at] if isinstance(x, list) else x for x in others)) for at, item in enumerate(items)]
-    return tuple(map(list, zip(*runs, strict=True)))
+    return tuple([run[at] for run in runs] for at in range(len(outputs)))

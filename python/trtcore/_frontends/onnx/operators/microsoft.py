@@ -103,6 +103,8 @@ def convolve_channels_last(x: Tensor, weight: Tensor, bias: Tensor | None = None
 
 
 def _activated(x: Tensor, name: str, **settings: float) -> Tensor:
+    if name and ("", name) not in rules.RULES:
+        raise NotImplementedError(f"trtcore has no translation of {name}")
     return rules.RULES["", name](x, **settings) if name else x
 
 

@@ -215,6 +215,7 @@ def length_of(items: list[Tensor]) -> Tensor:
 @rule("SequenceInsert")
 def with_item(items: list[Tensor], item: Tensor, position: Tensor | None = None) -> list[Tensor]:
     (at,) = integers(position) or [len(items)]
+    require(abs(at) <= len(items), "its position is out of range")
     return [*items[:at], item, *items[at:]]
 
 
@@ -236,4 +237,5 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
         return _parts(x, sizes(split), axis)
     (total,), (step,) = integers([x.shape[axis]]), integers(split) or [1]
     parts = _parts(x, [min(step, total - start) for start in range(0, total, step)], axis)
-    return parts if keepdims or split is not None else [each.squeeze(axis) for each in parts]
+    # ONNX says that any `split` overrides `keepdims`. ONNX Runtime drops the axis for a `split` of 1 too.
+    return parts if keepdims or step > 1 else [each.squeeze(axis) for each in parts]

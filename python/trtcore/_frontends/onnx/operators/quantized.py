@@ -35,6 +35,11 @@ def _less(x: Tensor, zero: Any) -> Tensor:
     return x if not isinstance(found := number(zero), Tensor) and found == 0 else x - zero
 
 
+def _steps(x: Tensor, zero: Tensor | None, axis: int, block: int = 0) -> Tensor:
+    """Returns how far each element is from its zero point, in float32."""
+    return _less(x.float(), _spread(zero, x, axis, block))
+
+
 def _saturated(steps: Tensor, zero: Any, dtype: torch.dtype, kind: T | None = None) -> Tensor:
     limits: Any = torch.iinfo(dtype) if kind is None else kind
     return _less(steps.round(), -zero).clamp(limits.min, limits.max).to(dtype)
@@ -70,7 +75,7 @@ def quantize(
 def dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
-    steps = _less(x.float(), _spread(zero, x, axis, block_size))
+    steps = _steps(x, zero, axis, block_size)
     return (steps * _spread(scale, x, axis, block_size)).to(dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -102,13 +107,12 @@ def _exactly(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor,
 
 @rule("MatMulInteger")
 def multiply_integers(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    first, second = _less(a.float(), _spread(a_zero, a, -2)), _less(b.float(), _spread(b_zero, b, -1))
-    return _exactly(torch.matmul, first, second, a.shape[-1])
+    return _exactly(torch.matmul, _steps(a, a_zero, -2), _steps(b, b_zero, -1), a.shape[-1])
 
 
 @rule("ConvInteger")
 def convolve_integers(x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, **window: Any) -> Tensor:
-    first, second = _less(x.float(), _spread(x_zero, x, 1)), _less(w.float(), _spread(w_zero, w, 0))
+    first, second = _steps(x, x_zero, 1), _steps(w, w_zero, 0)
     return _exactly(functools.partial(convolve, **window), first, second, math.prod(w.shape[1:]))
 
 
@@ -147,9 +151,12 @@ def quantize_and_multiply(a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Any = N
 @rule("QLinearAdd", "QLinearMul", domain=_MICROSOFT)
 def combine_quantized(a: Tensor, a_scale: Tensor, a_zero: Any, b: Tensor, *others: Any, node: Any) -> Tensor:
     (b_scale, b_zero, scale), zero = others[:3], next(iter(others[3:]), None)
-    combine = torch.add if node.op_type == "QLinearAdd" else torch.mul
-    y = combine(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
-    return _saturated(y / _spread(scale, y, 0), _spread(zero, y, 0), a.dtype)
+    # Ties are common, and fall as in ONNX Runtime only if the scales are divided first and the rounding comes last.
+    if node.op_type == "QLinearAdd":
+        y = dequantize(a, a_scale / scale, a_zero) + dequantize(b, b_scale / scale, b_zero)
+    else:
+        y = dequantize(_steps(a, a_zero, 0) * _steps(b, b_zero, 0), a_scale * b_scale / scale)
+    return _saturated(_less(y, -_spread(zero, y, 0)), 0, a.dtype)
 
 
 @rule("MatMulNBits", domain=_MICROSOFT)

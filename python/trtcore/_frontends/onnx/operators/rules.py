@@ -58,7 +58,7 @@ def integers(value: Any) -> list[int]:
     """Returns the integers in a tensor or an attribute, which must be the same in every call."""
     found = current().elements.sizes(value, read=False) if isinstance(value, Tensor) else sizes(value)
     if not all(isinstance(plain(each), int) for each in found):
-        raise NotImplementedError("its axes or steps change from call to call")
+        raise NotImplementedError("its axes, steps or counts change from call to call")
     return [plain(each) for each in found]
 
 
