@@ -25,6 +25,7 @@ constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr int kMultiprocessors = 16;
 constexpr int kMostSharedBytes = 8;
+constexpr int kLargeClustersAllowed = 14;
 constexpr int kProgrammaticStart = 6;
 constexpr int kMapOfBytes = 0;
 constexpr int kMapOfPairs = 1;
@@ -32,6 +33,7 @@ constexpr int kSwizzleOf128 = 3;
 constexpr int kFetchOf256 = 3;
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
+constexpr int kMemsetNode = 2;
 constexpr int kThreadLocalCapture = 1;
 constexpr int kRelaxedCapture = 2;
 constexpr unsigned kCopyThreadsPerBlock = 256;
@@ -72,6 +74,16 @@ struct KernelCall {
   unsigned shared_bytes;
   void** arguments;
   void** extra;
+};
+
+// CUDA_MEMSET_NODE_PARAMS.
+struct Memset {
+  std::uintptr_t destination;
+  std::size_t pitch;
+  unsigned value;
+  unsigned item_bytes;
+  std::size_t width;
+  std::size_t height;
 };
 
 // CUlaunchAttribute and CUlaunchConfig.
@@ -121,6 +133,7 @@ struct Api {
   Function<void**, void*, unsigned long long> graph_instantiate{"cuGraphInstantiateWithFlags"};
   Function<void*> graph_destroy{"cuGraphDestroy"};
   Function<void*> executable_destroy{"cuGraphExecDestroy"};
+  Function<void*, int, int> function_attribute{"cuFuncSetAttribute"};
   Function<void*, void*> graph_launch{"cuGraphLaunch"};
   Function<void*, Node, const KernelCall*> change_kernel{"cuGraphExecKernelNodeSetParams"};
   Function<void**, const void*> module_load{"cuModuleLoadData"};
@@ -149,6 +162,16 @@ bool records_overlap() {
   int version = 0;
   api().driver_version(&version);
   return version >= kFirstDriverWithEdgeData;
+}
+
+LaunchSettings settings_for(const Grid& grid, Stream stream) {
+  static constexpr LaunchAttribute kEarly{kProgrammaticStart, {1}};
+  return {{static_cast<unsigned>(grid.blocks), 1, 1},
+          {static_cast<unsigned>(grid.threads), 1, 1},
+          static_cast<unsigned>(grid.shared_bytes),
+          stream,
+          &kEarly,
+          grid.starts_early && records_overlap() ? 1U : 0U};
 }
 
 // CUgraphEdgeData. It is zero if the second node waits for the end of the first.
@@ -188,6 +211,7 @@ void* primary_context(int index) {
 struct Kernels {
   void* copy = nullptr;
   void* spoil = nullptr;
+  void* clear = nullptr;
 };
 
 // Those of the current device. They are loaded for good.
@@ -203,6 +227,7 @@ const Kernels& kernels() {
     void* module = nullptr;
     api().module_load(&module, kKernels);
     api().module_function(&loaded.spoil, module, "trtcore_spoil");
+    api().module_function(&loaded.clear, module, "trtcore_clear");
     api().module_function(&loaded.copy, module, "trtcore_copy");
   }
   return loaded;
@@ -225,6 +250,46 @@ void launch_copy(const Copy& copy, Stream stream) {
   CopyArguments arguments(copy);
   api().kernel_launch(kernels().copy, arguments.blocks(), 1, 1, kCopyThreadsPerBlock, 1, 1, 0, stream,
                       arguments.addresses().data(), nullptr);
+}
+
+// cuDNN and cuBLAS clear a few counters before a kernel. In a graph, a kernel does that sooner than a memset.
+void replace_by_kernel(void* graph, Node memset) {
+  static const Function<Node, Memset*> describe{"cuGraphMemsetNodeGetParams"};
+  static const Function<Node> destroy{"cuGraphDestroyNode"};
+  static const Function<Node*, void*, const Node*, std::size_t, const KernelCall*> add{"cuGraphAddKernelNode"};
+  static const Function<void*, const Node*, const Node*, const EdgeData*, std::size_t> join{
+      "cuGraphAddDependencies_v2"};
+  constexpr std::size_t kMostBytes = 1 << 16;
+  Memset given{};
+  describe(memset, &given);
+  std::size_t bytes = given.width * given.item_bytes;
+  if (given.value != 0 || given.height != 1 || bytes > kMostBytes) return;
+  const Edges edges(graph);
+  // A graph that allocates memory keeps all its nodes.
+  if (destroy.unchecked(memset) != 0) return;
+  std::array<void*, 2> arguments{&given.destination, &bytes};
+  const auto blocks = static_cast<unsigned>((bytes / kCopyThreadsPerBlock) + 1);
+  const KernelCall call{kernels().clear, {blocks, 1, 1}, {kCopyThreadsPerBlock, 1, 1}, 0, arguments.data(), nullptr};
+  Node kernel = nullptr;
+  add(&kernel, graph, nullptr, 0, &call);
+  for (std::size_t at = 0; at < edges.data.size(); ++at) {
+    if (edges.to[at] == memset) join(graph, &edges.from[at], &kernel, nullptr, 1);
+    if (edges.from[at] == memset) join(graph, &kernel, &edges.to[at], nullptr, 1);
+  }
+}
+
+void replace_small_memsets(void* graph) {
+  static const Function<void*, Node*, std::size_t*> list{"cuGraphGetNodes"};
+  static const Function<Node, int*> kind_of{"cuGraphNodeGetType"};
+  std::size_t count = 0;
+  list(graph, nullptr, &count);
+  std::vector<Node> nodes(count);
+  if (count > 0) list(graph, nodes.data(), &count);
+  for (Node node : nodes) {
+    int kind = 0;
+    kind_of(node, &kind);
+    if (kind == kMemsetNode) replace_by_kernel(graph, node);
+  }
 }
 
 struct InstantiatedGraph {
@@ -326,7 +391,9 @@ void spoil_if_refused(const void* flag, void* note, void* destination, std::size
 }
 
 void copy(const Copy& copy, Stream stream) {
-  if (copy.source == nullptr || copy.axis_count > 0) return launch_copy(copy, stream);
+  // In a graph, a few bytes would wait longer for the copy engine than for a kernel.
+  if (copy.source == nullptr || copy.axis_count > 0 || copy.row_bytes <= kBytesPerCopyThread)
+    return launch_copy(copy, stream);
   api().copy(copy.destination, copy.source, copy.row_bytes, stream);
 }
 
@@ -350,6 +417,7 @@ Handle capture(Stream stream, const std::function<void()>& work) {
   }
   api().end_capture(stream, &graph);
   Handle recorded(graph, api().graph_destroy.unchecked);
+  if (records_overlap()) replace_small_memsets(graph);
   void* executable = nullptr;
   api().graph_instantiate(&executable, graph, 0);
   return {new InstantiatedGraph{std::move(recorded), {executable, api().executable_destroy.unchecked}},
@@ -396,17 +464,18 @@ void* load_kernel(const void* image, const char* name) {
   return kernel;
 }
 
+bool admit_clusters(void* kernel, const Grid& grid) {
+  static const Function<int*, void*, const LaunchSettings*> most_clusters{"cuOccupancyMaxActiveClusters"};
+  api().function_attribute(kernel, kLargeClustersAllowed, 1);
+  const LaunchSettings settings = settings_for(grid, nullptr);
+  int count = 0;
+  return most_clusters.unchecked(&count, kernel, &settings) == 0 && count > 0;
+}
+
 void launch_kernel(void* kernel, const Grid& grid, void** arguments, Stream stream) {
-  static const Function<void*, int, int> set_attribute{"cuFuncSetAttribute"};
   static const Function<const LaunchSettings*, void*, void**, void**> launch{"cuLaunchKernelEx"};
-  if (grid.shared_bytes > 0) set_attribute(kernel, kMostSharedBytes, grid.shared_bytes);
-  const LaunchAttribute early{kProgrammaticStart, {1}};
-  const LaunchSettings settings{{static_cast<unsigned>(grid.blocks), 1, 1},
-                                {static_cast<unsigned>(grid.threads), 1, 1},
-                                static_cast<unsigned>(grid.shared_bytes),
-                                stream,
-                                &early,
-                                grid.starts_early && records_overlap() ? 1U : 0U};
+  if (grid.shared_bytes > 0) api().function_attribute(kernel, kMostSharedBytes, grid.shared_bytes);
+  const LaunchSettings settings = settings_for(grid, stream);
   launch(&settings, kernel, arguments, nullptr);
 }
 

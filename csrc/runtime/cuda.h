@@ -136,6 +136,8 @@ struct Grid {
   // Whether the kernel may start before the one ahead of it has ended, and then waits for that by itself.
   bool starts_early = false;
 };
+// For a kernel that names the size of its clusters, allows any size, and says whether the device can run one.
+bool admit_clusters(void* kernel, const Grid& grid);
 void launch_kernel(void* kernel, const Grid& grid, void** arguments, Stream stream);
 // Fills the CUtensorMap for a row-major matrix that moves in swizzled boxes, which are 128 bytes wide.
 void describe_matrix(void* map, void* address, unsigned item_bytes, std::uint64_t rows, std::uint64_t columns,

@@ -7,7 +7,8 @@ namespace trtcore::runtime::cuda {
 
 inline constexpr std::size_t kBytesPerCopyThread = 16;
 // The first carries out a `cuda::Copy`. Each thread has a share of one row, which it moves in the widest pieces for
-// which both addresses and the end of the share are aligned. `cuda::spoil_if_refused` describes the other.
+// which both addresses and the end of the share are aligned. `cuda::spoil_if_refused` describes the second, and
+// the third clears a byte in each thread.
 inline constexpr const char* kKernels = R"(
 .version 6.3
 .target sm_50
@@ -115,6 +116,22 @@ fill:
   st.global.u8 [at], c;
   add.u64 at, at, step;
   bra fill;
+}
+.visible .entry trtcore_clear(.param .u64 destination, .param .u64 bytes) {
+  .reg .b64 to, at, end;
+  .reg .b32 a, b, c;
+  .reg .pred yes;
+  mov.u32 a, %ctaid.x;
+  mov.u32 b, %ntid.x;
+  mov.u32 c, %tid.x;
+  cvt.u64.u32 at, c;
+  mad.wide.u32 at, a, b, at;
+  ld.param.u64 to, [destination];
+  ld.param.u64 end, [bytes];
+  add.u64 to, to, at;
+  setp.lt.u64 yes, at, end;
+  mov.u32 a, 0;
+  @yes st.global.u8 [to], a;
 }
 )";
 
