@@ -26,6 +26,8 @@ import torch
 
 WARM_UP_CALLS = 30
 TIMED_CALLS = 200
+# Fast calls are timed for longer, since the host's speed wavers.
+LEAST_TIMED_MILLISECONDS = 300
 MOST_TIMED_SECONDS = 300
 _TIMING = filelock.FileLock(Path(tempfile.gettempdir(), f"trtcore-benchmark-{os.getuid()}.lock"))
 # Set in an entry whose turn has come, for which the parent holds that lock.
@@ -62,7 +64,9 @@ def milliseconds(call: Callable[..., Any], *inputs: Any) -> float:
 
 
 def median_milliseconds(call: Callable[[], Any], timed: int = TIMED_CALLS, warm_up: int = WARM_UP_CALLS) -> float:
-    return statistics.median([milliseconds(call) for _ in range(warm_up + timed)][warm_up:])
+    times = [milliseconds(call) for _ in range(warm_up + timed)][warm_up:]
+    more = int(LEAST_TIMED_MILLISECONDS / statistics.median(times)) - timed
+    return statistics.median(times + [milliseconds(call) for _ in range(more)])
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
@@ -174,5 +178,5 @@ def print_table(
 
 
 def print_times_and_errors(results: dict[Entry, Figures], rows: Sequence[str], columns: Sequence[str]) -> None:
-    print_table(f"Milliseconds, median of {TIMED_CALLS}", results, rows, columns, "ms", ".3f")
+    print_table(f"Milliseconds, median of at least {TIMED_CALLS}", results, rows, columns, "ms", ".3f")
     print_table("Relative L2 error against float32", results, rows, columns, "error", ".4f")
