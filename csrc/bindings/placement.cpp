@@ -26,7 +26,8 @@ void bind_placement(py::module_& module) {
              "graph"_a);
   module.def("place", placement::place, "Runs the candidates with these keys outside the engines.", "graph"_a,
              "keys"_a);
-  module.def("trial", placement::trial, "What PyTorch would run for one candidate.", "graph"_a, "candidate"_a);
+  module.def("trial", placement::trial, "What PyTorch would run for one candidate.", "graph"_a, "candidate"_a,
+             py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace trtcore::bindings

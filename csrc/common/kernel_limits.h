@@ -25,14 +25,51 @@ inline bool has_group_norm_kernel(const Ints& image) {
          image[2] * image[3] <= kMostPixels;
 }
 
+inline bool has_first_convolution_kernel(DType dtype, const Ints& image, const Ints& kernel, const Ints& stride,
+                                         const Ints& padding) {
+  if (!is_half(dtype) || image.size() != 4 || kernel.size() != 4 || stride.size() != 2 || padding.size() != 2)
+    return false;
+  constexpr std::int64_t kMostChannels = 8;
+  constexpr std::int64_t kMostFilters = 128;
+  constexpr std::int64_t kLargestSide = 16;
+  constexpr std::int64_t kMostPixels = 1 << 27;
+  const auto fits = [&](int axis) {
+    return stride[axis] > 0 && padding[axis] >= 0 &&
+           std::max({kernel[axis + 2], stride[axis], padding[axis]}) <= kLargestSide &&
+           image[axis + 2] + (2 * padding[axis]) >= kernel[axis + 2];
+  };
+  if (std::ranges::min(kernel) < 1 || kernel[1] != image[1] || kernel[1] > kMostChannels || kernel[0] > kMostFilters ||
+      kernel[0] % 8 != 0 || !fits(0) || !fits(1) || image[0] * image[2] * image[3] > kMostPixels)
+    return false;
+  // The padded weights, and the pixels for a square of 16 by 16 results, must fit a block's shared memory.
+  constexpr std::int64_t kMostElements = 21 << 10;
+  const auto padded = [](std::int64_t count, std::int64_t unit) { return (count + unit - 1) / unit * unit; };
+  const auto reach = [&](int axis) { return (15 * stride[axis]) + kernel[axis + 2]; };
+  return (padded(kernel[0], 32) * padded(kernel[1] * kernel[2] * kernel[3], 16)) + (kernel[1] * reach(0) * reach(1)) <=
+         kMostElements;
+}
+
+// `rows` counts the steps of all sequences.
+inline bool has_recurrence_kernel(DType dtype, std::int64_t rows, std::int64_t units) {
+  // A cluster has up to 16 blocks, in pairs, and each has 32 units.
+  constexpr std::int64_t kMostUnits = 512;
+  constexpr std::int64_t kMostRows = 1 << 26;
+  return is_half(dtype) && rows > 0 && rows <= kMostRows && units > 0 && units <= kMostUnits && units % 64 == 0;
+}
+
+inline bool has_fused_kernel(DType dtype, std::int64_t rows, std::int64_t columns, std::int64_t terms) {
+  // The copy engine moves 16 bytes at a time, and tiles are counted in 32 bits.
+  constexpr std::int64_t kLongestSide = 1 << 22;
+  return is_half(dtype) && std::min({rows, columns, terms}) > 0 && std::max({rows, columns, terms}) <= kLongestSide &&
+         terms % 8 == 0 && columns % 8 == 0;
+}
+
 inline bool has_quantized_kernel(DType dtype, DType stored, std::int64_t rows, std::int64_t columns,
                                  std::int64_t terms) {
-  // A row is rounded within one block, and the copy engine moves 16 bytes at a time.
+  // A row is rounded within one block.
   constexpr std::int64_t kMostTerms = 24 << 10;
-  constexpr std::int64_t kLongestSide = 1 << 22;
-  return is_half(dtype) && (stored == DType::Int8 || stored == DType::Float8E4M3) &&
-         std::min({rows, columns, terms}) > 0 && std::max(rows, columns) <= kLongestSide && terms <= kMostTerms &&
-         terms % 16 == 0 && columns % 8 == 0;
+  return has_fused_kernel(dtype, rows, columns, terms) && (stored == DType::Int8 || stored == DType::Float8E4M3) &&
+         terms <= kMostTerms && terms % 16 == 0;
 }
 
 // `stored` is uint8 for int4, and each output channel has so many blocks of terms with a scale of their own.

@@ -1,8 +1,6 @@
-#include <array>
-#include <span>
-
 #include "convert/composed.h"
 #include "convert/families.h"
+#include "kernels/elements.h"
 
 namespace trtcore::convert {
 namespace {
@@ -16,16 +14,10 @@ Tensor relu(Op& op) {
   return is_float(x.dtype) ? activation("RELU", x) : extreme("MAX", x, like(x, 0));
 }
 
-// x * (1 + tanh(x * p(x * x))) / 2, with p fitted to the exact GELU. It is within 0.1% of that above -5, which is the
-// spacing of float16. A GPU has an instruction for tanh, and erf nearly doubles the time of the product before it.
+// A GPU has an instruction for tanh, and erf nearly doubles the time of the product before it.
 Tensor fitted_gelu(const Tensor& x) {
-  constexpr std::array kFromHighest{1.787491e-07, -3.298299e-06, -3.830093e-04, 3.73658e-02, 7.969689e-01};
-  // Past this the tanh is 1 or -1.
-  constexpr int kLargestSquare = 36;
-  const Tensor square = elementwise("MIN", x * x, like(x, kLargestSquare));
-  Tensor polynomial = square * kFromHighest[0] + kFromHighest[1];
-  for (const double coefficient : std::span(kFromHighest).subspan(2)) polynomial = polynomial * square + coefficient;
-  return x * (activation("TANH", x * polynomial) * 0.5 + 0.5);
+  const Tensor factor = kernels::gelu_factor(elementwise("MIN", x * x, like(x, kernels::kLargestSquareOfGelu)));
+  return x * (activation("TANH", x * factor) * 0.5 + 0.5);
 }
 
 Tensor gelu(Op& op) {

@@ -15,8 +15,17 @@ namespace trtcore::kernels {
 
 inline constexpr int kWarp = 32;
 
-// Only the quantised linear layer has Gelu.
-enum class Activation : unsigned char { None, Relu, Relu6, Silu, Hardswish, Gelu };
+// Only the products on Hopper have the two forms of GELU.
+enum class Activation : unsigned char { None, Relu, Relu6, Silu, Hardswish, TanhGelu, Gelu };
+
+// x * (1 + tanh(x * this)) / 2 is within 0.1% of the exact GELU above -5, which is the spacing of float16. Past the
+// largest square, the tanh is 1 or -1.
+inline constexpr int kLargestSquareOfGelu = 36;
+template <class Number>
+TRTCORE_INLINE Number gelu_factor(const Number& square) {
+  const Number highest = (((square * 1.787491e-07F) + -3.298299e-06F) * square) + -3.830093e-04F;
+  return (((highest * square) + 3.73658e-02F) * square) + 7.969689e-01F;
+}
 
 // Neighbouring channels, which a thread moves at once.
 template <class T, int kLanes>
@@ -120,6 +129,36 @@ struct bfloat16 : Arithmetic {
     return word;
   }
 };
+
+// A kernel that may start before the one ahead of it has ended touches no tensor until this returns.
+TRTCORE_INLINE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Only for a kernel that another of trtcore's follows, since TensorRT's do not always wait.
+TRTCORE_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 800
+// A warp multiplies 16 terms of 16 rows and 8 columns.
+#define TRTCORE_ADD_PRODUCT(type)                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "               \
+      "{%0,%1,%2,%3};"                                             \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+TRTCORE_INLINE void add_product(float16, float* sums, const unsigned* a, const unsigned* b) {
+  TRTCORE_ADD_PRODUCT("f16");
+}
+TRTCORE_INLINE void add_product(bfloat16, float* sums, const unsigned* a, const unsigned* b) {
+  TRTCORE_ADD_PRODUCT("bf16");
+}
+#endif
 #endif
 
 }  // namespace trtcore::kernels

@@ -37,24 +37,36 @@ struct GroupNorm {
 };
 
 #ifdef __CUDACC__
-TRTCORE_INLINE Moments merged(const Moments& a, const Moments& b) {
-  const float count = a.count + b.count;
-  const float share = count > 0 ? b.count / count : 0;
-  const float gap = b.mean - a.mean;
-  return {count, a.mean + gap * share, a.spread + b.spread + gap * (gap * (a.count * share))};
-}
+// Merges the moments of parts without dividing. It sums distances from the mean of one part, which cancel little.
+struct Merger {
+  TRTCORE_INLINE explicit Merger(float mean_of_part) : pivot(mean_of_part) {}
+
+  TRTCORE_INLINE void add(const Moments& part) {
+    const float gap = part.mean - pivot;
+    count += part.count;
+    gaps += part.count * gap;
+    squares += part.spread + part.count * gap * gap;
+  }
+  TRTCORE_INLINE Moments merged() const {
+    const float gap = gaps / count;
+    return {count, pivot + gap, squares - gaps * gap};
+  }
+
+  float pivot, count = 0, gaps = 0, squares = 0;
+};
 
 // Merges entries 0 to count - 1. Every thread of a warp calls it, and gets the result.
 template <class Entry>
 TRTCORE_INLINE Moments merged_in_warp(int count, const Entry& entry) {
-  Moments all{};
-#pragma unroll 4
-  for (int at = threadIdx.x % kWarp; at < count; at += kWarp) all = merged(all, entry(at));
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    const auto next = [&](float own) { return __shfl_down_sync(~0U, own, distance); };
-    all = merged(all, {next(all.count), next(all.mean), next(all.spread)});
+  Merger all(entry(0).mean);
+#pragma unroll 8
+  for (int at = threadIdx.x % kWarp; at < count; at += kWarp) all.add(entry(at));
+  TRTCORE_UNROLL for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    all.count += __shfl_xor_sync(~0U, all.count, distance);
+    all.gaps += __shfl_xor_sync(~0U, all.gaps, distance);
+    all.squares += __shfl_xor_sync(~0U, all.squares, distance);
   }
-  return {__shfl_sync(~0U, all.count, 0), __shfl_sync(~0U, all.mean, 0), __shfl_sync(~0U, all.spread, 0)};
+  return all.merged();
 }
 
 // A block has one chunk of one image. A thread has `kLanes` channels of every `step`th pixel.
@@ -66,10 +78,9 @@ struct ChunkShare {
         width(norm.channels / kLanes),
         step(kNormThreads / width),
         pixels(min(norm.pixels_in_chunk, norm.pixels - chunk * norm.pixels_in_chunk)),
-        count(count_from(threadIdx.x / width)),
+        count(threadIdx.x < step * width ? (pixels - static_cast<int>(threadIdx.x / width) + step - 1) / step : 0),
         start((static_cast<long long>(image) * norm.pixels + chunk * norm.pixels_in_chunk) * width + threadIdx.x) {}
 
-  TRTCORE_INLINE int count_from(int first) const { return first < step ? (pixels - first + step - 1) / step : 0; }
   TRTCORE_INLINE long long place(int turn) const { return start + static_cast<long long>(turn) * (step * width); }
 
   int image, chunk, width, step, pixels, count;
@@ -79,10 +90,13 @@ struct ChunkShare {
 template <class Type, int kLanes>
 TRTCORE_INLINE void find_moments(const GroupNorm& norm) {
   using Elements = Lanes<typename Type::Element, kLanes>;
-  __shared__ Lanes<float, kLanes> means[kNormThreads], spreads[kNormThreads];
+  using Floats = Lanes<float, kLanes>;
+  __shared__ alignas(Floats) float means[kNormThreads * kLanes], spreads[kNormThreads * kLanes];
   const ChunkShare<kLanes> share(norm, blockIdx.x);
-  const Elements* __restrict__ input = static_cast<const Elements*>(norm.input);
-  Lanes<float, kLanes> first{}, sums{}, squares{};
+  const auto* input = static_cast<const Elements*>(norm.input);
+  Floats first{}, sums{}, squares{};
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
   if (share.count > 0) {
     const Elements stored = input[share.start];
     TRTCORE_UNROLL for (int lane = 0; lane < kLanes; ++lane) first.at[lane] = Type::widened(stored.at[lane]);
@@ -96,20 +110,34 @@ TRTCORE_INLINE void find_moments(const GroupNorm& norm) {
       squares.at[lane] += gap * gap;
     }
   }
+  const float inverse = 1.0F / max(share.count, 1);
   TRTCORE_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-    const float gap = sums.at[lane] / max(share.count, 1);
+    const float gap = sums.at[lane] * inverse;
     first.at[lane] += gap;
     squares.at[lane] -= sums.at[lane] * gap;
   }
-  means[threadIdx.x] = first;
-  spreads[threadIdx.x] = squares;
+  reinterpret_cast<Floats*>(means)[threadIdx.x] = first;
+  reinterpret_cast<Floats*>(spreads)[threadIdx.x] = squares;
+  __syncthreads();
+  // The threads that share a channel have this many pixels, and the first few one more.
+  const int least = share.pixels / share.step;
+  const int longer = share.pixels % share.step;
+  for (int channel = threadIdx.x; channel < norm.channels; channel += kNormThreads) {
+    Merger all(means[channel]);
+#pragma unroll 4
+    for (int row = 0; row < min(share.step, share.pixels); ++row) {
+      const int at = row * norm.channels + channel;
+      all.add({static_cast<float>(least + (row < longer)), means[at], spreads[at]});
+    }
+    const Moments own = all.merged();
+    means[channel] = own.mean;
+    spreads[channel] = own.spread;
+  }
   __syncthreads();
   const int size = norm.channels / norm.groups;
   for (int group = threadIdx.x / kWarp; group < norm.groups; group += kNormThreads / kWarp) {
-    const Moments all = merged_in_warp(min(share.step, share.pixels) * size, [&](int entry) {
-      const int at = entry / size * norm.channels + group * size + entry % size;
-      return Moments{static_cast<float>(share.count_from(entry / size)), means[at / kLanes].at[at % kLanes],
-                     spreads[at / kLanes].at[at % kLanes]};
+    const Moments all = merged_in_warp(size, [&](int within) {
+      return Moments{static_cast<float>(share.pixels), means[group * size + within], spreads[group * size + within]};
     });
     if (threadIdx.x % kWarp == 0) norm.moments[(share.image * norm.groups + group) * norm.chunks + share.chunk] = all;
   }
@@ -117,6 +145,8 @@ TRTCORE_INLINE void find_moments(const GroupNorm& norm) {
 
 // A block is one warp, for one group of one image.
 TRTCORE_INLINE void find_scales(const GroupNorm& norm) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
   const Moments* chunks = norm.moments + blockIdx.x * norm.chunks;
   const Moments all = merged_in_warp(norm.chunks, [&](int chunk) { return chunks[chunk]; });
   const float inverse = rsqrtf((all.spread < 0 ? 0 : all.spread) / all.count + norm.epsilon);
@@ -137,6 +167,7 @@ TRTCORE_INLINE void apply_scales(const GroupNorm& norm, Activation activation) {
   constexpr int kAtOnce = 4;
   const ChunkShare<kLanes> share(norm, gridDim.x - 1 - blockIdx.x);
   const int own = share.image * share.width + threadIdx.x % share.width;
+  wait_for_earlier_kernels();
   const Floats scale = reinterpret_cast<const Floats*>(norm.scales)[own];
   const Floats shift = reinterpret_cast<const Floats*>(norm.shifts)[own];
   for (int last = share.count - 1; last >= 0; last -= kAtOnce) {

@@ -84,18 +84,6 @@ struct FewRows {
 };
 
 #if __CUDA_ARCH__ >= 800
-#define TRTCORE_ADD_PRODUCT(type)                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "               \
-      "{%0,%1,%2,%3};"                                             \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-TRTCORE_INLINE void add_product(float16, float* sums, const unsigned* a, const unsigned* b) {
-  TRTCORE_ADD_PRODUCT("f16");
-}
-TRTCORE_INLINE void add_product(bfloat16, float* sums, const unsigned* a, const unsigned* b) {
-  TRTCORE_ADD_PRODUCT("bf16");
-}
 
 // A block computes one tile of channels, and its warps share the terms. The instruction sums over terms in any order,
 // so each thread gives it its own run of two channels, and the same run of one row.

@@ -9,9 +9,10 @@
 
 namespace trtcore::ops {
 
-// Calls one of ATen's operators that gives a tensor, with all of its arguments. `name` is such as "mul.Tensor".
+// Calls one of ATen's operators with all of its arguments, and returns the stack that begins with its results. `name`
+// is such as "mul.Tensor".
 template <class... Arguments>
-Tensor aten(std::string_view name, const Arguments&... arguments) {
+auto dispatch(std::string_view name, const Arguments&... arguments) {
   const std::size_t dot = std::min(name.find('.'), name.size());
   const std::string overload(name.substr(std::min(dot + 1, name.size())));
   std::array<StableIValue, sizeof...(Arguments)> stack{torch::stable::detail::from(arguments)...};
@@ -19,7 +20,15 @@ Tensor aten(std::string_view name, const Arguments&... arguments) {
                             TORCH_ABI_VERSION) != 0) {
     throw ExecutionError("aten::", name, " failed");
   }
-  return torch::stable::detail::to<Tensor>(stack.front());
+  return stack;
+}
+
+inline Tensor tensor_in(StableIValue result) { return torch::stable::detail::to<Tensor>(result); }
+
+// For an operator that gives one tensor.
+template <class... Arguments>
+Tensor aten(std::string_view name, const Arguments&... arguments) {
+  return tensor_in(dispatch(name, arguments...).front());
 }
 
 }  // namespace trtcore::ops

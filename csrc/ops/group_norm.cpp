@@ -58,7 +58,7 @@ void run_on_gpu(GroupNorm norm, std::int64_t batch, Activation activation, DType
   const auto run = [&](const std::string& call, std::int64_t blocks, unsigned threads) {
     launch(text("extern \"C\" __global__ void __launch_bounds__(", threads, ", 2) run(const GroupNorm norm) { ", call,
                 "; }"),
-           device, {blocks, threads}, {&norm});
+           device, {blocks, threads, 0, true}, {&norm});
   };
   const std::string types = text("<", dtype, ",", lanes, ">");
   run(text("find_moments", types, "(norm)"), batch * norm.chunks, kernels::kNormThreads);

@@ -6,12 +6,17 @@
 
 #include "common/errors.h"
 #include "kernel_text.h"
+#include "ops/dispatcher.h"
 #include "ops/hooks.h"
 #include "ops/nvrtc.h"
 
 namespace trtcore::ops {
 
 constexpr std::size_t kWidestLoad = 16;
+
+int capability_of(runtime::Device device) {
+  return device.type == runtime::Device::Type::Cuda ? runtime::cuda::capability(device.index) : 0;
+}
 
 bool is_image(const Tensor& tensor) {
   const DType dtype = dtype_of(tensor);
@@ -33,14 +38,31 @@ int lanes_for(std::int64_t channels, int wanted) {
 kernels::Activation activation_named(const std::string& name, const std::set<std::string>& known) {
   using kernels::Activation;
   static const std::map<std::string, Activation> all{
-      {"", Activation::None},     {"relu", Activation::Relu},           {"relu6", Activation::Relu6},
-      {"silu", Activation::Silu}, {"hardswish", Activation::Hardswish}, {"gelu", Activation::Gelu}};
+      {"", Activation::None},          {"relu", Activation::Relu},           {"relu6", Activation::Relu6},
+      {"silu", Activation::Silu},      {"hardswish", Activation::Hardswish}, {"gelu", Activation::TanhGelu},
+      {"exact_gelu", Activation::Gelu}};
   if (!name.empty() && !known.contains(name)) throw InputError("trtcore's kernel has no activation '", name, "'");
   return all.at(name);
 }
 
-void launch(const std::string& source, runtime::Device device, const runtime::cuda::Grid& grid,
-            std::vector<void*> arguments) {
+Tensor activated_in_pytorch(const Tensor& x, kernels::Activation activation) {
+  using kernels::Activation;
+  static const std::map<Activation, std::string> names{{Activation::Relu, "relu"},
+                                                       {Activation::Relu6, "relu6"},
+                                                       {Activation::Silu, "silu"},
+                                                       {Activation::Hardswish, "hardswish"}};
+  if (activation == Activation::None) return x;
+  if (names.contains(activation)) return aten(names.at(activation), x);
+  return aten("gelu", x, std::string(activation == Activation::TanhGelu ? "tanh" : "none"));
+}
+
+bool admits_clusters(const std::string& source, runtime::Device device, const runtime::cuda::Grid& grid) {
+  const runtime::cuda::DeviceScope scope(device.index);
+  return runtime::cuda::admit_clusters(compiled_kernel(kKernelText, source, device.index), grid);
+}
+
+void launch(const std::string& source, runtime::Device device, runtime::cuda::Grid grid, std::vector<void*> arguments) {
+  grid.starts_early = grid.starts_early && capability_of(device) >= kHopper;
   const runtime::cuda::DeviceScope scope(device.index);
   runtime::cuda::launch_kernel(compiled_kernel(kKernelText, source, device.index), grid, arguments.data(),
                                current_stream(device));

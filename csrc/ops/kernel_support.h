@@ -14,6 +14,10 @@
 
 namespace trtcore::ops {
 
+inline constexpr int kAmpere = 80;
+inline constexpr int kHopper = 90;
+// The compute capability as one number, or 0 for the CPU.
+int capability_of(runtime::Device device);
 // Whether the tensor is an image (batch, height, width, channels) of a type and on a device that the kernels take.
 bool is_image(const Tensor& tensor);
 // The elements in this type and on this device, contiguous and aligned for the widest load. Null for no tensor.
@@ -24,10 +28,13 @@ inline std::int64_t divided_up(std::int64_t a, std::int64_t b) { return ((a - 1)
 // Takes "", or one of the names that the kernel has.
 kernels::Activation activation_named(const std::string& name,
                                      const std::set<std::string>& known = {"relu", "relu6", "silu", "hardswish"});
+// The same activation in PyTorch's operators, for a device that has no kernel.
+Tensor activated_in_pytorch(const Tensor& x, kernels::Activation activation);
 
+// Whether the device can run the clusters of such a kernel as `launch` takes.
+bool admits_clusters(const std::string& source, runtime::Device device, const runtime::cuda::Grid& grid);
 // Launches the function `run` of CUDA source that follows the text of csrc/kernels, on PyTorch's current stream.
-void launch(const std::string& source, runtime::Device device, const runtime::cuda::Grid& grid,
-            std::vector<void*> arguments);
+void launch(const std::string& source, runtime::Device device, runtime::cuda::Grid grid, std::vector<void*> arguments);
 
 template <class T>
 struct OnHost {

@@ -8,7 +8,7 @@
 
 #include "common/kernel_limits.h"
 #include "ops/dispatcher.h"
-#include "ops/kernel_support.h"
+#include "ops/tiles.h"
 
 namespace trtcore::ops {
 namespace {
@@ -16,8 +16,6 @@ namespace {
 namespace cuda = runtime::cuda;
 using kernels::Activation;
 using runtime::Device;
-
-constexpr int kHopper = 90;
 
 // The operator's arguments, and the device on which it runs.
 struct Layer {
@@ -50,37 +48,7 @@ Tensor in_pytorch(const Layer& layer) {
   const Tensor sums = aten("linear", as(aten("mul.Tensor", elements, steps), dtype),
                            as(aten("mul.Tensor", wide(as(layer.weight, narrow)), scales), dtype),
                            layer.bias ? std::optional(as(*layer.bias, dtype)) : std::nullopt);
-  if (layer.activation == Activation::Gelu) return aten("gelu", sums, std::string("tanh"));
-  return layer.activation == Activation::Relu ? aten("relu", sums) : sums;
-}
-
-// The width of tiles with which the busiest multiprocessor is done soonest. Times are in terms of one column.
-int tile_columns(std::int64_t rows, std::int64_t columns, std::int64_t terms, Activation activation,
-                 int multiprocessors) {
-  const std::int64_t writing = activation == Activation::Gelu ? 400 : 200;
-  return std::ranges::min({256, 192, kernels::kNarrowTile}, {}, [&](std::int64_t width) {
-    const std::int64_t tiles =
-        divided_up(divided_up(rows, kernels::kTileRows) * divided_up(columns, width), multiprocessors);
-    // Narrow tiles wait longer for their loads, but only the last is written with nothing to multiply meanwhile.
-    return width *
-           (width == kernels::kNarrowTile ? (tiles * terms * 10 / 9) + (2 * writing) : tiles * (terms + writing));
-  });
-}
-
-// The source of `multiply` in kernels/quantized_linear.h. The instruction names each of its registers.
-std::string multiplier(DType narrow, int columns) {
-  const bool is_int8 = narrow == DType::Int8;
-  const int count = columns / 2;
-  std::string names;
-  std::string operands;
-  for (int at = 0; at < count; ++at) {
-    names += text(at > 0 ? ",%" : "%", at);
-    operands += text(at > 0 ? "," : "", is_int8 ? R"("+r")" : R"("+f")", "(sums[", at, "])");
-  }
-  return text("[](auto& sums, auto rows, auto weights, int adds) { asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %",
-              count + 2, ", 0; wgmma.mma_async.sync.aligned.m64n", columns,
-              is_int8 ? "k32.s32.s8.s8 {" : "k32.f32.e4m3.e4m3 {", names, "}, %", count, ", %", count + 1,
-              is_int8 ? ", p" : ", p, 1, 1", "; }\" : ", operands, R"( : "l"(rows), "l"(weights), "r"(adds)); })");
+  return activated_in_pytorch(sums, layer.activation);
 }
 
 Tensor on_hopper(const Layer& layer) {
@@ -97,7 +65,6 @@ Tensor on_hopper(const Layer& layer) {
   const auto smoothing = readable(layer.smoothing, DType::Float32, device);
   const Tensor elements = allocate({rows, terms}, narrow, device);
   const Tensor steps = allocate({rows}, DType::Float32, device);
-  Tensor result = allocate({rows, columns}, dtype, device);
   const auto floats = [](void* address) { return static_cast<float*>(address); };
 
   kernels::Rounding rounding{input.get(),
@@ -114,21 +81,18 @@ Tensor on_hopper(const Layer& layer) {
               narrow, ",", together, ",", warps, ">(job); }"),
          device, grid, {&rounding});
 
-  const cuda::DeviceScope scope(device.index);
-  const int multiprocessors = cuda::multiprocessors(device.index);
-  const int width = tile_columns(rows, columns, terms, layer.activation, multiprocessors);
-  kernels::Product product{{}, {}, {}, rounding.steps, floats(scale.get()), floats(bias.get()), rows, columns, terms};
-  cuda::describe_matrix(&product.elements, rounding.elements, 1, rows, terms, kernels::kTileRows);
-  cuda::describe_matrix(&product.weights, weight.get(), 1, columns, terms, width);
-  cuda::describe_matrix(&product.result, result.data_ptr(), 2, rows, columns, kernels::kGroupRows);
-  const std::int64_t tiles = divided_up(rows, kernels::kTileRows) * divided_up(columns, width);
-  launch(text("extern \"C\" __global__ void __launch_bounds__(kProductThreads, 1) ",
-              "run(const __grid_constant__ Product job) { multiply_tiles<", dtype, ",", narrow, ",", width,
-              ",Activation(", static_cast<int>(layer.activation), ")>(job, ", multiplier(narrow, width), "); }"),
-         device,
-         {std::min<std::int64_t>(tiles, multiprocessors), kernels::kProductThreads, kernels::kSharedBytes, true},
-         {&product});
-  return result;
+  return product_in_tiles({.elements = rounding.elements,
+                           .weights = weight.get(),
+                           .steps = rounding.steps,
+                           .scales = floats(scale.get()),
+                           .bias = floats(bias.get()),
+                           .rows = rows,
+                           .columns = columns,
+                           .terms = terms,
+                           .stored = narrow,
+                           .dtype = dtype,
+                           .activation = layer.activation},
+                          device);
 }
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the stable ABI boxes kernels that take values
@@ -145,8 +109,7 @@ Tensor quantized_linear(Tensor input, Tensor weight, Tensor scale, std::optional
   }
   const Layer layer{input,  weight, scale, bias, smoothing, step, activation_named(activation, {"relu", "gelu"}),
                     *device};
-  if (!input.is_cuda()) return in_pytorch(layer);
-  return cuda::capability(device->index) == kHopper ? on_hopper(layer) : in_pytorch(layer);
+  return capability_of(*device) == kHopper ? on_hopper(layer) : in_pytorch(layer);
 }
 // NOLINTEND(performance-unnecessary-value-param)
 

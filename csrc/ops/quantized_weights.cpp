@@ -13,7 +13,6 @@ namespace {
 using kernels::QuantizedWeights;
 using runtime::Device;
 
-constexpr int kAmpere = 80;
 // Every block reads all rows, so with more of them it is quicker to write the weights out.
 constexpr std::int64_t kMostRows = 32;
 constexpr std::int64_t kMostWarps = 16;
@@ -82,7 +81,7 @@ Tensor linear_of_quantized_weights(Tensor input, Tensor weight, Tensor scale, st
                                  static_cast<int>(terms), static_cast<int>(scale.size(1))};
   const Layer layer{weights, bits, dtype_of(input), *device};
   const std::int64_t rows = input.numel() / terms;
-  if (input.is_cuda() && rows > 0 && rows <= kMostRows && runtime::cuda::capability(device->index) >= kAmpere) {
+  if (rows > 0 && rows <= kMostRows && capability_of(*device) >= kAmpere) {
     return times_few_rows(layer, input, bias, rows);
   }
   return aten("linear", input, written_out(layer), bias ? std::optional(conform(*bias, layer.dtype, *device)) : bias);

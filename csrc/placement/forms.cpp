@@ -21,18 +21,21 @@ std::vector<Form> all_forms() {
 
 }  // namespace
 
-const Form* form_for(const Graph& graph, const Node& node) {
-  if (node.outputs.empty()) return nullptr;
+std::vector<const Form*> forms_for(const Graph& graph, const Node& node) {
+  if (node.outputs.empty()) return {};
   const DType dtype = graph.values[node.outputs.front()].dtype;
   const auto fits = [&](int id) {
     const graph::Value& value = graph.values[id];
     const bool may_differ = id == node.operand("attn_mask") || is_quantized_layer(node);
     return volume(value.shape) != 0 && (value.dtype == dtype || may_differ);
   };
-  if (!is_float(dtype) || !fits(node.outputs.front()) || !std::ranges::all_of(node.inputs(), fits)) return nullptr;
+  if (!is_float(dtype) || !fits(node.outputs.front()) || !std::ranges::all_of(node.inputs(), fits)) return {};
   static const std::vector<Form> forms = all_forms();
-  const auto found = std::ranges::find_if(forms, [&](const Form& form) { return form.fits(graph, node); });
-  return found != forms.end() ? &*found : nullptr;
+  std::vector<const Form*> found;
+  for (const Form& form : forms) {
+    if (form.fits(graph, node)) found.push_back(&form);
+  }
+  return found;
 }
 
 Ints shape_of(const Graph& graph, const Node& node, std::string_view name) {
@@ -42,6 +45,11 @@ Ints shape_of(const Graph& graph, const Node& node, std::string_view name) {
 bool is_constant(const Graph& graph, int id) { return id == kNoValue || graph.values[id].constant; }
 
 bool never(const Graph& /*graph*/, const Node& /*node*/, const Node& /*activation*/) { return false; }
+
+bool has_kernel_activation(const Graph& /*graph*/, const Node& /*node*/, const Node& activation) {
+  const std::string name = activation_name(&activation);
+  return name == "relu" || name == "relu6" || name == "silu" || name == "hardswish";
+}
 
 int as_floats(Rewriter& rewriter, int id, const Order& order) {
   if (id == kNoValue) return id;
@@ -54,6 +62,8 @@ std::string activation_name(const Node* node) {
   if (node == nullptr) return {};
   if (node->op == "aten.hardtanh")
     return is_number(*node, "min_val", 0) && is_number(*node, "max_val", 6) ? "relu6" : "";
+  if (node->op == "aten.gelu")
+    return std::get<std::string>(node->argument("approximate")->value) == "tanh" ? "gelu" : "exact_gelu";
   return node->op.substr(node->op.find('.') + 1);
 }
 

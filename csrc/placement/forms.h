@@ -15,12 +15,13 @@ struct Form {
   // With an activation, which the form takes, the node's result becomes the activation's.
   void (*write)(Rewriter& rewriter, const graph::Node& node, const graph::Node* activation);
   bool leaves_bias = false;
+  // Whether it takes a residual sum too. It is tried only with one, or with an activation that cuBLAS is slow at.
+  bool fuses = false;
 };
 
-// Null if no form fits the node.
-const Form* form_for(const graph::Graph& graph, const graph::Node& node);
+std::vector<const Form*> forms_for(const graph::Graph& graph, const graph::Node& node);
 
-// The forms of each family. The first that fits a node is taken.
+// The forms of each family. PyTorch's kernels come before trtcore's.
 std::vector<Form> attention_forms();
 std::vector<Form> product_forms();
 std::vector<Form> image_forms();
@@ -31,6 +32,8 @@ Ints shape_of(const graph::Graph& graph, const graph::Node& node, std::string_vi
 bool is_constant(const graph::Graph& graph, int id);
 // For a form that takes no activation.
 bool never(const graph::Graph& graph, const graph::Node& node, const graph::Node& activation);
+// Whether all of trtcore's kernels for images apply the activation.
+bool has_kernel_activation(const graph::Graph& graph, const graph::Node& node, const graph::Node& activation);
 // A constant argument as trtcore's kernels take it, or None.
 int as_floats(Rewriter& rewriter, int id, const Order& order);
 // The name by which trtcore's kernels know an activation, or "".

@@ -42,8 +42,9 @@ void as_image(Rewriter& rewriter, const Node& node, const Node* activation) {
     return sizes;
   };
   Node image = node;
-  for (const std::string_view name : {"input", "weight"}) {
-    image.set(name, ref(rewriter.reshaped(node.operand(name), with_column(rewriter.shape(node.operand(name)), 1))));
+  for (const std::string_view name : {"input", "weight", "residual"}) {
+    if (const int id = node.operand(name); id != kNoValue)
+      image.set(name, ref(rewriter.reshaped(id, with_column(rewriter.shape(id), 1))));
   }
   for (const std::string_view name : {"stride", "dilation"})
     image.set(name, list(with_column(integers(node, name), 1)));
@@ -67,6 +68,42 @@ void write_pointwise_convolution(Rewriter& rewriter, const Node& node, const Nod
   const int weight = transposed(rewriter, matrix);
   const int pixels = rewriter.dense_operand(node.operand("input"), order);
   rewriter.give(multiply(rewriter, pixels, weight, node.operand("bias"), activation), node.outputs.front(), order);
+}
+
+bool is_fused_convolution(const Graph& graph, const Node& node) {
+  if (!is_pointwise_convolution(graph, node)) return false;
+  const Ints kernel = shape_of(graph, node, "weight");
+  return fits_fused_kernel(graph, node, kernel[0], kernel[1]);
+}
+
+void write_fused_convolution(Rewriter& rewriter, const Node& node, const Node* activation) {
+  const Ints kernel = rewriter.shape(node.operand("weight"));
+  const Order order = channels_last(kernel.size());
+  const int matrix = rewriter.dense_operand(rewriter.reshaped(node.operand("weight"), {kernel[0], kernel[1]}), {0, 1});
+  const auto pixels = [&](int id) { return id != kNoValue ? rewriter.dense_operand(id, order) : id; };
+  const int input = pixels(node.operand("input"));
+  const int residual = pixels(node.operand("residual"));
+  rewriter.give(multiply_fused(rewriter, input, matrix, node.operand("bias"), residual, activation),
+                node.outputs.front(), order);
+}
+
+bool is_first_convolution(const Graph& graph, const Node& node) {
+  return is_convolution(graph, node) && !flag(node, "transposed") && product_of(integers(node, "dilation")) == 1 &&
+         has_first_convolution_kernel(graph.values[node.outputs.front()].dtype, shape_of(graph, node, "input"),
+                                      shape_of(graph, node, "weight"), integers(node, "stride", 2),
+                                      integers(node, "padding", 2));
+}
+
+void write_first_convolution(Rewriter& rewriter, const Node& node, const Node* activation) {
+  const int result = node.outputs.front();
+  const Arguments arguments{{"input", ref(rewriter.dense_operand(node.operand("input"), row_major(4)))},
+                            {"weight", ref(rewriter.dense_operand(node.operand("weight"), row_major(4)))},
+                            {"bias", ref(as_floats(rewriter, node.operand("bias"), {0}))},
+                            {"stride", list(integers(node, "stride", 2))},
+                            {"padding", list(integers(node, "padding", 2))},
+                            {"activation", {activation_name(activation)}}};
+  const Ints shape = permuted(rewriter.shape(result), channels_last());
+  rewriter.give(rewriter.call("trtcore.first_convolution", arguments, result, shape), result, channels_last());
 }
 
 // cuDNN has no such kernel for bfloat16.
@@ -115,9 +152,8 @@ bool is_depthwise(const Graph& graph, const Node& node) {
          has_window_kernel(shape_of(graph, node, "input"), {kernel[2], kernel[3]}, integers(node, "stride", 2));
 }
 
-bool has_kernel_activation(const Graph& /*graph*/, const Node& /*node*/, const Node& activation) {
-  const std::string name = activation_name(&activation);
-  return name == "relu" || name == "relu6" || name == "silu" || name == "hardswish";
+bool is_for_cudnn(const Graph& graph, const Node& node) {
+  return is_convolution(graph, node) && !is_pointwise_convolution(graph, node) && !is_depthwise(graph, node);
 }
 
 void write_depthwise(Rewriter& rewriter, const Node& node, const Node* activation) {
@@ -132,15 +168,20 @@ void write_depthwise(Rewriter& rewriter, const Node& node, const Node* activatio
   rewriter.give(rewriter.call("trtcore.depthwise_convolution", arguments, result, shape), result, channels_last());
 }
 
+// A group norm does not mind how many axes its pixels have.
+Ints with_two_sides(const Ints& shape) { return {shape[0], shape[1], shape[2], product_of(shape, 3)}; }
+
 bool is_group_norm(const Graph& graph, const Node& node) {
-  return node.op == "aten.native_group_norm" && shape_of(graph, node, "input").size() == 4 &&
+  return node.op == "aten.native_group_norm" && shape_of(graph, node, "input").size() > 2 &&
          is_constant(graph, node.operand("weight")) && is_constant(graph, node.operand("bias")) &&
-         has_group_norm_kernel(shape_of(graph, node, "input"));
+         has_group_norm_kernel(with_two_sides(shape_of(graph, node, "input")));
 }
 
 void write_group_norm(Rewriter& rewriter, const Node& node, const Node* activation) {
-  const int result = node.outputs.front();
-  const Arguments arguments{{"input", ref(rewriter.dense_operand(node.operand("input"), channels_last()))},
+  const Ints image = with_two_sides(rewriter.shape(node.outputs.front()));
+  const int input = rewriter.reshaped(node.operand("input"), image);
+  const int result = rewriter.add(rewriter.value(input).dtype, image);
+  const Arguments arguments{{"input", ref(rewriter.dense_operand(input, channels_last()))},
                             {"weight", ref(as_floats(rewriter, node.operand("weight"), {0}))},
                             {"bias", ref(as_floats(rewriter, node.operand("bias"), {0}))},
                             {"groups", *node.argument("group")},
@@ -148,6 +189,7 @@ void write_group_norm(Rewriter& rewriter, const Node& node, const Node* activati
                             {"activation", {activation_name(activation)}}};
   const Ints shape = permuted(rewriter.shape(result), channels_last());
   rewriter.give(rewriter.call("trtcore.group_norm", arguments, result, shape), result, channels_last());
+  rewriter.define(node.outputs.front(), result);
 }
 
 Ints pooling_stride(const Node& node) {
@@ -177,10 +219,13 @@ void write_max_pooling(Rewriter& rewriter, const Node& node, const Node* /*activ
 std::vector<Form> image_forms() {
   return {
       {"convolution", is_pointwise_convolution, is_epilogue, window_terms, as_image<write_pointwise_convolution>},
+      {"convolution", is_for_cudnn, is_relu_of_cudnn, window_terms, as_image<write_convolution>, true},
+      {"fused", is_fused_convolution, is_fused_activation, window_terms, as_image<write_fused_convolution>, false,
+       true},
+      {"first", is_first_convolution, has_kernel_activation, window_terms, write_first_convolution},
       {"depthwise", is_depthwise, has_kernel_activation, window_terms, write_depthwise},
       {"norm", is_group_norm, has_kernel_activation, [](const Graph&, const Node&) { return kTermsOfNorm; },
        write_group_norm},
-      {"convolution", is_convolution, is_relu_of_cudnn, window_terms, as_image<write_convolution>, true},
       {"pooling", is_max_pooling, never,
        [](const Graph&, const Node& node) { return volume(to_shape(integers(node, "kernel_size", 2))).value(); },
        write_max_pooling},

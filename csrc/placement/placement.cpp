@@ -1,6 +1,7 @@
 #include "placement/placement.h"
 
 #include <algorithm>
+#include <ranges>
 #include <sstream>
 
 #include "graph/patterns.h"
@@ -34,62 +35,99 @@ void describe(std::ostream& out, const Graph& graph, const Argument& argument) {
       argument.value);
 }
 
+// A candidate, with all that its form needs to write it.
+struct Option {
+  Candidate candidate;
+  const Form* form;
+  // The operator. If the form has taken a sum, its other term is the argument "residual".
+  Node node;
+  const Node* activation = nullptr;
+  // The nodes that the form replaces. It is written in the place of the last.
+  std::vector<const Node*> steps;
+};
+
 // Finds the candidates of a graph, with the nodes around them.
 class Survey {
  public:
   explicit Survey(const Graph& graph) : graph_(graph), uses_(graph.use_counts()), producers_(graph) {
-    for (int index = 0; index < std::ssize(graph.nodes); ++index) {
-      for (const int id : graph.nodes[index].inputs()) readers_[id] = index;
-      if (auto found = written_attention(graph, producers_, uses_, graph.nodes[index]))
-        written_[index] = std::move(*found);
+    for (const Node& node : graph.nodes) {
+      for (const int id : node.inputs()) readers_[id] = &node;
     }
-  }
-
-  // The operator that ends in this node.
-  const Node& operator_at(int index) const {
-    return written_.contains(index) ? written_.at(index).node : graph_.nodes[index];
-  }
-  // The other nodes that it consists of.
-  std::vector<const Node*> steps_before(int index) const {
-    return written_.contains(index) ? written_.at(index).steps : std::vector<const Node*>{};
-  }
-
-  // The activation that the form takes from the node, with only reshapes between them; or null.
-  const Node* activation(const Form& form, const Node& node) const {
-    const Node* next = only_reader(node);
-    while (next != nullptr && is_reshape(*next)) next = only_reader(*next);
-    return next != nullptr && form.takes_activation(graph_, node, *next) ? next : nullptr;
-  }
-
-  std::optional<Candidate> candidate(int index) const {
-    const Node& node = operator_at(index);
-    const Form* form = form_for(graph_, node);
-    if (form == nullptr) return std::nullopt;
-    // trtcore's kernel does not give a norm's statistics.
-    if (form->kind == "norm" && uses_[node.outputs[1]] + uses_[node.outputs[2]] > 0) return std::nullopt;
-    const std::int64_t work = volume(graph_.values[node.outputs.front()].shape).value() * form->terms(graph_, node);
-    if (work < kLeastWork) return std::nullopt;
-    Candidate found{index, std::string(form->kind), {}, static_cast<double>(work), {}};
-    std::ostringstream key;
-    key << node.op << ' ';
-    for (const auto& [name, argument] : node.arguments) describe(key, graph_, argument);
-    if (const Node* taken = activation(*form, node)) {
-      key << taken->op;
-      found.absorbed.push_back(index_of(taken));
+    // Of two products that are added, the later takes the sum.
+    for (const Node& node : graph.nodes | std::views::reverse) {
+      const auto written = written_attention(graph, producers_, uses_, node);
+      const Node& heavy = written ? written->node : node;
+      for (const Form* form : forms_for(graph, heavy)) {
+        Option option{{index_of(&node), std::string(form->kind), {}, 0, {}}, form, heavy, nullptr, {}};
+        if (written) option.steps = written->steps;
+        option.steps.push_back(&node);
+        if (complete(option)) options_.push_back(std::move(option));
+      }
     }
-    found.key = key.str();
-    found.leaves_bias = form->leaves_bias && found.absorbed.empty() && node.operand("bias") != graph::kNoValue;
-    for (const Node* step : steps_before(index)) found.absorbed.push_back(index_of(step));
-    if (form->kind == "attention") add_rearrangements(node, found.absorbed);
-    return found;
+    std::ranges::stable_sort(options_, {}, [](const Option& each) { return each.candidate.node; });
   }
+
+  const std::vector<Option>& options() const { return options_; }
 
  private:
   int index_of(const Node* node) const { return static_cast<int>(node - graph_.nodes.data()); }
 
   const Node* only_reader(const Node& node) const {
     const auto found = readers_.find(node.outputs.front());
-    return found != readers_.end() && uses_[found->first] == 1 ? &graph_.nodes[found->second] : nullptr;
+    return found != readers_.end() && uses_[found->first] == 1 ? found->second : nullptr;
+  }
+
+  // The reshapes that alone read a node's result, one after another, and then the node that alone reads theirs.
+  std::vector<const Node*> next_steps(const Node& node) const {
+    std::vector<const Node*> steps{only_reader(node)};
+    while (steps.back() != nullptr && is_reshape(*steps.back())) steps.push_back(only_reader(*steps.back()));
+    return steps.back() != nullptr ? steps : std::vector<const Node*>{};
+  }
+
+  void take_sum(Option& option) {
+    const auto steps = next_steps(option.node);
+    if (steps.empty() || steps.back()->op != "aten.add.Tensor" || !is_number(*steps.back(), "alpha", 1)) return;
+    const Node& sum = *steps.back();
+    const graph::Value& result = graph_.values[sum.outputs.front()];
+    const auto is_like = [&](int id) {
+      return graph_.values[id].shape == result.shape && graph_.values[id].dtype == result.dtype;
+    };
+    const std::vector<int> terms = sum.inputs();
+    if (terms.size() != 2 || !std::ranges::all_of(terms, is_like) || !taken_sums_.insert(&sum).second) return;
+    const int own = (steps.size() > 1 ? **(steps.end() - 2) : option.node).outputs.front();
+    option.node.arguments.emplace_back("residual", ref(terms[terms[0] == own ? 1 : 0]));
+    std::ranges::copy(steps, std::back_inserter(option.steps));
+  }
+
+  // Takes what follows the operator and fills in its candidate, unless the form is not worth trying.
+  bool complete(Option& option) {
+    const Form& form = *option.form;
+    const Node& node = option.node;
+    Candidate& found = option.candidate;
+    // trtcore's kernel does not give a norm's statistics.
+    if (form.kind == "norm" && uses_[node.outputs[1]] + uses_[node.outputs[2]] > 0) return false;
+    const std::int64_t work = volume(graph_.values[node.outputs.front()].shape).value() * form.terms(graph_, node);
+    if (work < kLeastWork) return false;
+    found.work = static_cast<double>(work);
+    if (form.fuses) take_sum(option);
+    const auto next = next_steps(*option.steps.back());
+    if (!next.empty() && form.takes_activation(graph_, node, *next.back())) option.activation = next.back();
+    const bool fuses_more =
+        option.steps.size() > 1 || (option.activation != nullptr && option.activation->op != "aten.relu");
+    if (form.fuses && !fuses_more) return false;
+
+    std::ostringstream key;
+    key << form.kind << ' ' << node.op << ' ';
+    for (const auto& [name, argument] : node.arguments) describe(key, graph_, argument);
+    if (option.activation != nullptr) {
+      key << activation_name(option.activation);
+      found.absorbed.push_back(index_of(option.activation));
+    }
+    found.key = key.str();
+    found.leaves_bias = form.leaves_bias && option.activation == nullptr && node.operand("bias") != graph::kNoValue;
+    for (const Node* step : option.steps) found.absorbed.push_back(index_of(step));
+    if (form.kind == "attention") add_rearrangements(node, found.absorbed);
+    return true;
   }
 
   void add_rearrangements(const Node& node, std::vector<int>& found) const {
@@ -107,9 +145,23 @@ class Survey {
   const Graph& graph_;
   std::vector<int> uses_;
   graph::Producers producers_;
-  std::map<int, int> readers_;
-  std::map<int, WrittenAttention> written_;
+  std::map<int, const Node*> readers_;
+  std::set<const Node*> taken_sums_;
+  std::vector<Option> options_;
 };
+
+void write(Rewriter& rewriter, const Option& option) {
+  Node node = option.node;
+  const int result = option.steps.back()->outputs.front();
+  const Ints shape = rewriter.shape(node.outputs.front());
+  rewriter.set_origin(node.origin);
+  if (const int residual = node.operand("residual"); residual != graph::kNoValue) {
+    node.set("residual", ref(rewriter.reshaped(residual, shape)));
+  }
+  option.form->write(rewriter, node, option.activation);
+  if (result != node.outputs.front()) rewriter.define(result, node.outputs.front());
+  rewriter.end_task();
+}
 
 }  // namespace
 
@@ -117,36 +169,32 @@ std::vector<Candidate> candidates(const Graph& graph) {
   if (!graph.ranges.empty()) return candidates_over_range(graph);
   std::vector<Candidate> found;
   const Survey survey(graph);
-  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
-    if (auto candidate = survey.candidate(index)) found.push_back(std::move(*candidate));
-  }
+  std::ranges::transform(survey.options(), std::back_inserter(found), &Option::candidate);
   return found;
 }
 
 Placed place(const Graph& graph, const std::set<std::string>& keys) {
   if (!graph.ranges.empty()) return place_over_range(graph, keys);
   const Survey survey(graph);
-  std::set<int> chosen;
-  std::set<const Node*> replaced;
-  for (const Candidate& candidate : candidates(graph)) {
-    if (!keys.contains(candidate.key)) continue;
-    chosen.insert(candidate.node);
-    for (const Node* step : survey.steps_before(candidate.node)) replaced.insert(step);
+  std::map<int, const Option*> chosen;
+  for (const Option& option : survey.options()) {
+    if (keys.contains(option.candidate.key)) chosen[option.candidate.node] = &option;
+  }
+  std::map<const Node*, const Option*> replaced;
+  std::set<const Node*> applied;
+  for (const Option* option : chosen | std::views::values) {
+    for (const Node* step : option->steps) replaced[step] = option;
+    applied.insert(option->activation);
   }
   Rewriter rewriter(graph);
-  std::set<const Node*> applied;
-  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
-    const Node& node = graph.nodes[index];
+  for (const Node& node : graph.nodes) {
     rewriter.set_origin(node.origin);
     if (applied.contains(&node)) {
       rewriter.define(node.outputs.front(), node.operand("self"));
-    } else if (chosen.contains(index)) {
-      const Node& heavy = survey.operator_at(index);
-      const Form& form = *form_for(graph, heavy);
-      form.write(rewriter, heavy, *applied.insert(survey.activation(form, heavy)).first);
-      rewriter.end_task();
-    } else if (!replaced.contains(&node)) {
+    } else if (const auto found = replaced.find(&node); found == replaced.end()) {
       keep_in_engine(rewriter, node);
+    } else if (found->second->steps.back() == &node) {
+      write(rewriter, *found->second);
     }
   }
   return rewriter.finish();
@@ -155,14 +203,13 @@ Placed place(const Graph& graph, const std::set<std::string>& keys) {
 Graph trial(const Graph& graph, const Candidate& candidate) {
   if (!graph.ranges.empty()) return trial_over_range(graph, candidate);
   const Survey survey(graph);
-  const Node& node = survey.operator_at(candidate.node);
-  const Form& form = *form_for(graph, node);
-  Graph alone{graph.values, {}, {}, {node.outputs.front()}, {}};
-  std::ranges::copy_if(node.inputs(), std::back_inserter(alone.inputs),
+  const Option& option =
+      *std::ranges::find(survey.options(), candidate.key, [](const Option& each) { return each.candidate.key; });
+  Graph alone{graph.values, {}, {}, {option.node.outputs.front()}, {}};
+  std::ranges::copy_if(option.node.inputs(), std::back_inserter(alone.inputs),
                        [&](int id) { return !graph.values[id].constant; });
   Rewriter rewriter(alone);
-  form.write(rewriter, node, survey.activation(form, node));
-  rewriter.end_task();
+  write(rewriter, option);
   const Placed placed = rewriter.finish();
   return std::ranges::find(placed.stages, false, &Stage::engine)->graph;
 }

@@ -8,17 +8,18 @@
 
 namespace trtcore::placement {
 
-// An operator that has a kernel outside TensorRT.
+// An operator with a kernel for it outside TensorRT. An operator with two such kernels is two candidates.
 struct Candidate {
   int node = 0;
-  // "attention", "product", "quantized", "convolution", "depthwise", "norm", "pooling" or "recurrent".
+  // For PyTorch's kernels "attention", "product", "convolution" or "recurrent". For trtcore's "fused", "quantized",
+  // "first", "depthwise", "norm", "pooling" or "steps".
   std::string kind;
   // The same for operators that do the same work, in any model.
   std::string key;
   // Its multiplications and additions, roughly.
   double work = 0;
-  // The nodes that would cost nothing any more: its activation, or the steps of attention and the rearrangements
-  // around it.
+  // The nodes that would cost nothing any more: its own, its residual sum and its activation, or the steps of attention
+  // and the rearrangements around it.
   std::vector<int> absorbed;
   // Whether the engine after it would have to add its bias.
   bool leaves_bias = false;
@@ -39,7 +40,7 @@ struct Placed {
   std::vector<int> outputs;
 };
 
-// Runs the candidates with these keys outside the engines.
+// Runs the candidates with these keys outside the engines. Of two for one operator, the later is taken.
 Placed place(const graph::Graph& graph, const std::set<std::string>& keys);
 
 // What PyTorch would run for one candidate, for timing it. Its inputs have the layouts that suit it.

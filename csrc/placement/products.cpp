@@ -38,9 +38,10 @@ bool is_product(const Graph& graph, const Node& node) {
          (node.operand(bias) == kNoValue || graph.values[node.operand(bias)].shape == columns);
 }
 
-// Calls `product` with the operand as a stack of rows in the order of their storage, and the value for its result.
+// Calls `product` with the operand as a stack of rows in the order of their storage, and the value for its result. The
+// rows of `residual` are put in that order too.
 template <class Product>
-void in_stored_order(Rewriter& rewriter, int operand, int result, const Product& product) {
+void in_stored_order(Rewriter& rewriter, int operand, int result, const Product& product, int* residual = nullptr) {
   const View view = rewriter.view(operand);
   std::vector<Run> runs;
   for (std::size_t axis = 0; axis + 1 < view.axes.size(); ++axis)
@@ -52,9 +53,12 @@ void in_stored_order(Rewriter& rewriter, int operand, int result, const Product&
   const std::int64_t count = volume(to_shape(sizes)).value();
   order.push_back(static_cast<int>(runs.size()));
   sizes.push_back(rewriter.shape(operand).back());
-  const int rows =
-      rewriter.reshaped(rewriter.permuted(rewriter.reshaped(operand, sizes), order), {1, count, sizes.back()});
+  const auto stacked = [&](int id) {
+    return rewriter.reshaped(rewriter.permuted(rewriter.reshaped(id, sizes), order), {1, count, sizes.back()});
+  };
+  const int rows = stacked(operand);
   sizes.back() = rewriter.shape(result).back();
+  if (residual != nullptr && *residual != kNoValue) *residual = stacked(*residual);
   const int stack = rewriter.add(rewriter.value(result).dtype, {1, count, sizes.back()});
   product(rows, stack);
   rewriter.define(result, rewriter.permuted(rewriter.reshaped(stack, permuted(sizes, order)), inverse(order)));
@@ -68,6 +72,34 @@ void write_product(Rewriter& rewriter, const Node& node, const Node* activation)
     const int dense = rewriter.dense_operand(rows, row_major(3));
     rewriter.give(multiply(rewriter, dense, weight, node.operand(names.bias), activation), stack, row_major(3));
   });
+}
+
+std::int64_t product_terms(const Graph& graph, const Node& node) {
+  return shape_of(graph, node, factors_of(node).rows).back();
+}
+
+bool is_fused_product(const Graph& graph, const Node& node) {
+  return is_product(graph, node) &&
+         fits_fused_kernel(graph, node, graph.values[node.outputs.front()].shape.back().value(),
+                           product_terms(graph, node));
+}
+
+void write_fused_product(Rewriter& rewriter, const Node& node, const Node* activation) {
+  const Factors names = factors_of(node);
+  int residual = node.operand("residual");
+  const auto product = [&](int rows, int stack) {
+    const int weight =
+        rewriter.dense_operand(node.operand(names.weight), node.op == "aten.linear" ? Order{0, 1} : Order{1, 0});
+    const auto dense = [&](int id) { return id != kNoValue ? rewriter.dense_operand(id, row_major(3)) : id; };
+    rewriter.give(multiply_fused(rewriter, dense(rows), weight, node.operand(names.bias), dense(residual), activation),
+                  stack, row_major(3));
+  };
+  in_stored_order(rewriter, node.operand(names.rows), node.outputs.front(), product, &residual);
+}
+
+int as_matrix(Rewriter& rewriter, int dense, std::int64_t width) {
+  const Ints sides{volume(rewriter.value(dense).shape).value() / width, width};
+  return rewriter.call("aten.view", {{"self", ref(dense)}, {"size", list(sides)}}, dense, sides);
 }
 
 // Whether a quantised layer gives the type that it takes, and has no bias but a constant for each of its columns.
@@ -105,7 +137,7 @@ void write_quantized_product(Rewriter& rewriter, const Node& node, const Node* a
         {"bias", ref(as_floats(rewriter, node.operand("bias"), {0}))},
         {"smoothing", ref(node.operand("smoothing"))},
         {"step", {own_step ? own_step->at(0).real() : 0.0}},
-        {"activation", {activation_name(activation)}}};
+        {"activation", {activation_name(activation) == "exact_gelu" ? "gelu" : activation_name(activation)}}};
     rewriter.give(rewriter.call(node.op, arguments, stack, {count, sides[0]}), stack, row_major(3));
   });
 }
@@ -132,9 +164,8 @@ bool is_epilogue(const Graph& graph, const Node& node, const Node& activation) {
 
 int multiply(Rewriter& rewriter, int rows, int weight, int bias, const Node* activation) {
   const Ints sides = rewriter.shape(weight);
-  const std::int64_t count = volume(rewriter.value(rows).shape).value() / sides[0];
-  const int matrix =
-      rewriter.call("aten.view", {{"self", ref(rows)}, {"size", list({count, sides[0]})}}, rows, {count, sides[0]});
+  const int matrix = as_matrix(rewriter, rows, sides[0]);
+  const std::int64_t count = rewriter.shape(matrix)[0];
   if (bias == kNoValue)
     return rewriter.call("aten.mm", {{"self", ref(matrix)}, {"mat2", ref(weight)}}, rows, {count, sides[1]});
   Arguments arguments{{"self", ref(rewriter.dense_operand(bias, {0}))}, {"mat1", ref(matrix)}, {"mat2", ref(weight)}};
@@ -146,6 +177,28 @@ int multiply(Rewriter& rewriter, int rows, int weight, int bias, const Node* act
 int transposed(Rewriter& rewriter, int matrix) {
   const Ints sides = rewriter.shape(matrix);
   return rewriter.call("aten.t", {{"self", ref(matrix)}}, matrix, {sides[1], sides[0]});
+}
+
+bool fits_fused_kernel(const Graph& graph, const Node& node, std::int64_t columns, std::int64_t terms) {
+  const graph::Value& result = graph.values[node.outputs.front()];
+  return has_fused_kernel(result.dtype, volume(result.shape).value() / columns, columns, terms) &&
+         is_constant(graph, node.operand(node.op == "aten.addmm" ? "self" : "bias"));
+}
+
+bool is_fused_activation(const Graph& graph, const Node& node, const Node& activation) {
+  return activation.op == "aten.gelu" || has_kernel_activation(graph, node, activation);
+}
+
+int multiply_fused(Rewriter& rewriter, int rows, int weight, int bias, int residual, const Node* activation) {
+  const Ints sides = rewriter.shape(weight);
+  const int matrix = as_matrix(rewriter, rows, sides[1]);
+  const Arguments arguments{
+      {"input", ref(matrix)},
+      {"weight", ref(weight)},
+      {"bias", ref(as_floats(rewriter, bias, {0}))},
+      {"residual", ref(residual != kNoValue ? as_matrix(rewriter, residual, sides[0]) : residual)},
+      {"activation", {activation_name(activation)}}};
+  return rewriter.call("trtcore.fused_linear", arguments, rows, {rewriter.shape(matrix)[0], sides[0]});
 }
 
 bool is_quantized_layer(const Node& node) {
@@ -177,9 +230,8 @@ void keep_in_engine(Rewriter& rewriter, const Node& node) {
 
 std::vector<Form> product_forms() {
   return {
-      {"product", is_product, is_epilogue,
-       [](const Graph& graph, const Node& node) { return shape_of(graph, node, factors_of(node).rows).back(); },
-       write_product},
+      {"product", is_product, is_epilogue, product_terms, write_product},
+      {"fused", is_fused_product, is_fused_activation, product_terms, write_fused_product, false, true},
       {"quantized", is_quantized_product, is_quantized_epilogue, row_terms, write_quantized_product},
       {"quantized", is_product_of_quantized_weights, never, row_terms, write_product_of_quantized_weights},
   };

@@ -11,6 +11,12 @@ bool is_epilogue(const graph::Graph& graph, const graph::Node& node, const graph
 int multiply(Rewriter& rewriter, int rows, int weight, int bias, const graph::Node* activation);
 int transposed(Rewriter& rewriter, int matrix);
 
+// Whether trtcore's kernel for half products takes the node, whose weights are a matrix of so many columns and terms.
+bool fits_fused_kernel(const graph::Graph& graph, const graph::Node& node, std::int64_t columns, std::int64_t terms);
+bool is_fused_activation(const graph::Graph& graph, const graph::Node& node, const graph::Node& activation);
+// `rows` and `residual` are dense, and `weight` has the shape (columns, terms).
+int multiply_fused(Rewriter& rewriter, int rows, int weight, int bias, int residual, const graph::Node* activation);
+
 bool is_quantized_layer(const graph::Node& node);
 // Whether the node is a product with quantised weights that trtcore's kernels take. Its rows may change in number.
 bool is_product_of_quantized_weights(const graph::Graph& graph, const graph::Node& node);

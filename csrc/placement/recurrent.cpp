@@ -1,6 +1,7 @@
 // The form of recurrent layers.
 #include <algorithm>
 
+#include "common/kernel_limits.h"
 #include "placement/forms.h"
 
 namespace trtcore::placement {
@@ -33,12 +34,22 @@ std::vector<int> in_one_buffer(Rewriter& rewriter, std::vector<int> parameters) 
   return parameters;
 }
 
+// An LSTM that projects its state has cells of another size.
+bool fits_recurrence_kernel(const Graph& graph, const Node& node) {
+  if (!is_recurrent(graph, node) || node.op.starts_with("aten.rnn")) return false;
+  const Ints input = shape_of(graph, node, "input");
+  const graph::Value& states = graph.values[node.outputs[1]];
+  return states.shape == graph.values[node.outputs.back()].shape &&
+         has_recurrence_kernel(states.dtype, input[0] * input[1], states.shape.back().value());
+}
+
+// cuDNN stores the steps first, and trtcore's kernel keeps the order of its input.
+template <bool kIsOwn>
 void write_recurrent(Rewriter& rewriter, const Node& node, const Node* /*activation*/) {
-  const Order steps_first = flag(node, "batch_first") ? Order{1, 0, 2} : row_major(3);
+  const Order order = flag(node, "batch_first") && !kIsOwn ? Order{1, 0, 2} : row_major(3);
   const auto state = [&](int id) { return rewriter.dense_operand(id, row_major(3)); };
   Node call = node;
-  call.set("input",
-           ref(rewriter.strided_operand(node.operand("input"), steps_first, [](const Ints&) { return true; })));
+  call.set("input", ref(rewriter.strided_operand(node.operand("input"), order, [](const Ints&) { return true; })));
   if (node.operand("hx") != kNoValue) {
     call.set("hx", ref(state(node.operand("hx"))));
   } else {
@@ -48,12 +59,16 @@ void write_recurrent(Rewriter& rewriter, const Node& node, const Node* /*activat
   }
   call.set("params", refs(in_one_buffer(rewriter, operands(node, "params"))));
   call.set("train", {false});
+  if (kIsOwn) {
+    call.op = node.op == "aten.lstm.input" ? "trtcore.lstm" : "trtcore.gru";
+    std::erase_if(call.arguments, [](const auto& each) { return each.first == "dropout" || each.first == "train"; });
+  }
   for (int& id : call.outputs) id = rewriter.add(rewriter.value(id).dtype, rewriter.shape(id));
   rewriter.call(call);
   const int steps = call.outputs.front();
-  const Ints shape = permuted(rewriter.shape(steps), steps_first);
-  const int moved = rewriter.call("aten.permute", {{"self", ref(steps)}, {"dims", list(steps_first)}}, steps, shape);
-  rewriter.give(moved, node.outputs.front(), steps_first);
+  const Ints shape = permuted(rewriter.shape(steps), order);
+  const int moved = rewriter.call("aten.permute", {{"self", ref(steps)}, {"dims", list(order)}}, steps, shape);
+  rewriter.give(moved, node.outputs.front(), order);
   for (std::size_t at = 1; at < node.outputs.size(); ++at)
     rewriter.give(call.outputs[at], node.outputs[at], row_major(3));
 }
@@ -65,6 +80,9 @@ std::int64_t state_terms(const Graph& graph, const Node& node) {
 
 }  // namespace
 
-std::vector<Form> recurrent_forms() { return {{"recurrent", is_recurrent, never, state_terms, write_recurrent}}; }
+std::vector<Form> recurrent_forms() {
+  return {{"recurrent", is_recurrent, never, state_terms, write_recurrent<false>},
+          {"steps", fits_recurrence_kernel, never, state_terms, write_recurrent<true>}};
+}
 
 }  // namespace trtcore::placement

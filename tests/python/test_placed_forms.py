@@ -16,6 +16,7 @@ from placement_support import Block, Mobile, image, placing, tokens
 from support import DEVICE, agree, assert_close, compile_unchecked, on_device, relative_error
 from trtcore._engines.network import deserialize_structure
 from trtcore._engines.plan import Plan
+from trtcore._runtime.kernel_operators import KERNELS
 from trtcore._runtime.module import contents_of
 
 pytestmark = pytest.mark.filterwarnings("error:RNN module weights")
@@ -53,7 +54,7 @@ def test_no_engine_moves_the_heads_of_placed_attention():
 
 def test_no_engine_stands_between_operators_that_are_all_placed():
     # Only the norm and the two residual sums are left.
-    assert len(placed(Block().half(), tokens(torch.half)).report.engines) == 3
+    assert len(placed(Block().half(), tokens(torch.half), kinds=["attention", "product"]).report.engines) == 3
 
 
 def test_multihead_attention_needs_no_transposition():
@@ -128,6 +129,78 @@ def test_a_group_norm_takes_its_activation_with_it(dtype):
     assert [each.kernel for each in fast.report.placements] == ["trtcore"] and "activation" not in layers(fast)[1]
 
 
+@pytest.mark.parametrize("shape", [(2, 32, 900), (2, 32, 4, 10, 12)], ids=["sound", "volume"])
+def test_a_group_norm_along_any_axes(shape):
+    assert len(placed(nn.GroupNorm(4, 32).half(), torch.randn(shape).half()).report.placements) == 1
+
+
+def kernels(fast):
+    """The names of trtcore's operators that a module calls, besides its engines."""
+    targets = (node.target for node in contents_of(fast).programs[0].graph.graph.nodes)
+    return [each._opname for each in targets if each in KERNELS]
+
+
+SUMS = {
+    "plain": (lambda f, x, y: f(x) + y, 1),
+    "rows in another order": (lambda f, x, y: F.gelu(y.transpose(0, 1) + f(x.transpose(0, 1))), 1),
+    "only the residual in another order": (lambda f, x, y: f(x).view(40, 2, 64) + y.transpose(0, 1), 1),
+    "a later residual": (lambda f, x, y: (f(x).flatten() + y.sin().flatten()).relu().view(-1, 8), 1),
+    "two products": (lambda f, x, y: f(x) + f(y), 1),
+    "its own input": (lambda f, x, y: F.silu(x + f(x)), 1),
+    "a sum that is returned too": (lambda f, x, y: ((z := f(x) + y), z.relu()), 1),
+    "weights by rows": (lambda f, x, y: torch.addmm(f.bias, x.view(80, 64), f.weight) + y.view(80, 64), 1),
+    "a product that is returned too": (lambda f, x, y: ((z := f(x)), z + y), 0),
+    "twice itself": (lambda f, x, y: (z := f(x)) + z, 0),
+    "a scaled term": (lambda f, x, y: f(x).add(y, alpha=2), 0),
+    "a broadcast term": (lambda f, x, y: f(x) + y[:1], 0),
+    "a wider term": (lambda f, x, y: (f(x) + y.float()).half(), 0),
+}
+
+
+@pytest.mark.parametrize(("function", "count"), SUMS.values(), ids=SUMS)
+def test_a_product_takes_the_sum_that_alone_reads_it(function, count):
+    linear = nn.Linear(64, 64).half().requires_grad_(False)
+    fast = placed(lambda x, y: function(linear, x, y), tokens(torch.half), tokens(torch.half), kinds=["fused"])
+    assert kernels(fast) == ["fused_linear"] * count
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, convolution):
+        super().__init__()
+        self.enter, self.leave, self.shortcut = (
+            convolution(3, 32, 5, 2, 2),
+            convolution(32, 48, 1),
+            convolution(3, 48, 2, 2),
+        )
+
+    def forward(self, x):
+        return (self.leave(F.silu(self.enter(x))) + self.shortcut(x)).relu()
+
+
+@pytest.mark.parametrize(("convolution", "sides", "firsts"), [(nn.Conv2d, (40, 36), 2), (nn.Conv1d, (400,), 0)])
+def test_an_image_goes_through_trtcores_kernels(convolution, sides, firsts):
+    x = torch.randn(2, 3, *sides).half()
+    fast = placed(Bottleneck(convolution).half(), x, kinds=["first", "fused"])
+    assert kernels(fast) == ["first_convolution"] * firsts + ["fused_linear"]
+    assert_close(torch.export.export(fast, (on_device(x),)).module()(on_device(x)), fast(on_device(x)))
+
+
+@pytest.mark.parametrize(
+    ("layer", "names"),
+    [
+        (nn.LSTM(16, 64, 2, batch_first=True, bidirectional=True), ["lstm"]),
+        (nn.GRU(16, 128, bias=False), ["gru"]),
+        (nn.GRU(16, 96), []),
+    ],
+    ids=str,
+)
+def test_half_recurrent_layers_run_in_trtcores_kernel_if_they_fit(layer, names):
+    fast = placed(layer.half(), x := torch.randn(6, 7, 16).half())
+    assert len(fast.report.placements) == 1 and kernels(fast) == names
+    assert_close(pickle.loads(pickle.dumps(fast))(on_device(x)), fast(on_device(x)))
+    assert_close(torch.export.export(fast, (on_device(x),)).module()(on_device(x)), fast(on_device(x)))
+
+
 def test_a_nan_passes_a_convolution_and_its_relu():
     model, x = (
         nn.Sequential(nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 1), nn.ReLU()).half(),
@@ -159,7 +232,7 @@ def test_recurrent_layers(layer):
 
 def test_lower_precision_reaches_placed_operators():
     model, x = nn.Sequential(Block(), Block()).eval(), tokens()
-    with placing():
+    with placing("attention", "product"):
         fast = trtcore.compile(model, x, precision=torch.float16, cache=False)
     constants = [each for each in contents_of(fast).programs[0].graph.buffers() if each.is_floating_point()]
     assert counts(fast)["aten.linear"] == 8 and {each.dtype for each in constants} == {torch.float16}
@@ -249,47 +322,3 @@ def test_new_weights_keep_the_placement(shipped):
         each.mul_(0.5)
     assert_close(fast.update_weights(model.state_dict())(on_device(x)), model(x))
     assert fast.report.placements == shipped[2].report.placements
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_window_kernel_is_pytorchs_convolution_and_pooling(dtype):
-    choose = random.Random(0)
-    activations = {"": lambda x: x, "relu": F.relu, "relu6": F.relu6, "silu": F.silu, "hardswish": F.hardswish}
-    for name, activation in activations.items():
-        channels, sides = choose.choice([3, 6, 40, 256]), [choose.randint(9, 56) for _ in range(2)]
-        size, stride = [choose.choice([2, 3, 5, 7]) for _ in range(2)], [choose.randint(1, 3) for _ in range(2)]
-        padding, x = [choose.randint(0, each // 2) for each in size], (4 * torch.randn(3, channels, *sides)).to(dtype)
-        x[0, 0, 4, 4], x[1, 1, 0, 0], x[2, 2] = torch.nan, torch.inf, -torch.inf
-        weight, bias = torch.randn(channels, 1, *size), torch.randn(channels) if name else None
-        pixels = x.to(DEVICE).movedim(1, -1)
-        summed = torch.ops.trtcore.depthwise_convolution(pixels, weight.movedim(0, -1), bias, stride, padding, name)
-        with torch.backends.mkldnn.flags(enabled=False):
-            want = F.conv2d(x.float(), weight, bias, stride, padding, groups=channels)
-        assert_close(summed.movedim(-1, 1), activation(want).to(dtype))
-        want = F.max_pool2d(x, size, stride, padding, ceil_mode=not name)
-        assert_close(torch.ops.trtcore.max_pool(pixels, size, stride, padding, want.shape[2:]).movedim(-1, 1), want)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(
-    ("shape", "groups"), [((2, 320, 17, 19), 32), ((3, 12, 1, 2), 1), ((1, 64, 150, 151), 64), ((2, 2048, 3, 5), 2)]
-)
-def test_the_group_norm_kernel_is_pytorchs(shape, groups, dtype):
-    # The mean of the first image is far above its deviation, and the squares of the last overflow float16.
-    x, (weight, bias) = torch.randn(shape), torch.randn(2, shape[1])
-    x[0] += 50
-    x[-1] *= 1000
-    x[0, 0, 0, 0] = torch.nan if groups > 1 else 0
-    pixels, exact = x.to(DEVICE, dtype).movedim(1, -1), x.to(dtype).double()
-    got = torch.ops.trtcore.group_norm(pixels, weight, bias, groups, 1e-5, "silu").movedim(-1, 1)
-    assert_close(got, F.silu(F.group_norm(exact, groups, weight.double(), bias.double())).to(dtype))
-    got = torch.ops.trtcore.group_norm(pixels, None, None, groups, 0.5, "").movedim(-1, 1)
-    assert_close(got, F.group_norm(exact, groups, eps=0.5).to(dtype))
-
-
-@pytest.mark.parametrize(
-    "arguments", [([3, 3], [0, 1], [0, 0], [1, 1]), ([11, 3], [1, 1], [0, 0], [1, 1]), ([3], [1, 1], [0, 0], [1, 1])]
-)
-def test_the_window_kernel_refuses_what_it_cannot_run(arguments):
-    with pytest.raises(RuntimeError, match="does not take"):
-        torch.ops.trtcore.max_pool(torch.zeros(1, 16, 16, 8, device=DEVICE), *arguments)

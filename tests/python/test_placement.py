@@ -85,6 +85,16 @@ def test_an_8_bit_layer_pays_its_share_of_the_kernel_that_rounds_its_rows(gpu, m
     assert 0.15 < entry.tensorrt_milliseconds < 0.2
 
 
+@pytest.mark.parametrize(("fused", "kernel"), [(0.02, "trtcore"), (0.08, "PyTorch")])
+def test_of_two_kernels_for_an_operator_the_faster_is_taken(gpu, fused, kernel):
+    gpu.outside.update(product=0.05, fused=fused)
+    gpu.calls[frozenset({LINEAR})] = 0.9
+    fast = compile_unchecked(
+        nn.Sequential(nn.Linear(256, 256), nn.GELU()).half().to(DEVICE), torch.randn(256, 256).half()
+    )
+    assert [(each.kernel, each.milliseconds) for each in fast.report.placements] == [(kernel, min(fused, 0.05))]
+
+
 def test_a_choice_that_the_whole_module_does_not_confirm_gives_way(case, gpu):
     gpu.outside.update(attention=0.01, product=0.08)
     assert not placed(compile_unchecked(*case)) and gpu.tried == [{ATTENTION, LINEAR}, {ATTENTION}]

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 
 import torch
@@ -27,7 +27,7 @@ from trtcore._runtime.profiling import timed_kernels
 from trtcore._spec.signature import located, zeros
 
 # The kinds of operator that run in trtcore's own kernels.
-OWN_KERNELS = ("depthwise", "norm", "pooling", "quantized")
+OWN_KERNELS = ("depthwise", "first", "fused", "norm", "pooling", "quantized", "steps")
 # The layers that a kernel is built around, and those that cost nothing once it has been.
 _HEAVY_LAYERS = {"attention", "convolution", "group_normalization", "matmul", "pooling"}
 _FREE_LAYERS = {"cast", "constant", "identity", "permute", "reshape", "slice"}
@@ -35,6 +35,8 @@ _FREE_LAYERS = {"cast", "constant", "identity", "permute", "reshape", "slice"}
 _EVENT_MILLISECONDS = 0.002
 _LEAST_MILLISECONDS, _LEAST_SHARE = 0.005, 0.004
 _MOST_COMPILED_AT_ONCE = 4
+# A kernel's milliseconds, and the kind and the node of each layer in it.
+_Kernel = tuple[float, list[tuple[str, int]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,12 +110,16 @@ def operator_times(
     times, engines = known.of(alike), contents_of(whole).engines()
 
     @functools.cache
-    def in_engine(engine: int) -> dict[int, _Inside]:
-        return _in_tensorrt(engines[engine], [each for each in heavy if each.engine == engine], call, builder)
+    def in_engine(engine: int) -> dict[tuple[int, str], _Inside]:
+        own = [each for each in heavy if each.engine == engine]
+        kernels = _labelled_kernels(engines[engine], own[0].graph, builder)
+        # Two candidates for one operator absorb different nodes, so the time is shared out once for each.
+        first, last = ({x.candidate.node: x.candidate for x in order} for order in (own[::-1], own))
+        return _in_tensorrt(kernels, first, call) | _in_tensorrt(kernels, last, call)
 
     for key in alike.keys() - times.keys():
         # Other work may have disturbed some of them.
-        inside = min((in_engine(x.engine)[x.candidate.node] for x in alike[key]), key=lambda x: x.milliseconds)
+        inside = min((in_engine(x.engine)[x.candidate.node, key] for x in alike[key]), key=lambda x: x.milliseconds)
         if inside.milliseconds > max(_LEAST_MILLISECONDS, _LEAST_SHARE * call / len(alike[key])):
             times[key] = known.add(
                 key, Timing(inside.milliseconds, _outside(alike[key][0], inside.fused, whole.device))
@@ -150,19 +156,23 @@ def kernels_with_layers(engine: tuple[torch.Tensor, str]) -> Iterator[tuple[floa
         yield max(kernel.milliseconds - _EVENT_MILLISECONDS, 0), [layers[x] for x in kernel.labels if x in layers]
 
 
-def _in_tensorrt(
-    engine: tuple[torch.Tensor, str], heavy: Sequence[Heavy], call: float, builder: PlanBuilder
-) -> dict[int, _Inside]:
-    """Shares the time of an engine's kernels among its heavy operators, which it returns by their nodes."""
-    candidates = {each.candidate.node: each.candidate for each in heavy}
-    owners = {node: each for each in candidates.values() for node in (each.node, *each.absorbed)}
-    network = heavy[0].graph.to_network(builder.limits, [])
+def _labelled_kernels(engine: tuple[torch.Tensor, str], graph: _C.Graph, builder: PlanBuilder) -> list[_Kernel]:
+    network = graph.to_network(builder.limits, [])
     layers = {layer_name(layer, index): (layer.kind, layer.node) for index, layer in enumerate(network.layers)}
+    return [
+        (max(each.milliseconds - _EVENT_MILLISECONDS, 0), [layers[label] for label in each.labels if label in layers])
+        for each in timed_kernels(*engine)
+    ]
+
+
+def _in_tensorrt(
+    kernels: Sequence[_Kernel], candidates: Mapping[int, _C.Candidate], call: float
+) -> dict[tuple[int, str], _Inside]:
+    """Shares the time of an engine's kernels among its heavy operators, which it returns by their nodes and keys."""
+    owners = {node: each for each in candidates.values() for node in (each.node, *each.absorbed)}
     found = {node: _Inside() for node in candidates}
     unseen = call
-    for kernel in timed_kernels(*engine):
-        held = [layers[label] for label in kernel.labels if label in layers]
-        milliseconds = max(kernel.milliseconds - _EVENT_MILLISECONDS, 0)
+    for milliseconds, held in kernels:
         unseen -= milliseconds if held else 0
         mains = {node for kind, node in held if kind in _HEAVY_LAYERS and node in candidates}
         if not mains and all(node in owners for _, node in held):
@@ -176,16 +186,17 @@ def _in_tensorrt(
             found[node].milliseconds += milliseconds * candidates[node].work / work
             found[node].fused += sum(kind not in _FREE_LAYERS and other not in owners for kind, other in held)
     # Most steps of a loop name no layer, so recurrent layers share the time of a call that no layer accounts for.
-    loops = {node: each.work for node, each in candidates.items() if each.kind == "recurrent"}
+    loops = {node: each.work for node, each in candidates.items() if each.kind in ("recurrent", "steps")}
     for node, work in loops.items():
         found[node].milliseconds += max(unseen, 0) * work / sum(loops.values())
-    return found
+    return {(node, candidates[node].key): each for node, each in found.items()}
 
 
 def _outside(heavy: Heavy, fused: int, device: torch.device) -> float:
     """Returns an operator's milliseconds outside TensorRT, with those for the layers that are no longer fused.
 
-    They need one more pass over its result. But a single layer, such as a residual sum, mostly joins the next kernel.
+    They need one more pass over its result, which is slower for a long formula. But a single layer, such as a residual
+    sum, mostly joins the next kernel.
     """
     trial = _C.trial(heavy.graph, heavy.candidate)
     with torch.cuda.device(device), torch.no_grad(), torch.autocast("cuda", enabled=False):
@@ -201,5 +212,5 @@ def _outside(heavy: Heavy, fused: int, device: torch.device) -> float:
             return alone
         shape, dtype = type_of(trial, trial.outputs[0])
         result = torch.zeros(shape, dtype=dtype, device=device)
-        joins = left == 1 and heavy.candidate.kind == "product"
-        return alone + timing.kernel_milliseconds(result.neg, device) * (0.5 if joins else 1)
+        joins = left == 1 and heavy.candidate.kind in ("product", "fused")
+        return alone + timing.kernel_milliseconds(result.neg, device) * (0.5 if joins else 1 if left < 5 else 1.4)

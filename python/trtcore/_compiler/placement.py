@@ -109,7 +109,7 @@ class Placer:
         self.step("Timing the heavy operators")
         with unless_untimed(_STAYING):
             times = times_alone(heavy, self.settings.builder, known)
-            return {key: each for key, each in times.items() if each.inside - each.outside > _KERNEL_MILLISECONDS}
+            return {key: each for key, each in times.items() if each.gain > _KERNEL_MILLISECONDS}
         return {}
 
     def _with(self, choice: Choice) -> Settings:
@@ -143,9 +143,11 @@ def _promising(heavy: Sequence[Heavy], times: Mapping[str, Timing], call: float)
     lie between them.
     """
     gains, keys = collections.defaultdict[str, float](float), collections.defaultdict[str, list[str]](list)
-    for candidate in (each.candidate for each in heavy if each.candidate.key in times):
-        inside, outside = times[candidate.key]
-        if (gain := inside - outside - _BOUNDARY_MILLISECONDS) > _LEAST_SHARE_SAVED * inside:
+    # Of two kernels for one operator, the one that gains more comes last.
+    timed = sorted((x for x in heavy if x.candidate.key in times), key=lambda x: times[x.candidate.key].gain)
+    for candidate in {(each.engine, each.candidate.node): each.candidate for each in timed}.values():
+        own = times[candidate.key]
+        if (gain := own.gain - _BOUNDARY_MILLISECONDS) > _LEAST_SHARE_SAVED * own.inside:
             gains[candidate.kind] += gain
             keys[candidate.kind].append(candidate.key)
     kinds = sorted((kind for kind in gains if gains[kind] > _LEAST_SHARE_OF_KIND * call), key=lambda kind: -gains[kind])

@@ -17,6 +17,10 @@ class Timing(NamedTuple):
     inside: float
     outside: float
 
+    @property
+    def gain(self) -> float:
+        return self.inside - self.outside
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:

@@ -11,7 +11,8 @@ from torch.fx import GraphModule, Node
 from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.operators import is_random, op_name
-from trtcore._runtime.operators import KERNELS, check, execute, of_quantized_weights, quantized_linear
+from trtcore._runtime.kernel_operators import KERNELS, PRODUCTS
+from trtcore._runtime.operators import check, execute
 from trtcore._runtime.resumption import resume
 from trtcore._spec.signature import parsed
 
@@ -32,7 +33,7 @@ def can_record(program: GraphModule, vouched_for: Container[object] = ()) -> boo
 
 def may_use_cublas(program: GraphModule) -> bool:
     """Whether the program has a PyTorch operator that may call cuBLAS."""
-    without = {*_PLUMBING, *KERNELS} - {of_quantized_weights, quantized_linear}
+    without = {*_PLUMBING, *KERNELS} - PRODUCTS.keys()
     return not all(each in without or _is_simple(each) for each in _operators(program))
 
 

@@ -156,7 +156,8 @@ def placed_segment(
 ) -> PlacedSegment | None:
     """Divides a segment around the operators with these keys. Returns None if it has none of them."""
     graph = core_graph.optimized(segment)
-    if segment.data_sizes or not (chosen := [each for each in _C.candidates(graph) if each.key in placed]):
+    chosen = [] if segment.data_sizes else [*{x.node: x for x in _C.candidates(graph) if x.key in placed}.values()]
+    if not chosen:
         return None
     divided, places, nodes = _C.place(graph, set(placed)), core_graph.places(segment), graph.nodes
     stages = divided.stages
