@@ -1,4 +1,4 @@
-"""The operators that run trtcore's own kernels, against PyTorch. Without the GPU for a kernel, they test its stand-in."""
+"""The operators for trtcore's own kernels, against PyTorch. On a device with no such kernel, they test its stand-in."""
 
 import random
 

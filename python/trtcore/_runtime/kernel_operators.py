@@ -49,7 +49,8 @@ PRODUCTS: dict[Any, Callable[..., Any]] = {
     _own.lstm.default: _recurrent,
     _own.gru.default: lambda x, first, *others: _recurrent(x, [first], *others),
 }
-KERNELS = PRODUCTS | {
+KERNELS: dict[Any, Callable[..., Any]] = {
+    **PRODUCTS,
     _own.convolution_relu.default: _convolution_relu,
     _own.first_convolution.default: _first_convolution,
     _own.depthwise_convolution.default: _depthwise_convolution,
