@@ -197,8 +197,9 @@ def test_an_image_goes_through_trtcores_kernels(convolution, sides, firsts):
 def test_half_recurrent_layers_run_in_trtcores_kernel_if_they_fit(layer, names):
     fast = placed(layer.half(), x := torch.randn(6, 7, 16).half())
     assert len(fast.report.placements) == 1 and kernels(fast) == names
-    assert_close(pickle.loads(pickle.dumps(fast))(on_device(x)), fast(on_device(x)))
-    assert_close(torch.export.export(fast, (on_device(x),)).module()(on_device(x)), fast(on_device(x)))
+    scripted = torch.jit.load(io.BytesIO(torch.jit.script(fast).save_to_buffer()))
+    for each in scripted, pickle.loads(pickle.dumps(fast)), torch.export.export(fast, (on_device(x),)).module():
+        assert_close(each(on_device(x)), fast(on_device(x)))
 
 
 def test_a_nan_passes_a_convolution_and_its_relu():
