@@ -48,10 +48,10 @@ def timing_alone() -> Iterator[None]:
 
 def make_trtcore_time_alone() -> None:
     """Makes the choices that trtcore takes by measurement wait for their turn."""
-    from trtcore._compiler import timing
+    from trtcore._compiler import operator_times, timing
 
-    for name in "in_turns", "_on_gpu":
-        setattr(timing, name, timing_alone()(getattr(timing, name)))
+    for module, name in (timing, "in_turns"), (timing, "_on_gpu"), (operator_times, "timed_kernels"):
+        setattr(module, name, timing_alone()(getattr(module, name)))
 
 
 def milliseconds(call: Callable[..., Any], *inputs: Any) -> float:
