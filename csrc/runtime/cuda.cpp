@@ -1,21 +1,17 @@
 #include "runtime/cuda.h"
 
-#include <dlfcn.h>
-
 #include <array>
 #include <map>
 #include <mutex>
-#include <set>
-#include <vector>
 
 #include "common/errors.h"
+#include "runtime/cuda_function.h"
+#include "runtime/graph_edits.h"
 #include "runtime/kernels.h"
 
 namespace trtcore::runtime::cuda {
 namespace {
 
-constexpr int kOutOfMemory = 2;
-constexpr int kNotInitialized = 3;
 constexpr int kNotReady = 600;
 constexpr unsigned kPortableAndMapped = 3;
 constexpr unsigned kDestructorWithoutSync = 1;
@@ -33,58 +29,10 @@ constexpr int kSwizzleOf128 = 3;
 constexpr int kFetchOf256 = 3;
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
-constexpr int kMemsetNode = 2;
 constexpr int kThreadLocalCapture = 1;
 constexpr int kRelaxedCapture = 2;
-constexpr unsigned kCopyThreadsPerBlock = 256;
 // Older drivers record no edge that lets kernels overlap.
 constexpr int kFirstDriverWithEdgeData = 12030;
-
-void* find(const char* name) {
-  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
-  void* const symbol = library != nullptr ? dlsym(library, name) : nullptr;
-  if (symbol == nullptr) throw LoadError("this engine needs an NVIDIA GPU and its driver, but libcuda lacks ", name);
-  return symbol;
-}
-
-// A driver function. Calling it checks the status; `unchecked` is for destructors.
-template <class... Parameters>
-struct Function {
-  explicit Function(const char* symbol)
-      : name(symbol), unchecked(reinterpret_cast<int (*)(Parameters...)>(find(symbol))) {}
-
-  void operator()(Parameters... arguments) const {
-    const int status = unchecked(arguments...);
-    if (status == 0) return;
-    const char* reason = "unknown error";
-    Function<int, const char**>("cuGetErrorString").unchecked(status, &reason);
-    const char* hint = status == kNotInitialized ? ". A forked process cannot use CUDA; start it with 'spawn'" : "";
-    throw Error(status == kOutOfMemory ? "OutOfMemoryError" : "Error", text(name, " failed: ", reason, hint));
-  }
-
-  const char* name;
-  int (*unchecked)(Parameters...);
-};
-
-// CUDA_KERNEL_NODE_PARAMS_v1.
-struct KernelCall {
-  void* function;
-  std::array<unsigned, 3> grid;
-  std::array<unsigned, 3> block;
-  unsigned shared_bytes;
-  void** arguments;
-  void** extra;
-};
-
-// CUDA_MEMSET_NODE_PARAMS.
-struct Memset {
-  std::uintptr_t destination;
-  std::size_t pitch;
-  unsigned value;
-  unsigned item_bytes;
-  std::size_t width;
-  std::size_t height;
-};
 
 // CUlaunchAttribute and CUlaunchConfig.
 struct LaunchAttribute {
@@ -174,25 +122,6 @@ LaunchSettings settings_for(const Grid& grid, Stream stream) {
           grid.starts_early && records_overlap() ? 1U : 0U};
 }
 
-// CUgraphEdgeData. It is zero if the second node waits for the end of the first.
-using EdgeData = std::uint64_t;
-
-struct Edges {
-  explicit Edges(void* graph) {
-    static const Function<void*, Node*, Node*, EdgeData*, std::size_t*> get{"cuGraphGetEdges_v2"};
-    std::size_t count = 0;
-    get(graph, nullptr, nullptr, nullptr, &count);
-    from.resize(count);
-    to.resize(count);
-    data.resize(count);
-    if (count > 0) get(graph, from.data(), to.data(), data.data(), &count);
-  }
-
-  std::vector<Node> from;
-  std::vector<Node> to;
-  std::vector<EdgeData> data;
-};
-
 // The context that PyTorch and TensorRT use for the device. It is retained for good.
 void* primary_context(int index) {
   static std::mutex mutex;
@@ -250,46 +179,6 @@ void launch_copy(const Copy& copy, Stream stream) {
   CopyArguments arguments(copy);
   api().kernel_launch(kernels().copy, arguments.blocks(), 1, 1, kCopyThreadsPerBlock, 1, 1, 0, stream,
                       arguments.addresses().data(), nullptr);
-}
-
-// cuDNN and cuBLAS clear a few counters before a kernel. In a graph, a kernel does that sooner than a memset.
-void replace_by_kernel(void* graph, Node memset) {
-  static const Function<Node, Memset*> describe{"cuGraphMemsetNodeGetParams"};
-  static const Function<Node> destroy{"cuGraphDestroyNode"};
-  static const Function<Node*, void*, const Node*, std::size_t, const KernelCall*> add{"cuGraphAddKernelNode"};
-  static const Function<void*, const Node*, const Node*, const EdgeData*, std::size_t> join{
-      "cuGraphAddDependencies_v2"};
-  constexpr std::size_t kMostBytes = 1 << 16;
-  Memset given{};
-  describe(memset, &given);
-  std::size_t bytes = given.width * given.item_bytes;
-  if (given.value != 0 || given.height != 1 || bytes > kMostBytes) return;
-  const Edges edges(graph);
-  // A graph that allocates memory keeps all its nodes.
-  if (destroy.unchecked(memset) != 0) return;
-  std::array<void*, 2> arguments{&given.destination, &bytes};
-  const auto blocks = static_cast<unsigned>((bytes / kCopyThreadsPerBlock) + 1);
-  const KernelCall call{kernels().clear, {blocks, 1, 1}, {kCopyThreadsPerBlock, 1, 1}, 0, arguments.data(), nullptr};
-  Node kernel = nullptr;
-  add(&kernel, graph, nullptr, 0, &call);
-  for (std::size_t at = 0; at < edges.data.size(); ++at) {
-    if (edges.to[at] == memset) join(graph, &edges.from[at], &kernel, nullptr, 1);
-    if (edges.from[at] == memset) join(graph, &kernel, &edges.to[at], nullptr, 1);
-  }
-}
-
-void replace_small_memsets(void* graph) {
-  static const Function<void*, Node*, std::size_t*> list{"cuGraphGetNodes"};
-  static const Function<Node, int*> kind_of{"cuGraphNodeGetType"};
-  std::size_t count = 0;
-  list(graph, nullptr, &count);
-  std::vector<Node> nodes(count);
-  if (count > 0) list(graph, nodes.data(), &count);
-  for (Node node : nodes) {
-    int kind = 0;
-    kind_of(node, &kind);
-    if (kind == kMemsetNode) replace_by_kernel(graph, node);
-  }
 }
 
 struct InstantiatedGraph {
@@ -417,7 +306,7 @@ Handle capture(Stream stream, const std::function<void()>& work) {
   }
   api().end_capture(stream, &graph);
   Handle recorded(graph, api().graph_destroy.unchecked);
-  if (records_overlap()) replace_small_memsets(graph);
+  if (records_overlap()) replace_small_memsets(graph, kernels().clear);
   void* executable = nullptr;
   api().graph_instantiate(&executable, graph, 0);
   return {new InstantiatedGraph{std::move(recorded), {executable, api().executable_destroy.unchecked}},
@@ -430,21 +319,10 @@ Handle capture(Stream stream, const std::function<void()>& work) {
 
 void capture_without_overlap(Stream stream, const std::function<void()>& work) {
   if (!records_overlap()) return work();
-  using Change = Function<void*, const Node*, const Node*, const EdgeData*, std::size_t>;
-  static const Change add{"cuGraphAddDependencies_v2"};
-  static const Change remove{"cuGraphRemoveDependencies_v2"};
   int status = 0;
   void* graph = nullptr;
   api().capture_info(stream, &status, nullptr, &graph, nullptr, nullptr);
-  const Edges before(graph);
-  const std::set<Node> earlier(before.to.begin(), before.to.end());
-  work();
-  const Edges edges(graph);
-  for (std::size_t at = 0; at < edges.data.size(); ++at) {
-    if (edges.data[at] == 0 || earlier.contains(edges.to[at])) continue;
-    remove(graph, &edges.from[at], &edges.to[at], &edges.data[at], 1);
-    add(graph, &edges.from[at], &edges.to[at], nullptr, 1);
-  }
+  add_without_overlap(graph, work);
 }
 
 void launch(const Handle& graph, Stream stream) { api().graph_launch(executable_of(graph), stream); }

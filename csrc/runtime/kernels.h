@@ -6,6 +6,7 @@
 namespace trtcore::runtime::cuda {
 
 inline constexpr std::size_t kBytesPerCopyThread = 16;
+inline constexpr unsigned kCopyThreadsPerBlock = 256;
 // The first carries out a `cuda::Copy`. Each thread has a share of one row, which it moves in the widest pieces for
 // which both addresses and the end of the share are aligned. `cuda::spoil_if_refused` describes the second, and
 // the third clears a byte in each thread.
