@@ -29,10 +29,11 @@ struct Layers {
   std::int64_t units() const { return first.front().size(2); }
   int steps() const { return static_cast<int>(input.size(batch_first ? 1 : 0)); }
   int sequences() const { return static_cast<int>(input.size(batch_first ? 0 : 1)); }
+  int parameters_each() const { return has_biases ? 4 : 2; }
   // The weights for the input and for the state, and then their biases.
   std::optional<Tensor> parameter(std::int64_t direction, int which) const {
-    return has_biases || which < 2 ? std::optional(parameters[(direction * (has_biases ? 4 : 2)) + which])
-                                   : std::nullopt;
+    return which < parameters_each() ? std::optional(parameters[(direction * parameters_each()) + which])
+                                     : std::nullopt;
   }
 };
 
@@ -48,10 +49,10 @@ bool fits_kernel(const Layers& layers) {
   const auto is_state = [&](const Tensor& x) { return has_shape(x, {all, layers.sequences(), units}); };
   bool fits = has_recurrence_kernel(dtype_of(layers.input), layers.input.size(0) * layers.input.size(1), units) &&
               std::ranges::all_of(layers.first, is_state) &&
-              std::ssize(layers.parameters) == all * (layers.has_biases ? 4 : 2);
+              std::ssize(layers.parameters) == all * layers.parameters_each();
   for (std::int64_t at = 0; fits && at < std::ssize(layers.parameters); ++at) {
     const Tensor& each = layers.parameters[at];
-    const std::int64_t which = at % (layers.has_biases ? 4 : 2);
+    const std::int64_t which = at % layers.parameters_each();
     fits = which == 0 ? each.dim() == 2 && each.size(0) == rows
                       : has_shape(each, which == 1 ? Ints{rows, units} : Ints{rows});
   }
@@ -93,7 +94,7 @@ std::vector<Tensor> in_kernel(const Layers& layers) {
         return all != nullptr ? all + (at * layers.sequences() * units) : nullptr;
       };
       const Tensor drives =
-          aten("linear", results.front(), layers.parameters[at * (layers.has_biases ? 4 : 2)], layers.parameter(at, 2));
+          aten("linear", results.front(), layers.parameters[at * layers.parameters_each()], layers.parameter(at, 2));
       return {address(drives),
               address(layers.parameter(at, 1)),
               address(layers.parameter(at, 3)),

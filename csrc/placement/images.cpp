@@ -1,6 +1,5 @@
 // The forms of convolutions, and of the norms and pooling between them.
 #include <algorithm>
-#include <numeric>
 
 #include "common/kernel_limits.h"
 #include "placement/products.h"
@@ -21,7 +20,7 @@ bool is_convolution(const Graph& graph, const Node& node) {
 }
 
 std::int64_t product_of(const Ints& sizes, std::ptrdiff_t first = 0) {
-  return std::reduce(sizes.begin() + first, sizes.end(), std::int64_t{1}, std::multiplies());
+  return volume({sizes.begin() + first, sizes.end()}).value();
 }
 
 std::int64_t window_terms(const Graph& graph, const Node& node) {
@@ -61,10 +60,14 @@ bool is_pointwise_convolution(const Graph& graph, const Node& node) {
          std::ranges::max(integers(node, "padding")) == 0;
 }
 
-void write_pointwise_convolution(Rewriter& rewriter, const Node& node, const Node* activation) {
+int weight_matrix(Rewriter& rewriter, const Node& node) {
   const Ints kernel = rewriter.shape(node.operand("weight"));
-  const Order order = channels_last(kernel.size());
-  const int matrix = rewriter.dense_operand(rewriter.reshaped(node.operand("weight"), {kernel[0], kernel[1]}), {0, 1});
+  return rewriter.dense_operand(rewriter.reshaped(node.operand("weight"), {kernel[0], kernel[1]}), {0, 1});
+}
+
+void write_pointwise_convolution(Rewriter& rewriter, const Node& node, const Node* activation) {
+  const Order order = channels_last(rewriter.shape(node.operand("input")).size());
+  const int matrix = weight_matrix(rewriter, node);
   const int weight = transposed(rewriter, matrix);
   const int pixels = rewriter.dense_operand(node.operand("input"), order);
   rewriter.give(multiply(rewriter, pixels, weight, node.operand("bias"), activation), node.outputs.front(), order);
@@ -77,9 +80,8 @@ bool is_fused_convolution(const Graph& graph, const Node& node) {
 }
 
 void write_fused_convolution(Rewriter& rewriter, const Node& node, const Node* activation) {
-  const Ints kernel = rewriter.shape(node.operand("weight"));
-  const Order order = channels_last(kernel.size());
-  const int matrix = rewriter.dense_operand(rewriter.reshaped(node.operand("weight"), {kernel[0], kernel[1]}), {0, 1});
+  const Order order = channels_last(rewriter.shape(node.operand("input")).size());
+  const int matrix = weight_matrix(rewriter, node);
   const auto pixels = [&](int id) { return id != kNoValue ? rewriter.dense_operand(id, order) : id; };
   const int input = pixels(node.operand("input"));
   const int residual = pixels(node.operand("residual"));
@@ -227,8 +229,7 @@ std::vector<Form> image_forms() {
       {"norm", is_group_norm, has_kernel_activation, [](const Graph&, const Node&) { return kTermsOfNorm; },
        write_group_norm},
       {"pooling", is_max_pooling, never,
-       [](const Graph&, const Node& node) { return volume(to_shape(integers(node, "kernel_size", 2))).value(); },
-       write_max_pooling},
+       [](const Graph&, const Node& node) { return product_of(integers(node, "kernel_size", 2)); }, write_max_pooling},
   };
 }
 

@@ -26,6 +26,8 @@ Factors factors_of(const Node& node) {
   return {"self", node.op == "aten.mm" ? "mat2" : "other", ""};
 }
 
+int bias_of(const Node& node) { return node.operand(node.op == "aten.convolution" ? "bias" : factors_of(node).bias); }
+
 bool is_product(const Graph& graph, const Node& node) {
   if (node.op != "aten.linear" && node.op != "aten.addmm" && node.op != "aten.mm" && node.op != "aten.matmul") {
     return false;
@@ -155,10 +157,9 @@ std::int64_t row_terms(const Graph& graph, const Node& node) { return shape_of(g
 }  // namespace
 
 bool is_epilogue(const Graph& graph, const Node& node, const Node& activation) {
-  const bool has_bias = node.operand(node.op == "aten.convolution" ? "bias" : factors_of(node).bias) != kNoValue;
+  const bool has_bias = bias_of(node) != kNoValue;
   // On a CPU, PyTorch applies the exact GELU here, which only a half type rounds to the same.
-  const bool is_gelu = activation.op == "aten.gelu" && is_half(graph.values[node.outputs.front()].dtype) &&
-                       std::get<std::string>(activation.argument("approximate")->value) == "tanh";
+  const bool is_gelu = activation_name(&activation) == "gelu" && is_half(graph.values[node.outputs.front()].dtype);
   return has_bias && (is_gelu || activation.op == "aten.relu");
 }
 
@@ -182,7 +183,7 @@ int transposed(Rewriter& rewriter, int matrix) {
 bool fits_fused_kernel(const Graph& graph, const Node& node, std::int64_t columns, std::int64_t terms) {
   const graph::Value& result = graph.values[node.outputs.front()];
   return has_fused_kernel(result.dtype, volume(result.shape).value() / columns, columns, terms) &&
-         is_constant(graph, node.operand(node.op == "aten.addmm" ? "self" : "bias"));
+         is_constant(graph, bias_of(node));
 }
 
 bool is_fused_activation(const Graph& graph, const Node& node, const Node& activation) {

@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
+from typing import Any
 
 import torch
 
@@ -151,18 +152,18 @@ def engine_launcher(trial: _C.Graph, builder: PlanBuilder) -> Callable[[], objec
 def kernels_with_layers(engine: tuple[torch.Tensor, str]) -> Iterator[tuple[float, list[Layer]]]:
     """Times an engine, and yields each kernel's milliseconds with the network's layers in it."""
     network = deserialize_structure(bytes(Plan.unpack(engine[0]).network))
-    layers = {layer_name(x, at): x for at, x in enumerate(network.layers if isinstance(network, Network) else ())}
+    return _timed_layers(engine, network.layers if isinstance(network, Network) else ())
+
+
+def _timed_layers(engine: tuple[torch.Tensor, str], layers: Sequence[Any]) -> Iterator[tuple[float, list[Any]]]:
+    named = {layer_name(layer, index): layer for index, layer in enumerate(layers)}
     for kernel in timed_kernels(*engine):
-        yield max(kernel.milliseconds - _EVENT_MILLISECONDS, 0), [layers[x] for x in kernel.labels if x in layers]
+        yield max(kernel.milliseconds - _EVENT_MILLISECONDS, 0), [named[x] for x in kernel.labels if x in named]
 
 
 def _labelled_kernels(engine: tuple[torch.Tensor, str], graph: _C.Graph, builder: PlanBuilder) -> list[_Kernel]:
     network = graph.to_network(builder.limits, [])
-    layers = {layer_name(layer, index): (layer.kind, layer.node) for index, layer in enumerate(network.layers)}
-    return [
-        (max(each.milliseconds - _EVENT_MILLISECONDS, 0), [layers[label] for label in each.labels if label in layers])
-        for each in timed_kernels(*engine)
-    ]
+    return [(spent, [(x.kind, x.node) for x in held]) for spent, held in _timed_layers(engine, network.layers)]
 
 
 def _in_tensorrt(
