@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ Name = TypeVar("Name", bound=Hashable)
 LEAST_GAIN = 0.02
 # These are enough calls for one shape of a range to get its CUDA graph. A module for one shape needs only two.
 _WARM_UP_CALLS = 12
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_FOR_ROUNDS = 3, 40, 0.2
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_FOR_ROUNDS = 5, 40, 0.2
 _RUNS_IN_A_ROW = 6
 _SECONDS_TO_ENQUEUE = 0.001
 
@@ -53,21 +54,24 @@ def milliseconds(modules: Mapping[Name, CompiledModule], space: ShapeSpace) -> d
 
 
 def in_turns(calls: Mapping[Name, Callable[[], Any]], device: torch.device) -> dict[Name, float]:
-    """Returns the milliseconds of each call on the GPU. They take turns, so a busy machine slows all alike."""
-    times: dict[Name, list[float]] = {name: [] for name in calls}
-    stream = torch.cuda.current_stream(device)
+    """Returns the least milliseconds of each call on the GPU. They take turns, so a busy machine slows all alike.
+
+    The GPU's clock times them, since the host's would also count their wait for a GPU that another process is using.
+    """
+    least, stream = dict.fromkeys(calls, math.inf), torch.cuda.current_stream(device)
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     stream.synchronize()
     end = time.perf_counter() + _SECONDS_FOR_ROUNDS
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.perf_counter() > end:
             break
         for name, call in calls.items():
-            start = time.perf_counter()
+            before.record(stream)
             call()
-            stream.synchronize()
-            times[name].append(time.perf_counter() - start)
-    # Other work on the machine only ever adds to a time.
-    return {name: 1e3 * sorted(each)[len(each) // 4] for name, each in times.items()}
+            after.record(stream)
+            after.synchronize()
+            least[name] = min(least[name], before.elapsed_time(after))
+    return least
 
 
 def kernel_milliseconds(launch: Callable[[], Any], device: torch.device) -> float:
@@ -85,7 +89,7 @@ def kernel_milliseconds(launch: Callable[[], Any], device: torch.device) -> floa
 
 def _on_gpu(replay: Callable[[], Any]) -> float:
     """Returns the least milliseconds between the start and the end of some work on the current stream."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_FEWEST_ROUNDS + 2)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_FEWEST_ROUNDS)]
     hold_up_stream(_SECONDS_TO_ENQUEUE)
     for event in events:
         replay()

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import json
 import re
-import time
+import timeit
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -91,11 +91,8 @@ def _measure(driver: TensorRTDriver, signature: _C.Signature) -> tuple[dict[str,
             tensors.append(torch.empty(shape, dtype=torch_dtype(each.dtype), device="cuda"))
             outputs.append((each.name, shape, tensors[-1].data_ptr() or scratch.data_ptr()))
         context.bind(inputs, outputs, scratch.data_ptr())
-        context.enqueue(stream.cuda_stream)
-        start = time.perf_counter()
-        context.enqueue(stream.cuda_stream)
         # The profiler's events make an enqueue slower.
-        pause = 3 * (time.perf_counter() - start)
+        pause = 3 * min(timeit.repeat(lambda: context.enqueue(stream.cuda_stream), number=1, repeat=_RUNS))
         context.report_to(profiler)
         for _ in range(_RUNS):
             hold_up_stream(pause)
