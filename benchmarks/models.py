@@ -78,6 +78,20 @@ def _whisper_encoder() -> nn.Module:
     return FirstOutput(_transformer("whisper", decoder_layers=0, **sizes).encoder)
 
 
+def _depth_estimator() -> nn.Module:
+    """Returns Depth Anything's small model, whose last ReLU would hide most of a seeded result."""
+    model = _transformer("depth_anything", "AutoModelForDepthEstimation", initializer_range=0.05)
+    model.head.activation2 = nn.Identity()
+    return model
+
+
+def _deberta() -> nn.Module:
+    """Returns DeBERTa-v3-small, with a smaller vocabulary."""
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 6}
+    positions = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
+    return _transformer("deberta-v2", vocab_size=30000, position_biased_input=False, **sizes, **positions)
+
+
 def _noise(model: nn.Module, *shapes: tuple[int, ...]) -> Case:
     return model, tuple(torch.randn(shape) for shape in shapes)
 
@@ -105,16 +119,19 @@ OTHER_FAMILIES: Models = {
     "roberta-16x256": lambda: _padded_text(_transformer("roberta", num_hidden_layers=6), 16, 256),
     "llama-1x2048": lambda: _text(_llama(), 1, 2048, use_cache=False),
     "lstm-32x100": lambda: _noise(architectures.Tagger(), (32, 100, 256)),
-}
-# No optimisation is tried on these, so that they show what to expect of a model that trtcore has not met.
-HELD_OUT: Models = {
     "esrgan-256": lambda: _noise(architectures.super_resolution(), (1, 3, 256, 256)),
     "segformer-b4": lambda: _with_statistics(
         _transformer("segformer", "AutoModelForSemanticSegmentation", num_labels=150), 4, 3, 512, 512
     ),
+}
+# No optimisation is tried on these, so that they show what to expect of a model that trtcore has not met.
+HELD_OUT: Models = {
     "r3d-b4": lambda: _vision("r3d_18", 4, 16, 112, 112),
     "whisper-b4": lambda: _noise(_whisper_encoder(), (4, 80, 3000)),
     "regnet-b8": lambda: _vision("regnet_y_1_6gf", 8),
+    "shufflenet-b32": lambda: _vision("shufflenet_v2_x1_0", 32),
+    "depth-518": lambda: _noise(FirstOutput(_depth_estimator()), (2, 3, 518, 518)),
+    "deberta-8x256": lambda: _padded_text(_deberta(), 8, 256),
 }
 MODELS: Models = {"mlp": _mlp, **CLASSICS, **OTHER_FAMILIES, **HELD_OUT}
 
