@@ -17,6 +17,22 @@ inline bool has_window_kernel(const Ints& image, const Ints& size, const Ints& s
          image[1] * (image[2] + kLargestSide) * (image[3] + kLargestSide) <= kMostElements;
 }
 
+inline bool has_resize_kernel(const Ints& image, const Ints& sides) {
+  // It counts all results, and the elements of one row, in 32 bits. Float32 must tell the places in a side apart.
+  constexpr std::int64_t kLongestSide = 1 << 15;
+  constexpr std::int64_t kMostElements = 1 << 30;
+  return sides.size() == 2 && std::ranges::min(sides) > 0 &&
+         std::max({image[2], image[3], sides[0], sides[1]}) <= kLongestSide && image[1] * image[3] <= kMostElements &&
+         image[0] * image[1] <= kMostElements / sides[0] / sides[1];
+}
+
+inline bool has_mean_kernel(DType dtype, const Ints& image) {
+  // A thread takes 8 channels, and counts the pixels in 32 bits.
+  constexpr std::int64_t kMostOfEither = 1 << 29;
+  return is_half(dtype) && image.size() == 4 && image[1] % 8 == 0 &&
+         std::max(image[0] * image[1], image[2] * image[3]) <= kMostOfEither;
+}
+
 inline bool has_group_norm_kernel(const Ints& image) {
   // A block has 512 threads, and each takes 4 or 8 channels of one pixel.
   constexpr std::int64_t kMostChannels = 2048;
@@ -47,6 +63,23 @@ inline bool has_first_convolution_kernel(DType dtype, const Ints& image, const I
   const auto reach = [&](int axis) { return (15 * stride[axis]) + kernel[axis + 2]; };
   return (padded(kernel[0], 32) * padded(kernel[1] * kernel[2] * kernel[3], 16)) + (kernel[1] * reach(0) * reach(1)) <=
          kMostElements;
+}
+
+inline bool has_last_convolution_kernel(DType dtype, const Ints& image, const Ints& kernel, const Ints& padding) {
+  if (!is_half(dtype) || image.size() != 4 || kernel.size() != 4 || padding.size() != 2) return false;
+  // With more filters, other kernels have enough to multiply.
+  constexpr std::int64_t kMostFilters = 7;
+  constexpr std::int64_t kLargestSide = 9;
+  // It counts the strips, and the elements of one image, in 32 bits.
+  constexpr std::int64_t kMostCounted = 1 << 30;
+  const auto fits = [&](int axis) {
+    return padding[axis] >= 0 && std::max(kernel[axis + 2], padding[axis]) <= kLargestSide &&
+           image[axis + 2] + (2 * padding[axis]) >= kernel[axis + 2];
+  };
+  return std::ranges::min(kernel) > 0 && kernel[0] <= kMostFilters && kernel[1] == image[1] && kernel[1] % 8 == 0 &&
+         fits(0) && fits(1) &&
+         std::max(image[0], image[1]) * (image[2] + (2 * kLargestSide)) * (image[3] + (2 * kLargestSide)) <=
+             kMostCounted;
 }
 
 // `rows` counts the steps of all sequences.

@@ -1,11 +1,12 @@
 // What trtcore's kernels share. The library holds the text of this folder, and compiles it for the GPU in use. Most of
-// it also runs on a CPU. So it includes nothing from elsewhere.
+// it also runs on a CPU. So it includes nothing from elsewhere, but for the arithmetic that CUDA has built in.
 #pragma once
 
 #ifdef __CUDACC__
 #define TRTCORE_INLINE __device__ __forceinline__
 #define TRTCORE_UNROLL _Pragma("unroll")
 #else
+#include <cmath>
 #define TRTCORE_INLINE inline
 #define TRTCORE_UNROLL
 #endif
@@ -15,7 +16,7 @@ namespace trtcore::kernels {
 
 inline constexpr int kWarp = 32;
 
-// Only the products on Hopper have the two forms of GELU.
+// The two forms of GELU are only exact enough for a half result.
 enum class Activation : unsigned char { None, Relu, Relu6, Silu, Hardswish, TanhGelu, Gelu };
 
 // x * (1 + tanh(x * this)) / 2 is within 0.1% of the exact GELU above -5, which is the spacing of float16. Past the
@@ -37,6 +38,7 @@ struct alignas(sizeof(T) * kLanes > 16 ? 16 : sizeof(T) * kLanes) Lanes {
 template <class Type>
 TRTCORE_INLINE float activated(float x, Activation activation) {
   const auto within = [](float value, float high) { return value < 0 ? 0 : (value > high ? high : value); };  // NOLINT
+  const auto gelu = [&](float factor) { return fmaf(x / 2, Type::tanh(x * factor), x / 2); };
   switch (activation) {
     case Activation::Relu:
       return x < 0 ? 0 : x;
@@ -46,6 +48,10 @@ TRTCORE_INLINE float activated(float x, Activation activation) {
       return x * Type::sigmoid(x);
     case Activation::Hardswish:
       return x * within(x + 3, 6) * (1.0F / 6);
+    case Activation::TanhGelu:
+      return gelu(fmaf(x * x, 0.0356774081F, 0.7978845608F));
+    case Activation::Gelu:
+      return gelu(gelu_factor(fminf(x * x, kLargestSquareOfGelu)));
     default:
       return x;
   }
@@ -77,6 +83,10 @@ struct Arithmetic {
   }
   static TRTCORE_INLINE float infinity() { return __int_as_float(0x7f800000); }
   static TRTCORE_INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+  static TRTCORE_INLINE float tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
   static TRTCORE_INLINE float maximum(float a, float b) {
 #if __CUDA_ARCH__ >= 800
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

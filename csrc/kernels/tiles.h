@@ -80,18 +80,6 @@ struct Tiles {
   Barrier filled[kStages], emptied[kStages], has_residual[2];
 };
 
-template <class Type, Activation kActivation>
-TRTCORE_INLINE float finished(float x) {
-  if constexpr (kActivation != Activation::Gelu && kActivation != Activation::TanhGelu) {
-    return activated<Type>(x, kActivation);
-  }
-  const float factor = kActivation == Activation::Gelu ? gelu_factor(fminf(x * x, kLargestSquareOfGelu))
-                                                       : fmaf(x * x, 0.0356774081F, 0.7978845608F);
-  float tanh;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x * factor));
-  return fmaf(x / 2, tanh, x / 2);
-}
-
 // The compiler does not know that a sum has changed until now.
 TRTCORE_INLINE void hold(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 TRTCORE_INLINE void hold(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
@@ -122,7 +110,7 @@ struct Ending {
           const Pair& pair = own[at / 2];
           float x = kIsScaled ? fmaf(sum * steps[at % 2], pair.scales[side], pair.bias[side]) : sum + pair.bias[side];
           if constexpr (kResidual) x += Type::widened(residual[at] >> (16 * side));
-          return finished<Type, kActivation>(x);
+          return activated<Type>(x, kActivation);
         };
         word(at) = Type::paired(result(0), result(1));
       }

@@ -26,10 +26,8 @@ Tensor first_convolution(Tensor input, Tensor weight, std::optional<Tensor> bias
   const Device device = device_of(input).value_or(Device{});
   const kernels::Activation named = activation_named(activation);
   if (capability_of(device) < kAmpere) {
-    const auto own = [&](const Tensor& x) { return conform(x, dtype, device); };
-    const Tensor sums = aten("convolution", input, own(weight), bias ? std::optional(own(*bias)) : std::nullopt, stride,
-                             padding, Ints{1, 1}, false, Ints{0, 0}, std::int64_t{1});
-    return own(aten("permute", activated_in_pytorch(sums, named), Ints{0, 2, 3, 1}));
+    const Tensor sums = convolved_in_pytorch(input, weight, bias, stride, padding);
+    return conform(aten("permute", activated_in_pytorch(sums, named), Ints{0, 2, 3, 1}), dtype, device);
   }
   const auto side = [&](int axis) {
     return static_cast<int>(((image[axis + 2] + (2 * padding[axis]) - kernel[axis + 2]) / stride[axis]) + 1);

@@ -26,7 +26,7 @@ Tensor fused_linear(Tensor input, Tensor weight, std::optional<Tensor> bias, std
        (residual->dim() != 2 || residual->size(0) != input.size(0) || residual->size(1) != weight.size(0)))) {
     throw InputError("trtcore's kernel does not take these rows with these weights");
   }
-  const auto named = activation_named(activation, {"relu", "relu6", "silu", "hardswish", "gelu", "exact_gelu"});
+  const auto named = activation_named(activation);
   if (capability_of(*device) != kHopper) {
     const auto own = [&](const Tensor& x) { return conform(x, dtype, *device); };
     const Tensor sums = aten("linear", input, own(weight), bias ? std::optional(own(*bias)) : std::nullopt);

@@ -23,6 +23,10 @@ bool is_image(const Tensor& tensor) {
   return tensor.dim() == 4 && tensor.numel() > 0 && (is_half(dtype) || dtype == DType::Float32) && device_of(tensor);
 }
 
+Ints shape_with_channels_first(const Tensor& tensor) {
+  return tensor.dim() == 4 ? Ints{tensor.size(0), tensor.size(3), tensor.size(1), tensor.size(2)} : Ints{};
+}
+
 std::shared_ptr<void> readable(const std::optional<Tensor>& tensor, DType dtype, runtime::Device device) {
   if (!tensor) return nullptr;
   const auto dense = std::make_shared<Tensor>(conform(*tensor, dtype, device));
@@ -35,13 +39,13 @@ int lanes_for(std::int64_t channels, int wanted) {
   return wanted;
 }
 
-kernels::Activation activation_named(const std::string& name, const std::set<std::string>& known) {
+kernels::Activation activation_named(const std::string& name) {
   using kernels::Activation;
   static const std::map<std::string, Activation> all{
       {"", Activation::None},          {"relu", Activation::Relu},           {"relu6", Activation::Relu6},
       {"silu", Activation::Silu},      {"hardswish", Activation::Hardswish}, {"gelu", Activation::TanhGelu},
       {"exact_gelu", Activation::Gelu}};
-  if (!name.empty() && !known.contains(name)) throw InputError("trtcore's kernel has no activation '", name, "'");
+  if (!all.contains(name)) throw InputError("trtcore's kernel has no activation '", name, "'");
   return all.at(name);
 }
 
@@ -54,6 +58,15 @@ Tensor activated_in_pytorch(const Tensor& x, kernels::Activation activation) {
   if (activation == Activation::None) return x;
   if (names.contains(activation)) return aten(names.at(activation), x);
   return aten("gelu", x, std::string(activation == Activation::TanhGelu ? "tanh" : "none"));
+}
+
+Tensor convolved_in_pytorch(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias,
+                            const Ints& stride, const Ints& padding) {
+  const auto own = [&](const Tensor& x) {
+    return conform(x, dtype_of(input), device_of(input).value_or(runtime::Device{}));
+  };
+  return aten("convolution", own(input), own(weight), bias ? std::optional(own(*bias)) : std::nullopt, stride, padding,
+              Ints{1, 1}, false, Ints{0, 0}, std::int64_t{1});
 }
 
 bool admits_clusters(const std::string& source, runtime::Device device, const runtime::cuda::Grid& grid) {

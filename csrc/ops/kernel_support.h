@@ -6,7 +6,6 @@
 
 #include <cmath>
 #include <limits>
-#include <set>
 
 #include "kernels/elements.h"
 #include "ops/tensors.h"
@@ -20,16 +19,20 @@ inline constexpr int kHopper = 90;
 int capability_of(runtime::Device device);
 // Whether the tensor is an image (batch, height, width, channels) of a type and on a device that the kernels take.
 bool is_image(const Tensor& tensor);
+// The shape of such an image, or of weights like it, as (batch, channels, height, width). Empty for another rank.
+Ints shape_with_channels_first(const Tensor& tensor);
 // The elements in this type and on this device, contiguous and aligned for the widest load. Null for no tensor.
 std::shared_ptr<void> readable(const std::optional<Tensor>& tensor, DType dtype, runtime::Device device);
 // The most channels that a thread can take, up to `wanted`, which is a power of two.
 int lanes_for(std::int64_t channels, int wanted);
 inline std::int64_t divided_up(std::int64_t a, std::int64_t b) { return ((a - 1) / b) + 1; }
-// Takes "", or one of the names that the kernel has.
-kernels::Activation activation_named(const std::string& name,
-                                     const std::set<std::string>& known = {"relu", "relu6", "silu", "hardswish"});
+// "" stands for none.
+kernels::Activation activation_named(const std::string& name);
 // The same activation in PyTorch's operators, for a device that has no kernel.
 Tensor activated_in_pytorch(const Tensor& x, kernels::Activation activation);
+// Likewise a convolution of one group, in the input's type and with the channels first.
+Tensor convolved_in_pytorch(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias,
+                            const Ints& stride, const Ints& padding);
 
 // Whether the device can run the clusters of such a kernel as `launch` takes.
 bool admits_clusters(const std::string& source, runtime::Device device, const runtime::cuda::Grid& grid);
@@ -45,6 +48,7 @@ struct OnHost {
   }
   static float infinity() { return std::numeric_limits<float>::infinity(); }
   static float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+  static float tanh(float x) { return std::tanh(x); }
   static float maximum(float a, float b) { return b > a || std::isnan(b) ? b : a; }
   static Element padding(bool lowest) { return lowest ? -infinity() : 0; }
   static float widened(Element x) { return x; }

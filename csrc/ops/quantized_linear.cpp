@@ -107,8 +107,7 @@ Tensor quantized_linear(Tensor input, Tensor weight, Tensor scale, std::optional
       !fits(scale, 0) || !fits(bias, 0) || !fits(smoothing, 1)) {
     throw InputError("trtcore's kernel does not take these rows with these weights");
   }
-  const Layer layer{input,  weight, scale, bias, smoothing, step, activation_named(activation, {"relu", "gelu"}),
-                    *device};
+  const Layer layer{input, weight, scale, bias, smoothing, step, activation_named(activation), *device};
   return capability_of(*device) == kHopper ? on_hopper(layer) : in_pytorch(layer);
 }
 // NOLINTEND(performance-unnecessary-value-param)

@@ -91,7 +91,7 @@ Window window_for(const Tensor& image, Geometry geometry, bool pools, Activation
     return pair.size() == 2 && std::ranges::min(pair) >= least && std::ranges::max(pair) < (1 << 29);
   };
   const bool fits = is_image(image) && is_pair(size, 1) && is_pair(stride, 1) && is_pair(padding, 0) &&
-                    has_window_kernel({image.size(0), image.size(3), image.size(1), image.size(2)}, size, stride);
+                    has_window_kernel(shape_with_channels_first(image), size, stride);
   for (int axis = 0; fits && std::ssize(results) == axis && axis < 2; ++axis) {
     geometry.results.push_back(
         floor_div(Size(image.size(axis + 1) + (2 * padding[axis]) - size[axis]), stride[axis]).value() + 1);

@@ -13,7 +13,7 @@ using graph::Node;
 
 std::vector<Form> all_forms() {
   std::vector<Form> forms;
-  for (const auto family : {attention_forms, product_forms, image_forms, recurrent_forms}) {
+  for (const auto family : {attention_forms, product_forms, convolution_forms, image_forms, recurrent_forms}) {
     std::ranges::copy(family(), std::back_inserter(forms));
   }
   return forms;
@@ -42,11 +42,16 @@ Ints shape_of(const Graph& graph, const Node& node, std::string_view name) {
   return values(graph.values[node.operand(name)].shape);
 }
 
+std::int64_t product_of(const Ints& sizes, std::ptrdiff_t first) {
+  return volume({sizes.begin() + first, sizes.end()}).value();
+}
+
 bool is_constant(const Graph& graph, int id) { return id == kNoValue || graph.values[id].constant; }
 
 bool never(const Graph& /*graph*/, const Node& /*node*/, const Node& /*activation*/) { return false; }
 
-bool has_kernel_activation(const Graph& /*graph*/, const Node& /*node*/, const Node& activation) {
+bool has_kernel_activation(const Graph& graph, const Node& node, const Node& activation) {
+  if (activation.op == "aten.gelu") return is_half(graph.values[node.outputs.front()].dtype);
   const std::string name = activation_name(&activation);
   return name == "relu" || name == "relu6" || name == "silu" || name == "hardswish";
 }

@@ -24,15 +24,18 @@ std::vector<const Form*> forms_for(const graph::Graph& graph, const graph::Node&
 // The forms of each family. PyTorch's kernels come before trtcore's.
 std::vector<Form> attention_forms();
 std::vector<Form> product_forms();
+std::vector<Form> convolution_forms();
 std::vector<Form> image_forms();
 std::vector<Form> recurrent_forms();
 
 Ints shape_of(const graph::Graph& graph, const graph::Node& node, std::string_view name);
+// The product of the sizes from number `first` on.
+std::int64_t product_of(const Ints& sizes, std::ptrdiff_t first = 0);
 // Also true of None.
 bool is_constant(const graph::Graph& graph, int id);
 // For a form that takes no activation.
 bool never(const graph::Graph& graph, const graph::Node& node, const graph::Node& activation);
-// Whether all of trtcore's kernels for images apply the activation.
+// Whether trtcore's kernels for convolutions, norms and half products apply the activation.
 bool has_kernel_activation(const graph::Graph& graph, const graph::Node& node, const graph::Node& activation);
 // A constant argument as trtcore's kernels take it, or None.
 int as_floats(Rewriter& rewriter, int id, const Order& order);

@@ -77,15 +77,15 @@ class Survey {
     return found != readers_.end() && uses_[found->first] == 1 ? found->second : nullptr;
   }
 
-  // The reshapes that alone read a node's result, one after another, and then the node that alone reads theirs.
-  std::vector<const Node*> next_steps(const Node& node) const {
+  // The steps to pass that alone read a node's result, one after another, and then the node that alone reads theirs.
+  std::vector<const Node*> next_steps(const Node& node, bool (*passes)(const Node&)) const {
     std::vector<const Node*> steps{only_reader(node)};
-    while (steps.back() != nullptr && is_reshape(*steps.back())) steps.push_back(only_reader(*steps.back()));
+    while (steps.back() != nullptr && passes(*steps.back())) steps.push_back(only_reader(*steps.back()));
     return steps.back() != nullptr ? steps : std::vector<const Node*>{};
   }
 
   void take_sum(Option& option) {
-    const auto steps = next_steps(option.node);
+    const auto steps = next_steps(option.node, is_reshape);
     if (steps.empty() || steps.back()->op != "aten.add.Tensor" || !is_number(*steps.back(), "alpha", 1)) return;
     const Node& sum = *steps.back();
     const graph::Value& result = graph_.values[sum.outputs.front()];
@@ -110,7 +110,9 @@ class Survey {
     if (work < kLeastWork) return false;
     found.work = static_cast<double>(work);
     if (form.fuses) take_sum(option);
-    const auto next = next_steps(*option.steps.back());
+    // An activation does not mind the order of its elements.
+    const auto next =
+        next_steps(*option.steps.back(), [](const Node& x) { return is_reshape(x) || x.op == "aten.permute"; });
     if (!next.empty() && form.takes_activation(graph_, node, *next.back())) option.activation = next.back();
     const bool fuses_more =
         option.steps.size() > 1 || (option.activation != nullptr && option.activation->op != "aten.relu");
@@ -121,7 +123,7 @@ class Survey {
     for (const auto& [name, argument] : node.arguments) describe(key, graph_, argument);
     if (option.activation != nullptr) {
       key << activation_name(option.activation);
-      found.absorbed.push_back(index_of(option.activation));
+      for (const Node* step : next) found.absorbed.push_back(index_of(step));
     }
     found.key = key.str();
     found.leaves_bias = form.leaves_bias && option.activation == nullptr && node.operand("bias") != graph::kNoValue;

@@ -12,7 +12,7 @@ namespace trtcore::placement {
 struct Candidate {
   int node = 0;
   // For PyTorch's kernels "attention", "product", "convolution" or "recurrent". For trtcore's "fused", "quantized",
-  // "first", "depthwise", "norm", "pooling" or "steps".
+  // "first", "last", "depthwise", "norm", "pooling", "resize" or "steps".
   std::string kind;
   // The same for operators that do the same work, in any model.
   std::string key;

@@ -186,10 +186,6 @@ bool fits_fused_kernel(const Graph& graph, const Node& node, std::int64_t column
          is_constant(graph, bias_of(node));
 }
 
-bool is_fused_activation(const Graph& graph, const Node& node, const Node& activation) {
-  return activation.op == "aten.gelu" || has_kernel_activation(graph, node, activation);
-}
-
 int multiply_fused(Rewriter& rewriter, int rows, int weight, int bias, int residual, const Node* activation) {
   const Ints sides = rewriter.shape(weight);
   const int matrix = as_matrix(rewriter, rows, sides[1]);
@@ -232,7 +228,7 @@ void keep_in_engine(Rewriter& rewriter, const Node& node) {
 std::vector<Form> product_forms() {
   return {
       {"product", is_product, is_epilogue, product_terms, write_product},
-      {"fused", is_fused_product, is_fused_activation, product_terms, write_fused_product, false, true},
+      {"fused", is_fused_product, has_kernel_activation, product_terms, write_fused_product, false, true},
       {"quantized", is_quantized_product, is_quantized_epilogue, row_terms, write_quantized_product},
       {"quantized", is_product_of_quantized_weights, never, row_terms, write_product_of_quantized_weights},
   };

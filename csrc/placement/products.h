@@ -13,7 +13,6 @@ int transposed(Rewriter& rewriter, int matrix);
 
 // Whether trtcore's kernel for half products takes the node, whose weights are a matrix of so many columns and terms.
 bool fits_fused_kernel(const graph::Graph& graph, const graph::Node& node, std::int64_t columns, std::int64_t terms);
-bool is_fused_activation(const graph::Graph& graph, const graph::Node& node, const graph::Node& activation);
 // `rows` and `residual` are dense, and `weight` has the shape (columns, terms).
 int multiply_fused(Rewriter& rewriter, int rows, int weight, int bias, int residual, const graph::Node* activation);
 

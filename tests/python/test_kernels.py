@@ -84,6 +84,72 @@ def test_the_first_convolution_is_pytorchs(dtype, image, kernel, stride, padding
     assert_rounded(got, ACTIVATIONS[activation](want).movedim(1, -1), dtype)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("image", "kernel", "padding", "has_bias"),
+    [
+        ((2, 64, 21, 45), (3, 64, 3, 3), [1, 1], True),
+        ((3, 8, 9, 16), (1, 8, 1, 1), [0, 0], False),
+        ((1, 40, 12, 17), (7, 40, 9, 7), [2, 9], True),
+        ((1, 104, 30, 5), (2, 104, 2, 5), [0, 0], True),
+        # Strips of 8, 4 and 2 rows, with edges that cut them.
+        *on_gpu(
+            ((2, 72, 403, 330), (3, 72, 3, 3), [1, 1], True),
+            ((1, 32, 401, 330), (4, 32, 9, 9), [4, 4], True),
+            ((5, 16, 101, 130), (6, 16, 5, 4), [0, 3], False),
+        ),
+    ],
+)
+def test_the_last_convolution_is_pytorchs(dtype, image, kernel, padding, has_bias):
+    x, weight, bias = torch.randn(image).to(dtype), (torch.randn(kernel) / 4).to(dtype), torch.randn(kernel[0])
+    x[0, 0, 4, 4] = torch.nan
+    pixels, bias = x.to(DEVICE).movedim(1, -1), bias if has_bias else None
+    got = torch.ops.trtcore.last_convolution(pixels, weight.movedim(1, -1), bias, padding)
+    assert got.is_contiguous()
+    assert_rounded(got, F.conv2d(x.float(), weight.float(), bias, 1, padding).double(), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize(
+    ("image", "sides"),
+    [((2, 24, 7, 9), (28, 20)), ((5, 1, 13, 11), (40, 64)), ((1, 6, 31, 17), (9, 34)), ((2, 3, 1, 5), (3, 1))],
+)
+def test_the_resize_kernel_is_pytorchs(image, sides, aligned, dtype):
+    x = torch.randn(image).to(dtype)
+    got = torch.ops.trtcore.bilinear_resize(x.to(DEVICE).movedim(1, -1), sides, aligned)
+    assert_close(got.movedim(-1, 1), F.interpolate(x.double(), sides, mode="bilinear", align_corners=aligned).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    "shape", [(1, 8, 1, 1), (3, 72, 90, 101), (16, 672, 7, 7), (70, 24, 5, 30), (17, 1160, 14, 14)]
+)
+def test_the_mean_of_pixels_is_pytorchs_where_their_sum_overflows(shape, dtype):
+    x = (1000 * (torch.randn(shape) + torch.randn(*shape[:2], 1, 1))).to(dtype)
+    x[-1, -1, -1, -1] = torch.nan
+    assert_rounded(torch.ops.trtcore.pixel_mean(x.to(DEVICE).movedim(1, -1)), x.double().mean((2, 3)), dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", GELUS)
+def test_the_kernels_for_half_images_apply_a_gelu(name, dtype):
+    x, weight, own = (3 * torch.randn(2, 8, 20, 21)).to(dtype), torch.randn(8, 8, 3, 3).to(dtype) / 8, torch.ops.trtcore
+    pixels, exact, ones = x.to(DEVICE).movedim(1, -1), x.double(), [1, 1]
+    for got, want in (
+        (
+            own.first_convolution(x.to(DEVICE), weight, None, ones, ones, name),
+            F.conv2d(exact, weight.double(), None, 1, 1),
+        ),
+        (
+            own.depthwise_convolution(pixels, weight[:, :1].movedim(0, -1), None, ones, ones, name),
+            F.conv2d(exact, weight[:, :1].double(), None, 1, 1, groups=8),
+        ),
+        (own.group_norm(pixels, None, None, 2, 1e-5, name), F.group_norm(exact, 2)),
+    ):
+        assert_rounded(got.movedim(-1, 1), GELUS[name](want), dtype)
+
+
 @pytest.mark.filterwarnings("ignore:RNN module weights")
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
@@ -120,9 +186,17 @@ def test_the_recurrence_is_pytorchs(dtype, kind, units, sides, options):
         ("first_convolution", [(1, 3, 9, 9), (12, 3, 3, 3)], (None, [1, 1], [0, 0], "")),
         ("first_convolution", [(1, 3, 2, 9), (8, 3, 3, 3)], (None, [1, 1], [0, 0], "")),
         ("first_convolution", [(1, 3, 64, 64), (128, 3, 16, 16)], (None, [16, 16], [0, 0], "")),
+        ("last_convolution", [(1, 9, 9, 12), (3, 3, 3, 12)], (None, [1, 1])),
+        ("last_convolution", [(1, 9, 9, 16), (8, 3, 3, 16)], (None, [1, 1])),
+        ("last_convolution", [(1, 9, 9, 16), (3, 3, 3, 16), (4,)], ([1, 1],)),
+        ("pixel_mean", [(1, 9, 9, 12)], ()),
+        ("bilinear_resize", [(1, 9, 9, 8)], ([4, 0], False)),
+        ("max_pool", [(1, 16, 16, 8)], ([3, 3], [0, 1], [0, 0], [1, 1])),
+        ("max_pool", [(1, 16, 16, 8)], ([11, 3], [1, 1], [0, 0], [1, 1])),
+        ("max_pool", [(1, 16, 16, 8)], ([3], [1, 1], [0, 0], [1, 1])),
     ],
 )
-def test_the_products_refuse_what_they_cannot_run(name, shapes, others):
+def test_the_kernels_refuse_what_they_cannot_run(name, shapes, others):
     with pytest.raises(RuntimeError, match="does not take"):
         getattr(torch.ops.trtcore, name)(*(torch.ones(each, device=DEVICE).half() for each in shapes), *others)
 
@@ -160,11 +234,3 @@ def test_the_group_norm_kernel_is_pytorchs(shape, groups, dtype):
     assert_close(got, F.silu(F.group_norm(exact, groups, weight.double(), bias.double())).to(dtype))
     got = torch.ops.trtcore.group_norm(pixels, None, None, groups, 0.5, "").movedim(-1, 1)
     assert_close(got, F.group_norm(exact, groups, eps=0.5).to(dtype))
-
-
-@pytest.mark.parametrize(
-    "arguments", [([3, 3], [0, 1], [0, 0], [1, 1]), ([11, 3], [1, 1], [0, 0], [1, 1]), ([3], [1, 1], [0, 0], [1, 1])]
-)
-def test_the_window_kernel_refuses_what_it_cannot_run(arguments):
-    with pytest.raises(RuntimeError, match="does not take"):
-        torch.ops.trtcore.max_pool(torch.zeros(1, 16, 16, 8, device=DEVICE), *arguments)

@@ -186,6 +186,74 @@ def test_an_image_goes_through_trtcores_kernels(convolution, sides, firsts):
 
 
 @pytest.mark.parametrize(
+    ("last", "count"),
+    [
+        (nn.Conv2d(32, 3, 3, padding=1), 1),
+        (nn.Conv2d(32, 7, 1, bias=False), 1),
+        (nn.Conv2d(32, 3, 3, stride=2), 0),
+        (nn.Conv2d(32, 3, 3, dilation=2), 0),
+        (nn.Conv2d(32, 4, 3, groups=2), 0),
+        (nn.ConvTranspose2d(32, 3, 3), 0),
+    ],
+    ids=str,
+)
+def test_a_convolution_with_few_filters(last, count):
+    fast = placed(
+        nn.Sequential(nn.Conv2d(32, 32, 1), last, nn.Tanh()).half(), x := image(dtype=torch.half), kinds=["last"]
+    )
+    assert kernels(fast) == ["last_convolution"] * count
+    assert_close(torch.export.export(fast, (on_device(x),)).module()(on_device(x)), fast(on_device(x)))
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.half, 32), (torch.half, 21), (torch.float32, 32)])
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ({"size": (50, 47), "align_corners": True}, 1),
+        ({"scale_factor": (2, 0.5)}, 1),
+        ({"scale_factor": (2, 1.55)}, 0),
+        ({"size": (34, 30)}, 0),
+    ],
+    ids=str,
+)
+def test_bilinear_resizing(options, count, dtype, width):
+    def model(x):
+        return F.interpolate(x.float().sin().to(dtype), mode="bilinear", **options)
+
+    fast = placed(model, x := image(width, dtype))
+    assert kernels(fast) == ["bilinear_resize"] * count
+    assert_close(torch.export.export(fast, (on_device(x),)).module()(on_device(x)), fast(on_device(x)))
+
+
+MEANS = {
+    "pooling": (lambda x: x * F.adaptive_avg_pool2d(x, 1), 1),
+    "the last axes": (lambda x: x.mean((-1, 2)), 1),
+    "the first axes": (lambda x: x.mean((0, 1)), 0),
+    "all axes": (lambda x: x.mean(None, keepdim=True), 0),
+    "a grid": (lambda x: F.adaptive_avg_pool2d(x, (1, 2)), 0),
+    "a wider result": (lambda x: x.mean((2, 3), dtype=torch.float32).half(), 0),
+}
+
+
+@pytest.mark.parametrize(("function", "count"), MEANS.values(), ids=MEANS)
+def test_the_mean_of_pixels(function, count):
+    fast = placed(function, x := torch.randn(24, 24, 24, 24).half() + 1)
+    assert kernels(fast) == ["pixel_mean"] * count
+    assert_close(torch.export.export(fast, (on_device(x),)).module()(on_device(x)), fast(on_device(x)))
+
+
+@pytest.mark.parametrize(("dtype", "engines"), [(torch.half, 0), (torch.float32, 1)])
+def test_an_activation_is_taken_from_behind_a_transposition(dtype, engines):
+    depthwise = nn.Conv2d(64, 64, 3, padding=1, groups=64).to(dtype).requires_grad_(False)
+
+    def model(x):
+        return F.gelu(depthwise(x.mT.unflatten(2, (16, 16))).flatten(2).mT)
+
+    fast = placed(model, torch.randn(2, 256, 64).to(dtype))
+    assert kernels(fast) == ["depthwise_convolution"] and len(fast.report.engines) == engines
+
+
+@pytest.mark.parametrize(
     ("layer", "names"),
     [
         (nn.LSTM(16, 64, 2, batch_first=True, bidirectional=True), ["lstm"]),

@@ -28,13 +28,13 @@ from trtcore._runtime.profiling import timed_kernels
 from trtcore._spec.signature import located, zeros
 
 # The kinds of operator that run in trtcore's own kernels.
-OWN_KERNELS = ("depthwise", "first", "fused", "norm", "pooling", "quantized", "steps")
+OWN_KERNELS = ("depthwise", "first", "fused", "last", "norm", "pooling", "quantized", "resize", "steps")
 # The layers that a kernel is built around, and those that cost nothing once it has been.
-_HEAVY_LAYERS = {"attention", "convolution", "group_normalization", "matmul", "pooling"}
+_HEAVY_LAYERS = {"attention", "convolution", "group_normalization", "matmul", "pooling", "reduce", "resize"}
 _FREE_LAYERS = {"cast", "constant", "identity", "permute", "reshape", "slice"}
 # The events that time a kernel add about this much to it. With less than this to gain, an operator is not tried.
 _EVENT_MILLISECONDS = 0.002
-_LEAST_MILLISECONDS, _LEAST_SHARE = 0.005, 0.004
+_LEAST_MILLISECONDS, _LEAST_SHARE = 0.004, 0.004
 _MOST_COMPILED_AT_ONCE = 4
 # A kernel's milliseconds, and the kind and the node of each layer in it.
 _Kernel = tuple[float, list[tuple[str, int]]]

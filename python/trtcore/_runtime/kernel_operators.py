@@ -19,6 +19,10 @@ def _first_convolution(x: Tensor, weight: Tensor, bias: Any, stride: Any, paddin
     return x.new_empty(torch.conv2d(x, weight.to(x), None, stride, padding).movedim(1, -1).shape)
 
 
+def _last_convolution(x: Tensor, weight: Tensor, bias: Any, padding: Any) -> Tensor:
+    return x.new_empty(torch.conv2d(x.movedim(-1, 1), weight.to(x).movedim(-1, 1), None, 1, padding).shape)
+
+
 def _depthwise_convolution(
     x: Tensor, weight: Tensor, bias: object, stride: Sequence[int], padding: Sequence[int], activation: str
 ) -> Tensor:
@@ -26,7 +30,7 @@ def _depthwise_convolution(
     return x.new_empty(x.shape[0], *sides, x.shape[3])
 
 
-def _max_pool(x: Tensor, size: object, stride: object, padding: object, output_size: Sequence[int]) -> Tensor:
+def _resized(x: Tensor, output_size: Sequence[int], *others: Any) -> Tensor:
     return x.new_empty(x.shape[0], *output_size, x.shape[3])
 
 
@@ -53,7 +57,10 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     **PRODUCTS,
     _own.convolution_relu.default: _convolution_relu,
     _own.first_convolution.default: _first_convolution,
+    _own.last_convolution.default: _last_convolution,
     _own.depthwise_convolution.default: _depthwise_convolution,
     _own.group_norm.default: lambda x, *others: x.new_empty(x.shape),
-    _own.max_pool.default: _max_pool,
+    _own.max_pool.default: lambda x, size, stride, padding, output_size: _resized(x, output_size),
+    _own.pixel_mean.default: lambda x: x.new_empty(x.shape[0], x.shape[3]),
+    _own.bilinear_resize.default: _resized,
 }
