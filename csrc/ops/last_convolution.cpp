@@ -27,11 +27,13 @@ Tensor last_convolution(Tensor input, Tensor weight, std::optional<Tensor> bias,
   }
   const auto narrow = [](std::int64_t value) { return static_cast<int>(value); };
   const auto side = [&](int axis) { return narrow(image[axis + 2] + (2 * padding[axis]) - kernel[axis + 2] + 1); };
-  // Tall strips read fewer pixels twice, but a large GPU needs about this many.
+  // Tall strips read fewer pixels twice, but their sums must fit the registers, and a large GPU needs many strips.
   constexpr std::int64_t kEnoughStrips = 2048;
-  int rows = 8;
-  const auto strips = [&] { return image[0] * divided_up(side(0), rows) * divided_up(side(1), kernels::kStripWidth); };
-  while (rows > 1 && strips() < kEnoughStrips) rows /= 2;
+  constexpr std::int64_t kMostSums = 12;
+  const std::int64_t across = divided_up(side(1), kernels::kStripWidth - kernel[3] + 1);
+  int rows = 4;
+  const auto strips = [&] { return image[0] * divided_up(side(0), rows) * across; };
+  while (rows > 1 && (rows * kernel[3] > kMostSums || strips() < kEnoughStrips)) rows /= 2;
   const auto pixels = readable(input, dtype, device);
   const auto weights = readable(weight, dtype, device);
   const auto terms = readable(bias, DType::Float32, device);
@@ -40,7 +42,7 @@ Tensor last_convolution(Tensor input, Tensor weight, std::optional<Tensor> bias,
                                result.data_ptr(), narrow(strips()),   narrow(kernel[0]),
                                narrow(image[2]),  narrow(image[3]),   side(0),
                                side(1),           narrow(padding[0]), narrow(padding[1])};
-  launch(text("extern \"C\" __global__ void __launch_bounds__(kStripThreads, 3) run(const LastConvolution job) { "
+  launch(text("extern \"C\" __global__ void __launch_bounds__(kStripThreads, 4) run(const LastConvolution job) { "
               "convolve_last<",
               dtype, ",", kernel[1], ",", kernel[2], ",", kernel[3], ",", rows, ">(job); }"),
          device, {divided_up(strips() * kernels::kWarp, kernels::kStripThreads), kernels::kStripThreads}, {&job});

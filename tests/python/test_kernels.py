@@ -92,11 +92,11 @@ def test_the_first_convolution_is_pytorchs(dtype, image, kernel, stride, padding
         ((3, 8, 9, 16), (1, 8, 1, 1), [0, 0], False),
         ((1, 40, 12, 17), (7, 40, 9, 7), [2, 9], True),
         ((1, 104, 30, 5), (2, 104, 2, 5), [0, 0], True),
-        # Strips of 8, 4 and 2 rows, with edges that cut them.
+        # Strips of 4, 1 and 2 rows, with edges that cut them.
         *on_gpu(
             ((2, 72, 403, 330), (3, 72, 3, 3), [1, 1], True),
             ((1, 32, 401, 330), (4, 32, 9, 9), [4, 4], True),
-            ((5, 16, 101, 130), (6, 16, 5, 4), [0, 3], False),
+            ((5, 16, 101, 130), (6, 16, 3, 4), [0, 3], False),
         ),
     ],
 )
