@@ -27,7 +27,7 @@ import torch
 WARM_UP_CALLS = 30
 TIMED_CALLS = 200
 # Fast calls are timed for longer, since the host's speed wavers.
-LEAST_TIMED_MILLISECONDS = 800
+LEAST_TIMED_MILLISECONDS = 500
 MOST_TIMED_SECONDS = 300
 _TIMING = filelock.FileLock(Path(tempfile.gettempdir(), f"trtcore-benchmark-{os.getuid()}.lock"))
 # Set in an entry whose turn has come, for which the parent holds that lock.
