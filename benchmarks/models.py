@@ -92,6 +92,11 @@ def _deberta() -> nn.Module:
     return _transformer("deberta-v2", vocab_size=30000, position_biased_input=False, **sizes, **positions)
 
 
+def _bart() -> nn.Module:
+    """Returns an encoder and a decoder of three layers, as wide as BART-large's."""
+    return _transformer("bart", encoder_layers=3, decoder_layers=3, vocab_size=30000)
+
+
 def _noise(model: nn.Module, *shapes: tuple[int, ...]) -> Case:
     return model, tuple(torch.randn(shape) for shape in shapes)
 
@@ -123,15 +128,17 @@ OTHER_FAMILIES: Models = {
     "segformer-b4": lambda: _with_statistics(
         _transformer("segformer", "AutoModelForSemanticSegmentation", num_labels=150), 4, 3, 512, 512
     ),
+    "shufflenet-b32": lambda: _vision("shufflenet_v2_x1_0", 32),
 }
 # No optimisation is tried on these, so that they show what to expect of a model that trtcore has not met.
 HELD_OUT: Models = {
     "r3d-b4": lambda: _vision("r3d_18", 4, 16, 112, 112),
     "whisper-b4": lambda: _noise(_whisper_encoder(), (4, 80, 3000)),
     "regnet-b8": lambda: _vision("regnet_y_1_6gf", 8),
-    "shufflenet-b32": lambda: _vision("shufflenet_v2_x1_0", 32),
     "depth-518": lambda: _noise(FirstOutput(_depth_estimator()), (2, 3, 518, 518)),
     "deberta-8x256": lambda: _padded_text(_deberta(), 8, 256),
+    "vgg-b16": lambda: _vision("vgg16", 16),
+    "bart-8x256": lambda: _text(_bart(), 8, 256, use_cache=False),
 }
 MODELS: Models = {"mlp": _mlp, **CLASSICS, **OTHER_FAMILIES, **HELD_OUT}
 
