@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "graph/patterns.h"
+#include "placement/joins.h"
 #include "placement/products.h"
 #include "placement/ranges.h"
 #include "placement/written_attention.h"
@@ -194,7 +195,7 @@ Placed place(const Graph& graph, const std::set<std::string>& keys) {
     if (applied.contains(&node)) {
       rewriter.define(node.outputs.front(), node.operand("self"));
     } else if (const auto found = replaced.find(&node); found == replaced.end()) {
-      keep_in_engine(rewriter, node);
+      if (!keep_in_rows_of_pixels(rewriter, node)) keep_in_engine(rewriter, node);
     } else if (found->second->steps.back() == &node) {
       write(rewriter, *found->second);
     }

@@ -42,8 +42,8 @@ void Rewriter::keep(graph::Node node) {
   for (std::size_t at = 0; at < views.size(); ++at) views_[node.outputs[at]] = {views[at], node};
   if (!views.empty()) return;
   // TensorRT's convolutions give their channels last, and what follows them keeps that.
-  const auto is_image = [&](int id) { return has_channels_last(view(id)); };
-  if (node.op == "aten.convolution" || std::ranges::any_of(node.inputs(), is_image)) {
+  const auto has_them_last = [&](int id) { return has_channels_last(view(id)); };
+  if (node.op == "aten.convolution" || std::ranges::any_of(node.inputs(), has_them_last)) {
     for (const int id : node.outputs) {
       if (fits_channels_last(value(id).dtype, value(id).shape)) images_.insert(id);
     }

@@ -29,6 +29,10 @@ class Rewriter {
     return graph_.add({weights.dtype(), to_shape(shape), weights, {}});
   }
   View view(int id) const;
+  // Whether the view has all of its base, in the order of storage.
+  bool is_whole(const View& view) const;
+  // Whether the base crosses in TensorRT's format for channels last.
+  bool is_image(int base) const { return images_.contains(base); }
   // Labels the nodes that are added from now on.
   void set_origin(std::string origin) { origin_ = std::move(origin); }
 
@@ -69,8 +73,6 @@ class Rewriter {
     std::vector<int> writes;
   };
 
-  // Whether the view has all of its base, in the order of storage.
-  bool is_whole(const View& view) const;
   graph::Node node(std::string op, Arguments arguments, int result) const;
   void add_task(graph::Node node);
   int copy(int id, const Order& order);

@@ -225,6 +225,28 @@ def test_bilinear_resizing(options, count, dtype, width):
     assert_close(torch.export.export(fast, (on_device(x),)).module()(on_device(x)), fast(on_device(x)))
 
 
+def shuffled(x):
+    return x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+JOINS = {
+    "joined": (lambda a, b: torch.cat([a, b], -3), 0),
+    "split": (lambda a, b: torch.cat([*a.split([7, 23], 1)[::-1], b[:, 10:], b[:, :20:2]], 1), 0),
+    "shuffled": (lambda a, b: torch.cat(shuffled(torch.cat([a, b], 1)).chunk(2, 1)[::-1], 1), 1),
+    "shuffled after a cut": (lambda a, b: torch.cat([shuffled(a[:, :20]), a[:, 20:], b], 1), None),
+    "with the channels first": (lambda a, b: torch.cat([a, b.flip(0, 2)], 1), None),
+    "along the batch": (lambda a, b: torch.cat([a, b]).reshape(2, 60, 34, 30), None),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half])
+@pytest.mark.parametrize(("join", "transpositions"), JOINS.values(), ids=JOINS)
+def test_images_that_cross_as_rows_are_joined_and_split_as_rows(join, transpositions, dtype):
+    first, second, last = (nn.Conv2d(width, 30, 1).to(dtype).requires_grad_(False) for width in (32, 32, 60))
+    fast = placed(lambda x: last(join(first(x), second(x))), image(dtype=dtype), kinds=["convolution"])
+    assert transpositions in (None, layers(fast)[1].count("permute"))
+
+
 MEANS = {
     "pooling": (lambda x: x * F.adaptive_avg_pool2d(x, 1), 1),
     "the last axes": (lambda x: x.mean((-1, 2)), 1),
