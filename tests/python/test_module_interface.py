@@ -145,6 +145,22 @@ def test_a_tangent_through_the_module_raises():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("scripted", [lambda fast, x: torch.jit.script(fast), torch.jit.trace], ids=["script", "trace"])
+@pytest.mark.parametrize("options", [{}, {"run_in_torch": "aten.add"}], ids=["whole", "split"])
+def test_a_tangent_through_a_scripted_module_raises(scripted, options):
+    x = ones(2, device=DEVICE)
+    script = scripted(trtcore.compile(lambda x: x * 2 + x, x, **options), x)
+    with torch.inference_mode():
+        frozen = x.clone()
+    # TorchScript optimises a function for what its first calls were given.
+    for each in (x, x, x, x, frozen):
+        assert script(each).tolist() == [3, 3]
+    with pytest.raises(torch.jit.Error, match="inference only"):
+        torch.func.jvp(script, (x,), (x,))
+    assert torch.func.jvp(lambda y: script(x) * y, (x,), (x,))[1].tolist() == [3, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_backward_through_a_scripted_module_raises():
     script = torch.jit.script(trtcore.compile(lambda x: (x * 2, x.argmax()), ones(2)))
     x = ones(2, device=DEVICE, requires_grad=True)

@@ -63,6 +63,11 @@ _NO_GRADIENT = """def no_gradient(result: Tensor, inputs: List[Tensor]):
             zero = x.flatten()[:0].sum().to(result)
             tied = tied - torch.heaviside(zero, zero)
     return tied"""
+# A tangent would skip them too. An inference tensor can have none, and may not be asked.
+_NO_TANGENTS = """def no_tangents(inputs: List[Tensor]):
+    for x in inputs:
+        if not x.is_inference() and torch._unpack_dual(x, 0)[1].numel() > 0:
+            raise RuntimeError('trtcore compiles for inference only, so its results have no tangents')"""
 
 
 class Source:
@@ -73,7 +78,7 @@ class Source:
 
     def __init__(self, entry: _C.Signature, programs: Sequence[Program]) -> None:
         self._tensors = Tensors()
-        self._lines = [_NO_GRADIENT]
+        self._lines = [_NO_GRADIENT, _NO_TANGENTS]
         self._names: dict[Node, str] = {}
         for index, program in enumerate(programs):
             self._lines.append(f"def program_{index}(inputs: List[Tensor], held: List[Tensor], home: Tensor):")
@@ -102,6 +107,7 @@ class Source:
             return f"torch.ops.trtcore.admits(home, {signature.following().text()!r}, inputs + [home], {required})"
 
         self._emit(0, "def run(inputs: List[Tensor], held: List[Tensor], home: Tensor):")
+        self._emit(1, "no_tangents(inputs)")
         if len(programs) == 1 and programs[0].whole:
             self._emit(1, "return program_0(inputs, held, home)")
             return
