@@ -3,9 +3,13 @@
 import array
 import collections
 import contextvars
+import ctypes
 import functools
 import io
 import itertools
+import mmap
+import multiprocessing
+import os
 import queue
 import random
 import threading
@@ -162,6 +166,16 @@ def counting_on(make):
     return counting_in(lambda held: held, lambda _: with_calls(make()))
 
 
+def count_in_a_table(self, x):
+    self.counts[Tally] = self.counts.get(Tally, 0) + 1
+    return x * self.counts[Tally]
+
+
+def bump_value(self, x):
+    self.gain.value += 1
+    return x * self.gain.value
+
+
 IN_PYTHON = {
     "starts as None": lambda: Net(start_empty, h=None),
     "growing list": lambda: Net(grow, past=[]),
@@ -177,6 +191,9 @@ IN_PYTHON = {
     "order of an OrderedDict": lambda: Net(take_turns, gains=collections.OrderedDict(a=1.0, b=1.0, c=2.0)),
     "type of a number": lambda: Net(change_type, one=1),
     "array of the standard library": lambda: Net(bump_array, gain=array.array("i", [0])),
+    "ctypes number": lambda: Net(bump_value, gain=ctypes.c_int()),
+    "ctypes array": lambda: Net(bump_array, gain=(ctypes.c_float * 2)()),
+    "weak dict": lambda: Net(count_in_a_table, counts=weakref.WeakKeyDictionary()),
     "stream": lambda: Net(lambda self, x: x * self.gains.read(1)[0], gains=io.BytesIO(bytes([1, 1, 1, 2, 3]))),
     "queue": lambda: Net(delay, line=queue.Queue()),
     "UserDict": counting_in(lambda held: held["a"], lambda tally: collections.UserDict(a=tally)),
@@ -235,9 +252,17 @@ def count_in_an_object(self, x):
     return x * place.calls
 
 
-@pytest.mark.parametrize("kind", ["thread", "context", "weak reference", "weak proxy", "file"])
-def test_state_that_is_not_the_models_own_is_advanced_by_real_calls_only(kind, tmp_path):
-    tally, x = Tally(), randn(2, 3)
+def count_in_the_environment(self, x):
+    os.environ[self.place] = str(int(os.getenv(self.place)) + 1)
+    return x * int(os.environ[self.place])
+
+
+@pytest.mark.parametrize("kind", ["thread", "context", "weak reference", "weak proxy", "file", "queue", "environment"])
+def test_state_that_is_not_the_models_own_is_advanced_by_real_calls_only(kind, tmp_path, monkeypatch):
+    tally, line, x = Tally(), queue.SimpleQueue(), randn(2, 3)
+    for count in (1, 2, 3):
+        line.put(count)
+    monkeypatch.setenv("CALLS_SO_FAR", "0")
     (tmp_path / "gains").write_bytes(bytes([1, 2, 3]))
     with open(tmp_path / "gains", "rb") as file:
         step, place = {
@@ -246,6 +271,8 @@ def test_state_that_is_not_the_models_own_is_advanced_by_real_calls_only(kind, t
             "weak reference": (count_in_an_object, weakref.ref(tally)),
             "weak proxy": (count_in_an_object, weakref.proxy(tally)),
             "file": (lambda self, x: x * self.place.read(1)[0], file),
+            "queue": (lambda self, x: x * self.place.get_nowait(), line),
+            "environment": (count_in_the_environment, "CALLS_SO_FAR"),
         }[kind]
         model = Net(step, place=place)
         fast = trtcore.compile(model, x, verify=False)
@@ -253,9 +280,23 @@ def test_state_that_is_not_the_models_own_is_advanced_by_real_calls_only(kind, t
             assert_close(fast(on_device(x)), model.layer(x) * count)
 
 
+UNCOPIED = {
+    "memoryview": lambda: Net(bump_array, gain=memoryview(bytearray(1))),
+    "mapped memory": lambda: Net(bump_array, gain=mmap.mmap(-1, 1)),
+    "shared number": lambda: Net(bump_value, gain=multiprocessing.Value("i")),
+}
+
+
+@pytest.mark.parametrize("kind", UNCOPIED)
+def test_state_that_cannot_be_copied_is_refused(kind):
+    with pytest.raises(trtcore.UnsupportedError, match="needs a copy of this model"):
+        trtcore.compile(UNCOPIED[kind](), zeros(2, 3), verify=False)
+
+
 def test_what_a_model_merely_holds_costs_it_no_engine(tmp_path):
     with open(tmp_path / "log", "w") as log:
         held = {"log": log, "local": in_thread(), "gone": weakref.ref(Tally()), "buffer": io.BytesIO(b"1")}
+        held |= {"line": queue.SimpleQueue(), "memory": mmap.mmap(-1, 1), "view": memoryview(b"1")}
         assert not follows(lambda: Net(lambda self, x: print("called", file=self.log) or x, **held)).report.fallbacks
 
 

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import copy
 import functools
+import queue
 import threading
 import types
 import weakref
@@ -25,7 +26,14 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # A deep copy of these is cheap, and makes them refer to the model's copy.
 _WRAPPERS = (tuple, types.MethodType, functools.partial)
 # These cannot be copied, so a copy of the model shares them.
-_UNIQUE = (type(threading.Lock()), type(threading.RLock()), threading.local, contextvars.ContextVar, *FILES)
+_UNIQUE = (
+    type(threading.Lock()),
+    type(threading.RLock()),
+    threading.local,
+    contextvars.ContextVar,
+    queue.SimpleQueue,
+    *FILES,
+)
 
 
 def stand_in(model: Any) -> Any:
@@ -66,12 +74,25 @@ def stand_in(model: Any) -> Any:
 
     twin = copied(model)
     reached = Snapshot(twin)
-    # A dict may also have modules as its keys.
-    named = [*reached.places.values(), *(path[-1] for path in reached.places if path)]
+    named = [*reached.places.values(), *reached.keys()]
     if reached.each(np.ndarray) and not ids_sharing_memory(Snapshot(model)).isdisjoint(copies):
         return model
     named += _sharing_storage(originals, reached.each(torch.nn.Parameter))
-    return model if any(id(each) in copies for each in named) else twin
+    return model if any(_identity(each) in copies for each in named) else twin
+
+
+def _identity(value: Any) -> int:
+    """Returns the id of the object that a value stands for. An integer may be such an id itself."""
+    return value if type(value) is int else id(value)
+
+
+def may_tell_copies_apart(model: Any) -> bool:
+    """Returns whether the model's modules or tensors are keys of a table, or are also known from outside it."""
+    reached = Snapshot(model)
+    parts = {at: x for at, x in reached.places.items() if isinstance(x, torch.nn.Module | torch.Tensor)}
+    inside = {at for at in parts if _is_inside(reached, at)}
+    named = [*(x for at, x in parts.items() if at not in inside), *reached.keys(), *reached.each(int)]
+    return not {id(parts[at]) for at in inside}.isdisjoint(map(_identity, named))
 
 
 def _sharing_storage(tensors: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> list[torch.Tensor]:

@@ -172,7 +172,7 @@ def _token(snapshot: Snapshot, path: Path, value: Any) -> str:
     if isinstance(value, numbers.Number | np.generic):
         return NUMBER + repr(value)
     if isinstance(value, ARRAYS):
-        return NUMBER + _digest((np.shape(value), state_of(value)))
+        return NUMBER + _digest((getattr(value, "shape", ()), state_of(value)))
     is_comparable = True
     if isinstance(value, set | frozenset):
         text = str(sorted(map(_text_of, value)))

@@ -1,13 +1,16 @@
-"""Saves and restores "boxes": arrays, streams, memoised functions and random generators.
+"""Saves and restores "boxes": arrays, streams, queues, memoised functions and random generators.
 
 Their state lies in neither attributes nor items.
 """
 
 import array
 import contextlib
+import ctypes
 import functools
 import io
+import mmap
 import pickle
+import queue
 import random
 from typing import Any
 
@@ -16,10 +19,13 @@ import torch
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MEMOIZED = type(functools.cache(len))
-ARRAYS = (np.ndarray, bytearray, array.array)
+_C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes.Union)
+# Other threads and processes often use these, so they count as state only where the model's code names them.
+CHANNELS = (*_C_DATA, mmap.mmap, queue.SimpleQueue)
+ARRAYS = (np.ndarray, bytearray, array.array, *_C_DATA, mmap.mmap)
 FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 _STREAMS = (io.BytesIO, io.StringIO, *FILES)
-BOXES = (*ARRAYS, *_STREAMS, MEMOIZED, *GENERATORS)
+BOXES = (*ARRAYS, *_STREAMS, queue.SimpleQueue, MEMOIZED, *GENERATORS)
 
 
 def state_of(box: Any) -> Any:
@@ -31,6 +37,11 @@ def state_of(box: Any) -> Any:
     match box:
         case np.ndarray():
             return box.tobytes()
+        case mmap.mmap():
+            return None if box.closed else (box.tell(), None if memoryview(box).readonly else box[:])
+        case queue.SimpleQueue():
+            _put_all(box, items := _take_all(box))
+            return [(id(each), each) for each in items]
         case random.SystemRandom():
             return object()
         case random.Random():
@@ -54,8 +65,25 @@ def _place_in(stream: Any) -> tuple[int, Any] | None:
     return None
 
 
+def _take_all(line: Any) -> list[Any]:
+    """Empties a queue and returns its items, since it has no other way to show them."""
+    items = []
+    with contextlib.suppress(queue.Empty):  # another thread has taken one
+        for _ in range(line.qsize()):
+            items.append(line.get_nowait())
+    return items
+
+
+def _put_all(line: Any, items: list[Any]) -> None:
+    for item in items:
+        line.put(item)
+
+
 def refill(box: Any, contents: Any) -> None:
-    """Restores the object to an earlier state. Generators that all threads share are never rewound."""
+    """Restores the object to an earlier state.
+
+    Generators that all threads share are never rewound, nor is memory to which another process may have written.
+    """
     shared = (random._inst, np.random.mtrand._rand, torch.default_generator, *torch.cuda.default_generators)
     if any(box is each for each in shared):
         return
@@ -68,6 +96,13 @@ def refill(box: Any, contents: Any) -> None:
             box[:] = contents
         case array.array():
             box[:] = array.array(box.typecode, contents)
+        case mmap.mmap() if contents is not None and not box.closed:
+            box.seek(contents[0])
+        case queue.SimpleQueue():
+            _take_all(box)
+            _put_all(box, [item for _, item in contents])
+        case _ if isinstance(box, _C_DATA) and box._b_needsfree_:
+            ctypes.memmove(ctypes.addressof(box), contents, len(contents))
         case io.IOBase() if contents is not None and not box.closed:
             position, held = contents
             if held is not None:

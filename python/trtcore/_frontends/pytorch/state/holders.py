@@ -3,13 +3,35 @@
 import collections
 import contextlib
 import contextvars
+import dataclasses
+import os
+import sys
 import threading
 import weakref
 from typing import Any
 
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class EnvironmentVariable:
+    """One entry of `os.environ`, which is read and set like a context variable. It is None while it is unset."""
+
+    name: str
+
+    def get(self) -> str | None:
+        # Values are compared by identity.
+        return None if (value := os.environ.get(self.name)) is None else sys.intern(value)
+
+    def set(self, value: str | None) -> None:
+        if value is None:
+            os.environ.pop(self.name, None)
+        else:
+            os.environ[self.name] = value
+
+
+_VARIABLES = (contextvars.ContextVar, EnvironmentVariable)
 # These lead to what belongs to another object or to a thread, and have no attributes through which to get there.
-INDIRECT = (weakref.ref, threading.local, contextvars.ContextVar)
-# The name under which `own_attribute` gives the value of a weak reference or a context variable.
+INDIRECT = (weakref.ref, threading.local, *_VARIABLES)
+# The name under which `own_attribute` gives the value of a weak reference or a variable.
 CONTENTS = "cell_contents"
 ABSENT = object()
 
@@ -46,8 +68,8 @@ def assign(holder: Any, name: str, value: Any) -> None:
     """Sets an attribute to what `own_attribute` gave."""
     base: Any = type if isinstance(holder, type) else object
     if isinstance(holder, INDIRECT):
-        # Only a context variable can be given another value, and none can be made unset again.
-        if isinstance(holder, contextvars.ContextVar) and value is not ABSENT:
+        # Only a variable can be given another value, and no context variable can be made unset again.
+        if isinstance(holder, _VARIABLES) and value is not ABSENT:
             holder.set(value)
     elif value is ABSENT:
         base.__delattr__(holder, name)

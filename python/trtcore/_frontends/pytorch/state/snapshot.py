@@ -8,6 +8,7 @@ import functools
 import gc
 import logging
 import operator
+import os
 import sys
 import threading
 import types
@@ -21,12 +22,13 @@ import torch
 from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import UnsupportedError
-from trtcore._frontends.pytorch.state.boxes import ARRAYS, BOXES, GENERATORS, MEMOIZED, refill, state_of
-from trtcore._frontends.pytorch.state.code import is_installed, names_in
+from trtcore._frontends.pytorch.state.boxes import ARRAYS, BOXES, CHANNELS, GENERATORS, MEMOIZED, refill, state_of
+from trtcore._frontends.pytorch.state.code import is_installed, is_users_function, names_in, words_in
 from trtcore._frontends.pytorch.state.holders import (
     ABSENT,
     CONTENTS,
     INDIRECT,
+    EnvironmentVariable,
     assign,
     differs,
     items_of,
@@ -83,15 +85,13 @@ _CLOSED = (
     Opaque,
     enum.Enum,
     logging.Logger,
-    weakref.WeakKeyDictionary,
-    weakref.WeakValueDictionary,
-    weakref.WeakSet,
     internals.OperatorBase,
     internals.OpOverloadPacket,
     torch.fx.Graph,
     torch.fx.Node,
     torch.jit.ScriptModule,
 )
+_WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
 _COLLECTIONS = (list, set, collections.deque)
 # These show the contents of a dict that is held elsewhere.
@@ -104,6 +104,7 @@ _TABLES = ("__dict__", "_modules", "_buffers", "_parameters")
 _RANDOM_MODULES = ("random", "numpy", "numpy.random")
 # Methods that run without being named.
 _IMPLIED = ("forward", "__call__", "__getitem__", "__setitem__", "__getattr__", "__iter__", "__enter__", "__exit__")
+_ENVIRONMENT = frozenset(("environ", "getenv"))
 _LONG = 64
 
 
@@ -134,12 +135,14 @@ class Snapshot:
         self._used = set(_IMPLIED)
         self._unused = collections.defaultdict[str, list[Any]](list)
         self._scopes: dict[int, _Scope] = {}
+        # What weak tables refer to, so that no entry vanishes meanwhile and looks like a change.
+        self._kept_alive: list[Any] = []
 
         self._queues[Reach.OWNS].append(((), root))
         self._queues[Reach.CALLS_BACK].extend((("callbacks", at), each) for at, each in enumerate(callbacks))
         with internals.DisableTorchFunction():
-            while (reach := next((each for each in Reach if self._queues[each]), None)) is not None:
-                self._visit(*self._queues[reach].popleft(), reach)
+            self._visit_queued()
+            self._visit_environment()
             self.tensors = self.each(torch.Tensor)
             self._tracked = [each for each in self.tensors if type(each) in _PLAIN and _is_tracked(each)]
 
@@ -167,6 +170,28 @@ class Snapshot:
         """Returns the path under which an object's contents are listed, if they are."""
         return self._seen.get(id(value))
 
+    def keys(self) -> list[Any]:
+        """Returns the keys of all dicts and sets. A tuple gives its items, and a weak reference its referent."""
+        found = (key for each in self._contents if isinstance(each, dict | set) for key in each)
+        parts = (part for key in found for part in (key if type(key) is tuple else (key,)))
+        return [each() if isinstance(each, weakref.ref) else each for each in parts]
+
+    def _visit_queued(self) -> None:
+        while (reach := next((each for each in Reach if self._queues[each]), None)) is not None:
+            self._visit(*self._queues[reach].popleft(), reach)
+
+    def _visit_environment(self) -> None:
+        """If the user's code reads the environment, watches each variable whose name the model or that code holds."""
+        if self._used.isdisjoint(_ENVIRONMENT):
+            return
+        codes = [each.__code__ for each in self.each(types.FunctionType) if is_users_function(each)]
+        if _ENVIRONMENT.isdisjoint(words := {word for each in codes for word in words_in(each)}):
+            return
+        for name in sorted(x for x in words.union(self.each(str)) if x.isidentifier()):
+            if name.isupper() or name in os.environ:
+                self._watch(("os.environ", name), EnvironmentVariable(name), CONTENTS, Reach.NAMES)
+        self._visit_queued()
+
     def _visit(self, path: Path, value: Any, reach: Reach) -> None:
         if path and is_added(path[-1], value):
             return
@@ -185,8 +210,12 @@ class Snapshot:
                 self._once_used(name, self._watch, path, value, name, reach)
             return
         self._seen[id(value)] = path
-        if isinstance(value, BOXES):
-            self._boxes.append((value, state_of(value)))
+        if isinstance(value, CHANNELS):
+            self._once_named(path, self._save_box, value)
+        elif isinstance(value, _WEAK_TABLES):
+            self._once_named(path, self._visit_weak_table, path, value, reach)
+        elif isinstance(value, BOXES):
+            self._save_box(value)
             self._follow(path, [("__wrapped__", own_attribute(value, "__wrapped__"))], reach)
             if isinstance(value, np.ndarray) and value.dtype == object:
                 self._follow(path, enumerate(value.flat), reach)
@@ -208,6 +237,13 @@ class Snapshot:
         self._containers.append(container)
         self._contents.append(contents)
 
+    def _save_box(self, box: Any) -> None:
+        self._boxes.append((box, state_of(box)))
+
+    def _visit_weak_table(self, path: Path, table: Any, reach: Reach) -> None:
+        self._kept_alive.append(list(table if isinstance(table, weakref.WeakSet) else table.items()))
+        self._follow(path, [("data", table.data)], reach)
+
     def _visit_items(self, path: Path, value: Any, reach: Reach) -> None:
         if isinstance(value, dict):
             self._save(value, items := items_of(value))
@@ -218,6 +254,9 @@ class Snapshot:
             self._follow(
                 path, ((f"key {at}", x) for at, x in enumerate(keys) if _has_attributes(x) and not callable(x)), reach
             )
+        elif isinstance(value, memoryview):
+            with contextlib.suppress(ValueError):  # it has been released
+                self._follow(path, [("obj", value.obj)], reach)
         elif isinstance(value, _VIEWS):
             self._follow(path, enumerate(gc.get_referents(value)), reach)
         elif isinstance(value, _COLLECTIONS):
@@ -241,12 +280,8 @@ class Snapshot:
 
     def _visit_indirect(self, path: Path, value: Any, reach: Reach) -> None:
         name = "__dict__" if isinstance(value, threading.local) else CONTENTS
-        tables = [at for at, key in enumerate(path[:-1]) if key == "__dict__"]
-        if self.reach[path] is Reach.OWNS and tables:
-            # PyTorch's layers hold weak references for their own books, and a child may hold one to a large parent.
-            self._once_used(str(path[tables[-1] + 1]), self._watch, path, value, name, reach)
-        else:
-            self._watch(path, value, name, reach)
+        # PyTorch's layers hold weak references for their own books, and a child may hold one to a large parent.
+        self._once_named(path, self._watch, path, value, name, reach)
 
     def _visit_code(self, path: Path, value: Any, reach: Reach) -> None:
         named = max(reach, Reach.NAMES)
@@ -303,6 +338,14 @@ class Snapshot:
             step(*arguments)
         else:
             self._unused[name].append((step, arguments))
+
+    def _once_named(self, path: Path, step: Any, *arguments: Any) -> None:
+        """Calls `step` once some code uses the innermost attribute that a path leads through."""
+        tables = [at for at, key in enumerate(path[:-1]) if key == "__dict__"]
+        if self.reach[path] is Reach.OWNS and tables:
+            self._once_used(str(path[tables[-1] + 1]), step, *arguments)
+        else:
+            step(*arguments)
 
     def _watch(self, path: Path, holder: Any, name: str, reach: Reach) -> None:
         self._seen.setdefault(id(holder), (*path, name))
