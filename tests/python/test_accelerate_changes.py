@@ -3,6 +3,8 @@
 import array
 import collections
 import copy
+import ctypes
+import os
 import threading
 import types
 import weakref
@@ -16,6 +18,7 @@ from torch.autograd import forward_ad
 
 from accelerating import Pipeline, accelerated, calls_of, in_engines, no_capture, rows
 from support import DEVICE, assert_close
+from trtcore import UnsupportedError
 from trtcore._hybrid.accelerate.recording import bypassing
 from trtcore._hybrid.accelerate.seals import Sealed
 
@@ -91,10 +94,13 @@ class Particular(nn.Module):
         self.local, self.outer = threading.local(), weakref.ref(Particular.settings)
         self.local.gain = self.marked.gain = 1.0
         self.steps, self.shown = array.array("f", [1.0]), types.MappingProxyType(Particular.settings.table)
+        self.number, self.window = ctypes.c_float(1.0), memoryview(bytearray([1]))
+        self.table = weakref.WeakKeyDictionary({Particular: 1.0})
 
     def forward(self, x):
         y = self.scaled(self.layers(x)) * next(iter(self.gains.values())) + next(iter(self.shifts.values()))
         y = y * self.steps[0] * self.marked.gain * self.shown["gain"]
+        y = y * self.number.value * self.window[0] * self.table[Particular] * float(os.getenv("PARTICULAR_GAIN", "1"))
         numbers = [torch.full((1,), each, device=x.device) for each in (self.one, *self.ones)]
         return y.copysign(torch.full_like(y, self.zero)) * self.local.gain * self.outer().gain, numbers
 
@@ -119,6 +125,10 @@ SUBTLE = {
     "code of a function": lambda model: setattr(model.scaled, "__code__", (lambda x, gain: x - gain).__code__),
     "thread's own value": lambda model: setattr(model.local, "gain", 3.0),
     "array of the standard library": lambda model: model.steps.__setitem__(0, 2.0),
+    "ctypes number": lambda model: setattr(model.number, "value", 2.0),
+    "memory behind a view": lambda model: model.window.__setitem__(0, 2),
+    "weak dict": lambda model: model.table.update({Particular: 2.0}),
+    "environment": lambda model: os.environ.update(PARTICULAR_GAIN="0.5"),
     "attribute of a tensor": lambda model: setattr(model.marked, "gain", 2.0),
     "dict behind a view": lambda model: model.settings.table.update(gain=2.0),
     "weakly held object": lambda model: setattr(model.outer(), "gain", 3.0),
@@ -128,6 +138,7 @@ SUBTLE = {
 @pytest.mark.filterwarnings(MISSES)
 def test_subtle_changes_are_noticed_too(monkeypatch):
     monkeypatch.setattr(Particular, "settings", Settings(), raising=False)
+    monkeypatch.setenv("PARTICULAR_GAIN", "1")
     model, x = Particular().to(DEVICE), torch.randn(2, 4, device=DEVICE)
     handle = accelerated(model, lambda: model(x))
 
@@ -174,6 +185,31 @@ def test_a_shallow_copy_computes_with_its_own_attributes(copy_of):
     shallow.offset = twin.offset = 5.0
     assert_close(shallow(x), twin(x))
     assert calls_of(handle, lambda: body(x)) == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripting_is_refused_with_a_way_out():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(DEVICE).eval(), torch.randn(2, 4, device=DEVICE)
+    handle = accelerated(model, lambda: model(x))
+    for each in (model, nn.Sequential(model)):
+        with pytest.raises(UnsupportedError, match="deepcopy"):
+            torch.jit.script(each)
+    assert_close(torch.jit.script(copy.deepcopy(model))(x), model(x))
+    handle.restore()
+    assert_close(torch.jit.script(model)(x), model(x))
+
+
+class Gained(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * getattr(x, "gain", 1.0)
+
+
+@pytest.mark.filterwarnings(MISSES)
+def test_an_input_with_an_attribute_that_the_model_looks_for_goes_to_the_original():
+    model, x = Gained(4, 4).to(DEVICE), torch.randn(2, 4, device=DEVICE)
+    handle, plain = accelerated(model, lambda: model(x)), model(x)
+    x.gain = 3.0
+    assert calls_of(handle, lambda: assert_close(model(x), plain * 3)) == (0, 1)
 
 
 @pytest.mark.filterwarnings(MISSES)

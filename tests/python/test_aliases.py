@@ -177,6 +177,32 @@ def test_inputs_of_equal_values_that_the_model_tells_apart(kind, way):
         assert_close(fast(*inputs), model(*inputs))
 
 
+@pytest.mark.parametrize("way", [compiled, compiled_module])
+def test_a_subclass_that_the_example_was_not(way):
+    model, fast = way(lambda x: x * (2 if isinstance(x, Marked) else 3), x := on_device(randn(3)))
+    for each in (x, x.as_subclass(Marked)):
+        assert_close(fast(each), model(each))
+
+
+def gain_or_one(x):
+    try:
+        return x * x.gain
+    except AttributeError:
+        return x * 1
+
+
+@pytest.mark.parametrize("function", [gain_or_one, lambda x, word="GAIN": x * getattr(x, word.lower(), 1.0)])
+def test_an_attribute_that_the_example_lacked(function, tmp_path):
+    model, fast = compiled_module(function, x := on_device(randn(3)))
+    trtcore.save(fast, tmp_path / "saved")
+    for each in (fast, trtcore.load(tmp_path / "saved")):
+        assert_close(each(x), model(x))
+        with pytest.raises(trtcore.InputError, match="attribute 'gain'"):
+            each(with_gain(x.clone()))
+    marked = with_gain(x.clone())
+    assert_close(trtcore.compile(model, marked, cast_inputs=True)(marked), model(marked))
+
+
 def test_a_branch_on_whether_an_input_requires_grad():
     model, fast = compiled_module(lambda x: x * (2 if x.requires_grad else 3), on_device(randn(3)))
     for x in (on_device(randn(3)), on_device(randn(3)).requires_grad_()):

@@ -50,6 +50,8 @@ class CallForm:
     contiguous: tuple[int, ...] = ()
     # Keywords whose defaults the signature does not show, each with a value that is the same as leaving it out.
     hidden_defaults: tuple[tuple[str, Any], ...] = ()
+    # The attributes that no input may have, since the model looked for them on a tensor and took another path.
+    absent: tuple[str, ...] = ()
     # Raises InputError if a function among the arguments would no longer compute what was baked in.
     check_callbacks: Callable[[], None] | None = dataclasses.field(default=None, compare=False)
 
@@ -158,12 +160,12 @@ class CallForm:
                 if not isinstance(value, Tensor):
                     break
             else:
-                return args
+                return self._without_attributes(args) if self.absent else args
         values = [*args, *kwargs.values()]
         layout = (len(args), *kwargs)
         order = self._orders.get(layout)
         if order is not None and all(isinstance(value, Tensor) for value in values):
-            return [values[index] for index in order]
+            return self._without_attributes([values[index] for index in order])
 
         named = self._named(args, kwargs)
         if self.hidden_defaults:
@@ -188,6 +190,17 @@ class CallForm:
             self._orders[layout] = [list(named).index(name) for name in self.arguments if name in named]
             if not kwargs and self._orders[layout] == list(range(len(args))):
                 self._plain_count = len(args)
+        return self._without_attributes(tensors)
+
+    def _without_attributes(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Returns the tensors, or raises InputError if one has an attribute that must be absent."""
+        for name in self.absent:
+            for tensor in tensors:
+                if hasattr(tensor, name):
+                    raise InputError(
+                        f"the model looks for the attribute '{name}' on a tensor, which no input had when compiling. "
+                        "Compile again with an example that has it."
+                    )
         return tensors
 
     def _is_hidden_default(self, name: str, value: Any) -> bool:
@@ -201,9 +214,10 @@ class CallForm:
                 f"and now has the strides {tensor.stride()}. Pass it with .contiguous()."
             )
 
-    def also_contiguous(self, indices: Iterable[int]) -> None:
-        """Adds the flat tensors at these positions to those that must be contiguous."""
-        if (more := tuple(sorted({*self.contiguous, *indices}))) != self.contiguous:
+    def tighten(self, contiguous: Iterable[int] = (), absent: Iterable[str] = ()) -> None:
+        """Adds to the flat tensors that must be contiguous, and to the attributes that they must not have."""
+        self.absent = tuple(sorted({*self.absent, *absent}))
+        if (more := tuple(sorted({*self.contiguous, *contiguous}))) != self.contiguous:
             self.contiguous = more
             self.__post_init__()
 

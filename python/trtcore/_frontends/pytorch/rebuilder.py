@@ -92,7 +92,7 @@ class TorchRebuilder:
         # Share the rebuilder's weights, so that new weights reach this capture too.
         late.held = {node: (name, self.weights.tensors.get(_key(name), x)) for node, (name, x) in late.held.items()}
         if isinstance(self.model, ModelCall):
-            contents.form.also_contiguous(self.model.flat.form.contiguous)
+            contents.form.tighten(self.model.flat.form.contiguous, self.model.flat.form.absent)
         report = copy.deepcopy(contents.report)
         report.include(added.report)
         rebuilder = dataclasses.replace(self, recipe=dataclasses.replace(recipe, variants=[*recipe.variants, variant]))

@@ -10,7 +10,7 @@ from trtcore._base.progress import Step
 from trtcore._compiler.precision.samples import samples
 from trtcore._frontends.pytorch.capture.coverage import Variant, cover
 from trtcore._frontends.pytorch.capture.export import Capture
-from trtcore._frontends.pytorch.capture.lookalikes import require_only_values
+from trtcore._frontends.pytorch.capture.lookalikes import require_copies_alike, require_only_values
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.capture.selection import Selection, Tally
 from trtcore._frontends.pytorch.capture.stateful import capture_with_state, require_no_history, settle_call_form
@@ -62,6 +62,8 @@ class Recipe:
         settle_call_form(model, coverage.trials)
         if not model.is_internal:
             require_only_values(model, coverage.trials[0])
+            if coverage.unfinished:  # the other sizes will be captured from a copy
+                require_copies_alike(model, coverage.trials[0])
         return cls(
             form=flat.form,
             attributes=model.attributes(),

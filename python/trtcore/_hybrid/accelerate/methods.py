@@ -1,10 +1,11 @@
 """Sets callables in the place of one module's methods, and keeps them out of that module's copies."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.state.snapshot import Interposed, is_added
 
 
@@ -15,7 +16,7 @@ class Method(Interposed):
         if isinstance(earlier := vars(module).get(name), Method):
             earlier.remove()
         self._attributes, self.name, self._function = vars(module), name, function
-        self.replaces_attribute, self.__wrapped__ = name in vars(module), getattr(module, name)
+        self.replaces_attribute, self.__wrapped__ = name in vars(module), getattr(module, name, None)
         vars(module)[name] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -27,8 +28,16 @@ class Method(Interposed):
 
 
 def keep_out_of_copies(module: torch.nn.Module) -> list[Method]:
-    """Stops `copy.copy` and `DataParallel` from copying what is interposed, which would go on calling `module`."""
-    return [Method(module, "__getstate__", _state), Method(module, "_replicate_for_data_parallel", _replica)]
+    """Stops `copy.copy`, `DataParallel` and TorchScript from copying what is interposed, which calls `module`."""
+    methods = {"__getstate__": _state, "_replicate_for_data_parallel": _replica, "__prepare_scriptable__": _unscripted}
+    return [Method(module, name, function) for name, function in methods.items()]
+
+
+def _unscripted(original: Any) -> NoReturn:
+    raise UnsupportedError(
+        "a module that trtcore.accelerate has changed cannot be scripted. Script a copy.deepcopy of it, which has no "
+        "engines, or the result of trtcore.compile, which has."
+    )
 
 
 def _state(original: Callable[[], Any]) -> Any:

@@ -18,6 +18,7 @@ from trtcore._base.randomness import without_rewinding
 from trtcore._compiler.plan_builder import warn_of_reference_executor
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._files.archive import Writer
+from trtcore._frontends.pytorch.capture.lookalikes import require_copies_alike
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.isolation import private_copy, require_movable, with_attributes
 from trtcore._frontends.pytorch.state.study import StateError
@@ -45,7 +46,7 @@ class PartialModule(CompiledModule):
         space, device = model_call.space, location.device
         signature = located(_C.Signature(space.bindings, symbols=space.symbols), location)
         # The programs belong to the modules of its parts.
-        contents = Contents(model_call.flat.form, signature, (), context.report)
+        contents = Contents(dataclasses.replace(model_call.flat.form, absent=()), signature, (), context.report)
         super().__init__(contents, model_call.attributes() | {"device": device})
         self._context = context
         self._dtypes = [(torch_dtype(each.dtype), each.name) for each in space.bindings]
@@ -187,6 +188,7 @@ def compile_in_parts(
     else:
         if isinstance(refusal, StateError):
             require_movable(model_call.flat.target, location.device)
+        require_copies_alike(model_call, space.optimal_points()[0])
         target = private_copy(model_call.flat.target, parameters=True, move=(model_call.device, location.device))
         model = (target if function is None else target.__self__).to(location.device)
         run = AcceleratedCopy(context, model, target)

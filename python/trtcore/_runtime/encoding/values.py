@@ -178,6 +178,7 @@ def encode_form(form: CallForm) -> dict[str, Any]:
         "order": form.order,
         "contiguous": list(form.contiguous),
         "hidden_defaults": [list(pair) for pair in form.hidden_defaults],
+        "absent": list(form.absent),
     }
 
 
@@ -185,4 +186,5 @@ def decode_form(data: dict[str, Any]) -> CallForm:
     arguments = {name: decode_structure(structure) for name, structure in data["arguments"]}
     given, rules = (data["given"], data["positional_count"]), (data.get("order"), tuple(data.get("contiguous", ())))
     hidden = tuple((name, value) for name, value in data.get("hidden_defaults", ()))
-    return CallForm(data["positional"], data["star"], arguments, set(data["optional"]), *given, *rules, hidden)
+    absent = tuple(map(str, data.get("absent", ())))
+    return CallForm(data["positional"], data["star"], arguments, set(data["optional"]), *given, *rules, hidden, absent)

@@ -236,7 +236,7 @@ def _require_layouts(call: ModelCall, traced: torch.export.ExportedProgram) -> N
         if (example := call.space.specs[index].example) is not None and not example.is_contiguous():
             name = call.space.bindings[index].name
             raise StateError(f"what it does depends on the memory layout of '{name}', which is not contiguous")
-    call.flat.form.also_contiguous(indices)
+    call.flat.form.tighten(contiguous=indices)
 
 
 def _placeholders(

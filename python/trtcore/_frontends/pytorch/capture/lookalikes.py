@@ -1,9 +1,11 @@
-"""Finds a model that tells apart inputs which an engine cannot: those with equal values, shapes and dtypes.
+"""Finds a model that tells apart what trtcore cannot: inputs with equal values, or its own modules and their copies.
 
 A trace takes one path through `query is key` or `x.is_contiguous()`. Most such code only picks a faster way to the same
-result, so the model is run both ways, and stays in Python only if the results differ.
+result, so the model is run both ways, and only a difference in the results counts.
 """
 
+import dataclasses
+import functools
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
@@ -11,9 +13,11 @@ import torch
 from torch import Tensor
 
 from trtcore._base.accuracy import Bounds, Comparison, can_show_fault
+from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.capture.model import ModelCall
-from trtcore._frontends.pytorch.state.code import compares_identities, words_in
-from trtcore._frontends.pytorch.state.snapshot import Snapshot
+from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_copy
+from trtcore._frontends.pytorch.state.code import compares_identities, is_users_function, words_in
+from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot
 from trtcore._frontends.pytorch.state.study import StateError
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
 from trtcore._spec.space import Point
@@ -22,28 +26,53 @@ from trtcore._spec.space import Point
 Disguise = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    results: list[Tensor]
+    # The objects that the call's hooks and callbacks changed.
+    effects: set[Path]
+
+
 def require_only_values(model_call: ModelCall, point: Point) -> None:
     """Raises StateError if the model's results depend on more of its inputs than an engine sees."""
-    codes = [each.__code__ for each in model_call.flat.snapshot().each(types.FunctionType)]
-    examples = (spec.example for spec in model_call.space.specs if type(spec.example) is Tensor)
-    if attributes := {name for each in examples for name in vars(each)}:
-        for name in sorted(attributes.intersection(word for code in codes for word in words_in(code))):
-            raise StateError(f"it reads the attribute '{name}' of an input tensor")
-    for what, tensors, disguise in _trials(model_call, point, codes):
-        plain, disguised = (_results(model_call, each) for each in (_copies(tensors), disguise(tensors)))
+    state = model_call.flat.snapshot()
+    examples = [spec.example for spec in model_call.space.specs if spec.example is not None]
+    read = {name for name in model_call.flat.trace.lacked if any(hasattr(each, name) for each in examples)}
+    if attributes := {name for each in examples if type(each) is Tensor for name in vars(each)}:
+        read |= attributes.intersection(word for x in state.each(types.FunctionType) for word in words_in(x.__code__))
+    if read:
+        raise StateError(f"it reads the attribute '{min(read)}' of an input tensor")
+    for what, tensors, disguise in _trials(model_call, point, state):
+        plain, disguised = (_outcome(model_call, each) for each in (_copies(tensors), disguise(tensors)))
         if plain is not None and disguised is not None and not _agree(plain, disguised, tensors):
             raise StateError(f"its result depends on {what}")
 
 
-def _trials(
-    model_call: ModelCall, point: Point, codes: Sequence[types.CodeType]
-) -> Iterator[tuple[str, list[Tensor], Disguise]]:
+def require_copies_alike(model_call: ModelCall, point: Point) -> None:
+    """Raises UnsupportedError if a private copy of the model would not do what the model does."""
+    if not may_tell_copies_apart(model_call.flat.target):
+        return
+    tensors = _values(model_call, point)
+    first, second = (_outcome(model_call, _copies(tensors)) for _ in range(2))
+    if first is None or second is None or not _agree(first, second, tensors):
+        return
+    copied = _outcome(private_copy(model_call, parameters=True), _copies(tensors))
+    if copied is None or not _agree(first, copied, tensors) or not first.effects <= copied.effects:
+        raise UnsupportedError(
+            "trtcore needs a copy of this model, but the copy acts differently, since the model's code knows its "
+            "modules or tensors by identity, as the keys of a dict. Know them by name, or use trtcore.accelerate."
+        )
+
+
+def _values(model_call: ModelCall, point: Point) -> list[Tensor]:
+    with trial_run():
+        return list(map(_telling, model_call.space.examples(point, model_call.device)))
+
+
+def _trials(model_call: ModelCall, point: Point, state: Snapshot) -> Iterator[tuple[str, list[Tensor], Disguise]]:
     """Yields what the model's code asks about its inputs, with values to try and a way to change the answer."""
-
-    def values() -> list[Tensor]:
-        with trial_run():
-            return list(map(_telling, model_call.space.examples(point, model_call.device)))
-
+    values = functools.partial(_values, model_call, point)
+    codes = (each.__code__ for each in state.each(types.FunctionType))
     if len(model_call.space.specs) > 1 and any(map(compares_identities, codes)):
         first: dict[Hashable, Tensor] = {}
         tensors = [first.setdefault(_kind(each), each) for each in values()]
@@ -62,6 +91,22 @@ def _trials(
             values(),
             lambda tensors: [x.clone().requires_grad_(x.is_floating_point()) for x in tensors],
         )
+    for cls in _named_subclasses(state):
+        yield f"whether an input is a {cls.__name__}", values(), functools.partial(_as_instances, cls)
+
+
+def _named_subclasses(state: Snapshot) -> Iterator[type[Tensor]]:
+    """Yields the classes of tensors that the user's code names, and that a plain tensor can be given."""
+    words = {word for x in state.each(types.FunctionType) if is_users_function(x) for word in words_in(x.__code__)}
+    held, classes = set(map(id, state.each(type))), Tensor.__subclasses__()
+    for cls in classes:
+        classes += cls.__subclasses__()
+        if cls.__torch_dispatch__ is Tensor.__torch_dispatch__ and (cls.__name__ in words or id(cls) in held):
+            yield cls
+
+
+def _as_instances(cls: type[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [each.clone().as_subclass(cls) for each in tensors]
 
 
 def _telling(example: Tensor) -> Tensor:
@@ -90,20 +135,22 @@ def _spread(tensor: Tensor) -> Tensor:
     return torch.stack([tensor.permute(axes)] * 2, -1).contiguous()[..., 0].permute(axes)
 
 
-def _results(model_call: ModelCall, inputs: list[Tensor]) -> list[Tensor] | None:
-    """Returns the results of one call, or None if the model refuses it or it writes to a tensor that is given twice."""
+def _outcome(model_call: ModelCall, inputs: list[Tensor]) -> _Outcome | None:
+    """Returns what one call does, or None if the model refuses it or it writes to a tensor that is given twice."""
     repeated = [(each, each._version) for each in inputs if sum(each is other for other in inputs) > 1]
-    with trial_run(), leaving_no_trace(model_call.flat.snapshot()) as watch, watch:
+    with trial_run(), leaving_no_trace(state := model_call.flat.snapshot()) as watch, watch:
         try:
-            results = _copies(Snapshot(model_call.flat.observe(inputs)).owned(Tensor))
+            results = _as_instances(Tensor, Snapshot(model_call.flat.observe(inputs)).owned(Tensor))
         except torch.OutOfMemoryError:
             raise
         except Exception:
             return None
-    return results if all(each._version == version for each, version in repeated) else None
+        effects = {path for path in state.changed() if state.reach[path] is Reach.CALLS_BACK}
+    return _Outcome(results, effects) if all(each._version == version for each, version in repeated) else None
 
 
-def _agree(first: Sequence[Tensor], second: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+def _agree(one: _Outcome, other: _Outcome, inputs: Sequence[Tensor]) -> bool:
+    first, second = one.results, other.results
     bounds = Bounds.of(each.dtype for each in (*inputs, *first))
     pairs = zip(first, second, strict=True)
     return len(first) == len(second) and not any(Comparison(a.cpu(), b.cpu(), bounds).objection for a, b in pairs)

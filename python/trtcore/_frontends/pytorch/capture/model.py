@@ -103,6 +103,7 @@ class FlatModel(torch.nn.Module):
         def traced(start: Snapshot) -> Any:
             with _Annotating(self.trace, start.storages(), self.marks_casts):
                 returned = self.observe(tensors)
+            self.form.tighten(absent=self.trace.lacked)
             self.trace.changed |= bool(start.changed())
             if self.trace.changed and any(each.node.hint is None for each in self.snapshot().each(_SYMBOLIC)):
                 raise StateError("it keeps a Python number that it has read from a tensor")

@@ -1,7 +1,9 @@
 """Watches a model while it is traced, for actions that the trace would miss or would really carry out."""
 
+import contextlib
 import dataclasses
 import re
+import sys
 import types
 from collections.abc import Set
 from typing import Any
@@ -37,6 +39,8 @@ class Trace:
     stopped: bool = False
     # What the user's code has asked about a tensor besides its values, in any trace so far.
     asked: set[str] = dataclasses.field(default_factory=set)
+    # The attributes that the user's code has looked for on a tensor and not found, likewise.
+    lacked: set[str] = dataclasses.field(default_factory=set)
 
     def reset(self) -> None:
         self.result, self.changed, self.stopped = None, False, False
@@ -54,22 +58,28 @@ class Supervising(TorchFunctionMode):
         self._trace = trace
         self._held = held
         self._errors: list[RuntimeError] = []
+        self._patches = contextlib.ExitStack()
+
+    def __enter__(self) -> "Supervising":
         make = GuardOnDataDependentSymNode.__init__
 
         def noting(error: Any, *args: Any) -> None:
             make(error, *args)
             self._errors.append(error)
 
-        self._noting = mock.patch.object(GuardOnDataDependentSymNode, "__init__", noting)
+        def lacking(tensor: Any, name: str) -> Any:
+            if not is_library_file(sys._getframe(1).f_code.co_filename):
+                self._trace.lacked.add(name)
+            return object.__getattribute__(tensor, name)
 
-    def __enter__(self) -> "Supervising":
-        self._noting.start()
+        self._patches.enter_context(mock.patch.object(GuardOnDataDependentSymNode, "__init__", noting))
+        self._patches.enter_context(mock.patch.object(internals.FakeTensor, "__getattr__", lacking, create=True))
         super().__enter__()
         return self
 
     def __exit__(self, kind: Any, *details: Any) -> None:
         super().__exit__(kind, *details)
-        self._noting.stop()
+        self._patches.close()
         for error in self._errors if kind is None else ():
             # A traceback begins at the frame that caught the error.
             if error.__traceback__ and not is_library_file(error.__traceback__.tb_frame.f_code.co_filename):
