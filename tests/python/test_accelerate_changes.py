@@ -101,6 +101,7 @@ class Particular(nn.Module):
         y = self.scaled(self.layers(x)) * next(iter(self.gains.values())) + next(iter(self.shifts.values()))
         y = y * self.steps[0] * self.marked.gain * self.shown["gain"]
         y = y * self.number.value * self.window[0] * self.table[Particular] * float(os.getenv("PARTICULAR_GAIN", "1"))
+        y = y + sum(float(os.getenv(f"PARTICULAR_{key.upper()}_SHIFT", "0")) for key in sorted(self.gains))
         numbers = [torch.full((1,), each, device=x.device) for each in (self.one, *self.ones)]
         return y.copysign(torch.full_like(y, self.zero)) * self.local.gain * self.outer().gain, numbers
 
@@ -129,6 +130,7 @@ SUBTLE = {
     "memory behind a view": lambda model: model.window.__setitem__(0, 2),
     "weak dict": lambda model: model.table.update({Particular: 2.0}),
     "environment": lambda model: os.environ.update(PARTICULAR_GAIN="0.5"),
+    "new variable with a computed name": lambda model: os.environ.update(PARTICULAR_B_SHIFT="2"),
     "attribute of a tensor": lambda model: setattr(model.marked, "gain", 2.0),
     "dict behind a view": lambda model: model.settings.table.update(gain=2.0),
     "weakly held object": lambda model: setattr(model.outer(), "gain", 3.0),
@@ -139,6 +141,9 @@ SUBTLE = {
 def test_subtle_changes_are_noticed_too(monkeypatch):
     monkeypatch.setattr(Particular, "settings", Settings(), raising=False)
     monkeypatch.setenv("PARTICULAR_GAIN", "1")
+    # Setting it first makes the fixture remove it afterwards.
+    monkeypatch.setenv("PARTICULAR_B_SHIFT", "0")
+    monkeypatch.delenv("PARTICULAR_B_SHIFT")
     model, x = Particular().to(DEVICE), torch.randn(2, 4, device=DEVICE)
     handle = accelerated(model, lambda: model(x))
 
@@ -149,6 +154,7 @@ def test_subtle_changes_are_noticed_too(monkeypatch):
 
     # Equal values of the same types are no change.
     model.zero, model.ones, model.gains = float("0"), tuple(range(1, 2)), dict(model.gains)
+    monkeypatch.setenv("PARTICULAR_BUT_UNREAD", "1")
     assert follows() == (1, 0)
     for name, change in SUBTLE.items():
         change(model)

@@ -3,6 +3,7 @@
 import copy
 import decimal
 import enum
+import os
 import tracemalloc
 import types
 from unittest import mock
@@ -102,6 +103,19 @@ def test_a_setting_that_differs_counts_even_if_the_first_calls_agree(kind, tmp_p
     for setting, counts in ((free, (3, 0)), (clipped, (0, 3))):
         new, twin = Limited(limit, setting), Limited(limit, setting)
         handle = trtcore.load(path, into=new)
+        assert calls_of(handle, lambda: [assert_close(new(y), twin(y)) for y in (x, x, x * 30)]) == counts  # noqa: B023
+
+
+@pytest.mark.filterwarnings("ignore:trtcore. (calls of|.* differs from)")
+def test_so_does_an_environment_variable(tmp_path, monkeypatch):
+    def make():
+        return Limited(lambda y, side: y.clamp(max=float(os.getenv(f"{side.upper()}_LIMIT", "9999"))), "top")
+
+    model, x, path = make(), rows(8), tmp_path / "model.trtcore"
+    trtcore.save(accelerated(model, lambda: model(x)), path)
+    for name, counts in (("OTHER_LIMIT", (3, 0)), ("TOP_LIMIT", (0, 3))):
+        monkeypatch.setenv(name, "6")
+        handle, twin = trtcore.load(path, into=(new := make())), make()
         assert calls_of(handle, lambda: [assert_close(new(y), twin(y)) for y in (x, x, x * 30)]) == counts  # noqa: B023
 
 

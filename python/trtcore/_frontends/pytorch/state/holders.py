@@ -3,32 +3,46 @@
 import collections
 import contextlib
 import contextvars
-import dataclasses
+import functools
+import json
 import os
+import re
 import sys
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class EnvironmentVariable:
-    """One entry of `os.environ`, which is read and set like a context variable. It is None while it is unset."""
+class Environment:
+    """The variables of `os.environ` whose names code could put together from some words, as in `f"APP_{key.upper()}"`.
 
-    name: str
+    They are read and set as one text, like a context variable.
+    """
 
-    def get(self) -> str | None:
+    def __init__(self, words: Iterable[str]) -> None:
+        syllables = _syllables(" ".join(words))
+        self._is_spelled = functools.cache(lambda name: set() < _syllables(name) <= syllables)
+
+    def get(self) -> str:
         # Values are compared by identity.
-        return None if (value := os.environ.get(self.name)) is None else sys.intern(value)
+        return sys.intern(json.dumps({name: os.getenv(name) for name in self._names()}))
 
-    def set(self, value: str | None) -> None:
-        if value is None:
-            os.environ.pop(self.name, None)
-        else:
-            os.environ[self.name] = value
+    def set(self, text: str) -> None:
+        values = json.loads(text)
+        for name in self._names() - values.keys():
+            del os.environ[name]
+        os.environ.update(values)
+
+    def _names(self) -> list[str]:
+        return sorted(filter(self._is_spelled, os.environ))
 
 
-_VARIABLES = (contextvars.ContextVar, EnvironmentVariable)
+def _syllables(text: str) -> set[str]:
+    return set(re.findall("[a-z]+", text.lower()))
+
+
+_VARIABLES = (contextvars.ContextVar, Environment)
 # These lead to what belongs to another object or to a thread, and have no attributes through which to get there.
 INDIRECT = (weakref.ref, threading.local, *_VARIABLES)
 # The name under which `own_attribute` gives the value of a weak reference or a variable.

@@ -8,7 +8,6 @@ import functools
 import gc
 import logging
 import operator
-import os
 import sys
 import threading
 import types
@@ -28,7 +27,7 @@ from trtcore._frontends.pytorch.state.holders import (
     ABSENT,
     CONTENTS,
     INDIRECT,
-    EnvironmentVariable,
+    Environment,
     assign,
     differs,
     items_of,
@@ -181,15 +180,16 @@ class Snapshot:
             self._visit(*self._queues[reach].popleft(), reach)
 
     def _visit_environment(self) -> None:
-        """If the user's code reads the environment, watches each variable whose name the model or that code holds."""
+        """If the user's code reads the environment, watches the variables that it or the model's texts can name."""
         if self._used.isdisjoint(_ENVIRONMENT):
             return
         codes = [each.__code__ for each in self.each(types.FunctionType) if is_users_function(each)]
-        if _ENVIRONMENT.isdisjoint(words := {word for each in codes for word in words_in(each)}):
+        words = {word for each in codes for word in words_in(each)}
+        if not (readers := _ENVIRONMENT & words):
             return
-        for name in sorted(x for x in words.union(self.each(str)) if x.isidentifier()):
-            if name.isupper() or name in os.environ:
-                self._watch(("os.environ", name), EnvironmentVariable(name), CONTENTS, Reach.NAMES)
+        # Prose, such as a docstring, would spell nearly any name.
+        words = {x for x in (*words, *self.each(str), *self.keys()) if isinstance(x, str) and " " not in x}
+        self._watch(("os", min(readers)), Environment(words), CONTENTS, Reach.NAMES)
         self._visit_queued()
 
     def _visit(self, path: Path, value: Any, reach: Reach) -> None:
