@@ -191,7 +191,15 @@ def gain_or_one(x):
         return x * 1
 
 
-@pytest.mark.parametrize("function", [gain_or_one, lambda x, word="GAIN": x * getattr(x, word.lower(), 1.0)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        gain_or_one,
+        lambda x, word="GAIN": x * getattr(x, word.lower(), 1.0),
+        lambda x: x * vars(x).get("gain", 1.0),
+        lambda x: x * (2 if "gain" in x.__dict__ else 1),
+    ],
+)
 def test_an_attribute_that_the_example_lacked(function, tmp_path):
     model, fast = compiled_module(function, x := on_device(randn(3)))
     trtcore.save(fast, tmp_path / "saved")

@@ -37,7 +37,8 @@ def require_only_values(model_call: ModelCall, point: Point) -> None:
     """Raises StateError if the model's results depend on more of its inputs than an engine sees."""
     state = model_call.flat.snapshot()
     examples = [spec.example for spec in model_call.space.specs if spec.example is not None]
-    read = {name for name in model_call.flat.trace.lacked if any(hasattr(each, name) for each in examples)}
+    model_call.flat.form.tighten(absent=_sought_in_dicts(state))
+    read = {name for name in model_call.flat.form.absent if any(hasattr(each, name) for each in examples)}
     if attributes := {name for each in examples if type(each) is Tensor for name in vars(each)}:
         read |= attributes.intersection(word for x in state.each(types.FunctionType) for word in words_in(x.__code__))
     if read:
@@ -48,15 +49,22 @@ def require_only_values(model_call: ModelCall, point: Point) -> None:
             raise StateError(f"its result depends on {what}")
 
 
-def require_copies_alike(model_call: ModelCall, point: Point) -> None:
-    """Raises UnsupportedError if a private copy of the model would not do what the model does."""
+def _sought_in_dicts(state: Snapshot) -> set[str]:
+    """Returns the attributes that the user's code may look for in `vars(x)`, which a trace does not see."""
+    found = (words_in(each.__code__) for each in state.each(types.FunctionType) if is_users_function(each))
+    words = {word for each in found if each & {"vars", "__dict__"} for word in each}
+    return {word for word in words if word.isidentifier() and not hasattr(Tensor, word)}
+
+
+def require_copies_alike(model_call: ModelCall, point: Point, parameters: bool = True) -> None:
+    """Raises UnsupportedError if a `private_copy` of the model would not do what the model does."""
     if not may_tell_copies_apart(model_call.flat.target):
         return
     tensors = _values(model_call, point)
     first, second = (_outcome(model_call, _copies(tensors)) for _ in range(2))
     if first is None or second is None or not _agree(first, second, tensors):
         return
-    copied = _outcome(private_copy(model_call, parameters=True), _copies(tensors))
+    copied = _outcome(private_copy(model_call, parameters), _copies(tensors))
     if copied is None or not _agree(first, copied, tensors) or not first.effects <= copied.effects:
         raise UnsupportedError(
             "trtcore needs a copy of this model, but the copy acts differently, since the model's code knows its "
