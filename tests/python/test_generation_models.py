@@ -124,6 +124,28 @@ def test_a_step_that_branches_on_data_is_refused():
         trtcore.compile_generator(model, max_length=8)
 
 
+@pytest.mark.parametrize(
+    ("make", "path"),
+    [
+        (lambda: causal("llama", **ONE_LAYER), "model.norm"),
+        (t5, "encoder.final_layer_norm"),
+        (t5, "decoder.final_layer_norm"),
+    ],
+)
+def test_a_hook_that_knows_its_layer_by_identity_is_refused(make, path):
+    layer = (model := make()).get_submodule(path)
+    steering = {layer: 2.0}
+    layer.register_forward_hook(lambda module, args, result: result + steering.get(module, 0.0))
+    with pytest.raises(trtcore.UnsupportedError, match="by identity"):
+        trtcore.compile_generator(model, max_length=8)
+
+
+def test_a_hook_that_names_its_model_is_compiled():
+    model = causal("llama", **ONE_LAYER)
+    model.model.norm.register_forward_hook(lambda module, args, result: result + model.config.initializer_range)
+    same_logits(trtcore.compile_generator(model, max_length=8, max_batch=2), model, PADDED, 3)
+
+
 def test_a_model_that_counts_its_window_from_the_last_slot_is_refused():
     model = causal("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=30)
     with pytest.raises(trtcore.UnsupportedError, match="smaller max_length"):

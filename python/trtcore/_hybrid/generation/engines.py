@@ -23,7 +23,7 @@ from trtcore._hybrid.generation.encoder import encoder_call, use_engines
 from trtcore._hybrid.generation.layout import Layout, embedding_of
 from trtcore._hybrid.generation.operators import OPERATORS
 from trtcore._hybrid.generation.survey import sample_source
-from trtcore._hybrid.generation.trial import agrees, tried_layout
+from trtcore._hybrid.generation.trial import agrees, require_faithful_copies, tried_layout
 from trtcore._runtime.module import CompiledModule, contents_of
 from trtcore._runtime.recordable import can_record
 from trtcore._spec.options import Options
@@ -97,6 +97,7 @@ def compile_engines(
     """Compiles each module whole or not at all, since parts around the cache would be slower than the model."""
     tell("Comparing steps with the model's generate")
     layout, by_operator = tried_layout(model, max_length, max_batch)
+    require_faithful_copies(model, layout)
     step.prepare(stepped := private_copy(model), by_operator)
     calls = {"step": (step.step_function(stepped, layout), step.step_inputs(stepped, layout))}
     if layout.source_layers:

@@ -36,7 +36,7 @@ def sample_source(model: Any, batch: int, length: int, width: int = 0) -> Tensor
     return torch.randn(batch, length, width, generator=generator, device="cpu").to(embedding_of(model).weight)
 
 
-def _sample_call(model: Any, **text: Tensor) -> dict[str, Any]:
+def sample_call(model: Any, **text: Tensor) -> dict[str, Any]:
     if not model.config.is_encoder_decoder:
         return text
     source: Any = sample_source(model, 1, _SAMPLED_TOKENS)
@@ -45,7 +45,7 @@ def _sample_call(model: Any, **text: Tensor) -> dict[str, Any]:
 
 def keeps_keys_and_values(model: Any) -> bool:
     """Returns whether the cache that the model makes for itself holds keys and values, and nothing else."""
-    call = _sample_call(model, input_ids=sample_tokens(model, _SAMPLED_TOKENS)[None])
+    call = sample_call(model, input_ids=sample_tokens(model, _SAMPLED_TOKENS)[None])
     cache = private_copy(model)(**call, use_cache=True, return_dict=True).get(CACHE)
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None) or [cache]
     return all(type(each) in _PLAIN_LAYERS for each in layers)
@@ -56,7 +56,7 @@ def survey(model: Any, max_length: int, max_batch: int, by_operator: bool) -> La
     ids = sample_tokens(model, _SAMPLED_TOKENS)[None]
     positions = private_copy(model)._prepare_position_ids_for_generation(ids, {"input_ids": ids})
     stop_at_decoder(front := private_copy(model))
-    given = decoder_arguments(front, _sample_call(model, input_ids=ids))
+    given = decoder_arguments(front, sample_call(model, input_ids=ids))
     source = given.get("encoder_hidden_states") if model.config.is_encoder_decoder else None
     step.prepare(stepped := private_copy(model), by_operator)
     first, made = step.first_step(stepped, ids, positions, source)
@@ -89,11 +89,11 @@ def _takes_embeddings(model: Any, ids: Tensor, passed_on: Tensor | None) -> bool
     """
     embeddings = embedding_of(model)(ids)
     try:
-        logits = model(**_sample_call(model, inputs_embeds=embeddings)).logits
+        logits = model(**sample_call(model, inputs_embeds=embeddings)).logits
     except (TypeError, ValueError, AttributeError):
         return False
     # A step takes embeddings in this way.
     embedding_of(model).register_forward_hook(lambda *_: embeddings)
-    by_hook = (model(**_sample_call(model, input_ids=each)).logits for each in (ids, torch.zeros_like(ids)))
+    by_hook = (model(**sample_call(model, input_ids=each)).logits for each in (ids, torch.zeros_like(ids)))
     is_passed_on = passed_on is None or torch.equal(passed_on, embeddings)
     return is_passed_on and all(torch.allclose(logits, each, 2e-2, 1e-3) for each in by_hook)

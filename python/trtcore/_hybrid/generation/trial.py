@@ -15,13 +15,16 @@ from trtcore._base.accuracy import error_of
 from trtcore._base.dtypes import dtype_name
 from trtcore._base.errors import UnsupportedError
 from trtcore._base.progress import log, silenced
-from trtcore._frontends.pytorch.isolation import private_copy
+from trtcore._frontends.pytorch.capture.lookalikes import require_copies_alike
+from trtcore._frontends.pytorch.capture.model import ModelCall
+from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_copy
 from trtcore._hybrid.generation import step
 from trtcore._hybrid.generation.cache import CachePool, Steps
 from trtcore._hybrid.generation.decoding import Decoder, settings_of
+from trtcore._hybrid.generation.encoder import encoder_call
 from trtcore._hybrid.generation.front import stop_at_decoder
 from trtcore._hybrid.generation.layout import Layout, embedding_of, sample_tokens
-from trtcore._hybrid.generation.survey import keeps_keys_and_values, sample_source, survey
+from trtcore._hybrid.generation.survey import keeps_keys_and_values, sample_call, sample_source, survey
 
 _SHORT_TEXT = 12
 # A text of up to this length is compared in float32, and with a padded batch. It is read in pieces of `_PIECE`.
@@ -58,6 +61,19 @@ def require_plain_cache(model: Any) -> None:
             "it carries another kind of state from token to token than the keys and values of attention, as recurrent "
             "and linear-attention layers do. Use the original model"
         )
+
+
+def require_faithful_copies(model: Any, layout: Layout) -> None:
+    """Raises UnsupportedError if copies act differently from the model. Every other check compares only copies."""
+    if not may_tell_copies_apart(model):
+        return
+    text = sample_tokens(model, min(layout.max_length, _SHORT_TEXT))[None]
+    calls = [ModelCall.of(model, None, sample_call(model, input_ids=text) | {"use_cache": False}, private=True)]
+    if layout.source_layers and (encoding := encoder_call(private_copy(model), layout)):
+        method, inputs = encoding
+        calls.append(ModelCall.of(types.MethodType(method.__func__, model), inputs, None, private=True))
+    for call in calls:
+        require_copies_alike(call, call.space.optimal_points()[0], parameters=False)
 
 
 def agrees(decoder: Decoder, model: Any) -> bool:
