@@ -63,11 +63,14 @@ _NO_GRADIENT = """def no_gradient(result: Tensor, inputs: List[Tensor]):
             zero = x.flatten()[:0].sum().to(result)
             tied = tied - torch.heaviside(zero, zero)
     return tied"""
-# A tangent would skip them too. An inference tensor can have none, and may not be asked.
+# A tangent would skip them too. An inference tensor can have none, and may not be asked. A missing tangent is None
+# where this source runs as Python, and an empty tensor in TorchScript.
 _NO_TANGENTS = """def no_tangents(inputs: List[Tensor]):
     for x in inputs:
-        if not x.is_inference() and torch._unpack_dual(x, 0)[1].numel() > 0:
-            raise RuntimeError('trtcore compiles for inference only, so its results have no tangents')"""
+        if not x.is_inference():
+            tangent = annotate(Optional[Tensor], torch.ops.aten._unpack_dual(x, 0)[1])
+            if tangent is not None and tangent.numel() > 0:
+                raise RuntimeError('trtcore compiles for inference only, so its results have no tangents')"""
 
 
 class Source:
