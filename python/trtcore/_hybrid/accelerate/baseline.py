@@ -5,13 +5,12 @@ import enum
 import operator
 import re
 import threading
-import types
 from collections.abc import Set
 
 import torch
 
 from trtcore._base import _C
-from trtcore._frontends.pytorch.state.code import is_users_function, names_in, words_in
+from trtcore._frontends.pytorch.state.code import names_in, words_in
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._hybrid.accelerate.fingerprint import (
     CODE,
@@ -191,8 +190,7 @@ class Baseline:
         self._members = [vars(base) for base in {base for each in set(self._classes) for base in bases_of(each)}]
         self._known_members = list(map(dict, self._members))
         self._words: set[str] | None = None
-        own = filter(is_users_function, snapshot.each(types.FunctionType))
-        named = {name for each in own for name in names_in(each.__code__).attributes}
+        named = {name for each in snapshot.users_code() for name in names_in(each).attributes}
         # The modes that the user's code may branch on. Engines are traced with all of them off.
         self.modes_asked = [each for each in _MODES if each.__name__ in named]
         self.current = fingerprint_of(snapshot, self._sealed.checksums)
@@ -235,5 +233,5 @@ class Baseline:
 
     def _mentions(self, word: str) -> bool:
         if self._words is None:
-            self._words = {word for each in self._snapshot.each(types.FunctionType) for word in words_in(each.__code__)}
+            self._words = words_in(*self._snapshot.code())
         return word in self._words

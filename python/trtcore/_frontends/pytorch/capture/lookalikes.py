@@ -6,7 +6,6 @@ result, so the model is run both ways, and only a difference in the results coun
 
 import dataclasses
 import functools
-import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
@@ -16,7 +15,7 @@ from trtcore._base.accuracy import Bounds, Comparison, can_show_fault
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_copy
-from trtcore._frontends.pytorch.state.code import compares_identities, is_users_function, words_in
+from trtcore._frontends.pytorch.state.code import compares_identities, words_in
 from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot
 from trtcore._frontends.pytorch.state.study import StateError
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
@@ -40,7 +39,7 @@ def require_only_values(model_call: ModelCall, point: Point) -> None:
     model_call.flat.form.tighten(absent=_sought_in_dicts(state))
     read = {name for name in model_call.flat.form.absent if any(hasattr(each, name) for each in examples)}
     if attributes := {name for each in examples if type(each) is Tensor for name in vars(each)}:
-        read |= attributes.intersection(word for x in state.each(types.FunctionType) for word in words_in(x.__code__))
+        read |= attributes & words_in(*state.code())
     if read:
         raise StateError(f"it reads the attribute '{min(read)}' of an input tensor")
     for what, tensors, disguise in _trials(model_call, point, state):
@@ -51,8 +50,7 @@ def require_only_values(model_call: ModelCall, point: Point) -> None:
 
 def _sought_in_dicts(state: Snapshot) -> set[str]:
     """Returns the attributes that the user's code may look for in `vars(x)`, which a trace does not see."""
-    found = (words_in(each.__code__) for each in state.each(types.FunctionType) if is_users_function(each))
-    words = {word for each in found if each & {"vars", "__dict__"} for word in each}
+    words = {word for each in map(words_in, state.users_code()) if each & {"vars", "__dict__"} for word in each}
     return {word for word in words if word.isidentifier() and not hasattr(Tensor, word)}
 
 
@@ -80,8 +78,7 @@ def _values(model_call: ModelCall, point: Point) -> list[Tensor]:
 def _trials(model_call: ModelCall, point: Point, state: Snapshot) -> Iterator[tuple[str, list[Tensor], Disguise]]:
     """Yields what the model's code asks about its inputs, with values to try and a way to change the answer."""
     values = functools.partial(_values, model_call, point)
-    codes = (each.__code__ for each in state.each(types.FunctionType))
-    if len(model_call.space.specs) > 1 and any(map(compares_identities, codes)):
+    if len(model_call.space.specs) > 1 and any(map(compares_identities, state.code())):
         first: dict[Hashable, Tensor] = {}
         tensors = [first.setdefault(_kind(each), each) for each in values()]
         if len(first) < len(tensors):
@@ -105,7 +102,7 @@ def _trials(model_call: ModelCall, point: Point, state: Snapshot) -> Iterator[tu
 
 def _named_subclasses(state: Snapshot) -> Iterator[type[Tensor]]:
     """Yields the classes of tensors that the user's code names, and that a plain tensor can be given."""
-    words = {word for x in state.each(types.FunctionType) if is_users_function(x) for word in words_in(x.__code__)}
+    words = words_in(*state.users_code())
     held, classes = set(map(id, state.each(type))), Tensor.__subclasses__()
     for cls in classes:
         classes += cls.__subclasses__()

@@ -55,9 +55,10 @@ def names_in(code: types.CodeType) -> Names:
     return Names(names, frozenset(each.argval for each in instructions if each.opname.endswith("_GLOBAL")))
 
 
-def words_in(code: types.CodeType) -> set[str]:
-    """Returns all by which a function could look up an attribute: its names, and its texts, as for `getattr`."""
-    return {word for part in _with_inner(code) for word in (*part.co_names, *part.co_consts) if isinstance(word, str)}
+def words_in(*codes: types.CodeType) -> set[str]:
+    """Returns all by which functions could look up an attribute: their names, and their texts, as for `getattr`."""
+    parts = (part for code in codes for part in _with_inner(code))
+    return {word for part in parts for word in (*part.co_names, *part.co_consts) if isinstance(word, str)}
 
 
 @functools.lru_cache(maxsize=4096)

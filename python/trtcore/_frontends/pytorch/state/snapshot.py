@@ -153,6 +153,14 @@ class Snapshot:
         """Returns the objects of a class that the root owns."""
         return [each for at, each in self.places.items() if self.reach[at] is Reach.OWNS and isinstance(each, kind)]
 
+    def code(self) -> list[types.CodeType]:
+        """Returns the code of each reachable function."""
+        return [each.__code__ for each in self.each(types.FunctionType)]
+
+    def users_code(self) -> list[types.CodeType]:
+        """Returns the code of each reachable function that the user wrote."""
+        return [each.__code__ for each in self.each(types.FunctionType) if is_users_function(each)]
+
     def storages(self) -> set[int]:
         return set(map(storage_of, self._tracked))
 
@@ -183,8 +191,7 @@ class Snapshot:
         """If the user's code reads the environment, watches the variables that it or the model's texts can name."""
         if self._used.isdisjoint(_ENVIRONMENT):
             return
-        codes = [each.__code__ for each in self.each(types.FunctionType) if is_users_function(each)]
-        words = {word for each in codes for word in words_in(each)}
+        words = words_in(*self.users_code())
         if not (readers := _ENVIRONMENT & words):
             return
         # Prose, such as a docstring, would spell nearly any name.
