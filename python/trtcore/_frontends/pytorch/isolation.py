@@ -18,7 +18,8 @@ from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.state.boxes import FILES
 from trtcore._frontends.pytorch.state.code import names_in
 from trtcore._frontends.pytorch.state.sharing import copied_together, ids_sharing_memory, sharing_memory
-from trtcore._frontends.pytorch.state.snapshot import Interposed, Reach, Snapshot, is_added, name_of
+from trtcore._frontends.pytorch.state.snapshot import Interposed, Snapshot, is_added, name_of
+from trtcore._frontends.pytorch.state.threads import LOCKS
 from trtcore._frontends.pytorch.weights import Copier
 
 _CONTAINERS = (dict, collections.OrderedDict, list, set, collections.deque)
@@ -27,8 +28,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _WRAPPERS = (tuple, types.MethodType, functools.partial)
 # These cannot be copied, so a copy of the model shares them.
 _UNIQUE = (
-    type(threading.Lock()),
-    type(threading.RLock()),
+    *LOCKS,
     threading.local,
     contextvars.ContextVar,
     queue.SimpleQueue,
@@ -90,7 +90,7 @@ def may_tell_copies_apart(model: Any) -> bool:
     """Returns whether the model's modules or tensors are keys of a table, or are also known from outside it."""
     reached = Snapshot(model)
     parts = {at: x for at, x in reached.places.items() if isinstance(x, torch.nn.Module | torch.Tensor)}
-    inside = {at for at in parts if _is_inside(reached, at)}
+    inside = {at for at in parts if reached.is_inside(at)}
     named = [*(x for at, x in parts.items() if at not in inside), *reached.keys(), *reached.each(int)]
     return not {id(parts[at]) for at in inside}.isdisjoint(map(_identity, named))
 
@@ -124,7 +124,7 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
     go to the second, and not only those that `.to()` knows.
     """
     reached = Snapshot(model)
-    own = {id(value) for path, value in reached.places.items() if _is_inside(reached, path)}
+    own = {id(value) for path, value in reached.places.items() if reached.is_inside(path)}
     memo = {id(each): each for each in reached.places.values() if id(each) not in own and type(each) not in _WRAPPERS}
     memo |= {id(each): each for each in reached.each(_UNIQUE)} | _memory_copies(reached, own, parameters, move)
     twins = [(each, _twin(each, own)) for each in reached.each(types.FunctionType)]
@@ -179,7 +179,7 @@ def require_movable(model: Any, device: torch.device) -> None:
 
 def _redirect_weak_references(original: Snapshot, duplicate: Any, copies: dict[int, Any]) -> None:
     """Points the weak references of a model's copy at the copies of their referents, which `deepcopy` does not."""
-    references = {at: x() for at, x in original.places.items() if type(x) is weakref.ref and _is_inside(original, at)}
+    references = {at: x() for at, x in original.places.items() if type(x) is weakref.ref and original.is_inside(at)}
     if moved := {at: copies[id(x)] for at, x in references.items() if copies.get(id(x), x) is not x}:
         reached = Snapshot(duplicate)
         for path in moved.keys() & reached.places.keys():
@@ -198,14 +198,6 @@ def with_attributes(twin: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
     if type(original) in _PLAIN:
         vars(twin).update(vars(original))
     return twin
-
-
-def _is_inside(reached: Snapshot, path: Any) -> bool:
-    """Returns whether a path leads only through objects that the model owns, and through no code.
-
-    The tables of hooks belong to the model, but the hooks do not.
-    """
-    return all(reached.reach.get(path[:end]) is Reach.OWNS for end in range(len(path), -1, -1))
 
 
 def _cell_value(cell: Any) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.fx.traceback import annotate, preserve_node_meta
 
-from trtcore._base import torch_internals as internals
 from trtcore._base.errors import InputError, ignoring_warnings, is_library_file
 from trtcore._base.kinds import COMPILED_KINDS, Kind, kind_of
 from trtcore._base.progress import silenced
@@ -19,7 +18,7 @@ from trtcore._frontends.pytorch.capture.program_inputs import own_inputs, with_r
 from trtcore._frontends.pytorch.capture.trace import Supervising, Trace
 from trtcore._frontends.pytorch.isolation import stand_in, with_attributes
 from trtcore._frontends.pytorch.state.boxes import GENERATORS
-from trtcore._frontends.pytorch.state.snapshot import Snapshot, global_hooks, name_of
+from trtcore._frontends.pytorch.state.snapshot import SYMBOLIC, TRACED, Snapshot, global_hooks, name_of
 from trtcore._frontends.pytorch.state.study import Places, StateError, is_like
 from trtcore._frontends.pytorch.torchscript.mirror import mirrored
 from trtcore._spec.call import CallForm
@@ -29,7 +28,6 @@ from trtcore._spec.structure import Constant, Structure, describe, mapped, withi
 SOURCE_KEY = "trtcore_source"
 CAST_KEY = "trtcore_cast"
 MAY_COPY_KEY = "trtcore_may_copy"
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class FlatModel(torch.nn.Module):
@@ -105,7 +103,7 @@ class FlatModel(torch.nn.Module):
                 returned = self.observe(tensors)
             self.form.tighten(absent=self.trace.lacked)
             self.trace.changed |= bool(start.changed())
-            if self.trace.changed and any(each.node.hint is None for each in self.snapshot().each(_SYMBOLIC)):
+            if self.trace.changed and any(each.node.hint is None for each in self.snapshot().each(SYMBOLIC)):
                 raise StateError("it keeps a Python number that it has read from a tensor")
             return returned
 
@@ -143,7 +141,7 @@ class FlatModel(torch.nn.Module):
 def _require_plain(result: Structure) -> Structure:
     """Returns `result`, or raises StateError if it has a traced value inside an object that a call cannot rebuild."""
     for value in (part.value for part in within(result) if isinstance(part, Constant)):
-        if isinstance(value, Iterator) or Snapshot(value).each((internals.FakeTensor, *_SYMBOLIC)):
+        if isinstance(value, Iterator) or Snapshot(value).each(TRACED):
             raise StateError(f"it returns a {type(value).__name__}, whose contents cannot be compiled")
     return result
 

@@ -4,14 +4,19 @@ Their state lies in neither attributes nor items.
 """
 
 import array
+import collections
 import contextlib
 import ctypes
 import functools
+import gc
 import io
+import itertools
 import mmap
+import operator
 import pickle
 import queue
 import random
+import sys
 from typing import Any
 
 import numpy as np
@@ -40,8 +45,7 @@ def state_of(box: Any) -> Any:
         case mmap.mmap():
             return None if box.closed else (box.tell(), None if memoryview(box).readonly else box[:])
         case queue.SimpleQueue():
-            _put_all(box, items := _take_all(box))
-            return [(id(each), each) for each in items]
+            return [(id(each), each) for each in waiting_in(box)]
         case random.SystemRandom():
             return object()
         case random.Random():
@@ -65,8 +69,14 @@ def _place_in(stream: Any) -> tuple[int, Any] | None:
     return None
 
 
-def _take_all(line: Any) -> list[Any]:
-    """Empties a queue and returns its items, since it has no other way to show them."""
+def waiting_in(line: queue.SimpleQueue[Any]) -> list[Any]:
+    """Returns the items of a queue without taking them, which only the garbage collector can do."""
+    *held, _class = gc.get_referents(line)
+    items = held if sys.version_info >= (3, 13) else held[-1]
+    return items[-count:] if (count := line.qsize()) else []
+
+
+def _take_all(line: queue.SimpleQueue[Any]) -> list[Any]:
     items = []
     with contextlib.suppress(queue.Empty):  # another thread has taken one
         for _ in range(line.qsize()):
@@ -74,9 +84,11 @@ def _take_all(line: Any) -> list[Any]:
     return items
 
 
-def _put_all(line: Any, items: list[Any]) -> None:
-    for item in items:
-        line.put(item)
+def remove_from(line: queue.SimpleQueue[Any], item: Any) -> None:
+    """Takes one item out of a queue. The others go round in one call of C, so no thread can come between them."""
+    waiting = itertools.starmap(line.get_nowait, itertools.repeat((), line.qsize()))
+    with contextlib.suppress(queue.Empty):
+        collections.deque(map(line.put, filter(functools.partial(operator.is_not, item), waiting)), 0)
 
 
 def refill(box: Any, contents: Any) -> None:
@@ -100,7 +112,8 @@ def refill(box: Any, contents: Any) -> None:
             box.seek(contents[0])
         case queue.SimpleQueue():
             _take_all(box)
-            _put_all(box, [item for _, item in contents])
+            for _, item in contents:
+                box.put(item)
         case _ if isinstance(box, _C_DATA) and box._b_needsfree_:
             ctypes.memmove(ctypes.addressof(box), contents, len(contents))
         case io.IOBase() if contents is not None and not box.closed:

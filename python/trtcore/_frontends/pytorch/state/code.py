@@ -15,6 +15,8 @@ from trtcore._base.errors import is_library_file
 
 _FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _INSTALLED = ("<frozen ", *(os.path.join(each, "") for each in _FOLDERS))
+_ADDING = {"add", "append", "appendleft", "extend", "extendleft", "insert", "setdefault", "update"}
+_CHANGING = _ADDING | {"clear", "discard", "move_to_end", "pop", "popitem", "popleft", "remove", "rotate", "sort"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,24 @@ def words_in(*codes: types.CodeType) -> set[str]:
     """Returns all by which functions could look up an attribute: their names, and their texts, as for `getattr`."""
     parts = (part for code in codes for part in _with_inner(code))
     return {word for part in parts for word in (*part.co_names, *part.co_consts) if isinstance(word, str)}
+
+
+@functools.lru_cache(maxsize=4096)
+def changed_by(code: types.CodeType) -> frozenset[str]:
+    """Returns the attributes that a function assigns. If it changes any container, that is all which it names."""
+    if is_library_file(code.co_filename):
+        return frozenset()
+    words, steps = words_in(code), [each for part in _with_inner(code) for each in dis.get_instructions(part)]
+    if words & _CHANGING or any(each.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR") for each in steps):
+        return frozenset(words)
+    return frozenset(words & {"setattr"} | {x.argval for x in steps if x.opname in ("STORE_ATTR", "DELETE_ATTR")})
+
+
+def may_consume(code: types.CodeType, name: str, is_queue: bool) -> bool:
+    """Returns whether a function may use up the items of a queue or a sequence, and not just keep a window in it."""
+    words = {*names_in(code).attributes, *code.co_freevars}
+    takes = words & {"get", "get_nowait"} if is_queue else words & {"pop", "popleft"} and not words & _ADDING
+    return name in words and bool(takes)
 
 
 @functools.lru_cache(maxsize=4096)

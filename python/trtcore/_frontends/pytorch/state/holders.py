@@ -113,6 +113,12 @@ def differs(live: Any, saved: Any) -> bool:
     return live != saved if isinstance(saved, set) else [*map(id, live)] != [*map(id, saved)]
 
 
+def new_entries(live: dict[Any, Any], saved: dict[Any, Any]) -> dict[Any, Any]:
+    """Returns the entries in which a dict differs from its copy, with `ABSENT` for one that is gone."""
+    now = dict.fromkeys(saved, ABSENT) | items_of(live)
+    return {key: item for key, item in now.items() if item is not saved.get(key, ABSENT)}
+
+
 def restore_items(live: Any, saved: Any) -> None:
     """Restores a container's contents. A dict is not cleared first, since other threads may be reading it."""
     if not isinstance(saved, dict):
@@ -125,3 +131,23 @@ def restore_items(live: Any, saved: Any) -> None:
         base.__delitem__(live, key)
     for key, value in saved.items():
         base.__setitem__(live, key, value)
+
+
+def remove_item(live: Any, item: Any) -> bool:
+    """Takes an object out of a list, a set or a deque, and returns whether it was still there."""
+    with contextlib.suppress(LookupError, ValueError):
+        if isinstance(live, set):
+            live.remove(item)
+        else:
+            del live[[*map(id, live)].index(id(item))]
+        return True
+    return False
+
+
+def restore_entry(live: dict[Any, Any], key: Any, value: Any) -> None:
+    """Gives a key of a dict its earlier value, which may be `ABSENT`."""
+    with contextlib.suppress(KeyError):  # another thread has removed it
+        if value is ABSENT:
+            _base_of(live).__delitem__(live, key)
+        else:
+            _base_of(live).__setitem__(live, key, value)

@@ -8,6 +8,7 @@ import functools
 import gc
 import logging
 import operator
+import queue
 import sys
 import threading
 import types
@@ -21,7 +22,18 @@ import torch
 from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import UnsupportedError
-from trtcore._frontends.pytorch.state.boxes import ARRAYS, BOXES, CHANNELS, GENERATORS, MEMOIZED, refill, state_of
+from trtcore._frontends.pytorch.state.authorship import Authorship, Path
+from trtcore._frontends.pytorch.state.boxes import (
+    ARRAYS,
+    BOXES,
+    CHANNELS,
+    GENERATORS,
+    MEMOIZED,
+    refill,
+    remove_from,
+    state_of,
+    waiting_in,
+)
 from trtcore._frontends.pytorch.state.code import is_installed, is_users_function, names_in, words_in
 from trtcore._frontends.pytorch.state.holders import (
     ABSENT,
@@ -31,14 +43,18 @@ from trtcore._frontends.pytorch.state.holders import (
     assign,
     differs,
     items_of,
+    new_entries,
     own_attribute,
     reference_behind,
+    remove_item,
+    restore_entry,
     restore_items,
 )
+from trtcore._frontends.pytorch.state.threads import OtherThreads
 from trtcore._spec.structure import same_value, slots_of
 
-# The keys and attribute names that lead from the root to a value.
-Path = tuple[Hashable, ...]
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+TRACED = (internals.FakeTensor, *SYMBOLIC)
 
 
 class Opaque:
@@ -136,6 +152,8 @@ class Snapshot:
         self._scopes: dict[int, _Scope] = {}
         # What weak tables refer to, so that no entry vanishes meanwhile and looks like a change.
         self._kept_alive: list[Any] = []
+        self._put: list[Path] = []
+        self._others = OtherThreads()
 
         self._queues[Reach.OWNS].append(((), root))
         self._queues[Reach.CALLS_BACK].extend((("callbacks", at), each) for at, each in enumerate(callbacks))
@@ -152,6 +170,13 @@ class Snapshot:
     def owned(self, kind: Any = object) -> list[Any]:
         """Returns the objects of a class that the root owns."""
         return [each for at, each in self.places.items() if self.reach[at] is Reach.OWNS and isinstance(each, kind)]
+
+    def is_inside(self, path: Path) -> bool:
+        """Returns whether a path leads only through objects that the model owns, and through no code.
+
+        The tables of hooks belong to the model, but the hooks do not.
+        """
+        return all(self.reach.get(path[:end]) is Reach.OWNS for end in range(len(path), -1, -1))
 
     def code(self) -> list[types.CodeType]:
         """Returns the code of each reachable function."""
@@ -255,7 +280,7 @@ class Snapshot:
         if isinstance(value, dict):
             self._save(value, items := items_of(value))
             reach = Reach.CALLS_BACK if path and path[-1] in _HOOKS else reach
-            if not is_plain_data(value):
+            if type(value) is not dict or not is_plain_data(items):
                 self._follow(path, ((key, item) for key, item in items.items() if key not in _UNREAD), reach)
             keys = (key for key in items if type(key) not in _ATOMS and not isinstance(key, torch.Tensor))
             self._follow(
@@ -267,7 +292,8 @@ class Snapshot:
         elif isinstance(value, _VIEWS):
             self._follow(path, enumerate(gc.get_referents(value)), reach)
         elif isinstance(value, _COLLECTIONS):
-            self._save(value, next(kind for kind in _COLLECTIONS if isinstance(value, kind))(value))
+            # Only the copy is walked, since another thread may change the container meanwhile.
+            self._save(value, value := next(kind for kind in _COLLECTIONS if isinstance(value, kind))(value))
         if isinstance(value, (*_COLLECTIONS, tuple, frozenset)) and not is_plain_data(value):
             self._follow(path, enumerate(value), reach)
 
@@ -281,8 +307,8 @@ class Snapshot:
             self._follow(path, [("__dict__", attributes)], reach)
             return
         self._seen[id(attributes)] = path
-        self._save(attributes, dict(attributes))
-        for name, item in attributes.items():
+        self._save(attributes, saved := dict(attributes))
+        for name, item in saved.items():
             self._once_used(name, self._follow, path, [(name, item)], reach)
 
     def _visit_indirect(self, path: Path, value: Any, reach: Reach) -> None:
@@ -389,8 +415,7 @@ class Snapshot:
                 if not isinstance(saved, dict):
                     found[path] = live
                     continue
-                entries = ((key, dict.get(live, key, ABSENT)) for key in {**saved, **live})
-                found |= {(*path, key): item for key, item in entries if item is not saved.get(key, ABSENT)}
+                found |= {(*path, key): item for key, item in new_entries(live, saved).items()}
         for holder, name, value in self._attributes:
             if own_attribute(holder, name) is not value:
                 found[(*(self._seen[id(holder)] or ()), name)] = own_attribute(holder, name)
@@ -405,19 +430,52 @@ class Snapshot:
 
     def restore_objects(self) -> None:
         """Restores all attributes, containers, arrays and generators. Writes to tensors are not undone."""
-        for holder, name, value in self._attributes:
-            if own_attribute(holder, name) is not value:
+        attributes = [(x, name, value) for x, name, value in self._attributes if own_attribute(x, name) is not value]
+        containers = [each for each in zip(self._containers, self._contents, strict=True) if differs(*each)]
+        boxes = [(box, contents) for box, contents in self._boxes if state_of(box) != contents]
+        authors = self._authorship() if (attributes or containers or boxes) and self._others.have_run() else None
+
+        def is_ours(holder: Any, *key: Hashable) -> bool:
+            return authors is None or authors.is_the_models(self._seen[id(holder)] or (), *key)
+
+        for holder, name, value in attributes:
+            if is_ours(holder, name) or _is_traced(own_attribute(holder, name)):
                 assign(holder, name, value)
-        for live, saved in zip(self._containers, self._contents, strict=True):
-            if differs(live, saved):
+        for live, saved in containers:
+            entries = new_entries(live, saved) if authors and isinstance(saved, dict) else {}
+            if all(is_ours(live, key) for key in entries) if entries else is_ours(live):
                 restore_items(live, saved)
-        for box, contents in self._boxes:
-            if state_of(box) != contents:
+            elif not isinstance(saved, dict):
+                self._remove_traced(live, list(live), saved)
+            else:
+                for key in (key for key, item in entries.items() if is_ours(live, key) or _is_traced(item)):
+                    restore_entry(live, key, saved.get(key, ABSENT))
+        for box, contents in boxes:
+            if is_ours(box):
                 refill(box, contents)
+            elif isinstance(box, queue.SimpleQueue):
+                self._remove_traced(box, waiting_in(box), [item for _, item in contents])
+
+    def _authorship(self) -> Authorship:
+        return Authorship(self.places, self.is_inside, self.code(), self._put)
+
+    def _remove_traced(self, live: Any, items: Iterable[Any], earlier: Iterable[Any]) -> None:
+        """Takes the tracer's values, which are of no use to anyone, from among other threads' items."""
+        known, around = set(map(id, earlier)), self._authorship().queue_around(self._seen[id(live)] or ())
+        for item in (each for each in items if id(each) not in known and _is_traced(each)):
+            if isinstance(live, queue.SimpleQueue):
+                remove_from(live, item)
+            elif remove_item(live, item) and around is not None:
+                around.task_done()
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator["Snapshot"]:
         """On exit, restores the objects to the snapshot, and gives each tensor back the memory that it had."""
+        for path in self._authorship().consumed() if self._others.are_in_users_code else ():
+            raise UnsupportedError(
+                f"the model takes items from '{name_of(path)}', which other threads may use, so compiling could not "
+                "put them back. Compile before you start the threads, or pass the items as arguments."
+            )
         with internals.DisableTorchFunction():
             views = [each.data for each in self._tracked]
         try:
@@ -442,6 +500,7 @@ class Snapshot:
         """Changes what the model holds at a path. `restore_objects` undoes it."""
         holder, key = self.places[path[:-1]], path[-1]
         self.places[path] = value
+        self._put.append(path)
         if isinstance(holder, tuple):
             items = [value if index == key else item for index, item in enumerate(holder)]
             self.put(path[:-1], getattr(type(holder), "_make", type(holder))(items))
@@ -454,6 +513,11 @@ class Snapshot:
 def is_added(name: Any, value: Any) -> bool:
     """Returns whether an attribute is one that its module would not have without trtcore."""
     return issubclass(type(value), Interposed) and name == value.name and not value.replaces_attribute
+
+
+def _is_traced(value: Any) -> bool:
+    """Returns whether a value is, or holds, a tensor or a number of the tracer's."""
+    return type(value) not in _ATOMS and bool(Snapshot(value).owned(TRACED))
 
 
 def global_hooks() -> list[Any]:
