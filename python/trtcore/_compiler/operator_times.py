@@ -48,6 +48,15 @@ class Heavy:
     graph: _C.Graph
     candidate: _C.Candidate
 
+    @functools.cached_property
+    def trial(self) -> _C.Graph:
+        """What would run outside TensorRT. Making it rearranges the weights, so a rehearsal's is kept for timing."""
+        return _C.trial(self.graph, self.candidate)
+
+
+def _first_of_each_key(heavy: Sequence[Heavy]) -> dict[str, Heavy]:
+    return {each.candidate.key: each for each in reversed(heavy)}
+
 
 @dataclasses.dataclass
 class _Inside:
@@ -84,14 +93,13 @@ def rehearsing(heavy: Sequence[Heavy], known: KnownTimes, device: torch.device) 
 
     def rehearse(each: Heavy) -> None:
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            launcher(_C.trial(each.graph, each.candidate), device)
+            launcher(each.trial, device)
 
-    by_key = {each.candidate.key: each for each in sorted(heavy, key=lambda each: -each.candidate.work)}
+    untimed = [each for key, each in _first_of_each_key(heavy).items() if not known.of([key])]
     # The libraries get one thread, since cuBLAS keeps a workspace for each.
     libraries, own = ThreadPool(1), ThreadPool(_MOST_COMPILED_AT_ONCE)
     try:
-        timed = known.of(by_key)
-        for each in (each for key, each in by_key.items() if key not in timed):
+        for each in sorted(untimed, key=lambda each: -each.candidate.work):
             (own if each.candidate.kind in OWN_KERNELS else libraries).apply_async(rehearse, [each])
         yield
     finally:
@@ -130,11 +138,11 @@ def operator_times(
 
 def times_alone(heavy: Sequence[Heavy], builder: PlanBuilder, known: KnownTimes) -> dict[str, Timing]:
     """Returns the times for each key of a graph whose shapes change, with each operator in an engine of its own."""
-    by_key, device = {each.candidate.key: each for each in heavy}, builder.location.device
+    by_key, device = _first_of_each_key(heavy), builder.location.device
     times = known.of(by_key)
     for key in by_key.keys() - times.keys():
         with torch.cuda.device(device), torch.no_grad():
-            launch = engine_launcher(_C.trial(by_key[key].graph, by_key[key].candidate), builder.uncached())
+            launch = engine_launcher(by_key[key].trial, builder.uncached())
             inside = timing.kernel_milliseconds(launch, device)
         times[key] = known.add(key, Timing(inside, _outside(by_key[key], 0, device)))
     return times
@@ -199,7 +207,7 @@ def _outside(heavy: Heavy, fused: int, device: torch.device) -> float:
     They need one more pass over its result, which is slower for a long formula. But a single layer, such as a residual
     sum, mostly joins the next kernel.
     """
-    trial = _C.trial(heavy.graph, heavy.candidate)
+    trial = heavy.trial
     with torch.cuda.device(device), torch.no_grad(), torch.autocast("cuda", enabled=False):
         try:
             launch = launcher(trial, device)
@@ -212,6 +220,11 @@ def _outside(heavy: Heavy, fused: int, device: torch.device) -> float:
         if not (left := fused + heavy.candidate.leaves_bias):
             return alone
         shape, dtype = type_of(trial, trial.outputs[0])
-        result = torch.zeros(shape, dtype=dtype, device=device)
         joins = left == 1 and heavy.candidate.kind in ("product", "fused")
-        return alone + timing.kernel_milliseconds(result.neg, device) * (0.5 if joins else 1 if left < 5 else 1.4)
+        return alone + _one_pass(math.prod(shape), dtype, device) * (0.5 if joins else 1 if left < 5 else 1.4)
+
+
+@functools.lru_cache
+def _one_pass(elements: int, dtype: torch.dtype, device: torch.device) -> float:
+    """Returns the milliseconds of reading and writing a tensor once."""
+    return timing.kernel_milliseconds(torch.zeros(elements, dtype=dtype, device=device).neg, device)
