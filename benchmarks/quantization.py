@@ -23,6 +23,7 @@ import harness
 import models
 import peers
 import trtcore
+from trtcore._compiler.precision import gains
 
 HALF = "16 bits"
 FORMATS = ("int8", "fp8", "int8_weights", "int4_weights")
@@ -171,19 +172,22 @@ def _row(*cells: Any) -> None:
 
 def accuracy(arguments: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", "trtcore: there is no GPU")
-    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "The reference executor", end="\n\n")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    print(torch.cuda.get_device_name() if device == "cuda" else "The reference executor", end="\n\n")
+    # These batches are too small to gain from 8 bits, so timing would leave their layers in 16 and hide the rounding.
+    gains._FOR_SPEED = ()
     _row("Model", "Format", "Same top class, or perplexity", "Relative L2 error", "Pins", "Size")
     _row(*["---"] * 6)
     for name in arguments.models or TASKS:
         torch.manual_seed(0)
         task = TASKS[name]()
-        batches = task.held_out.split(len(task.seen))
-        want = torch.cat([task.model.eval()(each) for each in batches])
-        whole = sum(each.nbytes for each in task.model.parameters())
+        batches, model = task.held_out.to(device).split(len(task.seen)), task.model.to(device).eval()
+        want = torch.cat([harness.in_float32(model, [each]).cpu() for each in batches])
+        whole = sum(each.nbytes for each in model.parameters())
         for column in arguments.columns or (HALF, *FORMATS):
             options = {"quantize": None if column == HALF else column, "precision": torch.float16, "cache": False}
-            fast = trtcore.compile(task.model, task.seen, **options)
-            got = torch.cat([fast(each.to(fast.device)).cpu() for each in batches])
+            fast = trtcore.compile(model, task.seen.to(device), **options)
+            got = torch.cat([fast(each).cpu() for each in batches])
             size = sum(each.size_bytes or 0 for each in fast.report.engines) / whole
             verdict, error = task.judge(got, want, task.held_out), harness.relative_error(got, want)
             _row(name, column, verdict, f"{error:.4f}", len(fast.report.pins), f"{size:.2f}")
