@@ -91,6 +91,17 @@ def test_a_queue_that_both_put_into_keeps_its_order_and_holds_nothing_of_the_tra
     assert {type(each) for each in items} == {int, torch.Tensor}
 
 
+@pytest.mark.parametrize("kind", [queue.Queue, queue.LifoQueue, queue.SimpleQueue])
+def test_a_compiled_module_uses_the_models_own_queue_and_event(kind):
+    line, loud, x = kind(), threading.Event(), randn(2, 3)
+    model = Net(lambda self, x: self.line.put(1) or x * (1 + self.loud.is_set()), line=line, loud=loud)
+    fast = trtcore.compile(model, x, verify=False)
+    assert line.empty()
+    loud.set()
+    assert_close(fast(on_device(x)), model.layer(x) * 2)
+    assert drained(line) == [1]
+
+
 def test_a_list_that_both_append_to_holds_nothing_of_the_tracers():
     log = []
     with meanwhile(log.append) as written:
@@ -108,12 +119,37 @@ def test_an_item_that_another_thread_took_does_not_come_back():
     assert taken + drained(line) == list(range(100_000))
 
 
+def take_through_a_variable(self, x):
+    source = self.line
+    return x * source.get()
+
+
 @pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
-def test_a_model_that_takes_from_a_queue_is_refused_beside_other_threads(kind):
+@pytest.mark.parametrize("step", [lambda self, x: x * self.line.get(), take_through_a_variable])
+def test_a_model_that_takes_from_a_queue_is_refused_beside_other_threads(kind, step):
     line = kind()
     with meanwhile(line.put) as written, pytest.raises(trtcore.UnsupportedError, match="takes items from 'line'"):
-        trtcore.compile(Net(lambda self, x: x * self.line.get(), line=line), randn(2, 3))
+        trtcore.compile(Net(step, line=line), randn(2, 3))
     assert drained(line) == written
+
+
+def test_a_model_that_takes_from_a_deque_that_it_does_not_own_is_refused_beside_other_threads():
+    line = collections.deque()
+    with meanwhile(line.append) as written, pytest.raises(trtcore.UnsupportedError, match="takes items from"):
+        trtcore.compile(Net(lambda self, x: x * line.popleft()), randn(2, 3))
+    assert list(line) == written
+
+
+def test_a_model_that_takes_only_from_a_dict_is_not_refused():
+    gains = [2]
+
+    def step(self, x):
+        options = {"gain": gains[0]}
+        self.line.put(options.get("gain"))
+        return x * options.pop("gain")
+
+    with meanwhile(lambda _: None):
+        compile_and_compare(Net(step, line=queue.SimpleQueue()))
 
 
 def count_in_a_helper(self, x):

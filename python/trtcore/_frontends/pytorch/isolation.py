@@ -4,7 +4,6 @@ import collections
 import contextvars
 import copy
 import functools
-import queue
 import threading
 import types
 import weakref
@@ -19,19 +18,22 @@ from trtcore._frontends.pytorch.state.boxes import FILES
 from trtcore._frontends.pytorch.state.code import names_in
 from trtcore._frontends.pytorch.state.sharing import copied_together, ids_sharing_memory, sharing_memory
 from trtcore._frontends.pytorch.state.snapshot import Interposed, Snapshot, is_added, name_of
-from trtcore._frontends.pytorch.state.threads import LOCKS
+from trtcore._frontends.pytorch.state.threads import LOCKS, QUEUES
 from trtcore._frontends.pytorch.weights import Copier
 
 _CONTAINERS = (dict, collections.OrderedDict, list, set, collections.deque)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # A deep copy of these is cheap, and makes them refer to the model's copy.
 _WRAPPERS = (tuple, types.MethodType, functools.partial)
-# These cannot be copied, so a copy of the model shares them.
+# These cannot be copied, or are there to reach other threads, so a copy of the model shares them.
 _UNIQUE = (
     *LOCKS,
     threading.local,
     contextvars.ContextVar,
-    queue.SimpleQueue,
+    *QUEUES,
+    threading.Condition,
+    threading.Event,
+    threading.Semaphore,
     *FILES,
 )
 

@@ -76,9 +76,15 @@ def changed_by(code: types.CodeType) -> frozenset[str]:
 
 def may_consume(code: types.CodeType, name: str, is_queue: bool) -> bool:
     """Returns whether a function may use up the items of a queue or a sequence, and not just keep a window in it."""
-    words = {*names_in(code).attributes, *code.co_freevars}
-    takes = words & {"get", "get_nowait"} if is_queue else words & {"pop", "popleft"} and not words & _ADDING
-    return name in words and bool(takes)
+    words, taking = names_in(code).attributes, {"get", "get_nowait"} if is_queue else {"pop", "popleft"}
+    if words.isdisjoint(taking) or (name not in words and name not in code.co_freevars):
+        return False
+    steps = itertools.pairwise(each for part in _with_inner(code) for each in dis.get_instructions(part))
+    following = [after for step, after in steps if step.argval == name]
+    methods = {each.argval for each in following if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    if is_queue:
+        return bool(methods & taking) or any(each.opname.startswith("STORE_FAST") for each in following)
+    return bool(methods & taking) and not methods & _ADDING
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,7 +8,6 @@ import functools
 import gc
 import logging
 import operator
-import queue
 import sys
 import threading
 import types
@@ -23,20 +22,9 @@ from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.state.authorship import Authorship, Path
-from trtcore._frontends.pytorch.state.boxes import (
-    ARRAYS,
-    BOXES,
-    CHANNELS,
-    GENERATORS,
-    MEMOIZED,
-    refill,
-    remove_from,
-    state_of,
-    waiting_in,
-)
+from trtcore._frontends.pytorch.state.boxes import ARRAYS, BOXES, CHANNELS, GENERATORS, MEMOIZED, refill, state_of
 from trtcore._frontends.pytorch.state.code import is_installed, is_users_function, names_in, words_in
 from trtcore._frontends.pytorch.state.holders import (
-    ABSENT,
     CONTENTS,
     INDIRECT,
     Environment,
@@ -46,10 +34,9 @@ from trtcore._frontends.pytorch.state.holders import (
     new_entries,
     own_attribute,
     reference_behind,
-    remove_item,
-    restore_entry,
     restore_items,
 )
+from trtcore._frontends.pytorch.state.restoring import SparingRestorer
 from trtcore._frontends.pytorch.state.threads import OtherThreads
 from trtcore._spec.structure import same_value, slots_of
 
@@ -429,44 +416,21 @@ class Snapshot:
                 self._contents[at] = items_of(live) if isinstance(saved, dict) else type(saved)(live)
 
     def restore_objects(self) -> None:
-        """Restores all attributes, containers, arrays and generators. Writes to tensors are not undone."""
+        """Restores attributes, containers and boxes, except for other threads' changes and for writes to tensors."""
         attributes = [(x, name, value) for x, name, value in self._attributes if own_attribute(x, name) is not value]
         containers = [each for each in zip(self._containers, self._contents, strict=True) if differs(*each)]
         boxes = [(box, contents) for box, contents in self._boxes if state_of(box) != contents]
-        authors = self._authorship() if (attributes or containers or boxes) and self._others.have_run() else None
-
-        def is_ours(holder: Any, *key: Hashable) -> bool:
-            return authors is None or authors.is_the_models(self._seen[id(holder)] or (), *key)
-
-        for holder, name, value in attributes:
-            if is_ours(holder, name) or _is_traced(own_attribute(holder, name)):
-                assign(holder, name, value)
-        for live, saved in containers:
-            entries = new_entries(live, saved) if authors and isinstance(saved, dict) else {}
-            if all(is_ours(live, key) for key in entries) if entries else is_ours(live):
-                restore_items(live, saved)
-            elif not isinstance(saved, dict):
-                self._remove_traced(live, list(live), saved)
-            else:
-                for key in (key for key, item in entries.items() if is_ours(live, key) or _is_traced(item)):
-                    restore_entry(live, key, saved.get(key, ABSENT))
-        for box, contents in boxes:
-            if is_ours(box):
-                refill(box, contents)
-            elif isinstance(box, queue.SimpleQueue):
-                self._remove_traced(box, waiting_in(box), [item for _, item in contents])
+        changes: tuple[Iterable[Any], ...] = attributes, containers, boxes
+        steps: Any = assign, restore_items, refill
+        if any(changes) and self._others.have_run():
+            sparing = SparingRestorer(self._authorship(), lambda each: self.first_path(each) or (), _is_traced)
+            steps = sparing.assign, sparing.restore_items, sparing.refill
+        for restore, of_kind in zip(steps, changes, strict=True):
+            for change in of_kind:
+                restore(*change)
 
     def _authorship(self) -> Authorship:
         return Authorship(self.places, self.is_inside, self.code(), self._put)
-
-    def _remove_traced(self, live: Any, items: Iterable[Any], earlier: Iterable[Any]) -> None:
-        """Takes the tracer's values, which are of no use to anyone, from among other threads' items."""
-        known, around = set(map(id, earlier)), self._authorship().queue_around(self._seen[id(live)] or ())
-        for item in (each for each in items if id(each) not in known and _is_traced(each)):
-            if isinstance(live, queue.SimpleQueue):
-                remove_from(live, item)
-            elif remove_item(live, item) and around is not None:
-                around.task_done()
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator["Snapshot"]:
