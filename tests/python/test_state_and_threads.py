@@ -121,7 +121,8 @@ def test_an_item_that_another_thread_took_does_not_come_back():
 
 def take_through_a_variable(self, x):
     source = self.line
-    return x * source.get()
+    self.done.put(gain := source.get())
+    return x * gain
 
 
 @pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
@@ -129,7 +130,7 @@ def take_through_a_variable(self, x):
 def test_a_model_that_takes_from_a_queue_is_refused_beside_other_threads(kind, step):
     line = kind()
     with meanwhile(line.put) as written, pytest.raises(trtcore.UnsupportedError, match="takes items from 'line'"):
-        trtcore.compile(Net(step, line=line), randn(2, 3))
+        trtcore.compile(Net(step, line=line, done=kind()), randn(2, 3))
     assert drained(line) == written
 
 
@@ -166,13 +167,18 @@ def add_up_in_a_helper(self, x):
     return self.helper.sums.add_(x) * 1
 
 
-@pytest.mark.parametrize("step", [count_in_a_helper, remember_in_a_helper, add_up_in_a_helper])
+def delay_in_a_queue(self, x):
+    self.line.put(x)
+    return self.line.get() if self.line.qsize() > 1 else x * 0
+
+
+@pytest.mark.parametrize("step", [count_in_a_helper, remember_in_a_helper, add_up_in_a_helper, delay_in_a_queue])
 def test_the_models_own_state_is_not_advanced_beside_other_threads(step):
     helper, x = types.SimpleNamespace(calls=0, past=[], sums=torch.zeros(2, 3)), randn(2, 3)
-    model = Net(slowly(step), helper=helper)
+    model = Net(slowly(step), helper=helper, line=queue.Queue())
     with meanwhile(lambda _: None):
         fast = trtcore.compile(model, x, verify=False)
-    assert (helper.calls, helper.past, helper.sums.any()) == (0, [], False)
+    assert (helper.calls, helper.past, helper.sums.any(), model.line.qsize()) == (0, [], False, 0)
     for _ in range(3):
         assert_close(fast(on_device(x)), model(x))
 

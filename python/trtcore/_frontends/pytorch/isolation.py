@@ -4,6 +4,7 @@ import collections
 import contextvars
 import copy
 import functools
+import queue
 import threading
 import types
 import weakref
@@ -18,7 +19,7 @@ from trtcore._frontends.pytorch.state.boxes import FILES
 from trtcore._frontends.pytorch.state.code import names_in
 from trtcore._frontends.pytorch.state.sharing import copied_together, ids_sharing_memory, sharing_memory
 from trtcore._frontends.pytorch.state.snapshot import Interposed, Snapshot, is_added, name_of
-from trtcore._frontends.pytorch.state.threads import LOCKS, QUEUES
+from trtcore._frontends.pytorch.state.threads import LOCKS
 from trtcore._frontends.pytorch.weights import Copier
 
 _CONTAINERS = (dict, collections.OrderedDict, list, set, collections.deque)
@@ -30,7 +31,7 @@ _UNIQUE = (
     *LOCKS,
     threading.local,
     contextvars.ContextVar,
-    *QUEUES,
+    queue.SimpleQueue,
     threading.Condition,
     threading.Event,
     threading.Semaphore,
@@ -129,6 +130,8 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
     own = {id(value) for path, value in reached.places.items() if reached.is_inside(path)}
     memo = {id(each): each for each in reached.places.values() if id(each) not in own and type(each) not in _WRAPPERS}
     memo |= {id(each): each for each in reached.each(_UNIQUE)} | _memory_copies(reached, own, parameters, move)
+    lines, authors = (at for at, each in reached.places.items() if isinstance(each, queue.Queue)), reached.authorship()
+    memo |= {id(reached.places[at]): reached.places[at] for at in lines if not authors.is_own_queue(at)}
     twins = [(each, _twin(each, own)) for each in reached.each(types.FunctionType)]
     memo |= {id(function): twin for function, twin in twins}
     try:

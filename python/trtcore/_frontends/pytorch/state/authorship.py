@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from trtcore._frontends.pytorch.state.boxes import BOXES, MEMOIZED
-from trtcore._frontends.pytorch.state.code import changed_by, may_consume, names_in
+from trtcore._frontends.pytorch.state.code import ADDING, changed_by, methods_of, names_in
 from trtcore._frontends.pytorch.state.holders import CONTENTS
 from trtcore._frontends.pytorch.state.threads import QUEUES, is_for_threads
 
@@ -21,6 +21,9 @@ from trtcore._frontends.pytorch.state.threads import QUEUES, is_for_threads
 Path = tuple[Hashable, ...]
 # The copy of a model that is traced has its own of these, and shares all other objects with the model.
 _COPIED = (torch.nn.Module, torch.Tensor, types.MethodType, dict, list, set, tuple, collections.deque)
+# The methods that take items, and those that add them.
+_OF_QUEUES = {"get", "get_nowait"}, {"put", "put_nowait"}
+_OF_SEQUENCES = {"pop", "popleft"}, ADDING
 
 
 @dataclasses.dataclass
@@ -37,30 +40,39 @@ class Authorship:
         path, value = (*holder, *key), self.places.get(holder)
         if (isinstance(value, MEMOIZED) and not key) or any(each[: len(path)] == path for each in self.put):
             return True
-        helpers = [each for each in self._holders(holder) if not isinstance(each, _COPIED)]
-        if not self.is_inside(holder) or any(map(is_for_threads, helpers)):
+        helpers = {at: each for at, each in self._holders(holder).items() if not isinstance(each, _COPIED)}
+        if not self.is_inside(holder):
             return False
-        if not helpers:
+        if not helpers or any(map(self.is_own_queue, helpers)):
             return True
+        if any(map(is_for_threads, helpers.values())):
+            return False
         name = self._last_name(path)
         if isinstance(value, BOXES):
             return any(name in names_in(each).attributes for each in self.code)
         return any(not changed_by(each).isdisjoint((name, "setattr")) for each in self.code)
 
+    def is_own_queue(self, path: Path) -> bool:
+        """Returns whether there is a queue at a path that the model both fills and empties, as a line of delay."""
+        return isinstance(self.places[path], QUEUES) and all(self._takes_and_adds(path))
+
     def consumed(self) -> list[Path]:
         """Returns the paths of the queues and sequences from which a call would take items that stay taken."""
-        lines = {at: x for at, x in self.places.items() if isinstance(x, (*QUEUES, list, collections.deque))}
-        shared = ((at, self._last_name(at), isinstance(x, QUEUES)) for at, x in lines.items() if self._is_shared(at))
-        return [at for at, name, is_queue in shared if any(may_consume(x, name, is_queue) for x in self.code)]
+        lines = (at for at, each in self.places.items() if isinstance(each, (*QUEUES, list, collections.deque)))
+        shared = (at for at in lines if not self.is_the_models(at) and self.queue_around(at[:-1]) is None)
+        return [at for at in shared if self._takes_and_adds(at) == (True, False)]
 
     def queue_around(self, path: Path) -> queue.Queue[Any] | None:
-        return next((each for each in self._holders(path) if isinstance(each, queue.Queue)), None)
+        return next((each for each in self._holders(path).values() if isinstance(each, queue.Queue)), None)
 
-    def _is_shared(self, path: Path) -> bool:
-        return not self.is_the_models(path) and self.queue_around(path[:-1]) is None
+    def _takes_and_adds(self, path: Path) -> tuple[bool, bool]:
+        name = self._last_name(path)
+        methods = {method for each in self.code for method in methods_of(name, each)}
+        taking, adding = _OF_QUEUES if isinstance(self.places[path], QUEUES) else _OF_SEQUENCES
+        return bool(methods & taking), bool(methods & adding)
 
-    def _holders(self, path: Path) -> list[Any]:
-        return [self.places[path[:end]] for end in range(len(path) + 1) if path[:end] in self.places]
+    def _holders(self, path: Path) -> dict[Path, Any]:
+        return {path[:end]: self.places[path[:end]] for end in range(len(path) + 1) if path[:end] in self.places}
 
     def _last_name(self, path: Path) -> str:
         """Returns the innermost attribute or variable that a path leads through."""

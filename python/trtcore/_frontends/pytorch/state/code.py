@@ -15,8 +15,8 @@ from trtcore._base.errors import is_library_file
 
 _FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _INSTALLED = ("<frozen ", *(os.path.join(each, "") for each in _FOLDERS))
-_ADDING = {"add", "append", "appendleft", "extend", "extendleft", "insert", "setdefault", "update"}
-_CHANGING = _ADDING | {"clear", "discard", "move_to_end", "pop", "popitem", "popleft", "remove", "rotate", "sort"}
+ADDING = {"add", "append", "appendleft", "extend", "extendleft", "insert", "setdefault", "update"}
+_CHANGING = ADDING | {"clear", "discard", "move_to_end", "pop", "popitem", "popleft", "remove", "rotate", "sort"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,17 +74,21 @@ def changed_by(code: types.CodeType) -> frozenset[str]:
     return frozenset(words & {"setattr"} | {x.argval for x in steps if x.opname in ("STORE_ATTR", "DELETE_ATTR")})
 
 
-def may_consume(code: types.CodeType, name: str, is_queue: bool) -> bool:
-    """Returns whether a function may use up the items of a queue or a sequence, and not just keep a window in it."""
-    words, taking = names_in(code).attributes, {"get", "get_nowait"} if is_queue else {"pop", "popleft"}
-    if words.isdisjoint(taking) or (name not in words and name not in code.co_freevars):
-        return False
-    steps = itertools.pairwise(each for part in _with_inner(code) for each in dis.get_instructions(part))
-    following = [after for step, after in steps if step.argval == name]
-    methods = {each.argval for each in following if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-    if is_queue:
-        return bool(methods & taking) or any(each.opname.startswith("STORE_FAST") for each in following)
-    return bool(methods & taking) and not methods & _ADDING
+def methods_of(name: str, code: types.CodeType) -> set[str]:
+    """Returns the methods that a function calls on what it knows by a name, or on a local that it sets to that."""
+    if name not in names_in(code).attributes and name not in code.co_freevars:
+        return set()
+    aliases, methods = {name}, set()
+    for step, after in itertools.pairwise(each for part in _with_inner(code) for each in dis.get_instructions(part)):
+        if step.opname.startswith(("LOAD", "STORE_FAST_LOAD")) and _operands(step)[-1] in aliases:
+            aliases |= set(_operands(after)[:1] if after.opname.startswith("STORE_FAST") else ())
+            methods |= {after.argval} if after.opname in ("LOAD_ATTR", "LOAD_METHOD") else set()
+    return methods
+
+
+def _operands(step: dis.Instruction) -> list[str]:
+    """Returns the names in an instruction. From Python 3.13 on, one may stand for two steps."""
+    return step.argrepr.split(", ") if "FAST" in step.opname else [str(step.argval)]
 
 
 @functools.lru_cache(maxsize=4096)

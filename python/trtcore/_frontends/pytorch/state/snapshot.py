@@ -423,19 +423,19 @@ class Snapshot:
         changes: tuple[Iterable[Any], ...] = attributes, containers, boxes
         steps: Any = assign, restore_items, refill
         if any(changes) and self._others.have_run():
-            sparing = SparingRestorer(self._authorship(), lambda each: self.first_path(each) or (), _is_traced)
+            sparing = SparingRestorer(self.authorship(), lambda each: self.first_path(each) or (), _is_traced)
             steps = sparing.assign, sparing.restore_items, sparing.refill
         for restore, of_kind in zip(steps, changes, strict=True):
             for change in of_kind:
                 restore(*change)
 
-    def _authorship(self) -> Authorship:
+    def authorship(self) -> Authorship:
         return Authorship(self.places, self.is_inside, self.code(), self._put)
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator["Snapshot"]:
         """On exit, restores the objects to the snapshot, and gives each tensor back the memory that it had."""
-        for path in self._authorship().consumed() if self._others.are_in_users_code else ():
+        for path in self.authorship().consumed() if self._others.are_in_users_code else ():
             raise UnsupportedError(
                 f"the model takes items from '{name_of(path)}', which other threads may use, so compiling could not "
                 "put them back. Compile before you start the threads, or pass the items as arguments."
