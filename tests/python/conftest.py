@@ -1,5 +1,6 @@
 import logging
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -59,3 +60,17 @@ def untimed_inference(monkeypatch):
 def quantized_whatever_it_costs(monkeypatch):
     """Keeps every layer quantised, since those of tiny models gain nothing on a GPU."""
     monkeypatch.setattr("trtcore._compiler.precision.gains._FOR_SPEED", ())
+
+
+@pytest.fixture
+def shortcut_answers(monkeypatch):
+    """Lets shortcuts be compiled and kept on any machine, and gives a list of their answers, with [] for none."""
+    from trtcore._hybrid.accelerate import compiling, shortening
+    from trtcore._hybrid.accelerate.shortcut import Shortcut
+
+    answers, answer = [], Shortcut.answer
+    monkeypatch.setattr(shortening, "timing", SimpleNamespace(timed_gpu=lambda builder: "a GPU"))
+    monkeypatch.setattr(shortening, "milliseconds", lambda *given: (1, 2))
+    monkeypatch.setattr(compiling, "milliseconds", lambda *given: (1, 2))
+    monkeypatch.setattr(Shortcut, "answer", lambda *given: answers.append(answer(*given)) or answers[-1])
+    return answers

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,8 +16,6 @@ from torchvision.ops import MultiScaleRoIAlign, batched_nms, nms
 import trtcore
 from support import DEVICE, on_device, relative_error
 from trtcore._compiler import timing
-from trtcore._hybrid.accelerate import compiling, shortening
-from trtcore._hybrid.accelerate.shortcut import Shortcut
 
 
 def small_detector(kind):
@@ -141,18 +138,13 @@ def test_suppression_may_keep_any_number_of_boxes_for_the_engine_after_it():
 
 
 @pytest.fixture
-def takes_shortcut(monkeypatch):
-    """Lets shortcuts be compiled, and gives a function that compares one call and says whether a shortcut answered."""
-    answers, answer = [], Shortcut.answer
-    monkeypatch.setattr(shortening, "timing", SimpleNamespace(timed_gpu=lambda builder: "a GPU"))
-    monkeypatch.setattr(shortening, "milliseconds", lambda *given: (1, 2))
-    monkeypatch.setattr(compiling, "milliseconds", lambda *given: (1, 2))
-    monkeypatch.setattr(Shortcut, "answer", lambda *given: answers.append(answer(*given)) or answers[-1])
+def takes_shortcut(shortcut_answers):
+    """Gives a function that compares one call and says whether a shortcut answered."""
 
     def compare(fast, model, *sizes):
-        answers.clear()
+        shortcut_answers.clear()
         assert_finds_the_same(fast, model, *candidates(*sizes))
-        return any(answers)
+        return any(shortcut_answers)
 
     return compare
 

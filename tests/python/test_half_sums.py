@@ -170,7 +170,8 @@ def test_only_a_convolution_near_overflow_is_wide(kind, axes):
     model = nn.Sequential(cancelling(kind), nn.Softsign(), kind(64, 8, 1))
     x = (torch.rand(2, 64, *[5] * axes) * 10 + 100).half()
     want = model.half().float()(x.float())
-    fast = compile_unchecked(model.half(), x)
+    # On a GPU, placement could otherwise take the wide convolution out of the engine.
+    fast = compile_unchecked(model.half(), x, fallback=False)
     assert convolution_dtypes(fast) == ["float32", "float16"]
     # A transposed convolution does not load with the cast fused into it, so a sum lies between them.
     assert any(each.kind == "reduce" for each in layers(fast)) == model[0].transposed

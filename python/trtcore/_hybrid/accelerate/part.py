@@ -228,7 +228,8 @@ class Part(Interposed):
                 return call()
             with metering() as meter:
                 self.open_batch |= meter.sizes_from_data > 0
-                work, sizes, result = meter.work, meter.sizes_from_data, call()
+                work, sizes, reads, result = meter.work, meter.sizes_from_data, meter.values_read, call()
+                seen.reads = meter.values_read > reads
                 seen.work, seen.counts, seen.has_returned = meter.work - work, meter.sizes_from_data > sizes, True
                 return result
         finally:

@@ -29,6 +29,7 @@ from trtcore._spec.report import Report
 
 _MISSES_BEFORE_WARNING = 2
 _MOST_REFUSED = 16
+_MANY_ENGINES = 8
 
 
 class Parts(Opaque):
@@ -163,7 +164,7 @@ class Parts(Opaque):
                 part.log = CallLog()
             self._make_room()
             for part in logs:
-                if (sample := _sample_for_shortcut(part, seen.get(part, []))) is not None:
+                if (sample := self._sample_for_shortcut(part, seen.get(part, []))) is not None:
                     self.try_shortcut(part, sample)
             self.is_started, self.has_news, self._misses = True, False, {}
 
@@ -173,6 +174,27 @@ class Parts(Opaque):
                 built.engine, built.report = wider, wider.module.report
                 if part.serving is not None and part.adaptive is not None:
                     part.serving = part.serving._replace(engines=part.adaptive.engines)
+
+    def may_gain_by_shortcut(self, part: Part, counts: bool, reads: bool) -> bool:
+        """Returns whether one program may be worth compiling for a part whose calls count in data or read values.
+
+        Counting takes many small operators. A branch on a value costs time only if it leaves many engines to call.
+        """
+        inside = set(part.module.modules())
+        engines = sum(each.serving is not None and each.module in inside for each in self.by_path.values())
+        return counts or (reads and engines >= _MANY_ENGINES)
+
+    def _sample_for_shortcut(self, part: Part, calls: Sequence[Seen]) -> Sample | None:
+        """Returns the call to compile a part's shortcut for, if it has none for its module as it is, and may gain one.
+
+        Only an outermost part gets one, since each failure costs a trace, and only if its calls were all of one size.
+        """
+        if (shortcut := part.shortcut) is not None:
+            engine, is_stale = shortcut.built.engine, shortcut.baseline.look() is not Verdict.SAME
+            return engine.example if engine is not None and is_stale else None
+        if not part.is_idle or len(calls) != 1 or None not in (only := calls[0]).callers:
+            return None
+        return only.samples[0] if self.may_gain_by_shortcut(part, only.counts, only.reads) else None
 
     def try_shortcut(self, part: Part, sample: Sample) -> None:
         """Gives a part that stays in Python one program for calls like `sample`, if that works and is faster."""
@@ -255,19 +277,6 @@ class Parts(Opaque):
             self.look_out(False)
             while self.by_path:
                 self._retire(self.by_path.popitem()[1])
-
-
-def _sample_for_shortcut(part: Part, calls: Sequence[Seen]) -> Sample | None:
-    """Returns the call to compile a part's shortcut for, if it has none for its module as it is now and may gain one.
-
-    Only an outermost part gets one, since each failure costs a trace, and only if its calls were all of one size.
-    """
-    if (shortcut := part.shortcut) is not None:
-        engine, is_stale = shortcut.built.engine, shortcut.baseline.look() is not Verdict.SAME
-        return engine.example if engine is not None and is_stale else None
-    if part.is_idle and len(calls) == 1 and calls[0].counts and None in calls[0].callers:
-        return calls[0].samples[0]
-    return None
 
 
 def _count(seen: Seen) -> int:

@@ -19,11 +19,12 @@ _KEPT_REPEATS = (2, 8, 32)
 # The most bytes kept of a float tensor, by how many recorded calls its call is inside. Inner calls are many, and are
 # needed only if the outer ones do not compile.
 _MOST_BYTES = (1 << 28, 1 << 25, 1 << 22, 1 << 19)
+_READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
 _PRODUCTS = ("mm", "bmm", "matmul", "linear", "addmm", "baddbmm")
 
 
 class Meter(internals.TorchDispatchMode):
-    """A mode that estimates the arithmetic of operators, and notices sizes that depend on data."""
+    """A mode that estimates the arithmetic of operators, and notices sizes and branches that depend on data."""
 
     supports_higher_order_operators = True
 
@@ -32,11 +33,14 @@ class Meter(internals.TorchDispatchMode):
         self.work = 0
         # How many operators such as nonzero or torchvision's nms have run.
         self.sizes_from_data = 0
+        # How many values of tensors Python has read, as it does to branch on them.
+        self.values_read = 0
 
     def __torch_dispatch__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(func, internals.OpOverload):
             self.sizes_from_data += _has_size_from_data(func, args)
+            self.values_read += func in _READS
             first = result[0] if isinstance(result, tuple | list) and result else result
             if isinstance(first, torch.Tensor) and not first.is_nested and not func.is_view:
                 self.work += first.numel() * _steps_per_element(func.overloadpacket.__name__, args)
@@ -109,8 +113,9 @@ class Seen:
     work: int = 0
     # Whether one has returned, so that it is worth compiling for.
     has_returned: bool = False
-    # Whether a size inside one depended on data.
+    # Whether a size inside one depended on data, and whether its Python read a tensor's value.
     counts: bool = False
+    reads: bool = False
 
 
 class CallLog:

@@ -1,4 +1,4 @@
-"""`Shortcut`: one program for a module that stays in Python only because it branches on counts from data."""
+"""`Shortcut`: one program for a module that stays in Python only because it branches on data."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ _LONGEST_PAUSE = 32
 
 
 class Shortcut:
-    """A program for calls of one size, which is right while its counts are ordinary and its module is as `baseline`.
+    """A program for calls of one size, which is right while they take its branches and its module is as `baseline`.
 
     It spares the launches of the small operators between the module's parts, which take most of a detector's time.
     """

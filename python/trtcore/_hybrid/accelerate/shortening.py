@@ -11,7 +11,7 @@ from trtcore._base.errors import Error, UnsupportedError, ignoring_warnings, nam
 from trtcore._base.progress import log
 from trtcore._compiler import timing
 from trtcore._compiler.plan_builder import PlanBuilder
-from trtcore._frontends.pytorch.capture.presuming import presuming
+from trtcore._frontends.pytorch.capture.presuming import Branches, presuming
 from trtcore._frontends.pytorch.isolation import stand_in
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
@@ -47,7 +47,7 @@ def _if_faster(part: Part, context: PartsContext, paths: Sequence[str], sample: 
     twin, forward = stand_in((part.module, part.__wrapped__))
     with leaving_no_trace(state := Snapshot(twin)) as watch:
         unfilled = Baseline(twin).expected
-        with trial_run(), watch:
+        with trial_run(), watch, Branches() as branches:
             has_settled = _settles(twin, forward, sample)
         if watch.written or not has_settled:
             raise UnsupportedError(CHANGES_ITSELF)
@@ -55,7 +55,7 @@ def _if_faster(part: Part, context: PartsContext, paths: Sequence[str], sample: 
         filled, own = Baseline(twin).expected, Baseline(part.module).expected
         own |= {name: filled.get(name, "") for name in differences(unfilled, filled, set())}
         baseline = Baseline(part.module, expected=own)
-        with presuming(twin):
+        with presuming(twin, branches):
             adaptive.extend(Callee(forward, state.storages(), location), [sample])
     (built,) = adaptive.built
     if built.engine is None or not built.engine.is_pure:

@@ -59,7 +59,9 @@ class AcceleratedCopy:
         self.parts.compile(every_part=False)
         # The parts have not recorded what the model does between them.
         self.parts.work = max(self.parts.work, work)
-        if self._whole is not None and len(calls) == 1 and meter.sizes_from_data:
+        if self._whole is None or len(calls) != 1:
+            return
+        if self.parts.may_gain_by_shortcut(self._whole, meter.sizes_from_data > 0, meter.values_read > 0):
             self.parts.try_shortcut(self._whole, Sample.of(*calls[0]))
 
     def has_attribute(self, name: str) -> bool:
