@@ -129,6 +129,7 @@ OTHER_FAMILIES: Models = {
         _transformer("segformer", "AutoModelForSemanticSegmentation", num_labels=150), 4, 3, 512, 512
     ),
     "shufflenet-b32": lambda: _vision("shufflenet_v2_x1_0", 32),
+    "bart-8x256": lambda: _text(_bart(), 8, 256, use_cache=False),
 }
 # No optimisation is tried on these, so that they show what to expect of a model that trtcore has not met.
 HELD_OUT: Models = {
@@ -138,7 +139,9 @@ HELD_OUT: Models = {
     "depth-518": lambda: _noise(FirstOutput(_depth_estimator()), (2, 3, 518, 518)),
     "deberta-8x256": lambda: _padded_text(_deberta(), 8, 256),
     "vgg-b16": lambda: _vision("vgg16", 16),
-    "bart-8x256": lambda: _text(_bart(), 8, 256, use_cache=False),
+    "mobilevit-b16": lambda: _with_statistics(
+        _transformer("mobilevit", "AutoModelForImageClassification", num_labels=1000), 16, 3, 256, 256
+    ),
 }
 MODELS: Models = {"mlp": _mlp, **CLASSICS, **OTHER_FAMILIES, **HELD_OUT}
 

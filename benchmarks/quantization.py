@@ -190,7 +190,9 @@ def accuracy(arguments: argparse.Namespace) -> None:
             got = torch.cat([fast(each).cpu() for each in batches])
             size = sum(each.size_bytes or 0 for each in fast.report.engines) / whole
             verdict, error = task.judge(got, want, task.held_out), harness.relative_error(got, want)
-            _row(name, column, verdict, f"{error:.4f}", len(fast.report.pins), f"{size:.2f}")
+            # The weights of placed layers are in no engine.
+            shown = "" if fast.report.placements else f"{size:.2f}"
+            _row(name, column, verdict, f"{error:.4f}", len(fast.report.pins), shown)
 
 
 @torch.no_grad()
