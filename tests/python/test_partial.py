@@ -97,7 +97,7 @@ def test_a_batch_that_depends_on_data_has_a_range():
     model, x = Filtering(), torch.ones(8, 4)
     fast = compiled(model, (x,))
     follows(fast, model, *(x.index_fill(0, torch.arange(dropped), 0) for dropped in (0, 3, 7)))
-    assert in_engines(fast) == ["first", "positive"]
+    assert [each for each in in_engines(fast) if each] == ["first", "positive"]  # a GPU may add a shortcut
 
 
 class Inner(nn.Module):
