@@ -89,7 +89,10 @@ def test_a_stated_range_is_compiled_at_once():
     assert in_engines(fast) == ["first", "positive"]
 
 
-def test_a_batch_that_depends_on_data_has_a_range():
+def test_a_batch_that_depends_on_data_has_a_range(monkeypatch):
+    # With a GPU to time it on, a shortcut could add engines of its own.
+    monkeypatch.setattr("trtcore._compiler.timing.timed_gpu", lambda builder: None)
+
     class Filtering(Branching):
         def forward(self, x):
             return super().forward(x[x[:, 0] > 0])
@@ -97,7 +100,7 @@ def test_a_batch_that_depends_on_data_has_a_range():
     model, x = Filtering(), torch.ones(8, 4)
     fast = compiled(model, (x,))
     follows(fast, model, *(x.index_fill(0, torch.arange(dropped), 0) for dropped in (0, 3, 7)))
-    assert [each for each in in_engines(fast) if each] == ["first", "positive"]  # a GPU may add a shortcut
+    assert in_engines(fast) == ["first", "positive"]
 
 
 class Inner(nn.Module):
