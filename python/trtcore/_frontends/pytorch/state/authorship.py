@@ -40,9 +40,9 @@ class Authorship:
         path, value = (*holder, *key), self.places.get(holder)
         if (isinstance(value, MEMOIZED) and not key) or any(each[: len(path)] == path for each in self.put):
             return True
-        helpers = {at: each for at, each in self._holders(holder).items() if not isinstance(each, _COPIED)}
         if not self.is_inside(holder):
             return False
+        helpers = {at: each for at, each in self._holders(holder).items() if not isinstance(each, _COPIED)}
         if not helpers or any(map(self.is_own_queue, helpers)):
             return True
         if any(map(is_for_threads, helpers.values())):

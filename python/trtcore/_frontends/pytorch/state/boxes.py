@@ -76,14 +76,6 @@ def waiting_in(line: queue.SimpleQueue[Any]) -> list[Any]:
     return items[-count:] if (count := line.qsize()) else []
 
 
-def _take_all(line: queue.SimpleQueue[Any]) -> list[Any]:
-    items = []
-    with contextlib.suppress(queue.Empty):  # another thread has taken one
-        for _ in range(line.qsize()):
-            items.append(line.get_nowait())
-    return items
-
-
 def remove_from(line: queue.SimpleQueue[Any], item: Any) -> None:
     """Takes one item out of a queue. The others go round in one call of C, so no thread can come between them."""
     waiting = itertools.starmap(line.get_nowait, itertools.repeat((), line.qsize()))
@@ -111,7 +103,9 @@ def refill(box: Any, contents: Any) -> None:
         case mmap.mmap() if contents is not None and not box.closed:
             box.seek(contents[0])
         case queue.SimpleQueue():
-            _take_all(box)
+            with contextlib.suppress(queue.Empty):  # another thread has taken one
+                for _ in range(box.qsize()):
+                    box.get_nowait()
             for _, item in contents:
                 box.put(item)
         case _ if isinstance(box, _C_DATA) and box._b_needsfree_:

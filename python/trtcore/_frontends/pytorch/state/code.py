@@ -68,7 +68,7 @@ def changed_by(code: types.CodeType) -> frozenset[str]:
     """Returns the attributes that a function assigns. If it changes any container, that is all which it names."""
     if is_library_file(code.co_filename):
         return frozenset()
-    words, steps = words_in(code), [each for part in _with_inner(code) for each in dis.get_instructions(part)]
+    words, steps = words_in(code), _instructions(code)
     if words & _CHANGING or any(each.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR") for each in steps):
         return frozenset(words)
     return frozenset(words & {"setattr"} | {x.argval for x in steps if x.opname in ("STORE_ATTR", "DELETE_ATTR")})
@@ -79,11 +79,15 @@ def methods_of(name: str, code: types.CodeType) -> set[str]:
     if name not in names_in(code).attributes and name not in code.co_freevars:
         return set()
     aliases, methods = {name}, set()
-    for step, after in itertools.pairwise(each for part in _with_inner(code) for each in dis.get_instructions(part)):
+    for step, after in itertools.pairwise(_instructions(code)):
         if step.opname.startswith(("LOAD", "STORE_FAST_LOAD")) and _operands(step)[-1] in aliases:
             aliases |= set(_operands(after)[:1] if after.opname.startswith("STORE_FAST") else ())
             methods |= {after.argval} if after.opname in ("LOAD_ATTR", "LOAD_METHOD") else set()
     return methods
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [each for part in _with_inner(code) for each in dis.get_instructions(part)]
 
 
 def _operands(step: dis.Instruction) -> list[str]:
