@@ -81,7 +81,7 @@ def test_other_threads_keep_their_model_their_random_numbers_and_their_warnings(
     monkeypatch.setattr(
         Pausing,
         "other",
-        type("Hidden", (trtcore._frontends.pytorch.state.snapshot.Opaque,), {"__call__": staticmethod(other)})(),
+        type("Hidden", (trtcore._frontends.pytorch.state.opaque.Opaque,), {"__call__": staticmethod(other)})(),
         False,
     )
     warnings.filterwarnings("error", message="loud")

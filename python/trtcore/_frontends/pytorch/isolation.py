@@ -17,8 +17,9 @@ import torch
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.state.boxes import FILES
 from trtcore._frontends.pytorch.state.code import names_in
+from trtcore._frontends.pytorch.state.opaque import Interposed, is_added
 from trtcore._frontends.pytorch.state.sharing import copied_together, ids_sharing_memory, sharing_memory
-from trtcore._frontends.pytorch.state.snapshot import Interposed, Snapshot, is_added, name_of
+from trtcore._frontends.pytorch.state.snapshot import Snapshot, name_of
 from trtcore._frontends.pytorch.state.threads import LOCKS
 from trtcore._frontends.pytorch.weights import Copier
 

@@ -14,7 +14,7 @@ from trtcore._base.errors import Error, InputError, LoadError, UnsupportedError,
 from trtcore._files.archive import Reader, Writer
 from trtcore._files.saving import Loader
 from trtcore._frontends.pytorch.isolation import stand_in
-from trtcore._frontends.pytorch.state.snapshot import Interposed, Opaque
+from trtcore._frontends.pytorch.state.opaque import Interposed, Opaque
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict
 from trtcore._hybrid.accelerate.compiling import location_of, options_for, require_eval, require_plain_calls
 from trtcore._hybrid.accelerate.context import fallback_for

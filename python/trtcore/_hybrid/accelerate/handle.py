@@ -13,7 +13,7 @@ from trtcore._compiler.plan_builder import warn_of_reference_executor
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._files.archive import Reader, Writer
 from trtcore._files.saving import Loader
-from trtcore._frontends.pytorch.state.snapshot import Opaque
+from trtcore._frontends.pytorch.state.opaque import Opaque
 from trtcore._hybrid.accelerate.context import PartsContext
 from trtcore._hybrid.accelerate.parts import Parts
 from trtcore._hybrid.accelerate.shipping import attach, saved_options, write_parts

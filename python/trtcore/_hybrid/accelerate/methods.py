@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from trtcore._base.errors import UnsupportedError
-from trtcore._frontends.pytorch.state.snapshot import Interposed, is_added
+from trtcore._frontends.pytorch.state.opaque import Interposed, is_added
 
 
 class Method(Interposed):

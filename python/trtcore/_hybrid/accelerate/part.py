@@ -14,7 +14,7 @@ from trtcore._base.accuracy import Bounds, can_show_fault
 from trtcore._base.dtypes import torch_dtype
 from trtcore._base.errors import InputError, UnsupportedError
 from trtcore._base.modes import Rehearsing
-from trtcore._frontends.pytorch.state.snapshot import Interposed
+from trtcore._frontends.pytorch.state.opaque import Interposed
 from trtcore._hybrid.accelerate.adaptive import Adaptive
 from trtcore._hybrid.accelerate.agreement import agree
 from trtcore._hybrid.accelerate.baseline import Baseline, Verdict

@@ -13,7 +13,7 @@ import torch
 
 from trtcore._base.errors import BuildError, LoadError, UnsupportedError, ignoring_warnings, naming_errors, warn
 from trtcore._frontends.pytorch.capture.selection import Selection
-from trtcore._frontends.pytorch.state.snapshot import Opaque
+from trtcore._frontends.pytorch.state.opaque import Opaque
 from trtcore._frontends.pytorch.work import warn_of_work_outside
 from trtcore._hybrid.accelerate.adaptive import MOST_COMPILES, Built
 from trtcore._hybrid.accelerate.baseline import Verdict

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from trtcore._base.errors import InputError
-from trtcore._frontends.pytorch.state.snapshot import Opaque, Snapshot, name_of
+from trtcore._frontends.pytorch.state.opaque import Opaque
+from trtcore._frontends.pytorch.state.snapshot import Snapshot, name_of
 
 
 class CallbackCheck(Opaque):

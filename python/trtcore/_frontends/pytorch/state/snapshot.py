@@ -7,7 +7,6 @@ import enum
 import functools
 import gc
 import logging
-import operator
 import sys
 import threading
 import types
@@ -36,39 +35,13 @@ from trtcore._frontends.pytorch.state.holders import (
     reference_behind,
     restore_items,
 )
+from trtcore._frontends.pytorch.state.opaque import Interposed, Opaque, is_added
 from trtcore._frontends.pytorch.state.restoring import SparingRestorer
 from trtcore._frontends.pytorch.state.threads import OtherThreads
 from trtcore._spec.structure import same_value, slots_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 TRACED = (internals.FakeTensor, *SYMBOLIC)
-
-
-class Opaque:
-    """A base class for trtcore's own objects, whose attributes are no part of the model's state."""
-
-
-class Interposed(Opaque):
-    """A base class for what trtcore sets in place of a module's method. Snapshots and copies do not see it."""
-
-    # The method's name, and the method that the module would otherwise have.
-    name: str
-    __wrapped__: Any
-    # Whether that method was an attribute of the module's own, rather than of its class.
-    replaces_attribute: bool
-
-    def withdraw(self, attributes: dict[str, Any]) -> None:
-        """Gives a module's attributes their own method back, unless other code has wrapped this one since."""
-        if attributes.get(self.name) is not self:
-            return
-        if self.replaces_attribute:
-            attributes[self.name] = self.__wrapped__
-        else:
-            del attributes[self.name]
-
-    def __reduce__(self) -> Any:
-        """Makes a copy or a pickle of the module hold the original method, and nothing of trtcore's."""
-        return operator.getitem, ((self.__wrapped__,), 0)
 
 
 class Reach(enum.IntEnum):
@@ -472,11 +445,6 @@ class Snapshot:
             holder[key] = value  # type: ignore[index]
         else:
             assign(holder, str(key), value)
-
-
-def is_added(name: Any, value: Any) -> bool:
-    """Returns whether an attribute is one that its module would not have without trtcore."""
-    return issubclass(type(value), Interposed) and name == value.name and not value.replaces_attribute
 
 
 def _is_traced(value: Any) -> bool:
