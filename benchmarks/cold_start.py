@@ -3,6 +3,8 @@
 import argparse
 import functools
 import importlib
+import os
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -20,7 +22,9 @@ COMPILERS = {
 }
 
 
-def prepare(name: str, compiler: str) -> Callable[[], harness.Figures]:
+def prepare(folder: str, name: str, compiler: str) -> Callable[[], harness.Figures]:
+    # Otherwise NVIDIA's driver would give one entry the kernels that it compiled for another.
+    os.environ["CUDA_CACHE_PATH"] = tempfile.mkdtemp(dir=folder)
     package, compile_model = COMPILERS[compiler]
     model, inputs = models.load(name)
     expected = harness.in_float32(model, inputs)
@@ -43,7 +47,8 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=["resnet50-b1", "bert-32x128"])
     harness.add_arguments(parser)
     arguments = parser.parse_args()
-    results = harness.measure(prepare, arguments.models, list(COMPILERS), arguments)
+    with tempfile.TemporaryDirectory() as folder:
+        results = harness.measure(functools.partial(prepare, folder), arguments.models, list(COMPILERS), arguments)
     harness.print_table("Seconds", results, arguments.models, list(COMPILERS), "seconds", ".1f")
     # Torch-TensorRT imports PyTorch's tracer at once, and trtcore in its first compile.
     harness.print_table("Seconds, with the import", results, arguments.models, list(COMPILERS), "whole", ".1f")

@@ -126,7 +126,7 @@ class Placer:
         best: tuple[CompiledModule, Choice] = whole, {}
         for choice in _promising(heavy, times, call)[: None if tunes else _MOST_TRIED]:
             self.step(f"Trying {sum(each.candidate.key in choice for each in heavy)} operators outside TensorRT")
-            fast = self.source.build(self._with(choice), log.debug)
+            fast = self.source.build(dataclasses.replace(self._with(choice), primes=True), log.debug)
             before, after = timing.milliseconds(dict(enumerate((best[0], fast))), space).values()
             log.info("A call takes %.3f ms with them outside, against %.3f ms", after, before)
             if after < before * (1 - timing.LEAST_GAIN):
