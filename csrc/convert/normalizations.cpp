@@ -92,7 +92,7 @@ Results batch_norm(Op& op) {
   return per_channel(op, (x - mean) * inverse_root(variance, op.real("eps")));
 }
 
-// Batch norm without running statistics, which is also how PyTorch expresses instance norm.
+// Batch norm without running statistics, which is also how PyTorch expresses some instance norms.
 Results batch_statistics_norm(Op& op) {
   op.ignore({"momentum"});
   require(op.flag("training"), "it has no statistics to use");

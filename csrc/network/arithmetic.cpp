@@ -23,6 +23,23 @@ Scalar reduction_of_nothing(const std::string& operation) {
   return operation == "SUM" ? 0 : 1;
 }
 
+// Whether a reduction is long, and has other axes beside the last. If TensorRT-RTX 1.6.1 fuses a layer into such a
+// kernel, neighbouring threads read far apart, which is several times as slow as reducing the last axis first.
+bool takes_two_steps(const Tensor& x, const Axes& axes) {
+  constexpr double kLeastTerms = 1 << 16;
+  constexpr std::int64_t kLeastRow = 32;
+  const int last = x.rank() - 1;
+  double rows = 1;
+  for (const int axis : axes) {
+    const Interval size = x.builder->bounds(x.size(axis));
+    if (size.low == 0) return false;
+    if (axis != last) rows *= static_cast<double>(size.high);
+  }
+  const Interval row = x.builder->bounds(x.size(last));
+  return std::ranges::count(axes, last) == 1 && rows > 1 && row.low >= kLeastRow &&
+         rows * static_cast<double>(row.high) >= kLeastTerms;
+}
+
 // An operand with the rank of the result. TensorRT-RTX 1.6.1 fails to build where a lone constant bool decides a
 // whole result, as in `x & false`, unless that bool is expanded first.
 Tensor aligned(const Tensor& x, const Shape& result) {
@@ -182,6 +199,11 @@ Tensor reduce(const std::string& operation, const Tensor& x, const Axes& axes, b
     }
   }
   if (x.empty()) return full(*x.builder, shape, x.dtype, volume(shape) == 0 ? 0 : reduction_of_nothing(operation));
+  if (takes_two_steps(x, axes)) {
+    // One layer would not round its partial sums.
+    const Tensor rows = reduce(operation, is_half(x.dtype) ? cast(x, DType::Float32) : x, {x.rank() - 1}, true);
+    return cast(reduce(operation, rows, axes, keep_axes), x.dtype);
+  }
   return x.builder->add("reduce", {x}, {{"operation", operation}, {"axes", to_ints(axes)}, {"keep", keep_axes}},
                         {x.dtype, shape});
 }

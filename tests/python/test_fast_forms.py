@@ -236,3 +236,33 @@ def test_a_mask_of_equal_rows_is_cut_to_one_and_still_hides_its_keys():
     (any_key,) = net.in_tensorrt("Reduce")
     assert tuple(any_key.get_input(0).shape) == (2, 1, 1, 12)
     agree(padded_batch_attention, x, shown)
+
+
+REDUCTIONS = {
+    "any": lambda x, axes: x.isinf().any(axes),
+    "count": lambda x, axes: (x > 0).sum(axes),
+    "sum": lambda x, axes: x.clamp(-9, 9).sum(axes, keepdim=True),
+    "mean": lambda x, axes: x.clamp(-9, 9).mean(axes),
+    "least": lambda x, axes: x.amin(axes),
+}
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS.values(), ids=REDUCTIONS)
+@pytest.mark.parametrize(("axes", "steps"), [((0, 1, 2), 2), ((1, 2), 2), ((0, 1), 1), ((0, 2), 1)], ids=str)
+def test_a_long_reduction_takes_its_last_axis_first(reduction, axes, steps):
+    x = randn(3, 200, 400).half()
+    x[1, 7, 5] = INF
+    fast = agree(lambda x: reduction(x, axes), x)
+    assert {tuple(each.attributes["axes"]) for each in layers(fast, "reduce")} == {axes, *[(2,)] * (steps - 1)}
+
+
+def test_two_steps_do_not_round_or_overflow_between_them():
+    x = torch.tensor([300.25, -300.0]).repeat(100)[:, None].expand(200, 400).half()
+    assert compile_unchecked(torch.sum, x)(x.to(DEVICE)).item() == 10000
+
+
+@pytest.mark.parametrize("least", [0, 1])
+def test_a_long_reduction_over_a_range(least):
+    spec = ranged((1, least, 400), (2, 100, 400), (3, 200, 400))
+    calls = [(randn(*sizes, 400),) for sizes in [(1, least), (3, 77), (2, 200)]]
+    agree_over(lambda x: (x.mean((1, 2)), (x > 4).any()), spec, calls)

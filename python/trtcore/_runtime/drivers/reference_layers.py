@@ -115,6 +115,10 @@ def reduce(x: Tensor, *, operation: str, axes: list[int], keep: bool) -> Tensor:
         return x
     if operation in ("SUM", "AVG"):
         return x.sum(axes, keep) if operation == "SUM" else x.mean(axes, keep)
+    if not x.numel():
+        # `any` and `all` rely on the result of no elements, which PyTorch refuses to give.
+        limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
+        return torch.full_like(x.sum(axes, keep, dtype=x.dtype), limits.min if operation == "MAX" else limits.max)
     return (
         _without_nan(x, -math.inf).amax(axes, keep)
         if operation == "MAX"

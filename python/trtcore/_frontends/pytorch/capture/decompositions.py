@@ -10,7 +10,7 @@ from trtcore._base import _C
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import InputError
 from trtcore._base.operators import op_name
-from trtcore._frontends.pytorch.capture import quantized
+from trtcore._frontends.pytorch.capture import instance_norms, quantized
 from trtcore._frontends.pytorch.capture.compositions import RULES
 
 aten = torch.ops.aten
@@ -68,7 +68,11 @@ def _standard(operator_count: int) -> Table:
     return {operator: rule for operator, rule in table.items() if op_name(operator) not in converted}
 
 
-def decomposition_table(kept_whole: Set[Any]) -> Table:
-    """Returns the users' rules and the standard ones for operators without a converter, except for `kept_whole`."""
-    table = _standard(len(internals.all_operator_names())) | quantized.rules() | _from_users
+def decomposition_table(kept_whole: Set[Any], traced: torch.fx.GraphModule | None = None) -> Table:
+    """Returns the users' rules and the standard ones for operators without a converter, except for `kept_whole`.
+
+    With the `traced` model, it adds the rules that suit only some models.
+    """
+    table = _standard(len(internals.all_operator_names())) | quantized.rules()
+    table |= ({} if traced is None else instance_norms.rules_for(traced)) | _from_users
     return {operator: rule for operator, rule in table.items() if operator not in kept_whole}

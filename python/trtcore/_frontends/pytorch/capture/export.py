@@ -125,7 +125,7 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
             _require_layouts(call, traced)
             fix_layouts(traced.graph_module)
             with without_rewinding():
-                program = traced.run_decompositions(decomposition_table(in_torch.operators))
+                program = traced.run_decompositions(decomposition_table(in_torch.operators, traced.graph_module))
             if any(spec.kind.name == "TOKEN" for spec in program.graph_signature.input_specs):
                 program = internals.remove_effect_tokens(program)  # Operators run in the graph's order without them.
     except Error:
