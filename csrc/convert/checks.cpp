@@ -1,6 +1,7 @@
 #include "convert/checks.h"
 
 #include <limits>
+#include <ranges>
 
 #include "convert/composed.h"
 #include "graph/value_ranges.h"
@@ -19,6 +20,15 @@ bool is_constant_without(const Tensor& x, std::int64_t value) {
   return true;
 }
 
+// The largest element of a tensor of numbers that are not negative, or 0.
+Tensor largest(const Tensor& x) {
+  const Size count = volume(x.shape);
+  Tensor all = reshape(x, {count});
+  // So that the result does not rest on what TensorRT makes of no elements.
+  if (x.builder->bounds(count).low <= 0) all = net::concat({all, full(*x.builder, {1}, all.dtype, 0)}, 0);
+  return reshape(count == 1 ? all : reduce("MAX", all, {0}, false), {});
+}
+
 }  // namespace
 
 bool Checks::is_known_within(const Tensor& x, const Size& low, const Size& high) const {
@@ -28,11 +38,7 @@ bool Checks::is_known_within(const Tensor& x, const Size& low, const Size& high)
 
 void Checks::refuse_if(const Tensor& wrong, const std::string& problem) {
   if (wrong.empty() || is_constant_without(wrong, 1)) return;
-  const Size count = volume(wrong.shape);
-  Tensor all = reshape(numeric(wrong), {count});
-  // So that the result does not rest on what TensorRT makes of no elements.
-  if (wrong.builder->bounds(count).low <= 0) all = net::concat({all, full(*wrong.builder, {1}, all.dtype, 0)}, 0);
-  failures_.push_back(reshape(count == 1 ? all : reduce("MAX", all, {0}, false), {}) > 0);
+  failures_.push_back({wrong, largest(numeric(wrong)) > 0});
   messages_.push_back(preface_ + problem);
 }
 
@@ -58,11 +64,36 @@ void Checks::require_divisor(const Tensor& divisor) {
   refuse_if(equal(numeric(divisor), 0), "an integer is divided by zero.");
 }
 
+std::vector<Tensor> Checks::outcomes() const {
+  std::vector<Tensor> found(failures_.size());
+  // An earlier check has a higher rank.
+  const auto rank = [&](std::size_t number) { return failures_.size() - number; };
+  for (std::size_t first = 0; first < failures_.size(); ++first) {
+    if (found[first].present()) continue;
+    const Tensor& wrong = failures_[first].elements;
+    std::vector<std::size_t> alike;
+    for (std::size_t number = first; number < failures_.size(); ++number) {
+      if (failures_[number].elements.shape == wrong.shape) alike.push_back(number);
+    }
+    if (alike.size() == 1 || volume(wrong.shape) == 1) {
+      found[first] = failures_[first].any;
+      continue;
+    }
+    Tensor ranks = wrong.builder->scalar(DType::Int32, 0);
+    for (const std::size_t number : alike | std::views::reverse) {
+      ranks = select(failures_[number].elements, like(ranks, rank(number)), ranks);
+    }
+    const Tensor highest = largest(ranks);
+    for (const std::size_t number : alike) found[number] = equal(highest, like(highest, rank(number)));
+  }
+  return found;
+}
+
 Tensor Checks::flag() const {
-  net::Builder& builder = *failures_.front().builder;
-  Tensor first = builder.scalar(DType::Int32, -1);
-  for (std::size_t number = failures_.size(); number > 0; --number) {
-    first = select(failures_[number - 1], like(first, number), first);
+  const std::vector<Tensor> failed = outcomes();
+  Tensor first = failed.front().builder->scalar(DType::Int32, -1);
+  for (std::size_t number = failed.size(); number > 0; --number) {
+    first = select(failed[number - 1], like(first, number), first);
   }
   return first;
 }

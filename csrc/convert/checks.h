@@ -39,6 +39,15 @@ class Checks {
   net::Tensor flag() const;
 
  private:
+  // Where a check fails, and whether it fails anywhere.
+  struct Failure {
+    net::Tensor elements;
+    net::Tensor any;
+  };
+
+  // Whether each check fails. Checks of one shape share a reduction, since each is a kernel, and a model may look ids
+  // up in dozens of tables. Of those, only the first that fails is true.
+  std::vector<net::Tensor> outcomes() const;
   bool is_known_within(const net::Tensor& x, const Size& low, const Size& high) const;
 
   const SymbolRanges& symbols_;
@@ -46,7 +55,7 @@ class Checks {
   std::map<int, graph::ValueRange> ranges_;
   // A tensor that many operators use in one way is checked once.
   std::set<std::string> made_;
-  std::vector<net::Tensor> failures_;
+  std::vector<Failure> failures_;
   std::vector<std::string> messages_;
 };
 

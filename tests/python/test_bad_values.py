@@ -131,6 +131,31 @@ def test_the_bound_follows_a_size_that_changes():
         fast(*on_device((torch.arange(5.0), tensor([5, 0]))))
 
 
+@pytest.mark.parametrize("rows", [(5, 5, 5), (1, 5, 40), (0, 5, 40)], ids=str)
+def test_many_tables_share_one_check_that_names_the_first_at_fault(rows):
+    tables = [randn(size, 4, device=DEVICE) for size in (3, 5, 7, 9)]
+
+    def look_up(ids, other):
+        found = [F.embedding(ids[:, at], tables[at]) for at in (0, 1)], F.embedding(other, tables[2])
+        return *found, F.embedding(ids[:, 2], tables[3])
+
+    good, other = torch.ones(5, 3, device=DEVICE).long(), torch.ones(2, device=DEVICE).long()
+    fast = compile_unchecked(look_up, (ranged(*((size, 3) for size in rows), example=good), other))
+    assert_close(fast(good, other), look_up(good, other))
+    assert_close(fast(good[: rows[0]], other), look_up(good[: rows[0]], other))
+    for places, is_other_wrong, last in [
+        ([(4, 0)], False, 2),
+        ([(0, 2), (4, 1)], False, 4),
+        ([(2, 2)], False, 8),
+        ([(2, 2)], True, 6),
+        ([(2, 1)], True, 4),
+    ]:
+        ids = good.clone()
+        ids[tuple(zip(*places, strict=True))] = 99
+        with pytest.raises(trtcore.InputError, match=rf"must lie in 0\.\.{last}"):
+            fast(ids, other + 99 * is_other_wrong)
+
+
 def test_indices_that_cannot_be_wrong_are_not_checked():
     def model(x, i):
         count, steps = x.shape[0], torch.arange(x.shape[0], device=x.device)

@@ -94,3 +94,9 @@ def test_transpositions_cancel_around(work):
 
 def test_a_reshape_and_its_inverse_cancel():
     assert "reshape" not in Layers(lambda x: x.flatten().view(2, 3).relu(), randn(2, 3)).names
+
+
+def test_checks_of_one_shape_share_a_reduction():
+    table = randn(9, 4)
+    net = Layers(lambda ids: [F.embedding(each, table) for each in ids.unbind(1)], torch.ones(8, 5).long())
+    assert net.names.count("MAX") == 1
