@@ -27,7 +27,7 @@ target_link_libraries(trtcore_runtime PUBLIC ${CMAKE_DL_LIBS})
 target_link_libraries(trtcore_ops PUBLIC torch_stable)
 
 # The library holds the text of its kernels, to compile them for the GPU in use.
-foreach(name elements window resize pixel_mean group_norm first_convolution last_convolution hopper tiles recurrence
+foreach(name elements window resize global_pooling group_norm first_convolution last_convolution hopper tiles recurrence
              quantized_linear quantized_weights)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/kernels/${name}.h)
   file(READ csrc/kernels/${name}.h text)

@@ -26,7 +26,7 @@ inline bool has_resize_kernel(const Ints& image, const Ints& sides) {
          image[0] * image[1] <= kMostElements / sides[0] / sides[1];
 }
 
-inline bool has_mean_kernel(DType dtype, const Ints& image) {
+inline bool has_global_pooling_kernel(DType dtype, const Ints& image) {
   // A thread takes 8 channels, and counts the pixels in 32 bits.
   constexpr std::int64_t kMostOfEither = 1 << 29;
   return is_half(dtype) && image.size() == 4 && image[1] % 8 == 0 &&

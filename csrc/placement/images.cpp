@@ -1,4 +1,5 @@
 // The forms of the norms, pooling and resizing between convolutions.
+#include <ranges>
 #include <set>
 
 #include "common/kernel_limits.h"
@@ -14,7 +15,7 @@ using graph::Node;
 constexpr std::int64_t kTermsOfNorm = 8;
 constexpr std::int64_t kTermsOfResize = 4;
 
-// A group norm does not mind how many axes its pixels have.
+// Group norms and global pooling do not mind how many axes the pixels have.
 Ints with_two_sides(const Ints& shape) { return {shape[0], shape[1], shape[2], product_of(shape, 3)}; }
 
 bool is_group_norm(const Graph& graph, const Node& node) {
@@ -60,24 +61,52 @@ void write_max_pooling(Rewriter& rewriter, const Node& node, const Node* /*activ
   rewriter.give(rewriter.call("trtcore.max_pool", arguments, result, shape), result, channels_last());
 }
 
-bool is_pixel_mean(const Graph& graph, const Node& node) {
-  const graph::Value& result = graph.values[node.outputs.front()];
-  if (node.op == "aten.mean.dim" && std::holds_alternative<graph::Argument::List>(node.argument("dim")->value)) {
-    std::set<std::int64_t> axes;
-    for (const std::int64_t axis : integers(node, "dim")) axes.insert((axis + 4) % 4);
-    return axes == std::set<std::int64_t>{2, 3} && has_mean_kernel(result.dtype, shape_of(graph, node, "self"));
+// Whether only operators that keep the shape lie between a convolution and this value.
+bool comes_from_convolution(const Graph& graph, int id) {
+  for (const Node& node : graph.nodes | std::views::reverse) {
+    if (node.outputs.empty() || node.outputs.front() != id) continue;
+    if (node.op == "aten.convolution") return true;
+    if (node.inputs().empty() || graph.values[node.inputs().front()].shape != graph.values[id].shape) break;
+    id = node.inputs().front();
   }
-  return (node.op == "aten.adaptive_avg_pool2d" || node.op == "aten._adaptive_avg_pool2d") &&
-         has_mean_kernel(result.dtype, shape_of(graph, node, "self")) && product_of(values(result.shape), 2) == 1;
+  return false;
 }
 
-void write_pixel_mean(Rewriter& rewriter, const Node& node, const Node* /*activation*/) {
-  const int input = node.operand("self");
+bool reduces_all_pixels(const Graph& graph, const Node& node) {
+  const auto rank = std::ssize(shape_of(graph, node, "self"));
+  if (node.argument("dim") == nullptr) {
+    return product_of(values(graph.values[node.outputs.front()].shape), 2) == 1 &&
+           std::ssize(integers(node, "output_size")) == rank - 2;
+  }
+  if (std::holds_alternative<std::monostate>(node.argument("dim")->value)) return false;
+  std::set<std::int64_t> axes;
+  for (const std::int64_t axis : integers(node, "dim")) axes.insert((axis + rank) % rank);
+  return std::ssize(axes) == rank - 2 && *axes.begin() == 2;
+}
+
+bool is_mean(const Node& node) {
+  return node.op == "aten.mean.dim" || node.op.find("adaptive_avg_pool") != std::string::npos;
+}
+
+// With three axes or five, a tensor may as well hold tokens, whose last axis is no row of pixels.
+bool is_global_pooling(const Graph& graph, const Node& node) {
+  const bool is_maximum =
+      node.op == "aten.amax" || node.op == "aten.max.dim" || node.op.starts_with("aten.adaptive_max_pool");
+  if (!is_mean(node) && !is_maximum) return false;
+  const Ints shape = shape_of(graph, node, "self");
+  return shape.size() > 2 && reduces_all_pixels(graph, node) &&
+         has_global_pooling_kernel(graph.values[node.outputs.front()].dtype, with_two_sides(shape)) &&
+         (shape.size() == 4 || comes_from_convolution(graph, node.operand("self")));
+}
+
+void write_global_pooling(Rewriter& rewriter, const Node& node, const Node* /*activation*/) {
+  const int input = rewriter.reshaped(node.operand("self"), with_two_sides(rewriter.shape(node.operand("self"))));
   const Ints shape{rewriter.shape(input)[0], rewriter.shape(input)[1]};
-  const int means = rewriter.add(rewriter.value(input).dtype, shape);
+  const int pooled = rewriter.add(rewriter.value(input).dtype, shape);
   const Arguments arguments{{"input", ref(rewriter.dense_operand(input, channels_last()))}};
-  rewriter.give(rewriter.call("trtcore.pixel_mean", arguments, means, shape), means, row_major(2));
-  rewriter.define(node.outputs.front(), means);
+  const std::string op = is_mean(node) ? "trtcore.pixel_mean" : "trtcore.pixel_max";
+  rewriter.give(rewriter.call(op, arguments, pooled, shape), pooled, row_major(2));
+  rewriter.define(node.outputs.front(), pooled);
 }
 
 // A scale factor whose result was rounded samples other places than the sizes say, and the kernel knows only those.
@@ -122,9 +151,9 @@ std::vector<Form> image_forms() {
        write_group_norm},
       {"pooling", is_max_pooling, never,
        [](const Graph&, const Node& node) { return product_of(integers(node, "kernel_size", 2)); }, write_max_pooling},
-      {"pooling", is_pixel_mean, never,
+      {"pooling", is_global_pooling, never,
        [](const Graph& graph, const Node& node) { return product_of(shape_of(graph, node, "self"), 2); },
-       write_pixel_mean},
+       write_global_pooling},
       {"resize", is_resize, never, [](const Graph&, const Node&) { return kTermsOfResize; }, write_resize},
   };
 }

@@ -105,8 +105,10 @@ class Survey {
     const Form& form = *option.form;
     const Node& node = option.node;
     Candidate& found = option.candidate;
-    // trtcore's kernel does not give a norm's statistics.
-    if (form.kind == "norm" && uses_[node.outputs[1]] + uses_[node.outputs[2]] > 0) return false;
+    // trtcore's kernels give neither a norm's statistics nor the place of a maximum.
+    const bool needs_more =
+        std::ranges::any_of(node.outputs | std::views::drop(1), [&](int id) { return uses_[id] > 0; });
+    if (needs_more && (form.kind == "norm" || form.kind == "pooling")) return false;
     const std::int64_t work = volume(graph_.values[node.outputs.front()].shape).value() * form.terms(graph_, node);
     if (work < kLeastWork) return false;
     found.work = static_cast<double>(work);

@@ -121,14 +121,25 @@ def test_the_resize_kernel_is_pytorchs(image, sides, aligned, dtype):
     assert_close(got.movedim(-1, 1), F.interpolate(x.double(), sides, mode="bilinear", align_corners=aligned).to(dtype))
 
 
+WHOLE_IMAGES = [(1, 8, 1, 1), (3, 72, 90, 101), (16, 672, 7, 7), (70, 24, 5, 30), (17, 1160, 14, 14)]
+CHUNKED_IMAGES = [(1, 8, 129, 128), (1, 64, 511, 513), (3, 264, 130, 131)]
+
+
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(
-    "shape", [(1, 8, 1, 1), (3, 72, 90, 101), (16, 672, 7, 7), (70, 24, 5, 30), (17, 1160, 14, 14)]
-)
+@pytest.mark.parametrize("shape", WHOLE_IMAGES + CHUNKED_IMAGES)
 def test_the_mean_of_pixels_is_pytorchs_where_their_sum_overflows(shape, dtype):
     x = (1000 * (torch.randn(shape) + torch.randn(*shape[:2], 1, 1))).to(dtype)
     x[-1, -1, -1, -1] = torch.nan
     assert_rounded(torch.ops.trtcore.pixel_mean(x.to(DEVICE).movedim(1, -1)), x.double().mean((2, 3)), dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("shape", WHOLE_IMAGES + CHUNKED_IMAGES)
+def test_the_maximum_of_pixels_is_pytorchs(shape, dtype):
+    x = (torch.randn(shape) - 9).to(dtype)
+    x[-1, -1, -1, -1], x[0, 0, 0, 0], x[0, 1], x[0, 2, -1, 0] = torch.nan, torch.nan, -torch.inf, torch.inf
+    got = torch.ops.trtcore.pixel_max(x.to(DEVICE).movedim(1, -1))
+    torch.testing.assert_close(got.cpu(), x.amax((2, 3)), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

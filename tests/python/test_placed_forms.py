@@ -264,6 +264,38 @@ def test_the_mean_of_pixels(function, count):
     assert_close(torch.export.export(fast, (on_device(x),)).module()(on_device(x)), fast(on_device(x)))
 
 
+MAXIMA = {
+    "pooling": (lambda x: x * F.adaptive_max_pool2d(x, 1), 1),
+    "the last axes": (lambda x: x.amax((-1, 2), keepdim=True), 1),
+    "the channels": (lambda x: x.amax((1, 2)), 0),
+    "all axes": (lambda x: x.amax(), 0),
+    "with its place": (lambda x: F.adaptive_max_pool2d(x, 1, return_indices=True), 0),
+    "an image with no batch": (lambda x: F.adaptive_max_pool2d(x.flatten(0, 1), 1), 0),
+    "of tokens": (lambda x: x.flatten(2).max(2).values, 0),
+}
+
+
+@pytest.mark.parametrize(("function", "count"), MAXIMA.values(), ids=MAXIMA)
+def test_the_maximum_of_pixels(function, count):
+    fast = placed(function, x := torch.randn(24, 24, 24, 24).half())
+    assert kernels(fast) == ["pixel_max"] * count
+    assert_close(torch.export.export(fast, (on_device(x),)).module()(on_device(x)), fast(on_device(x)))
+
+
+@pytest.mark.parametrize(
+    ("convolution", "shape", "pool", "kernel"),
+    [
+        (nn.Conv1d, (2, 8, 3000), lambda x: x.max(2).values, "pixel_max"),
+        (nn.Conv1d, (2, 8, 3000), lambda x: x.mean(-1, keepdim=True), "pixel_mean"),
+        (nn.Conv3d, (2, 8, 10, 15, 20), nn.AdaptiveMaxPool3d(1), "pixel_max"),
+        (nn.Conv3d, (2, 8, 10, 15, 20), nn.AdaptiveAvgPool3d(1), "pixel_mean"),
+    ],
+)
+def test_global_pooling_after_a_convolution_along_any_axes(convolution, shape, pool, kernel):
+    first = convolution(8, 32, 1).half().requires_grad_(False)
+    assert kernels(placed(lambda x: pool(first(x).relu()), torch.randn(shape).half(), kinds=["pooling"])) == [kernel]
+
+
 @pytest.mark.parametrize(("dtype", "engines"), [(torch.half, 0), (torch.float32, 1)])
 def test_an_activation_is_taken_from_behind_a_transposition(dtype, engines):
     depthwise = nn.Conv2d(64, 64, 3, padding=1, groups=64).to(dtype).requires_grad_(False)

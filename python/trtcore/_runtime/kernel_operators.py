@@ -62,5 +62,6 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     _own.group_norm.default: lambda x, *others: x.new_empty(x.shape),
     _own.max_pool.default: lambda x, size, stride, padding, output_size: _resized(x, output_size),
     _own.pixel_mean.default: lambda x: x.new_empty(x.shape[0], x.shape[3]),
+    _own.pixel_max.default: lambda x: x.new_empty(x.shape[0], x.shape[3]),
     _own.bilinear_resize.default: _resized,
 }
