@@ -1,7 +1,7 @@
 """Has TensorRT-RTX compile the kernels of a family's many small engines at once, before any of them is loaded.
 
-It compiles one engine's kernels on all cores, but takes engines in turn, whichever threads load them. So one more
-engine is built, which holds all their networks, and is loaded only to fill the family's store of kernels.
+It compiles the products and convolutions of one engine side by side, but takes engines in turn, whichever threads load
+them. So one more engine is built, which holds all their networks, and is loaded only to fill the family's store.
 """
 
 import contextlib
