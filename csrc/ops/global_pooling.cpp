@@ -30,14 +30,11 @@ void run_on_gpu(Way way, const void* input, void* output, const Ints& image, DTy
   job.chunks = static_cast<int>(chunks_for(image[0], job.pixels));
   job.runs = static_cast<int>(image[1] / kernels::kPoolingLanes);
   job.runs_in_block = kernels::kWarp;
-  // A block with more channels reads longer stretches of memory, but a large GPU needs many, and more for much work.
-  constexpr std::int64_t kFewestBlocks = 64;
-  constexpr std::int64_t kMostBlocks = 256;
-  constexpr std::int64_t kElementsOfBlock = 1 << 17;
-  const std::int64_t enough =
-      std::clamp(image[0] * image[1] * job.pixels / kElementsOfBlock, kFewestBlocks, kMostBlocks);
+  // A block with more channels reads longer stretches of memory, but a large GPU needs about this many.
+  constexpr std::int64_t kEnoughBlocks = 64;
   const auto blocks = [&] { return image[0] * job.chunks * divided_up(job.runs, job.runs_in_block); };
-  while (job.runs_in_block > 1 && (blocks() < enough || job.runs_in_block >= 2 * job.runs)) job.runs_in_block /= 2;
+  while (job.runs_in_block > 1 && (blocks() < kEnoughBlocks || job.runs_in_block >= 2 * job.runs))
+    job.runs_in_block /= 2;
   const auto run = [&](std::string_view function, std::int64_t count, unsigned threads) {
     launch(text("extern \"C\" __global__ void __launch_bounds__(", threads, ") run(const GlobalPooling job) { ",
                 function, "<", dtype, way == Way::Mean ? ", Mean" : ", Maximum", ">(job); }"),
