@@ -28,6 +28,8 @@ Scalar reduction_of_nothing(const std::string& operation) {
 bool takes_two_steps(const Tensor& x, const Axes& axes) {
   constexpr double kLeastTerms = 1 << 16;
   constexpr std::int64_t kLeastRow = 32;
+  // An image may have its channels last in memory, so that its last axis is no row.
+  if (x.rank() > 3) return false;
   const int last = x.rank() - 1;
   double rows = 1;
   for (const int axis : axes) {

@@ -256,6 +256,10 @@ def test_a_long_reduction_takes_its_last_axis_first(reduction, axes, steps):
     assert {tuple(each.attributes["axes"]) for each in layers(fast, "reduce")} == {axes, *[(2,)] * (steps - 1)}
 
 
+def test_the_pixels_of_an_image_are_reduced_in_one_step():
+    assert len(layers(agree(lambda x: x.mean((2, 3)), randn(1, 2, 200, 400)), "reduce")) == 1
+
+
 def test_two_steps_do_not_round_or_overflow_between_them():
     x = torch.tensor([300.25, -300.0]).repeat(100)[:, None].expand(200, 400).half()
     assert compile_unchecked(torch.sum, x)(x.to(DEVICE)).item() == 10000
