@@ -55,7 +55,7 @@ def _prime(settings: Settings, networks: Sequence[Network]) -> None:
         with restoring(), torch.cuda.device(builder.location.device):
             plan = builder.uncached().plan(side_by_side(networks))
             choose_cache(plan.digest, builder.cache)
-            driver = TensorRTDriver(plan.digest, (plan.about, plan.engine, plan.network, plan.weights), signature)
+            driver = TensorRTDriver.of(plan, signature)
             driver.create_context(0, _C.use_for(signature, 0), 0)
     except (BuildError, LoadError, torch.OutOfMemoryError) as error:
         log.info("Each engine compiles its own kernels: %s", error)

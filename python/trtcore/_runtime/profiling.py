@@ -51,7 +51,7 @@ def timed_kernels(packed: torch.Tensor, text: str) -> list[Kernel]:
     if not len(plan.engine):
         return []
     with torch.cuda.device(signature.device):
-        driver = TensorRTDriver(plan.digest, (plan.about, plan.engine, plan.network, plan.weights), signature)
+        driver = TensorRTDriver.of(plan, signature)
         samples, sources = _measure(driver, signature)
     return [Kernel(name, min(times), _labels_in(sources.get(name, ""))) for name, times in samples.items()]
 

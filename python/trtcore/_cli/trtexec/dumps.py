@@ -74,9 +74,7 @@ def _layers(module: CompiledModule) -> dict[str, list[Any]]:
     for packed, text in contents_of(module).engines():
         if len((plan := Plan.unpack(packed)).engine):
             with torch.cuda.device(module.device):
-                driver = TensorRTDriver(
-                    plan.digest, (plan.about, plan.engine, plan.network, plan.weights), parsed(text)
-                )
+                driver = TensorRTDriver.of(plan, parsed(text))
                 inspector = driver.engine.create_engine_inspector()
                 described = json.loads(
                     inspector.get_engine_information(driver.tensorrt.api.LayerInformationFormat.JSON)

@@ -69,6 +69,11 @@ class TensorRTDriver:
         self._recorder.clear()
         check(plan, cache, self._run_probe)
 
+    @classmethod
+    def of(cls, plan: Plan, signature: _C.Signature) -> "TensorRTDriver":
+        """Loads a copy of a plan's engine that the runtime does not know of."""
+        return cls(plan.digest, (plan.about, plan.engine, plan.network, plan.weights), signature)
+
     def _run_probe(self, call: Call) -> Sequence[torch.Tensor]:
         """Runs one call of the engine's probe, with the profile and the kernels that a real call would use."""
         profile = 0 if call.optimum is None else self._signature.profile_of_optimum(call.optimum)
