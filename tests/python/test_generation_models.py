@@ -1,6 +1,7 @@
 """Each kind of model that a generator takes, against the model's own `generate`."""
 
 import copy
+import lzma
 import wave
 from pathlib import Path
 
@@ -240,7 +241,7 @@ def test_whisper_transcribes_speech_with_its_language_and_timestamps(tmp_path):
         transformers.WhisperForConditionalGeneration.from_pretrained(name),
         transformers.WhisperProcessor.from_pretrained(name),
     )
-    with wave.open(str(Path(__file__).parent / "speech" / "austen.wav")) as file:
+    with lzma.open(Path(__file__).parent / "speech" / "austen.wav.xz") as packed, wave.open(packed) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
     features = processor(samples, sampling_rate=16000, return_tensors="pt").input_features.to(DEVICE)
     fast = reloaded(trtcore.compile_generator(model, max_length=32, cache=False, verify=False), tmp_path)
