@@ -86,6 +86,26 @@ SETTINGS = {
         types.SimpleNamespace(clips="no"),
         types.SimpleNamespace(clips="yes"),
     ),
+    "text in a dict that is walked": (
+        lambda y, steps: y.clamp(max=6) if "clip" in steps.values() else y,
+        {"only_step": "free"},
+        {"only_step": "clip"},
+    ),
+    "text in an object that is listed": (
+        lambda y, steps: y.clamp(max=6) if "clip" in vars(steps).values() else y,
+        types.SimpleNamespace(only_step="free"),
+        types.SimpleNamespace(only_step="clip"),
+    ),
+    "text under a computed name": (
+        lambda y, config: y.clamp(max=6) if getattr(config, f"mode_{y.dim()}") == "clip" else y,
+        types.SimpleNamespace(mode_2="free"),
+        types.SimpleNamespace(mode_2="clip"),
+    ),
+    "version that the model reads": (
+        lambda y, config: y.clamp(max=6) if config.version == "2" else y,
+        types.SimpleNamespace(version="1"),
+        types.SimpleNamespace(version="2"),
+    ),
     "enum": (lambda y, mode: y.clamp(max=6) if mode is Mode.CLIPPED else y, Mode.FREE, Mode.CLIPPED),
     "library's function": (lambda y, activation: activation(y), F.relu, F.relu6),
     "own function": (lambda y, activation: activation(y), lambda y: y * 1, lambda y: y.clamp(max=6)),
@@ -119,10 +139,39 @@ def test_so_does_an_environment_variable(tmp_path, monkeypatch):
         assert calls_of(handle, lambda: [assert_close(new(y), twin(y)) for y in (x, x, x * 30)]) == counts  # noqa: B023
 
 
+class Configured(nn.Module):
+    def __init__(self, setting):
+        super().__init__()
+        torch.manual_seed(1)
+        self.setting, self.layer = setting, nn.Linear(4, 4).to(DEVICE)
+
+    def forward(self, x):
+        return self.layer(x) * self.setting["gain"] + self.setting.get("shift", 0) * getattr(self.layer, "sign", 1)
+
+
+def test_a_text_beside_those_that_are_looked_up_costs_no_engine(tmp_path):
+    model, new = (Configured({"gain": 2, "run_name": name}) for name in ("first", "second"))
+    x, path = rows(8), tmp_path / "model.trtcore"
+    trtcore.save(accelerated(model, lambda: model(x)), path)
+    assert calls_of(trtcore.load(path, into=new), lambda: assert_close(new(x), model(x))) == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore:trtcore. calls of")
+def test_a_variable_that_is_found_by_its_prefix_counts(monkeypatch):
+    def limit(y, _):
+        return y.clamp(max=min([9999, *(int(x) for name, x in os.environ.items() if name.startswith("LIMIT_"))]))
+
+    model, x = Limited(limit, None), rows(8) * 30
+    want, handle = model(x), accelerated(model, lambda: model(x))
+    monkeypatch.setenv("LIMIT_OF_HOUSE", "6")
+    assert calls_of(handle, lambda: assert_close(model(x), want.clamp(max=6))) == (0, 1)
+
+
 def test_a_configuration_that_went_through_a_file_is_the_same(tmp_path):
     def limit(y, config):
         return y * config.gains[1] + len(config.library_version[:0])
 
+    limit.__code__ = limit.__code__.replace(co_filename=pytest.__file__)  # which makes it a library's
     model, x, path = Limited(limit, types.SimpleNamespace(gains=(1, 2), library_version="1")), rows(8), tmp_path / "m"
     trtcore.save(accelerated(model, lambda: model(x)), path)
     new = Limited(limit, types.SimpleNamespace(gains=[1, 2], library_version="2"))

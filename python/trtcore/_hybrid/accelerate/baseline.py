@@ -3,14 +3,13 @@
 import copy
 import enum
 import operator
-import re
 import threading
 from collections.abc import Set
 
 import torch
 
 from trtcore._base import _C
-from trtcore._frontends.pytorch.state.code import names_in, words_in
+from trtcore._frontends.pytorch.state.code import names_in
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._hybrid.accelerate.fingerprint import (
     CODE,
@@ -28,12 +27,11 @@ from trtcore._hybrid.accelerate.fingerprint import (
     is_hook_table,
     kinds_at,
 )
+from trtcore._hybrid.accelerate.reading import Reading
 from trtcore._hybrid.accelerate.seals import Sealed
 
 # A module that has changed before this many calls in a row is looked at only now and then, since a look is slow.
 _RESTLESS_CALLS, _CALLS_BETWEEN_LOOKS = 8, 32
-# Much code mentions these. A dtype or a device shows in any call, and the others only say where a model came from.
-_NO_SETTING = re.compile(r"(.*_)?(dtype|device|version|path|folder|dir|file|hash)")
 _MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled)
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -189,7 +187,7 @@ class Baseline:
         self._classes = list(map(type, self._modules))
         self._members = [vars(base) for base in {base for each in set(self._classes) for base in bases_of(each)}]
         self._known_members = list(map(dict, self._members))
-        self._words: set[str] | None = None
+        self._reading = Reading(snapshot)
         named = {name for each in snapshot.users_code() for name in names_in(each).attributes}
         # The modes that the user's code may branch on. Engines are traced with all of them off.
         self.modes_asked = [each for each in _MODES if each.__name__ in named]
@@ -214,11 +212,10 @@ class Baseline:
         return is_text and not self._is_setting(name)
 
     def _is_setting(self, name: str) -> bool:
-        """Says whether this is a value that can be compared, under a name that the module's code mentions."""
+        """Says whether this is a value that can be compared, and that the module's code may read."""
         if any(UNCOMPARABLE in each.get(name, "") for each in (self.expected, self.current)):
             return False
-        word = next((each for each in reversed(name.split(".")) if not each.isdigit()), "")
-        return not _NO_SETTING.fullmatch(word) and self._mentions(word)
+        return self._reading.is_setting(name)
 
     def _is_never_read(self, name: str) -> bool:
         """Says whether this is an attribute of a module that neither its class nor any of its code mentions."""
@@ -229,9 +226,4 @@ class Baseline:
             return False
         if attribute not in vars(holder) or hasattr(type(holder), attribute):
             return False
-        return not self._mentions(attribute)
-
-    def _mentions(self, word: str) -> bool:
-        if self._words is None:
-            self._words = words_in(*self._snapshot.code())
-        return word in self._words
+        return not self._reading.may_read(attribute)

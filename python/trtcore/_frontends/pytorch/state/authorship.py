@@ -47,7 +47,7 @@ class Authorship:
             return True
         if any(map(is_for_threads, helpers.values())):
             return False
-        name = self._last_name(path)
+        name = self.last_name(path)
         if isinstance(value, BOXES):
             return any(name in names_in(each).attributes for each in self.code)
         return any(not changed_by(each).isdisjoint((name, "setattr")) for each in self.code)
@@ -66,7 +66,7 @@ class Authorship:
         return next((each for each in self._holders(path).values() if isinstance(each, queue.Queue)), None)
 
     def _takes_and_adds(self, path: Path) -> tuple[bool, bool]:
-        name = self._last_name(path)
+        name = self.last_name(path)
         methods = {method for each in self.code for method in methods_of(name, each)}
         taking, adding = _OF_QUEUES if isinstance(self.places[path], QUEUES) else _OF_SEQUENCES
         return bool(methods & taking), bool(methods & adding)
@@ -74,7 +74,7 @@ class Authorship:
     def _holders(self, path: Path) -> dict[Path, Any]:
         return {path[:end]: self.places[path[:end]] for end in range(len(path) + 1) if path[:end] in self.places}
 
-    def _last_name(self, path: Path) -> str:
+    def last_name(self, path: Path) -> str:
         """Returns the innermost attribute or variable that a path leads through."""
         for at, key in reversed(list(enumerate(path))):
             is_item = isinstance(self.places.get(path[:at]), dict) and path[at - 1] != "__dict__"

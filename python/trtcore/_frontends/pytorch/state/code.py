@@ -5,10 +5,11 @@ import dis
 import functools
 import itertools
 import os
+import re
 import site
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from trtcore._base.errors import is_library_file
@@ -17,6 +18,8 @@ _FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.gets
 _INSTALLED = ("<frozen ", *(os.path.join(each, "") for each in _FOLDERS))
 ADDING = {"add", "append", "appendleft", "extend", "extendleft", "insert", "setdefault", "update"}
 _CHANGING = ADDING | {"clear", "discard", "move_to_end", "pop", "popitem", "popleft", "remove", "rotate", "sort"}
+
+_AFTER_A_KEY = ("CALL", "LOAD_CONST", "LOAD_SMALL_INT", "PRECALL")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +73,7 @@ def changed_by(code: types.CodeType) -> frozenset[str]:
         return frozenset()
     words, steps = words_in(code), _instructions(code)
     if words & _CHANGING or any(each.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR") for each in steps):
-        return frozenset(words)
+        return frozenset((*words, *code.co_freevars))
     return frozenset(words & {"setattr"} | {x.argval for x in steps if x.opname in ("STORE_ATTR", "DELETE_ATTR")})
 
 
@@ -84,6 +87,30 @@ def methods_of(name: str, code: types.CodeType) -> set[str]:
             aliases |= set(_operands(after)[:1] if after.opname.startswith("STORE_FAST") else ())
             methods |= {after.argval} if after.opname in ("LOAD_ATTR", "LOAD_METHOD") else set()
     return methods
+
+
+def spelled_from(words: Iterable[str]) -> Callable[[str], bool]:
+    """Returns a test of whether code could put a name together from some words, as in `f"APP_{key.upper()}"`."""
+    known = _syllables(" ".join(words))
+    return lambda name: set() < _syllables(name) <= known
+
+
+def _syllables(text: str) -> set[str]:
+    return set(re.findall("[a-z]+", text.lower()))
+
+
+def computes_keys(name: str, code: types.CodeType) -> bool:
+    """Returns whether a function does more with the table of this name than to look up constants in it."""
+    steps = _instructions(code)
+    loads = (at for at, x in enumerate(steps) if x.opname.startswith("LOAD") and x.opname != "LOAD_CONST")
+    return not all(_looks_up_constant(steps[at + 1 :]) for at in loads if _operands(steps[at])[-1] == name)
+
+
+def _looks_up_constant(steps: Sequence[dis.Instruction]) -> bool:
+    """Returns whether some steps begin with `["key"]`, `.get("key")` or `.get("key", 0)`."""
+    if steps[0].argval == "get":
+        return steps[1].opname == "LOAD_CONST" and steps[2].opname.startswith(_AFTER_A_KEY)
+    return steps[0].opname == "LOAD_CONST" and (steps[1].opname == "BINARY_SUBSCR" or steps[1].argrepr == "[]")
 
 
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:

@@ -6,23 +6,25 @@ import contextvars
 import functools
 import json
 import os
-import re
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
+
+from trtcore._frontends.pytorch.state.code import spelled_from
 
 
 class Environment:
-    """The variables of `os.environ` whose names code could put together from some words, as in `f"APP_{key.upper()}"`.
+    """The variables of `os.environ` whose names code could put together from some words.
 
-    They are read and set as one text, like a context variable.
+    If the code `searches` the environment, a word in capitals may be only a part of a name, such as "APP_". The
+    variables are read and set as one text, like a context variable.
     """
 
-    def __init__(self, words: Iterable[str]) -> None:
-        syllables = _syllables(" ".join(words))
-        self._is_spelled = functools.cache(lambda name: set() < _syllables(name) <= syllables)
+    def __init__(self, words: Collection[str], searches: bool) -> None:
+        is_spelled, parts = spelled_from(words), [x for x in words if searches and x.isupper() and len(x) > 2]
+        self._is_watched = functools.cache(lambda name: is_spelled(name) or any(each in name for each in parts))
 
     def get(self) -> str:
         # Values are compared by identity.
@@ -35,11 +37,7 @@ class Environment:
         os.environ.update(values)
 
     def _names(self) -> list[str]:
-        return sorted(filter(self._is_spelled, os.environ))
-
-
-def _syllables(text: str) -> set[str]:
-    return set(re.findall("[a-z]+", text.lower()))
+        return sorted(filter(self._is_watched, os.environ))
 
 
 _VARIABLES = (contextvars.ContextVar, Environment)

@@ -22,7 +22,7 @@ from trtcore._base import torch_internals as internals
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.state.authorship import Authorship, Path
 from trtcore._frontends.pytorch.state.boxes import ARRAYS, BOXES, CHANNELS, GENERATORS, MEMOIZED, refill, state_of
-from trtcore._frontends.pytorch.state.code import is_installed, is_users_function, names_in, words_in
+from trtcore._frontends.pytorch.state.code import computes_keys, is_installed, is_users_function, names_in, words_in
 from trtcore._frontends.pytorch.state.holders import (
     CONTENTS,
     INDIRECT,
@@ -163,10 +163,8 @@ class Snapshot:
         return self._seen.get(id(value))
 
     def keys(self) -> list[Any]:
-        """Returns the keys of all dicts and sets. A tuple gives its items, and a weak reference its referent."""
-        found = (key for each in self._contents if isinstance(each, dict | set) for key in each)
-        parts = (part for key in found for part in (key if type(key) is tuple else (key,)))
-        return [each() if isinstance(each, weakref.ref) else each for each in parts]
+        """Returns the keys of all dicts and sets."""
+        return keys_in(each for each in self._contents if isinstance(each, dict | set))
 
     def _visit_queued(self) -> None:
         while (reach := next((each for each in Reach if self._queues[each]), None)) is not None:
@@ -181,7 +179,8 @@ class Snapshot:
             return
         # Prose, such as a docstring, would spell nearly any name.
         words = {x for x in (*words, *self.each(str), *self.keys()) if isinstance(x, str) and " " not in x}
-        self._watch(("os", min(readers)), Environment(words), CONTENTS, Reach.NAMES)
+        searches = any(computes_keys("environ", each) for each in self.users_code())
+        self._watch(("os", min(readers)), Environment(words, searches), CONTENTS, Reach.NAMES)
         self._visit_queued()
 
     def _visit(self, path: Path, value: Any, reach: Reach) -> None:
@@ -455,6 +454,12 @@ def _is_traced(value: Any) -> bool:
 def global_hooks() -> list[Any]:
     """Returns the hooks that PyTorch runs around every module."""
     return [*internals.global_forward_pre_hooks.values(), *internals.global_forward_hooks.values()]
+
+
+def keys_in(tables: Iterable[Iterable[Any]]) -> list[Any]:
+    """Returns the keys of some tables. A tuple gives its items, and a weak reference its referent."""
+    parts = (part for each in tables for key in list(each) for part in (key if type(key) is tuple else (key,)))
+    return [each() if isinstance(each, weakref.ref) else each for each in parts]
 
 
 def name_of(path: Path) -> str:
