@@ -198,6 +198,7 @@ def gain_or_one(x):
         lambda x, word="GAIN": x * getattr(x, word.lower(), 1.0),
         lambda x: x * vars(x).get("gain", 1.0),
         lambda x: x * (2 if "gain" in x.__dict__ else 1),
+        lambda x, key="gain": x * vars(x).get(key, 1.0),
     ],
 )
 def test_an_attribute_that_the_example_lacked(function, tmp_path):

@@ -141,6 +141,14 @@ def test_a_hook_that_knows_its_layer_by_identity_is_refused(make, path):
         trtcore.compile_generator(model, max_length=8)
 
 
+def test_so_is_one_that_does_so_only_in_long_texts():
+    layer = (model := causal("llama", **ONE_LAYER)).model.norm
+    steering = {layer: 2.0}
+    layer.register_forward_hook(lambda module, args, y: y + steering.get(module, 0.0) * (y.shape[1] > 100))
+    with pytest.raises(trtcore.UnsupportedError, match="as the keys of 'steering'"):
+        trtcore.compile_generator(model, max_length=128)
+
+
 def test_a_hook_that_names_its_model_is_compiled():
     model = causal("llama", **ONE_LAYER)
     model.model.norm.register_forward_hook(lambda module, args, result: result + model.config.initializer_range)

@@ -65,6 +65,20 @@ def test_parts_are_refused_where_a_copy_would_differ(kind):
         trtcore.compile(known_by(kind, counts=True), zeros(2, 3))
 
 
+@pytest.mark.parametrize("kind", [each for each in TABLES if each not in OF_TENSORS])
+def test_they_are_refused_too_if_only_a_later_call_reads_the_table(kind):
+    make, key = TABLES[kind]
+    gains = make()
+
+    def step(self, x):
+        self.calls += 1
+        return x * gains.get(key(self), 1.0) if self.calls > 20 else x
+
+    gains[key(model := Net(step, calls=0))] = 3.0
+    with pytest.raises(trtcore.UnsupportedError, match="by identity, as the keys of 'gains'"):
+        trtcore.compile(model, zeros(2, 3))
+
+
 @pytest.mark.usefixtures("untimed_inference")
 @pytest.mark.parametrize("kind", TABLES)
 def test_accelerate_takes_such_a_model(kind):

@@ -14,7 +14,7 @@ from torch import Tensor
 from trtcore._base.accuracy import Bounds, Comparison, can_show_fault
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.capture.model import ModelCall
-from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_copy
+from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_copy, table_without_copies
 from trtcore._frontends.pytorch.state.code import compares_identities, words_in
 from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot
 from trtcore._frontends.pytorch.state.study import StateError
@@ -51,23 +51,30 @@ def require_only_values(model_call: ModelCall, point: Point) -> None:
 def _sought_in_dicts(state: Snapshot) -> set[str]:
     """Returns the attributes that the user's code may look for in `vars(x)`, which a trace does not see."""
     words = {word for each in map(words_in, state.users_code()) if each & {"vars", "__dict__"} for word in each}
-    return {word for word in words if word.isidentifier() and not hasattr(Tensor, word)}
+    texts = state.each(str) if words else []
+    return {word for word in (*words, *texts) if word.isidentifier() and not hasattr(Tensor, word)}
 
 
 def require_copies_alike(model_call: ModelCall, point: Point, parameters: bool = True) -> None:
     """Raises UnsupportedError if a `private_copy` of the model would not do what the model does."""
     if not may_tell_copies_apart(model_call.flat.target):
         return
-    tensors = _values(model_call, point)
-    first, second = (_outcome(model_call, _copies(tensors)) for _ in range(2))
-    if first is None or second is None or not _agree(first, second, tensors):
-        return
-    copied = _outcome(private_copy(model_call, parameters), _copies(tensors))
-    if copied is None or not _agree(first, copied, tensors) or not first.effects <= copied.effects:
+    # The example may not take the path on which such a table is read.
+    table = table_without_copies(model_call.flat.target)
+    if table or _copy_differs(model_call, _values(model_call, point), parameters):
         raise UnsupportedError(
             "trtcore needs a copy of this model, but the copy acts differently, since the model's code knows its "
-            "modules or tensors by identity, as the keys of a dict. Know them by name, or use trtcore.accelerate."
+            f"modules or tensors by identity, as the keys of {repr(table) if table else 'a dict'}. Know them by name, "
+            "or use trtcore.accelerate."
         )
+
+
+def _copy_differs(model_call: ModelCall, tensors: Sequence[Tensor], parameters: bool) -> bool:
+    first, second = (_outcome(model_call, _copies(tensors)) for _ in range(2))
+    if first is None or second is None or not _agree(first, second, tensors):
+        return False
+    copied = _outcome(private_copy(model_call, parameters), _copies(tensors))
+    return copied is None or not _agree(first, copied, tensors) or not first.effects <= copied.effects
 
 
 def _values(model_call: ModelCall, point: Point) -> list[Tensor]:
