@@ -81,7 +81,7 @@ def runs_in_engines(fast, model, *inputs):
 
 
 def assert_agrees(got, want):
-    assert got.shape == want.shape and (not want.numel() or relative_error(got, want) < TF32_BOUND)
+    assert got.shape == want.shape and (torch.equal(got.cpu(), want) or relative_error(got, want) < TF32_BOUND)
 
 
 @pytest.fixture
@@ -131,6 +131,7 @@ def test_each_expert_has_an_engine_and_no_second_copy_of_its_weights():
 
 @pytest.fixture(scope="module")
 def picker():
+    torch.manual_seed(0)
     model = Picker().eval()
     return model, compile_unchecked(model, rows(5))
 
