@@ -17,9 +17,10 @@ import torch
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.state.boxes import FILES
 from trtcore._frontends.pytorch.state.code import changed_by, names_in
+from trtcore._frontends.pytorch.state.holders import keys_in
 from trtcore._frontends.pytorch.state.opaque import Interposed, is_added
 from trtcore._frontends.pytorch.state.sharing import copied_together, ids_sharing_memory, sharing_memory
-from trtcore._frontends.pytorch.state.snapshot import Snapshot, keys_in, name_of
+from trtcore._frontends.pytorch.state.snapshot import Snapshot, name_of
 from trtcore._frontends.pytorch.state.threads import LOCKS
 from trtcore._frontends.pytorch.weights import Copier
 
@@ -90,21 +91,19 @@ def _identity(value: Any) -> int:
     return value if type(value) is int else id(value)
 
 
-def may_tell_copies_apart(model: Any) -> bool:
+def may_tell_copies_apart(reached: Snapshot) -> bool:
     """Returns whether the model's modules or tensors are keys of a table, or are also known from outside it."""
-    reached = Snapshot(model)
     parts = {at: x for at, x in reached.places.items() if isinstance(x, torch.nn.Module | torch.Tensor)}
     inside = {at for at in parts if reached.is_inside(at)}
     named = [*(x for at, x in parts.items() if at not in inside), *reached.keys(), *reached.each(int)]
     return not {id(parts[at]) for at in inside}.isdisjoint(map(_identity, named))
 
 
-def table_without_copies(model: Any) -> str | None:
+def table_without_copies(reached: Snapshot) -> str | None:
     """Returns the name of a table in which the user's code looks up the model's modules, and would miss their copies.
 
     One that the code also writes to is a cache or a record, which takes the copies in.
     """
-    reached = Snapshot(model)
     own = {id(x) for at, x in reached.places.items() if isinstance(x, torch.nn.Module) and reached.is_inside(at)}
     last_name, code = reached.authorship().last_name, reached.users_code()
     named = {name for each in code for name in (*names_in(each).attributes, *each.co_freevars)}
@@ -112,7 +111,8 @@ def table_without_copies(model: Any) -> str | None:
     for path, table in reached.places.items():
         if isinstance(table, dict | set | frozenset | weakref.WeakKeyDictionary | weakref.WeakSet):
             # A deep copy of the model's own table has the copies as keys, but the old ids.
-            keys = [each for each in keys_in([table]) if type(each) is int or not reached.is_inside(path)]
+            is_copied = reached.is_inside(path)
+            keys = [each for each in keys_in([table]) if type(each) is int or not is_copied]
             if not own.isdisjoint(map(_identity, keys)) and (name := last_name(path)) in only_read:
                 return name
     return None

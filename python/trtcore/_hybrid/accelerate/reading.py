@@ -4,8 +4,9 @@ import functools
 import re
 from collections.abc import Callable
 
-from trtcore._frontends.pytorch.state.code import computes_keys, spelled_from, words_in
-from trtcore._frontends.pytorch.state.snapshot import Snapshot, keys_in
+from trtcore._frontends.pytorch.state.code import computes_keys, single_words, spelled_from, words_in
+from trtcore._frontends.pytorch.state.holders import keys_in
+from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._hybrid.accelerate.fingerprint import name_at
 
 # These show in any call.
@@ -45,8 +46,8 @@ class Reading:
 
     @functools.cached_property
     def _is_spelled(self) -> Callable[[str], bool]:
-        words = *self._users_words, *self._snapshot.each(str), *keys_in(self._searched.values())
-        return spelled_from(each for each in words if isinstance(each, str) and " " not in each)
+        keys = keys_in(self._searched.values())
+        return spelled_from(single_words(*self._users_words, *self._snapshot.each(str), *keys))
 
     @functools.cached_property
     def _searched(self) -> dict[str, dict[object, object]]:

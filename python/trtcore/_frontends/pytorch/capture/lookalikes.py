@@ -57,10 +57,10 @@ def _sought_in_dicts(state: Snapshot) -> set[str]:
 
 def require_copies_alike(model_call: ModelCall, point: Point, parameters: bool = True) -> None:
     """Raises UnsupportedError if a `private_copy` of the model would not do what the model does."""
-    if not may_tell_copies_apart(model_call.flat.target):
+    if not may_tell_copies_apart(reached := Snapshot(model_call.flat.target)):
         return
     # The example may not take the path on which such a table is read.
-    table = table_without_copies(model_call.flat.target)
+    table = table_without_copies(reached)
     if table or _copy_differs(model_call, _values(model_call, point), parameters):
         raise UnsupportedError(
             "trtcore needs a copy of this model, but the copy acts differently, since the model's code knows its "

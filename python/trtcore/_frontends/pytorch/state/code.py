@@ -89,6 +89,11 @@ def methods_of(name: str, code: types.CodeType) -> set[str]:
     return methods
 
 
+def single_words(*values: Any) -> set[str]:
+    """Returns the texts among some values, without prose such as a docstring, which would spell nearly any name."""
+    return {each for each in values if isinstance(each, str) and " " not in each}
+
+
 def spelled_from(words: Iterable[str]) -> Callable[[str], bool]:
     """Returns a test of whether code could put a name together from some words, as in `f"APP_{key.upper()}"`."""
     known = _syllables(" ".join(words))
@@ -99,6 +104,7 @@ def _syllables(text: str) -> set[str]:
     return set(re.findall("[a-z]+", text.lower()))
 
 
+@functools.lru_cache(maxsize=4096)
 def computes_keys(name: str, code: types.CodeType) -> bool:
     """Returns whether a function does more with the table of this name than to look up constants in it."""
     steps = _instructions(code)

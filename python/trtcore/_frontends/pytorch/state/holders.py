@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from trtcore._frontends.pytorch.state.code import spelled_from
@@ -87,6 +87,12 @@ def assign(holder: Any, name: str, value: Any) -> None:
         base.__delattr__(holder, name)
     else:
         base.__setattr__(holder, name, value)
+
+
+def keys_in(tables: Iterable[Iterable[Any]]) -> list[Any]:
+    """Returns the keys of some tables. A tuple gives its items, and a weak reference its referent."""
+    parts = (part for each in tables for key in list(each) for part in (key if type(key) is tuple else (key,)))
+    return [each() if isinstance(each, weakref.ref) else each for each in parts]
 
 
 def keys_of(mapping: dict[Any, Any]) -> list[Any]:

@@ -22,7 +22,14 @@ from trtcore._base import torch_internals as internals
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.state.authorship import Authorship, Path
 from trtcore._frontends.pytorch.state.boxes import ARRAYS, BOXES, CHANNELS, GENERATORS, MEMOIZED, refill, state_of
-from trtcore._frontends.pytorch.state.code import computes_keys, is_installed, is_users_function, names_in, words_in
+from trtcore._frontends.pytorch.state.code import (
+    computes_keys,
+    is_installed,
+    is_users_function,
+    names_in,
+    single_words,
+    words_in,
+)
 from trtcore._frontends.pytorch.state.holders import (
     CONTENTS,
     INDIRECT,
@@ -30,6 +37,7 @@ from trtcore._frontends.pytorch.state.holders import (
     assign,
     differs,
     items_of,
+    keys_in,
     new_entries,
     own_attribute,
     reference_behind,
@@ -174,12 +182,11 @@ class Snapshot:
         """If the user's code reads the environment, watches the variables that it or the model's texts can name."""
         if self._used.isdisjoint(_ENVIRONMENT):
             return
-        words = words_in(*self.users_code())
+        words = words_in(*(code := self.users_code()))
         if not (readers := _ENVIRONMENT & words):
             return
-        # Prose, such as a docstring, would spell nearly any name.
-        words = {x for x in (*words, *self.each(str), *self.keys()) if isinstance(x, str) and " " not in x}
-        searches = any(computes_keys("environ", each) for each in self.users_code())
+        words = single_words(*words, *self.each(str), *self.keys())
+        searches = any(computes_keys("environ", each) for each in code)
         self._watch(("os", min(readers)), Environment(words, searches), CONTENTS, Reach.NAMES)
         self._visit_queued()
 
@@ -454,12 +461,6 @@ def _is_traced(value: Any) -> bool:
 def global_hooks() -> list[Any]:
     """Returns the hooks that PyTorch runs around every module."""
     return [*internals.global_forward_pre_hooks.values(), *internals.global_forward_hooks.values()]
-
-
-def keys_in(tables: Iterable[Iterable[Any]]) -> list[Any]:
-    """Returns the keys of some tables. A tuple gives its items, and a weak reference its referent."""
-    parts = (part for each in tables for key in list(each) for part in (key if type(key) is tuple else (key,)))
-    return [each() if isinstance(each, weakref.ref) else each for each in parts]
 
 
 def name_of(path: Path) -> str:
