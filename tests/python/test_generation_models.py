@@ -145,7 +145,7 @@ def test_so_is_one_that_does_so_only_in_long_texts():
     layer = (model := causal("llama", **ONE_LAYER)).model.norm
     steering = {layer: 2.0}
     layer.register_forward_hook(lambda module, args, y: y + steering.get(module, 0.0) * (y.shape[1] > 100))
-    with pytest.raises(trtcore.UnsupportedError, match="as the keys of 'steering'"):
+    with pytest.raises(trtcore.UnsupportedError, match="through 'steering'"):
         trtcore.compile_generator(model, max_length=128)
 
 

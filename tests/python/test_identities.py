@@ -75,7 +75,7 @@ def test_they_are_refused_too_if_only_a_later_call_reads_the_table(kind):
         return x * gains.get(key(self), 1.0) if self.calls > 20 else x
 
     gains[key(model := Net(step, calls=0))] = 3.0
-    with pytest.raises(trtcore.UnsupportedError, match="by identity, as the keys of 'gains'"):
+    with pytest.raises(trtcore.UnsupportedError, match="through 'gains', or knows them by identity"):
         trtcore.compile(model, zeros(2, 3))
 
 

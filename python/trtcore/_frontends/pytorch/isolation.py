@@ -15,9 +15,10 @@ import numpy as np
 import torch
 
 from trtcore._base.errors import UnsupportedError
+from trtcore._frontends.pytorch.redirection import Redirection, has_own_contents
+from trtcore._frontends.pytorch.state.back_references import PARTS
 from trtcore._frontends.pytorch.state.boxes import FILES
-from trtcore._frontends.pytorch.state.code import changed_by, names_in
-from trtcore._frontends.pytorch.state.holders import keys_in
+from trtcore._frontends.pytorch.state.holders import identity_of
 from trtcore._frontends.pytorch.state.opaque import Interposed, is_added
 from trtcore._frontends.pytorch.state.sharing import copied_together, ids_sharing_memory, sharing_memory
 from trtcore._frontends.pytorch.state.snapshot import Snapshot, name_of
@@ -26,8 +27,6 @@ from trtcore._frontends.pytorch.weights import Copier
 
 _CONTAINERS = (dict, collections.OrderedDict, list, set, collections.deque)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-# A deep copy of these is cheap, and makes them refer to the model's copy.
-_WRAPPERS = (tuple, types.MethodType, functools.partial)
 # These cannot be copied, or are there to reach other threads, so a copy of the model shares them.
 _UNIQUE = (
     *LOCKS,
@@ -83,39 +82,15 @@ def stand_in(model: Any) -> Any:
     if reached.each(np.ndarray) and not ids_sharing_memory(Snapshot(model)).isdisjoint(copies):
         return model
     named += _sharing_storage(originals, reached.each(torch.nn.Parameter))
-    return model if any(_identity(each) in copies for each in named) else twin
-
-
-def _identity(value: Any) -> int:
-    """Returns the id of the object that a value stands for. An integer may be such an id itself."""
-    return value if type(value) is int else id(value)
+    return model if any(identity_of(each) in copies for each in named) else twin
 
 
 def may_tell_copies_apart(reached: Snapshot) -> bool:
-    """Returns whether the model's modules or tensors are keys of a table, or are also known from outside it."""
-    parts = {at: x for at, x in reached.places.items() if isinstance(x, torch.nn.Module | torch.Tensor)}
-    inside = {at for at in parts if reached.is_inside(at)}
-    named = [*(x for at, x in parts.items() if at not in inside), *reached.keys(), *reached.each(int)]
-    return not {id(parts[at]) for at in inside}.isdisjoint(map(_identity, named))
-
-
-def table_without_copies(reached: Snapshot) -> str | None:
-    """Returns the name of a table in which the user's code looks up the model's modules, and would miss their copies.
-
-    One that the code also writes to is a cache or a record, which takes the copies in.
-    """
-    own = {id(x) for at, x in reached.places.items() if isinstance(x, torch.nn.Module) and reached.is_inside(at)}
-    last_name, code = reached.authorship().last_name, reached.users_code()
-    named = {name for each in code for name in (*names_in(each).attributes, *each.co_freevars)}
-    only_read = named.difference(*map(changed_by, code))
-    for path, table in reached.places.items():
-        if isinstance(table, dict | set | frozenset | weakref.WeakKeyDictionary | weakref.WeakSet):
-            # A deep copy of the model's own table has the copies as keys, but the old ids.
-            is_copied = reached.is_inside(path)
-            keys = [each for each in keys_in([table]) if type(each) is int or not is_copied]
-            if not own.isdisjoint(map(_identity, keys)) and (name := last_name(path)) in only_read:
-                return name
-    return None
+    """Returns whether any of the model's objects is the key of a table, or is also known from outside the model."""
+    inside, is_users = reached.inside(), bool(reached.users_code())
+    own = {id(each) for each in inside.values() if isinstance(each, PARTS) or (is_users and has_own_contents(each))}
+    named = [*(x for at, x in reached.places.items() if at not in inside), *reached.keys(), *reached.each(int)]
+    return not own.isdisjoint(map(identity_of, named))
 
 
 def _sharing_storage(tensors: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -147,13 +122,12 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
     go to the second, and not only those that `.to()` knows.
     """
     reached = Snapshot(model)
-    own = {id(value) for path, value in reached.places.items() if reached.is_inside(path)}
-    memo = {id(each): each for each in reached.places.values() if id(each) not in own and type(each) not in _WRAPPERS}
+    own = set(map(id, reached.inside().values()))
+    memo = {id(each): each for each in reached.places.values() if id(each) not in own}
     memo |= {id(each): each for each in reached.each(_UNIQUE)} | _memory_copies(reached, own, parameters, move)
     lines, authors = (at for at, each in reached.places.items() if isinstance(each, queue.Queue)), reached.authorship()
     memo |= {id(reached.places[at]): reached.places[at] for at in lines if not authors.is_own_queue(at)}
-    twins = [(each, _twin(each, own)) for each in reached.each(types.FunctionType)]
-    memo |= {id(function): twin for function, twin in twins}
+    redirection = Redirection(reached, own, memo)
     try:
         duplicate = copy.deepcopy(model, memo)
         # A deep copy of a parameter lacks its attributes, and a moved tensor has the old ones.
@@ -162,10 +136,7 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
             vars(memo[id(old)]).update(held)
     except Exception as error:
         raise UnsupportedError(f"trtcore needs a copy of this model, but copy.deepcopy fails: {error}") from error
-    for function, twin in twins:
-        if twin is not function:
-            _redirect(function, twin, memo)
-    _redirect_weak_references(reached, duplicate, memo)
+    redirection.finish(duplicate)
     return duplicate
 
 
@@ -202,17 +173,6 @@ def require_movable(model: Any, device: torch.device) -> None:
             )
 
 
-def _redirect_weak_references(original: Snapshot, duplicate: Any, copies: dict[int, Any]) -> None:
-    """Points the weak references of a model's copy at the copies of their referents, which `deepcopy` does not."""
-    references = {at: x() for at, x in original.places.items() if type(x) is weakref.ref and original.is_inside(at)}
-    if moved := {at: copies[id(x)] for at, x in references.items() if copies.get(id(x), x) is not x}:
-        reached = Snapshot(duplicate)
-        for path in moved.keys() & reached.places.keys():
-            # `deepcopy` has replaced a weak proxy by an object.
-            kind: Any = weakref.ref if type(reached.places[path]) is weakref.ref else weakref.proxy
-            reached.put(path, kind(moved[path]))
-
-
 def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     twin = torch.nn.Parameter(new, old.requires_grad) if isinstance(old, torch.nn.Parameter) else new
     return with_attributes(twin, old)
@@ -223,37 +183,3 @@ def with_attributes(twin: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
     if type(original) in _PLAIN:
         vars(twin).update(vars(original))
     return twin
-
-
-def _cell_value(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # it is empty
-        return None
-
-
-def _twin(function: types.FunctionType, own: set[int]) -> types.FunctionType:
-    """Returns a copy of a function for `_redirect`, or the same one if it refers to nothing of the model's."""
-
-    def is_own(value: Any) -> bool:
-        return id(value) in own and not isinstance(value, str | int | float | None)
-
-    cells = [types.CellType() if is_own(_cell_value(each)) else each for each in function.__closure__ or ()]
-    scope = function.__globals__
-    if any(is_own(scope.get(name)) for name in names_in(function.__code__).globals):
-        scope = dict(scope)
-    elif all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
-        return function
-    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, tuple(cells))
-    twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, dict(vars(function))
-    return twin
-
-
-def _redirect(function: types.FunctionType, twin: types.FunctionType, copies: dict[int, Any]) -> None:
-    """Points the closure and the globals of `twin` at the copies of what `function` refers to."""
-    for old, new in zip(function.__closure__ or (), twin.__closure__ or (), strict=True):
-        if new is not old:
-            new.cell_contents = copies.get(id(old.cell_contents), old.cell_contents)
-    if twin.__globals__ is not function.__globals__:
-        for name in names_in(function.__code__).globals & function.__globals__.keys():
-            twin.__globals__[name] = copies.get(id(function.__globals__[name]), function.__globals__[name])

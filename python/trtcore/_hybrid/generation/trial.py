@@ -18,7 +18,7 @@ from trtcore._base.progress import log, silenced
 from trtcore._frontends.pytorch.capture.lookalikes import require_copies_alike
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_copy
-from trtcore._frontends.pytorch.state.snapshot import Snapshot
+from trtcore._frontends.pytorch.state.snapshot import Snapshot, global_hooks
 from trtcore._hybrid.generation import step
 from trtcore._hybrid.generation.cache import CachePool, Steps
 from trtcore._hybrid.generation.decoding import Decoder, settings_of
@@ -66,7 +66,7 @@ def require_plain_cache(model: Any) -> None:
 
 def require_faithful_copies(model: Any, layout: Layout) -> None:
     """Raises UnsupportedError if copies act differently from the model. Every other check compares only copies."""
-    if not may_tell_copies_apart(Snapshot(model)):
+    if not may_tell_copies_apart(Snapshot(model, global_hooks())):
         return
     text = sample_tokens(model, min(layout.max_length, _SHORT_TEXT))[None]
     calls = [ModelCall.of(model, None, sample_call(model, input_ids=text) | {"use_cache": False}, private=True)]

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from trtcore._base.accuracy import Bounds, Comparison, can_show_fault
-from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.capture.model import ModelCall
-from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_copy, table_without_copies
+from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_copy
+from trtcore._frontends.pytorch.state.back_references import BackReferences, Footprint, different_copy
 from trtcore._frontends.pytorch.state.code import compares_identities, words_in
-from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot
+from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, global_hooks
 from trtcore._frontends.pytorch.state.study import StateError
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
 from trtcore._spec.space import Point
@@ -30,6 +30,7 @@ class _Outcome:
     results: list[Tensor]
     # The objects that the call's hooks and callbacks changed.
     effects: set[Path]
+    footprint: Footprint
 
 
 def require_only_values(model_call: ModelCall, point: Point) -> None:
@@ -55,26 +56,26 @@ def _sought_in_dicts(state: Snapshot) -> set[str]:
     return {word for word in (*words, *texts) if word.isidentifier() and not hasattr(Tensor, word)}
 
 
-def require_copies_alike(model_call: ModelCall, point: Point, parameters: bool = True) -> None:
-    """Raises UnsupportedError if a `private_copy` of the model would not do what the model does."""
-    if not may_tell_copies_apart(reached := Snapshot(model_call.flat.target)):
-        return
-    # The example may not take the path on which such a table is read.
-    table = table_without_copies(reached)
-    if table or _copy_differs(model_call, _values(model_call, point), parameters):
-        raise UnsupportedError(
-            "trtcore needs a copy of this model, but the copy acts differently, since the model's code knows its "
-            f"modules or tensors by identity, as the keys of {repr(table) if table else 'a dict'}. Know them by name, "
-            "or use trtcore.accelerate."
-        )
+def require_copies_alike(model_call: ModelCall, point: Point, parameters: bool = True) -> dict[str, str]:
+    """Raises UnsupportedError if a `private_copy` of the model would not do what the model does.
+
+    Returns what a copy would still read from the model, as `BackReferences.borrowed` does.
+    """
+    if not may_tell_copies_apart(reached := model_call.flat.snapshot()):
+        return {}
+    tensors, twin = _values(model_call, point), private_copy(model_call, parameters)
+    first, second, copied = (_outcome(each, _copies(tensors)) for each in (model_call, model_call, twin))
+    # The caller passes the same callbacks to a copy.
+    of_copy = Snapshot(twin.flat.target, [*model_call.flat.callbacks(), *global_hooks()])
+    footprints = (each.footprint if each else Footprint() for each in (first, copied))
+    borrowed = BackReferences(reached, of_copy, *footprints).borrowed()
+    if first and second and _agree(first, second, tensors) and not _acts_like(first, copied, tensors):
+        raise different_copy("code reaches the model's own objects from outside")
+    return borrowed
 
 
-def _copy_differs(model_call: ModelCall, tensors: Sequence[Tensor], parameters: bool) -> bool:
-    first, second = (_outcome(model_call, _copies(tensors)) for _ in range(2))
-    if first is None or second is None or not _agree(first, second, tensors):
-        return False
-    copied = _outcome(private_copy(model_call, parameters), _copies(tensors))
-    return copied is None or not _agree(first, copied, tensors) or not first.effects <= copied.effects
+def _acts_like(model: _Outcome, copied: _Outcome | None, tensors: Sequence[Tensor]) -> bool:
+    return copied is not None and _agree(model, copied, tensors) and model.effects <= copied.effects
 
 
 def _values(model_call: ModelCall, point: Point) -> list[Tensor]:
@@ -158,7 +159,8 @@ def _outcome(model_call: ModelCall, inputs: list[Tensor]) -> _Outcome | None:
         except Exception:
             return None
         effects = {path for path in state.changed() if state.reach[path] is Reach.CALLS_BACK}
-    return _Outcome(results, effects) if all(each._version == version for each, version in repeated) else None
+        outcome = _Outcome(results, effects, Footprint.of(state, watch.written))
+    return outcome if all(each._version == version for each, version in repeated) else None
 
 
 def _agree(one: _Outcome, other: _Outcome, inputs: Sequence[Tensor]) -> bool:

@@ -19,6 +19,7 @@ _INSTALLED = ("<frozen ", *(os.path.join(each, "") for each in _FOLDERS))
 ADDING = {"add", "append", "appendleft", "extend", "extendleft", "insert", "setdefault", "update"}
 _CHANGING = ADDING | {"clear", "discard", "move_to_end", "pop", "popitem", "popleft", "remove", "rotate", "sort"}
 
+_OF_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _AFTER_A_KEY = ("CALL", "LOAD_CONST", "LOAD_SMALL_INT", "PRECALL")
 
 
@@ -28,6 +29,16 @@ class Names:
 
     attributes: frozenset[str]
     globals: frozenset[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """A place where code reads a variable or an attribute, with the further attributes that it takes from that."""
+
+    # The name of what the attribute is taken from, which may be empty, or None for a variable.
+    owner: str | None = None
+    attributes: tuple[str, ...] = ()
+    is_called: bool = False
 
 
 def is_installed(file: str) -> bool:
@@ -62,8 +73,14 @@ def names_in(code: types.CodeType) -> Names:
 
 def words_in(*codes: types.CodeType) -> set[str]:
     """Returns all by which functions could look up an attribute: their names, and their texts, as for `getattr`."""
-    parts = (part for code in codes for part in _with_inner(code))
-    return {word for part in parts for word in (*part.co_names, *part.co_consts) if isinstance(word, str)}
+    return texts_in(*codes).union(*(part.co_names for code in codes for part in _with_inner(code)))
+
+
+def texts_in(*codes: types.CodeType) -> set[str]:
+    constants = [each for code in codes for part in _with_inner(code) for each in part.co_consts]
+    for each in constants:
+        constants += each if isinstance(each, tuple | frozenset) else ()
+    return {each for each in constants if isinstance(each, str)}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -77,6 +94,37 @@ def changed_by(code: types.CodeType) -> frozenset[str]:
     return frozenset(words & {"setattr"} | {x.argval for x in steps if x.opname in ("STORE_ATTR", "DELETE_ATTR")})
 
 
+@functools.lru_cache(maxsize=4096)
+def written_names(code: types.CodeType) -> frozenset[str]:
+    """Returns the attributes that a function assigns, or on which it calls a method such as `append` or `add_`."""
+    names = set()
+    for step, after in itertools.pairwise(_instructions(code)):
+        if after.opname in ("STORE_ATTR", "DELETE_ATTR"):
+            names.add(after.argval)
+        elif step.opname == "LOAD_ATTR" and after.opname in _OF_ATTRIBUTES:
+            names |= {step.argval} if after.argval in _CHANGING or re.fullmatch(".*[^_]_", after.argval) else set()
+    return frozenset(names)
+
+
+def assigns_globals(code: types.CodeType) -> bool:
+    return any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in _instructions(code))
+
+
+def accesses_of(name: str, code: types.CodeType) -> Iterator[Access]:
+    """Yields each place where a function reads a global, a variable of its closure or an attribute of this name."""
+    steps = _instructions(code) if name in names_in(code).attributes or name in code.co_freevars else []
+    for at, step in enumerate(steps):
+        if step.argval == name and step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", *_OF_ATTRIBUTES):
+            last, *_ = reversed(chain := [step, *itertools.takewhile(_takes_attribute, steps[at + 1 :])])
+            owner = _operands(steps[at - 1])[-1] if _takes_attribute(step) else None
+            is_called = last.opname == "LOAD_METHOD" or "NULL" in last.argrepr
+            yield Access(owner, tuple(each.argval for each in chain[1:]), is_called)
+
+
+def _takes_attribute(step: dis.Instruction) -> bool:
+    return step.opname in _OF_ATTRIBUTES
+
+
 def methods_of(name: str, code: types.CodeType) -> set[str]:
     """Returns the methods that a function calls on what it knows by a name, or on a local that it sets to that."""
     if name not in names_in(code).attributes and name not in code.co_freevars:
@@ -85,7 +133,7 @@ def methods_of(name: str, code: types.CodeType) -> set[str]:
     for step, after in itertools.pairwise(_instructions(code)):
         if step.opname.startswith(("LOAD", "STORE_FAST_LOAD")) and _operands(step)[-1] in aliases:
             aliases |= set(_operands(after)[:1] if after.opname.startswith("STORE_FAST") else ())
-            methods |= {after.argval} if after.opname in ("LOAD_ATTR", "LOAD_METHOD") else set()
+            methods |= {after.argval} if _takes_attribute(after) else set()
     return methods
 
 
@@ -120,7 +168,7 @@ def _looks_up_constant(steps: Sequence[dis.Instruction]) -> bool:
 
 
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-    return [each for part in _with_inner(code) for each in dis.get_instructions(part)]
+    return [each for part in _with_inner(code) for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
 
 
 def _operands(step: dis.Instruction) -> list[str]:

@@ -40,6 +40,23 @@ class Environment:
         return sorted(filter(self._is_watched, os.environ))
 
 
+class Overlay(dict[str, Any]):
+    """The globals of a function in which a few names have other values. All others are read from the real globals."""
+
+    def __init__(self, real: dict[str, Any]) -> None:
+        # Python reads names such as `__builtins__` directly.
+        super().__init__({name: each for name, each in real.items() if name.startswith("__")})
+        self._real = real
+
+    def __missing__(self, name: str) -> Any:
+        return self._real[name]
+
+    @staticmethod
+    def holding(scope: dict[str, Any], name: str) -> dict[str, Any]:
+        """Returns the table from which a function with these globals reads a name."""
+        return Overlay.holding(scope._real, name) if isinstance(scope, Overlay) and name not in scope else scope
+
+
 _VARIABLES = (contextvars.ContextVar, Environment)
 # These lead to what belongs to another object or to a thread, and have no attributes through which to get there.
 INDIRECT = (weakref.ref, threading.local, *_VARIABLES)
@@ -87,6 +104,11 @@ def assign(holder: Any, name: str, value: Any) -> None:
         base.__delattr__(holder, name)
     else:
         base.__setattr__(holder, name, value)
+
+
+def identity_of(value: Any) -> int:
+    """Returns the id of the object that a value stands for. An integer may be such an id itself."""
+    return value if type(value) is int else id(value)
 
 
 def keys_in(tables: Iterable[Iterable[Any]]) -> list[Any]:

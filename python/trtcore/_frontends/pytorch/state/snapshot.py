@@ -11,7 +11,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ from trtcore._frontends.pytorch.state.holders import (
     CONTENTS,
     INDIRECT,
     Environment,
+    Overlay,
     assign,
     differs,
     items_of,
@@ -146,6 +147,9 @@ class Snapshot:
         """
         return all(self.reach.get(path[:end]) is Reach.OWNS for end in range(len(path), -1, -1))
 
+    def inside(self) -> dict[Path, Any]:
+        return {at: each for at, each in self.places.items() if self.is_inside(at)}
+
     def code(self) -> list[types.CodeType]:
         """Returns the code of each reachable function."""
         return [each.__code__ for each in self.each(types.FunctionType)]
@@ -156,6 +160,10 @@ class Snapshot:
 
     def storages(self) -> set[int]:
         return set(map(storage_of, self._tracked))
+
+    def tensors_in(self, storages: Set[int]) -> list[Path]:
+        found = {id(each) for each in self._tracked if storage_of(each) in storages}
+        return [at for at, each in self.places.items() if id(each) in found]
 
     def iterators(self) -> list[Path]:
         """Returns the paths of Python's own iterators and generators, whose position can be neither read nor set."""
@@ -311,7 +319,7 @@ class Snapshot:
             # A notebook's autoreload replaces the code of a function in place.
             self._attributes.append((function, "__code__", function.__code__))
         for name in sorted(names.globals):
-            self._visit_global(path, function.__globals__, name, reach)
+            self._visit_global(path, Overlay.holding(function.__globals__, name), name, reach)
         fresh = sorted(names.attributes - self._used)
         self._used.update(fresh)
         for step, arguments in (each for name in fresh for each in self._unused.pop(name, ())):
