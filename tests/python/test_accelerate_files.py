@@ -76,6 +76,11 @@ class Limited(nn.Module):
         return self.limit(self.layer(x), self.setting)
 
 
+def of_a_library(function):
+    function.__code__ = function.__code__.replace(co_filename=pytest.__file__)
+    return function
+
+
 Mode = enum.Enum("Mode", ["FREE", "CLIPPED"])
 # A limit, a setting for which it does nothing, and one for which it clips large values.
 SETTINGS = {
@@ -100,6 +105,21 @@ SETTINGS = {
         lambda y, config: y.clamp(max=6) if getattr(config, f"mode_{y.dim()}") == "clip" else y,
         types.SimpleNamespace(mode_2="free"),
         types.SimpleNamespace(mode_2="clip"),
+    ),
+    "text under one of several names": (
+        lambda y, config: y.clamp(max=6) if "clip" in [getattr(config, each) for each in ("early", "late")] else y,
+        types.SimpleNamespace(early="free", late="free"),
+        types.SimpleNamespace(early="free", late="clip"),
+    ),
+    "text under a name that a library computes": (
+        of_a_library(lambda y, config: y.clamp(max=6) if getattr(config, f"mode_{y.dim()}") == "clip" else y),
+        types.SimpleNamespace(mode_2="free"),
+        types.SimpleNamespace(mode_2="clip"),
+    ),
+    "version in a dict that is walked": (
+        lambda y, steps: y.clamp(max=6) if "2" in steps.values() else y,
+        {"step_version": "1"},
+        {"step_version": "2"},
     ),
     "version that the model reads": (
         lambda y, config: y.clamp(max=6) if config.version == "2" else y,
@@ -157,21 +177,25 @@ def test_a_text_beside_those_that_are_looked_up_costs_no_engine(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:trtcore. calls of")
-def test_a_variable_that_is_found_by_its_prefix_counts(monkeypatch):
-    def limit(y, _):
-        return y.clamp(max=min([9999, *(int(x) for name, x in os.environ.items() if name.startswith("LIMIT_"))]))
-
-    model, x = Limited(limit, None), rows(8) * 30
+@pytest.mark.parametrize(
+    "limits",
+    [
+        lambda: [x for name, x in os.environ.items() if name.startswith("LIMIT_")],
+        lambda: [os.getenv(name, "9999") for name in ("LIMIT_OF_ROOM", "LIMIT_OF_HOUSE")],
+    ],
+)
+def test_a_variable_that_is_searched_for_counts(limits, monkeypatch):
+    model, x = Limited(lambda y, _: y.clamp(max=min([9999, *map(int, limits())])), None), rows(8) * 30
     want, handle = model(x), accelerated(model, lambda: model(x))
     monkeypatch.setenv("LIMIT_OF_HOUSE", "6")
     assert calls_of(handle, lambda: assert_close(model(x), want.clamp(max=6))) == (0, 1)
 
 
 def test_a_configuration_that_went_through_a_file_is_the_same(tmp_path):
+    @of_a_library
     def limit(y, config):
         return y * config.gains[1] + len(config.library_version[:0])
 
-    limit.__code__ = limit.__code__.replace(co_filename=pytest.__file__)  # which makes it a library's
     model, x, path = Limited(limit, types.SimpleNamespace(gains=(1, 2), library_version="1")), rows(8), tmp_path / "m"
     trtcore.save(accelerated(model, lambda: model(x)), path)
     new = Limited(limit, types.SimpleNamespace(gains=[1, 2], library_version="2"))

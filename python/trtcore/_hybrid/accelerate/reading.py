@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 
-from trtcore._frontends.pytorch.state.code import computes_keys, single_words, spelled_from, words_in
+from trtcore._frontends.pytorch.state.code import computes_keys, single_words, spelled_from, texts_in, words_in
 from trtcore._frontends.pytorch.state.holders import keys_in
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._hybrid.accelerate.fingerprint import name_at
@@ -19,7 +19,7 @@ _LISTING = {"__dict__", "asdict", "astuple", "dir", "vars"}
 
 
 class Reading:
-    """What the code in a snapshot may read. Computed names count only in the user's, since libraries abound in them."""
+    """What the code in a snapshot may read."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -27,14 +27,13 @@ class Reading:
     def may_read(self, attribute: str) -> bool:
         if attribute in self._words or self._users_words & _LISTING:
             return True
-        return bool(self._users_words & _SEEKING) and self._is_spelled(attribute)
+        return any(spells(attribute) for spells in self._spellers)
 
     def is_setting(self, name: str) -> bool:
         """Says whether a value in a fingerprint could change the results of some calls and not of others."""
         word = next((each for each in reversed(name.split(".")) if not each.isdigit()), "")
-        if _ORIGIN.fullmatch(word):
-            return word in self._users_words
-        return not _EVIDENT.fullmatch(word) and (self.may_read(word) or name.startswith(tuple(self._searched)))
+        is_read = word in self._users_words if _ORIGIN.fullmatch(word) else self.may_read(word)
+        return not _EVIDENT.fullmatch(word) and (is_read or name.startswith(tuple(self._searched)))
 
     @functools.cached_property
     def _words(self) -> set[str]:
@@ -45,9 +44,13 @@ class Reading:
         return words_in(*self._snapshot.users_code())
 
     @functools.cached_property
-    def _is_spelled(self) -> Callable[[str], bool]:
-        keys = keys_in(self._searched.values())
-        return spelled_from(single_words(*self._users_words, *self._snapshot.each(str), *keys))
+    def _spellers(self) -> list[Callable[[str], bool]]:
+        """Tests for the names that code may compute. Libraries abound in words, so each function has only its own."""
+        words = [texts_in(each) for each in self._snapshot.code() if words_in(each) & _SEEKING]
+        if self._users_words & _SEEKING:
+            keys = single_words(*keys_in(self._searched.values()))
+            words.append(self._users_words.union(self._snapshot.each(str), keys))
+        return [spelled_from(single_words(*each)) for each in words]
 
     @functools.cached_property
     def _searched(self) -> dict[str, dict[object, object]]:
