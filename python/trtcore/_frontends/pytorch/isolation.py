@@ -20,8 +20,9 @@ from trtcore._frontends.pytorch.state.back_references import PARTS
 from trtcore._frontends.pytorch.state.boxes import FILES
 from trtcore._frontends.pytorch.state.holders import identity_of
 from trtcore._frontends.pytorch.state.opaque import Interposed, is_added
+from trtcore._frontends.pytorch.state.reachable import name_of
 from trtcore._frontends.pytorch.state.sharing import copied_together, ids_sharing_memory, sharing_memory
-from trtcore._frontends.pytorch.state.snapshot import Snapshot, name_of
+from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._frontends.pytorch.state.threads import LOCKS
 from trtcore._frontends.pytorch.weights import Copier
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from trtcore._frontends.pytorch.state.authorship import Path
 from trtcore._frontends.pytorch.state.code import assigns_globals, is_installed, names_in
 from trtcore._frontends.pytorch.state.holders import CONTENTS, Overlay, own_attribute
-from trtcore._frontends.pytorch.state.snapshot import Path, Snapshot
+from trtcore._frontends.pytorch.state.snapshot import Snapshot
 
 # Programs do not change these, so another that holds the copies can take the place of one.
 _CARRIERS = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial, tuple, weakref.ref)

@@ -8,7 +8,7 @@ import torch
 
 from trtcore._base.errors import InputError, UnsupportedError, restored, restoring
 from trtcore._base.operators import is_random
-from trtcore._frontends.pytorch.state.snapshot import storage_of
+from trtcore._frontends.pytorch.state.reachable import storage_of
 from trtcore._frontends.pytorch.state.watch import trial_run
 from trtcore._hybrid.accelerate.calls import Sample
 from trtcore._runtime.module import CompiledModule, contents_of, make_room

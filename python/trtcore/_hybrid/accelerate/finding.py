@@ -16,7 +16,7 @@ import torch
 from trtcore._base import torch_internals as internals
 from trtcore._frontends.pytorch.state.code import is_installed, names_in
 from trtcore._frontends.pytorch.state.opaque import Opaque
-from trtcore._frontends.pytorch.state.snapshot import is_plain_data
+from trtcore._frontends.pytorch.state.reachable import is_plain_data
 from trtcore._runtime.module import CompiledModule
 from trtcore._spec.report import joined_path
 from trtcore._spec.structure import slots_of

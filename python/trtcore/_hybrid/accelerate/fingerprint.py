@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from trtcore._frontends.pytorch.state.authorship import Path
 from trtcore._frontends.pytorch.state.boxes import ARRAYS, state_of
 from trtcore._frontends.pytorch.state.code import is_installed, is_users_function
 from trtcore._frontends.pytorch.state.holders import keys_of
-from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, is_plain_data, name_of
+from trtcore._frontends.pytorch.state.reachable import Reach, is_plain_data, name_of
+from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._spec.report import joined_path
 
 # Maps the name of each thing that a module holds to a token, whose first letter is its kind.

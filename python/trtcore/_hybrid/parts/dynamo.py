@@ -13,7 +13,7 @@ from trtcore._base.errors import UnsupportedError, naming_errors, warn
 from trtcore._compiler.plan_builder import warn_of_reference_executor
 from trtcore._engines import tensorrt as _tensorrt
 from trtcore._frontends.pytorch.capture.selection import Tally
-from trtcore._frontends.pytorch.state.snapshot import storage_of
+from trtcore._frontends.pytorch.state.reachable import storage_of
 from trtcore._frontends.pytorch.state.watch import trial_run
 from trtcore._hybrid.accelerate.adaptive import MOST_COMPILES, Adaptive, Callee
 from trtcore._hybrid.accelerate.calls import Axis, Sample

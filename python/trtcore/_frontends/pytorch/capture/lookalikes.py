@@ -14,9 +14,11 @@ from torch import Tensor
 from trtcore._base.accuracy import Bounds, Comparison, can_show_fault
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_copy
+from trtcore._frontends.pytorch.state.authorship import Path
 from trtcore._frontends.pytorch.state.back_references import BackReferences, Footprint, different_copy
 from trtcore._frontends.pytorch.state.code import compares_identities, words_in
-from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, global_hooks
+from trtcore._frontends.pytorch.state.reachable import Reach
+from trtcore._frontends.pytorch.state.snapshot import Snapshot, global_hooks
 from trtcore._frontends.pytorch.state.study import StateError
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
 from trtcore._spec.space import Point

@@ -18,7 +18,8 @@ from trtcore._frontends.pytorch.capture.program_inputs import own_inputs, with_r
 from trtcore._frontends.pytorch.capture.trace import Supervising, Trace
 from trtcore._frontends.pytorch.isolation import stand_in, with_attributes
 from trtcore._frontends.pytorch.state.boxes import GENERATORS
-from trtcore._frontends.pytorch.state.snapshot import SYMBOLIC, TRACED, Snapshot, global_hooks, name_of
+from trtcore._frontends.pytorch.state.reachable import name_of
+from trtcore._frontends.pytorch.state.snapshot import SYMBOLIC, TRACED, Snapshot, global_hooks
 from trtcore._frontends.pytorch.state.study import Places, StateError, is_like
 from trtcore._frontends.pytorch.torchscript.mirror import mirrored
 from trtcore._spec.call import CallForm

@@ -14,7 +14,8 @@ from trtcore._frontends.pytorch.capture.export import Capture, CaptureError, cap
 from trtcore._frontends.pytorch.capture.model import FlatModel, ModelCall
 from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.state.callbacks import CallbackCheck
-from trtcore._frontends.pytorch.state.snapshot import Snapshot, name_of, storage_of
+from trtcore._frontends.pytorch.state.reachable import name_of, storage_of
+from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._frontends.pytorch.state.study import StateError, compute_alike, find_state, require_forgetful
 from trtcore._spec import assignments as _assignments
 from trtcore._spec.call import extra_keywords, takes_keyword

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from trtcore._base import torch_internals as internals
 from trtcore._base.errors import is_library_file
-from trtcore._frontends.pytorch.state.snapshot import storage_of
+from trtcore._frontends.pytorch.state.reachable import storage_of
 from trtcore._spec.structure import Structure
 
 _IN_PLACE = re.compile(r"(?!requires_grad_)_?[a-z]\w*[^_]_(\.\w+)?|__(setitem|i(?!n|t)\w+)__")

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from trtcore._base.errors import UnsupportedError
+from trtcore._frontends.pytorch.state.authorship import Path
 from trtcore._frontends.pytorch.state.code import (
     Access,
     accesses_of,
@@ -24,7 +25,7 @@ from trtcore._frontends.pytorch.state.code import (
     written_names,
 )
 from trtcore._frontends.pytorch.state.holders import CONTENTS, identity_of, keys_in
-from trtcore._frontends.pytorch.state.snapshot import Path, Snapshot
+from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._spec.structure import same_value
 
 PARTS = (torch.nn.Module, torch.Tensor)

@@ -5,7 +5,8 @@ from typing import Any
 
 from trtcore._base.errors import InputError
 from trtcore._frontends.pytorch.state.opaque import Opaque
-from trtcore._frontends.pytorch.state.snapshot import Snapshot, name_of
+from trtcore._frontends.pytorch.state.reachable import name_of
+from trtcore._frontends.pytorch.state.snapshot import Snapshot
 
 
 class CallbackCheck(Opaque):

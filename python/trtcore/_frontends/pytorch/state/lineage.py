@@ -13,8 +13,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdRef
 
 from trtcore._base import torch_internals as internals
+from trtcore._frontends.pytorch.state.authorship import Path
 from trtcore._frontends.pytorch.state.boxes import BOXES, state_of
-from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, is_plain_data
+from trtcore._frontends.pytorch.state.reachable import Reach, is_plain_data
+from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._frontends.pytorch.state.watch import written_by
 
 # The number given to every tensor that an earlier call computed from its inputs.

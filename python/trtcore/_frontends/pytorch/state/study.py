@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from trtcore._base.errors import UnsupportedError, first_line
+from trtcore._frontends.pytorch.state.authorship import Path
 from trtcore._frontends.pytorch.state.holders import keys_of
 from trtcore._frontends.pytorch.state.lineage import Lineage
+from trtcore._frontends.pytorch.state.reachable import Reach, name_of, storage_of
 from trtcore._frontends.pytorch.state.sharing import ids_sharing_memory
-from trtcore._frontends.pytorch.state.snapshot import Path, Reach, Snapshot, geometry_of, name_of, storage_of
+from trtcore._frontends.pytorch.state.snapshot import Snapshot, geometry_of
 from trtcore._frontends.pytorch.state.watch import Watch, leaving_no_trace, trial_run
 from trtcore._spec.assignments import Assignments
 

@@ -9,7 +9,8 @@ import torch
 from trtcore._base import torch_internals as internals
 from trtcore._base.modes import Rehearsing
 from trtcore._base.randomness import private_random_numbers
-from trtcore._frontends.pytorch.state.snapshot import Snapshot, storage_of
+from trtcore._frontends.pytorch.state.reachable import storage_of
+from trtcore._frontends.pytorch.state.snapshot import Snapshot
 
 
 class Watch(internals.TorchDispatchMode):
