@@ -26,7 +26,10 @@ class Net(torch.nn.Module):
         self.calls += 1
         self.seen["n"] += 1
         self.total.add_(1)
+        setattr(self, "steps", self.calls)
         return self.model(x)
+
+    steps, position = 0, property(lambda self: self.calls)
 
 def tapped(term, **attributes):
     class Tap:
@@ -34,6 +37,10 @@ def tapped(term, **attributes):
             return y + term(self, module, y) if clock.now > 5 else y
     vars(tap := Tap()).update(attributes)
     return tap.hook
+
+def holding(module):
+    (holder := torch.nn.Identity()).held = module
+    return holder
 
 def hooked(term):
     return lambda module, inputs, y: y + term(module) if clock.now > 5 else y
@@ -114,7 +121,11 @@ def test_settings_may_be_read_from_the_original(text):
         ("tap.held.get(id(module.weight), 0)", "{id(net.model.weight): 3}"),
         ("tap.held.setdefault(module, 0)", "{net.model: 3}"),
         ("tap.held(module, 0)", "{net.model: 3}.get"),
+        ("module in tap.held", "torch.nn.ModuleList([net.model])"),
+        ("module is tap.held.held", "holding(net.model)"),
         ("tap.held.calls", "net"),
+        ("tap.held.position", "net"),
+        ("tap.held.steps", "net"),
         ("tap.held[0].calls", "[net]"),
         ("tap.held.total.item()", "net"),
         ("tap.held.item()", "net.total"),

@@ -8,6 +8,7 @@ example runs it.
 import collections
 import dataclasses
 import functools
+import inspect
 import types
 import weakref
 from collections.abc import Hashable, Iterator, Set
@@ -25,6 +26,7 @@ from trtcore._frontends.pytorch.state.code import (
     written_names,
 )
 from trtcore._frontends.pytorch.state.holders import CONTENTS, identity_of, keys_in
+from trtcore._frontends.pytorch.state.reachable import ATTRIBUTE_TABLES
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._spec.structure import same_value
 
@@ -33,6 +35,9 @@ WEIGHTS = "state_dict"
 _TABLES = (dict, set, frozenset, weakref.WeakKeyDictionary, weakref.WeakSet)
 _CONTAINERS = (*_TABLES, list, tuple, collections.deque, weakref.WeakValueDictionary)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
+# Code reaches what these hold without naming it.
+_NAMELESS = (*_CONTAINERS, *_METHODS, weakref.ref)
+_OF_LAYERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 # A function gets these as arguments, so its code knows them by other names.
 _PASSED = ("__defaults__", "__kwdefaults__", "args", "keywords")
 
@@ -48,7 +53,7 @@ def different_copy(cause: str) -> UnsupportedError:
 class Footprint:
     """What a call has done to the objects that a model reaches."""
 
-    # The paths of the objects and tensors that it changed.
+    # The paths of the objects, attributes and tensors that it changed.
     changed: Set[Path] = frozenset()
     # By the id of each dict whose keys have the model's parts, those entries, with paths in place of the parts.
     entries: dict[int, dict[Hashable, list[Any]]] = dataclasses.field(default_factory=dict)
@@ -63,7 +68,7 @@ class Footprint:
                 if not paths.keys().isdisjoint(known := list(map(identity_of, keys_in([[key]])))):
                     leaves = Snapshot(table.get(key)).owned((torch.Tensor, int, float, str))
                     entries[id(table)][tuple(paths.get(each, each) for each in known)] = leaves
-        return cls({*state.changed(), *state.tensors_in(written)}, entries)
+        return cls({*state.changed(), *state.assigned(), *state.tensors_in(written)}, entries)
 
 
 class BackReferences:
@@ -74,6 +79,7 @@ class BackReferences:
         self._functions = list(filter(is_users_function, copied.each(types.FunctionType)))
         self._written = {name for each in self._functions for name in written_names(each.__code__)}
         own, last_name = model.inside(), model.authorship().last_name
+        self._written |= {last_name(at) for at in of_model.changed if at[:-1] in own}
         changed = of_model.changed | {at for at in own if last_name(at) in self._written}
         holders = {at[:end] for at in changed for end in range(len(at) + 1)}
         self._changing = {id(model.places[at]) for at in holders if at in model.places}
@@ -96,7 +102,7 @@ class BackReferences:
                 for name, code, access in self._accesses(path, set()):
                     if is_key or not self._is_harmless(value, code, access):
                         raise different_copy(f"code reaches the model's own objects through '{name}'")
-                    weights = [WEIGHTS] if isinstance(_end_of(value, access), PARTS) else []
+                    weights = [WEIGHTS] if isinstance(self._end_of(value, access), PARTS) else []
                     borrowed |= dict.fromkeys([*access.attributes, *weights], name)
         return borrowed
 
@@ -110,7 +116,7 @@ class BackReferences:
     def _is_cache(self, table: Any) -> bool:
         """Returns whether the model leaves a table as it is, and the copy fills in the same values for itself."""
         old, new = (each.entries.get(id(table), {}) for each in self._footprints)
-        is_written = not self._changing.isdisjoint(map(id, (table, getattr(table, "data", table))))
+        is_written = id(table) in self._changing
         return bool(old) and not is_written and all(key in new and _are_equal(x, new[key]) for key, x in old.items())
 
     def _lies_behind_another(self, path: Path) -> bool:
@@ -124,12 +130,14 @@ class BackReferences:
             path = path[:-1]
         if not path or path[:-1] not in self._places:
             return
-        is_attribute, name = path[-2:-1] == ("__dict__",), str(path[-1])
-        holder = self._places[path[: -2 if is_attribute else -1]]
-        if not is_attribute and isinstance(holder, (*_CONTAINERS, *_METHODS, weakref.ref)):
+        route, name = list(path[:-1]), str(path[-1])
+        while route and route[-1] in ATTRIBUTE_TABLES:
+            route.pop()
+        holder, is_attribute = self._places[tuple(route)], len(route) < len(path) - 1
+        if isinstance(holder, _OF_LAYERS) or (not is_attribute and isinstance(holder, _NAMELESS)):
             routes = [] if id(holder) in seen else self._paths[id(holder)]
-            for name, code, _ in (x for at in routes for x in self._accesses(at, seen | {id(holder)})):
-                yield name, code, Access()
+            for outer, code, _ in (x for at in routes for x in self._accesses(at, seen | {id(holder)})):
+                yield outer, code, Access()
         elif name in _PASSED and isinstance(holder, types.FunctionType | functools.partial):
             receiver: Any = getattr(holder, "func", holder)
             if is_users_function(receiver := getattr(receiver, "__func__", receiver)):
@@ -140,12 +148,24 @@ class BackReferences:
                 yield from ((name, function.__code__, x) for x in accesses if _may_reach(function, x, holder))
 
     def _is_harmless(self, value: Any, code: types.CodeType, access: Access) -> bool:
-        end = _end_of(value, access)
+        end = self._end_of(value, access)
         if type(value) is int or self._is_changing(end) or not self._written.isdisjoint(access.attributes):
             return False
         if isinstance(end, torch.nn.Module):
             return access.is_called
         return not (isinstance(end, torch.Tensor) and compares_identities(code))
+
+    def _end_of(self, value: Any, access: Access) -> Any:
+        """Returns what an access arrives at, or the object whose state may decide that, as for a method's result."""
+        for name in access.attributes:
+            is_computed = is_users_function(getattr(inspect.getattr_static(value, name, None), "fget", None))
+            if isinstance(value, (torch.Tensor, *_CONTAINERS)) or (is_computed and self._is_changing(value)):
+                break
+            try:
+                value = getattr(value, name)
+            except Exception:  # the access is to another object, or fails for the model too
+                return None
+        return value.__self__ if isinstance(value, _METHODS) else value
 
 
 def _are_equal(values: list[Any], others: list[Any]) -> bool:
@@ -159,12 +179,3 @@ def _may_reach(function: types.FunctionType, access: Access, holder: Any) -> boo
     if access.owner == "self" and not isinstance(holder, type):
         return any(each.__name__ in function.__qualname__.split(".") for each in type(holder).__mro__)
     return access.owner is not None
-
-
-def _end_of(value: Any, access: Access) -> Any:
-    """Returns what an access arrives at. A method stands for its object, and so does all of a tensor or a container."""
-    for name in access.attributes:
-        if isinstance(value, (torch.Tensor, *_CONTAINERS)):
-            break
-        value = getattr(value, name, None)
-    return value.__self__ if isinstance(value, _METHODS) else value

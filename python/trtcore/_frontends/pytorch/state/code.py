@@ -115,9 +115,9 @@ def accesses_of(name: str, code: types.CodeType) -> Iterator[Access]:
     steps = _instructions(code) if name in names_in(code).attributes or name in code.co_freevars else []
     for at, step in enumerate(steps):
         if step.argval == name and step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", *_OF_ATTRIBUTES):
-            last, *_ = reversed(chain := [step, *itertools.takewhile(_takes_attribute, steps[at + 1 :])])
+            chain = [step, *itertools.takewhile(_takes_attribute, steps[at + 1 :])]
             owner = _operands(steps[at - 1])[-1] if _takes_attribute(step) else None
-            is_called = last.opname == "LOAD_METHOD" or "NULL" in last.argrepr
+            is_called = chain[-1].opname == "LOAD_METHOD" or "NULL" in chain[-1].argrepr
             yield Access(owner, tuple(each.argval for each in chain[1:]), is_called)
 
 

@@ -72,7 +72,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Hook tables that every module has, and that no call reads.
 _UNREAD = {name for name in vars(torch.nn.Module()) if "backward" in name or "state_dict" in name}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_TABLES = ("__dict__", "_modules", "_buffers", "_parameters")
+ATTRIBUTE_TABLES = ("__dict__", "_modules", "_buffers", "_parameters")
 _RANDOM_MODULES = ("random", "numpy", "numpy.random")
 # Methods that run without being named.
 _IMPLIED = ("forward", "__call__", "__getitem__", "__setitem__", "__getattr__", "__iter__", "__enter__", "__exit__")
@@ -352,7 +352,7 @@ class Reachable:
 
 def name_of(path: Path) -> str:
     """Returns the name of a path, as `state_dict` would write it."""
-    return ".".join(str(key) for key in path if key not in (*_TABLES, "__self__", "cell_contents"))
+    return ".".join(str(key) for key in path if key not in (*ATTRIBUTE_TABLES, "__self__", "cell_contents"))
 
 
 def is_plain_data(value: Any) -> bool:
