@@ -21,11 +21,14 @@ class Net(torch.nn.Module):
         super().__init__()
         self.model, self.head, self.calls, self.size, self.seen = Inner(3, 3), torch.nn.Linear(3, 3), 0, 2, {"n": 0}
         self.register_buffer("total", torch.zeros(()))
+        self.register_buffer("late", torch.zeros(()))
 
     def forward(self, x):
         self.calls += 1
         self.seen["n"] += 1
         self.total.add_(1)
+        if self.calls > 5:
+            self.late.add_(1)
         setattr(self, "steps", self.calls)
         return self.model(x)
 
@@ -129,6 +132,7 @@ def test_settings_may_be_read_from_the_original(text):
         ("tap.held[0].calls", "[net]"),
         ("tap.held.total.item()", "net"),
         ("tap.held.item()", "net.total"),
+        ("tap.held.item()", "net.late"),
         ("tap.held['n']", "net.seen"),
     ],
 )

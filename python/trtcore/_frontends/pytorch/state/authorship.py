@@ -19,6 +19,7 @@ from trtcore._frontends.pytorch.state.threads import QUEUES, is_for_threads
 
 # The keys and attribute names that lead from the root to a value.
 Path = tuple[Hashable, ...]
+ATTRIBUTE_TABLES = ("__dict__", "_modules", "_buffers", "_parameters")
 # The copy of a model that is traced has its own of these, and shares all other objects with the model.
 _COPIED = (torch.nn.Module, torch.Tensor, types.MethodType, dict, list, set, tuple, collections.deque)
 # The methods that take items, and those that add them.
@@ -77,7 +78,7 @@ class Authorship:
     def last_name(self, path: Path) -> str:
         """Returns the innermost attribute or variable that a path leads through."""
         for at, key in reversed(list(enumerate(path))):
-            is_item = isinstance(self.places.get(path[:at]), dict) and path[at - 1] != "__dict__"
+            is_item = isinstance(self.places.get(path[:at]), dict) and path[at - 1] not in ATTRIBUTE_TABLES
             if isinstance(key, str) and key != CONTENTS and not is_item:
                 return key
         return ""

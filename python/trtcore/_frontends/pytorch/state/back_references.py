@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from trtcore._base.errors import UnsupportedError
-from trtcore._frontends.pytorch.state.authorship import Path
+from trtcore._frontends.pytorch.state.authorship import ATTRIBUTE_TABLES, Path
 from trtcore._frontends.pytorch.state.code import (
     Access,
     accesses_of,
@@ -26,7 +26,6 @@ from trtcore._frontends.pytorch.state.code import (
     written_names,
 )
 from trtcore._frontends.pytorch.state.holders import CONTENTS, identity_of, keys_in
-from trtcore._frontends.pytorch.state.reachable import ATTRIBUTE_TABLES
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._spec.structure import same_value
 
@@ -79,7 +78,7 @@ class BackReferences:
         self._functions = list(filter(is_users_function, copied.each(types.FunctionType)))
         self._written = {name for each in self._functions for name in written_names(each.__code__)}
         own, last_name = model.inside(), model.authorship().last_name
-        self._written |= {last_name(at) for at in of_model.changed if at[:-1] in own}
+        self._written |= {last_name(at) for at in of_model.changed if at[:-1] in own}.difference(ATTRIBUTE_TABLES)
         changed = of_model.changed | {at for at in own if last_name(at) in self._written}
         holders = {at[:end] for at in changed for end in range(len(at) + 1)}
         self._changing = {id(model.places[at]) for at in holders if at in model.places}

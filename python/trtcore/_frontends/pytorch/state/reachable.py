@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from trtcore._base import torch_internals as internals
-from trtcore._frontends.pytorch.state.authorship import Authorship, Path
+from trtcore._frontends.pytorch.state.authorship import ATTRIBUTE_TABLES, Authorship, Path
 from trtcore._frontends.pytorch.state.boxes import BOXES, CHANNELS, GENERATORS, MEMOIZED, state_of
 from trtcore._frontends.pytorch.state.code import (
     computes_keys,
@@ -72,7 +72,6 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Hook tables that every module has, and that no call reads.
 _UNREAD = {name for name in vars(torch.nn.Module()) if "backward" in name or "state_dict" in name}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-ATTRIBUTE_TABLES = ("__dict__", "_modules", "_buffers", "_parameters")
 _RANDOM_MODULES = ("random", "numpy", "numpy.random")
 # Methods that run without being named.
 _IMPLIED = ("forward", "__call__", "__getitem__", "__setitem__", "__getattr__", "__iter__", "__enter__", "__exit__")
