@@ -6,6 +6,7 @@ from torch import randn, zeros
 
 import trtcore
 from support import assert_close, on_device
+from trtcore._frontends.pytorch.isolation import private_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore:trtcore. .* of the model's work")
 
@@ -153,6 +154,30 @@ def test_other_routes_to_the_original_are_refused(term, held):
 def test_so_are_functions_that_cannot_be_redirected(text, name):
     with pytest.raises(trtcore.UnsupportedError, match=f"through '{name}'"):
         trtcore.compile(script(text)["net"], zeros(2, 3))
+
+
+def test_twins_share_the_variable_that_their_functions_share():
+    follows("""
+def hooks(last):
+    def before(module, inputs):
+        nonlocal last
+        last = inputs[0]
+    return before, lambda module, inputs, y: y + last
+before, hook = hooks(net.late)
+net.model.register_forward_pre_hook(before)
+""")
+
+
+def test_what_an_object_copies_by_itself_is_left_as_it_is():
+    class Record:
+        def __init__(self):
+            self.pair = [], 1
+
+        def __deepcopy__(self, memo):
+            return Record()
+
+    (model := torch.nn.Identity()).record = Record()
+    assert private_copy(model).record.pair[0] is not model.record.pair[0]
 
 
 def test_what_is_read_from_the_original_cannot_be_changed_in_the_copy():

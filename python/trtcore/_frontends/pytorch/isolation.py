@@ -135,9 +135,9 @@ def private_copy(model: Any, parameters: bool = False, move: tuple[torch.device,
         for old in (each for each in reached.tensors if type(each) in _PLAIN and memo.get(id(each), each) is not each):
             held = {name: copy.deepcopy(x, memo) if id(x) in own else x for name, x in vars(old).items()}
             vars(memo[id(old)]).update(held)
+        redirection.finish(duplicate)
     except Exception as error:
         raise UnsupportedError(f"trtcore needs a copy of this model, but copy.deepcopy fails: {error}") from error
-    redirection.finish(duplicate)
     return duplicate
 
 

@@ -1,5 +1,6 @@
 """Makes the hooks and callbacks of a model's copy refer to the copy, where they referred to the model."""
 
+import collections
 import enum
 import functools
 import types
@@ -37,6 +38,7 @@ class Redirection:
         while found := {key for key in held.keys() - self._leading if not held[key].isdisjoint(self._leading)}:
             self._leading |= found
         self._functions = [each for each in reached.each(types.FunctionType) if id(each) in self._leading]
+        self._cells = collections.defaultdict[int, types.CellType](types.CellType)
         copies |= {id(each): self._blank_twin(each) for each in self._functions}
 
     def finish(self, duplicate: Any) -> None:
@@ -45,13 +47,19 @@ class Redirection:
         # `deepcopy` skips the hooks, and does not look into weak references, built-in methods or a method's function.
         original = self._reached
         carriers = {at: x for at, x in original.places.items() if id(x) in self._leading and isinstance(x, _CARRIERS)}
-        if stale := [at for at in carriers if _is_replaced(original, at)]:
+        if stale := [at for at in carriers if _is_replaced(original, at) and self._is_known(carriers[at])]:
             reached = Snapshot(duplicate)
             for path in filter(reached.places.__contains__, stale):
                 value = self._redirected(carriers[path])
                 # `deepcopy` has replaced a weak proxy by an object.
                 was_proxy = isinstance(value, weakref.ref) and not isinstance(reached.places[path], weakref.ref)
                 reached.put(path, weakref.proxy(value()) if was_proxy else value)
+
+    def _is_known(self, value: Any) -> bool:
+        """Returns whether the memo has all the copies that a value needs. A class's `__deepcopy__` may bypass it."""
+        if isinstance(value, _CARRIERS) and not isinstance(value, types.FunctionType):
+            return all(map(self._is_known, _held_by(value)))
+        return id(value) not in self._leading or id(value) in self._copies
 
     def _redirected(self, value: Any) -> Any:
         if id(value) not in self._leading:
@@ -80,7 +88,7 @@ class Redirection:
     def _blank_twin(self, function: types.FunctionType) -> types.FunctionType:
         """Returns a copy of a function that has empty places for what must be redirected."""
         leads = self._leading.__contains__
-        cells = (types.CellType() if leads(id(own_attribute(x, CONTENTS))) else x for x in function.__closure__ or ())
+        cells = (self._cells[id(x)] if leads(id(own_attribute(x, CONTENTS))) else x for x in function.__closure__ or ())
         scope = function.__globals__
         if any(map(leads, map(id, _globals_of(function).values()))):
             scope = Overlay(scope)
