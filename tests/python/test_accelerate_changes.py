@@ -19,8 +19,8 @@ from torch.autograd import forward_ad
 from accelerating import Pipeline, accelerated, calls_of, in_engines, no_capture, rows
 from support import DEVICE, assert_close
 from trtcore import UnsupportedError
+from trtcore._frontends.pytorch.state.seals import Sealed
 from trtcore._hybrid.accelerate.recording import bypassing
-from trtcore._hybrid.accelerate.seals import Sealed
 
 pytestmark = pytest.mark.usefixtures("untimed_inference")
 MISSES = "ignore:trtcore. calls of"

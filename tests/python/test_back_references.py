@@ -5,7 +5,7 @@ import torch
 from torch import randn, zeros
 
 import trtcore
-from support import assert_close, on_device
+from support import assert_close, on_device, ranged
 from trtcore._frontends.pytorch.isolation import private_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore:trtcore. .* of the model's work")
@@ -188,3 +188,50 @@ def test_what_is_read_from_the_original_cannot_be_changed_in_the_copy():
         fast.load_state_dict(fast.state_dict())
     fast.calls = 0
     assert fast.calls == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "term"),
+    [
+        ("self.spare[k] = 3", "tap.owner.spare[0]"),
+        ("(lambda row: row.insert(0, 3))(self.spare)", "tap.owner.spare[0]"),
+        ("setattr(self, 'size', 3)", "tap.owner.size"),
+        ("torch.neg(self.head.bias, out=self.head.bias.data)", "tap.owner.head.bias.sum().item()"),
+        ("self.spare[k] = 3; x = self.model(x); self.spare[k] = 0", "tap.owner.spare[0]"),
+    ],
+)
+def test_a_late_change_to_what_is_read_from_the_original_is_refused(change, term):
+    with pytest.raises(trtcore.UnsupportedError, match="through 'owner'"):
+        follows(f"""
+def forward(self, x, k=0):
+    self.calls += 1
+    if self.calls > 6:
+        {change}
+    return self.model(x)
+Net.forward, net.spare, hook = forward, [0], tapped(lambda tap, *_: {term}, owner=net)
+""")
+
+
+READS_WEIGHTS = "hook = tapped(lambda tap, _, y: tap.owner.head.bias.to(y.device), owner=net)\nclock.now = 9\n"
+# Each length needs a capture of its own.
+LATE = "Net.forward = lambda self, x: self.model(x) + sum(self.head(x[n]) for n in range(len(x)))"
+
+
+@pytest.mark.parametrize("text", ["", LATE])
+def test_old_and_new_weights_are_never_mixed(text):
+    net = script(READS_WEIGHTS + text)["net"]
+    fast = trtcore.compile(net, ranged((1, 3), (2, 3), (30, 3)), cache=False)
+    with pytest.raises(trtcore.UnsupportedError, match="would not take effect"):
+        fast.load_state_dict(net.state_dict())
+    net.head.bias.data += 1
+    with pytest.raises(trtcore.UnsupportedError, match="has changed"):
+        fast(on_device(randn(29, 3)))
+    net.head.bias.data = fast.state_dict()["head.bias"].cpu().clone()
+    assert_close(fast(on_device(x := randn(29, 3))), net(x).detach())
+
+
+def test_a_layer_that_is_read_from_the_original_cannot_be_changed_through_the_copy():
+    fast = follows("hook = tapped(lambda tap, _, y: tap.owner.head(y.cpu()).to(y.device), owner=net)")
+    fast.head.bias.data += 1
+    with pytest.raises(trtcore.UnsupportedError, match="has changed"):
+        fast(on_device(randn(2, 3)))

@@ -16,9 +16,9 @@ import torch
 
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.redirection import Redirection, has_own_contents
-from trtcore._frontends.pytorch.state.back_references import PARTS
 from trtcore._frontends.pytorch.state.boxes import FILES
 from trtcore._frontends.pytorch.state.holders import identity_of
+from trtcore._frontends.pytorch.state.loans import PARTS
 from trtcore._frontends.pytorch.state.opaque import Interposed, is_added
 from trtcore._frontends.pytorch.state.reachable import name_of
 from trtcore._frontends.pytorch.state.sharing import copied_together, ids_sharing_memory, sharing_memory

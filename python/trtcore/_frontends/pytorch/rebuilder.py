@@ -24,6 +24,7 @@ from trtcore._frontends.pytorch.data_sizes import ceiling, note_size
 from trtcore._frontends.pytorch.isolation import private_copy
 from trtcore._frontends.pytorch.recipe import Recipe
 from trtcore._frontends.pytorch.source import TorchSource
+from trtcore._frontends.pytorch.state.loans import Agreement, require_own
 from trtcore._frontends.pytorch.weights import Copier, Weights
 from trtcore._runtime.contents import Contents
 from trtcore._runtime.module import contents_of
@@ -50,6 +51,7 @@ class TorchRebuilder:
     # A copy of the model, only while sizes remain that have not been captured. A subclass may keep another kind than
     # a `ModelCall`, if it overrides the three methods that use it.
     model: Any
+    agreement: Agreement = dataclasses.field(default_factory=Agreement)
 
     @classmethod
     def of(
@@ -62,7 +64,8 @@ class TorchRebuilder:
         # State need not be a buffer of the model's.
         weights = dataclasses.replace(weights, tensors={**_by_key(state), **weights.tensors})
         own = private_copy(dataclasses.replace(model, space=space), parameters=True) if recipe.is_unfinished else None
-        return cls(dataclasses.replace(recipe, space=space), settings, weights, state, own)._on_host(built)
+        agreement = Agreement(recipe.loans if own else (), model.flat.target)
+        return cls(dataclasses.replace(recipe, space=space), settings, weights, state, own, agreement)._on_host(built)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TorchRebuilder":
         return dataclasses.replace(self, live_state=copy.deepcopy(self.live_state, memo))
@@ -110,10 +113,12 @@ class TorchRebuilder:
 
         if not cover_rest(self.recipe.space, self.recipe.variants, add):
             return latest
-        return dataclasses.replace(latest, rebuilder=dataclasses.replace(latest.rebuilder, model=None))
+        rebuilder = dataclasses.replace(latest.rebuilder, model=None, agreement=Agreement())
+        return dataclasses.replace(latest, rebuilder=rebuilder)
 
     def with_weights(self, contents: Contents, weights: Mapping[str, torch.Tensor], refit: bool) -> Contents:
         """Returns the contents with their engines rebuilt, or with `refit` refitted, for new weights."""
+        require_own(self.agreement.loans)
         new = self.where_captured()
         read = [value for each in new.recipe.captures for node, (_, value) in each.held.items() if node.users]
         read += [new.weights.tensors[key] for key in self.state]
@@ -192,6 +197,7 @@ class TorchRebuilder:
         return dataclasses.replace(self, recipe=recipe, weights=self.weights.copied(copiers(device)))
 
     def _capture_at(self, point: Point) -> Capture:
+        self.agreement.require()
         in_torch = Selection.of("run_in_torch", self.settings.options, self.recipe.module_paths)
         late = capture_with_state(self.model, point, in_torch)
         for name in late.changed_buffers.keys() - self.live_state.keys():

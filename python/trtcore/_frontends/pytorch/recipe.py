@@ -15,6 +15,7 @@ from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.capture.selection import Selection, Tally
 from trtcore._frontends.pytorch.capture.stateful import capture_with_state, require_no_history, settle_call_form
 from trtcore._frontends.pytorch.running import GraphRunner
+from trtcore._frontends.pytorch.state.loans import Loan
 from trtcore._spec.call import CallForm
 from trtcore._spec.options import Options
 from trtcore._spec.report import Report
@@ -40,6 +41,8 @@ class Recipe:
     is_unfinished: bool
     # Rewrites a report in the terms of the format that the captures were translated from.
     restate: Callable[[Report], None] = lambda report: None
+    # What a copy of the model, from which the remaining sizes are captured, reads from the original.
+    loans: Sequence[Loan] = ()
 
     @classmethod
     def captured(cls, model: ModelCall, options: Options, step: Step, tally: Tally | None = None) -> "Recipe":
@@ -60,10 +63,11 @@ class Recipe:
         model = dataclasses.replace(model, space=coverage.space)
         require_no_history(model, coverage.trials)
         settle_call_form(model, coverage.trials)
+        loans = []
         if not model.is_internal:
             require_only_values(model, coverage.trials[0])
             if coverage.unfinished:  # the other sizes will be captured from a copy
-                require_copies_alike(model, coverage.trials[0])
+                loans = require_copies_alike(model, coverage.trials[0])
         return cls(
             form=flat.form,
             attributes=model.attributes(),
@@ -74,6 +78,7 @@ class Recipe:
             points=coverage.trials,
             samples=samples(options.calibration, flat.form, coverage.space),
             is_unfinished=coverage.unfinished,
+            loans=loans,
         )
 
     @property

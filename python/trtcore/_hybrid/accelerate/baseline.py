@@ -10,6 +10,7 @@ import torch
 
 from trtcore._base import _C
 from trtcore._frontends.pytorch.state.code import names_in
+from trtcore._frontends.pytorch.state.seals import Sealed
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._hybrid.accelerate.fingerprint import (
     CODE,
@@ -28,7 +29,6 @@ from trtcore._hybrid.accelerate.fingerprint import (
     kinds_at,
 )
 from trtcore._hybrid.accelerate.reading import Reading
-from trtcore._hybrid.accelerate.seals import Sealed
 
 # A module that has changed before this many calls in a row is looked at only now and then, since a look is slow.
 _RESTLESS_CALLS, _CALLS_BETWEEN_LOOKS = 8, 32

@@ -21,7 +21,7 @@ from trtcore._files.archive import Writer
 from trtcore._frontends.pytorch.capture.lookalikes import require_copies_alike
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.isolation import private_copy, require_movable, with_attributes
-from trtcore._frontends.pytorch.state.back_references import WEIGHTS
+from trtcore._frontends.pytorch.state.loans import Agreement, require_own
 from trtcore._frontends.pytorch.state.study import StateError
 from trtcore._frontends.pytorch.state.watch import leaving_no_trace, trial_run
 from trtcore._hybrid.accelerate.calls import Sample
@@ -44,7 +44,7 @@ class PartialModule(CompiledModule):
     """A compiled module that runs the model's own Python around engines. It takes any call that the model takes."""
 
     def __init__(
-        self, model_call: ModelCall, context: PartsContext, location: Location, run: Any, borrowed: dict[str, str]
+        self, model_call: ModelCall, context: PartsContext, location: Location, run: Any, agreement: Agreement
     ) -> None:
         space, device = model_call.space, location.device
         signature = located(_C.Signature(space.bindings, symbols=space.symbols), location)
@@ -55,7 +55,7 @@ class PartialModule(CompiledModule):
         self._dtypes = [(torch_dtype(each.dtype), each.name) for each in space.bindings]
         self._cast_inputs = context.options.cast_inputs
         self._warned_of_move = False
-        self._borrowed = borrowed
+        self._agreement = agreement
         self._run = run
 
     @property
@@ -67,11 +67,17 @@ class PartialModule(CompiledModule):
         if internals.is_tracing() or _tracing.is_exporting_here():
             self._shipped("traced or exported")
         sample = Sample.of(args, kwargs)
-        call = functools.partial(self._call_fitted, sample, args, kwargs)
+        call = functools.partial(self._call_in_agreement, sample, args, kwargs)
         if torch.is_grad_enabled() and any(each.requires_grad for each in sample.tensors):
             return refusing_gradients(call, sample.tensors)
         with torch.no_grad():
             return call()
+
+    def _call_in_agreement(self, sample: Sample, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self._agreement.require()
+        result = self._call_fitted(sample, args, kwargs)
+        self._agreement.require()
+        return result
 
     def _call_fitted(self, sample: Sample, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Makes the call on the engines' device, and with the caller's own containers unless a tensor has to change."""
@@ -100,13 +106,6 @@ class PartialModule(CompiledModule):
         with self._run.changing() as model:
             yield model
 
-    def _require_own(self, name: str) -> None:
-        if route := self._borrowed.get(name):
-            raise UnsupportedError(
-                f"a change to '{name}' would not take effect, since code reads that from the original model, through "
-                f"'{route}'. Change the original, and compile it again."
-            )
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not keep_vars:
             with self._model("state_dict") as model:
@@ -116,7 +115,7 @@ class PartialModule(CompiledModule):
         self, state_dict: Any, prefix: str, _: Any, __: bool, missing: list[str], unexpected: list[str], ___: Any
     ) -> None:
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        self._require_own(WEIGHTS)
+        require_own(self._agreement.loans)
         with self._model("load_state_dict") as model:
             outcome = model.load_state_dict(given, strict=False)
         missing += [prefix + key for key in outcome.missing_keys]
@@ -135,7 +134,7 @@ class PartialModule(CompiledModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or not self._is_the_models(name):
             return super().__setattr__(name, value)
-        self._require_own(name)
+        require_own(self._agreement.loans, name)
         with self._model(name) as model:
             setattr(model, name, value.to(self.device) if isinstance(value, torch.Tensor) else value)
 
@@ -196,21 +195,22 @@ def compile_in_parts(
         model_call.flat.form.unflatten(model_call.examples(at, location.device)) for at in space.optimal_points() + ends
     ]
     run: Callable[..., Any]
-    borrowed: dict[str, str] = {}
+    agreement = Agreement()
     if model is None:
         run = _through_dynamo(context, location, model_call, calls)
     else:
         if isinstance(refusal, StateError):
             require_movable(model_call.flat.target, location.device)
-        borrowed = require_copies_alike(model_call, space.optimal_points()[0])
+        loans = require_copies_alike(model_call, space.optimal_points()[0])
         target = private_copy(model_call.flat.target, parameters=True, move=(model_call.device, location.device))
         model = (target if function is None else target.__self__).to(location.device)
+        agreement = Agreement(loans, model_call.flat.target, target)
         run = AcceleratedCopy(context, model, target)
         run.prepare(calls, model_call.flat.callbacks())
     context.step = log.info
     context.tally.warn(but=[] if model is None else [path for path, _ in model.named_modules(remove_duplicate=False)])
 
-    fast = PartialModule(model_call, context, location, run, borrowed)
+    fast = PartialModule(model_call, context, location, run, agreement)
     if not fast.report.engines and not explaining:
         warn(f"no part of the model was compiled, so it all runs in PyTorch: {context.report.fallbacks[0]}")
     elif not explaining:

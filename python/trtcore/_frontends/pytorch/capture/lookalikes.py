@@ -17,6 +17,7 @@ from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_
 from trtcore._frontends.pytorch.state.authorship import Path
 from trtcore._frontends.pytorch.state.back_references import BackReferences, Footprint, different_copy
 from trtcore._frontends.pytorch.state.code import compares_identities, words_in
+from trtcore._frontends.pytorch.state.loans import Loan
 from trtcore._frontends.pytorch.state.reachable import Reach
 from trtcore._frontends.pytorch.state.snapshot import Snapshot, global_hooks
 from trtcore._frontends.pytorch.state.study import StateError
@@ -58,22 +59,22 @@ def _sought_in_dicts(state: Snapshot) -> set[str]:
     return {word for word in (*words, *texts) if word.isidentifier() and not hasattr(Tensor, word)}
 
 
-def require_copies_alike(model_call: ModelCall, point: Point, parameters: bool = True) -> dict[str, str]:
+def require_copies_alike(model_call: ModelCall, point: Point, parameters: bool = True) -> list[Loan]:
     """Raises UnsupportedError if a `private_copy` of the model would not do what the model does.
 
-    Returns what a copy would still read from the model, as `BackReferences.borrowed` does.
+    Returns what a copy would still read from the model.
     """
     if not may_tell_copies_apart(reached := model_call.flat.snapshot()):
-        return {}
+        return []
     tensors, twin = _values(model_call, point), private_copy(model_call, parameters)
     first, second, copied = (_outcome(each, _copies(tensors)) for each in (model_call, model_call, twin))
     # The caller passes the same callbacks to a copy.
     of_copy = Snapshot(twin.flat.target, [*model_call.flat.callbacks(), *global_hooks()])
     footprints = (each.footprint if each else Footprint() for each in (first, copied))
-    borrowed = BackReferences(reached, of_copy, *footprints).borrowed()
+    loans = BackReferences(reached, of_copy, *footprints).loans()
     if first and second and _agree(first, second, tensors) and not _acts_like(first, copied, tensors):
         raise different_copy("code reaches the model's own objects from outside")
-    return borrowed
+    return loans
 
 
 def _acts_like(model: _Outcome, copied: _Outcome | None, tensors: Sequence[Tensor]) -> bool:

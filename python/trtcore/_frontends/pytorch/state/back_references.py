@@ -26,16 +26,12 @@ from trtcore._frontends.pytorch.state.code import (
     written_names,
 )
 from trtcore._frontends.pytorch.state.holders import CONTENTS, identity_of, keys_in
+from trtcore._frontends.pytorch.state.loans import CONTAINERS, METHODS, PARTS, TABLES, Loan, end_of
 from trtcore._frontends.pytorch.state.snapshot import Snapshot
 from trtcore._spec.structure import same_value
 
-PARTS = (torch.nn.Module, torch.Tensor)
-WEIGHTS = "state_dict"
-_TABLES = (dict, set, frozenset, weakref.WeakKeyDictionary, weakref.WeakSet)
-_CONTAINERS = (*_TABLES, list, tuple, collections.deque, weakref.WeakValueDictionary)
-_METHODS = (types.MethodType, types.BuiltinMethodType)
 # Code reaches what these hold without naming it.
-_NAMELESS = (*_CONTAINERS, *_METHODS, weakref.ref)
+_NAMELESS = (*CONTAINERS, *METHODS, weakref.ref)
 _OF_LAYERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 # A function gets these as arguments, so its code knows them by other names.
 _PASSED = ("__defaults__", "__kwdefaults__", "args", "keywords")
@@ -82,34 +78,34 @@ class BackReferences:
         changed = of_model.changed | {at for at in own if last_name(at) in self._written}
         holders = {at[:end] for at in changed for end in range(len(at) + 1)}
         self._changing = {id(model.places[at]) for at in holders if at in model.places}
-        self._originals = {id(x): x for x in own.values() if isinstance(x, PARTS) or self._is_changing(x)}
+        self._originals = {id(x): at for at, x in own.items() if isinstance(x, PARTS) or self._is_changing(x)}
         for shared in copied.inside().values():
             self._originals.pop(id(shared), None)
         self._paths = collections.defaultdict[int, list[Path]](list)
         for path, value in self._places.items():
             self._paths[id(value)].append(path)
 
-    def borrowed(self) -> dict[str, str]:
-        """Returns the model's attributes that the copy reads in place of its own, each with the name of a route there.
+    def loans(self) -> list[Loan]:
+        """Returns what the copy reads from the model in place of its own.
 
-        `WEIGHTS` stands for all tensors. It raises UnsupportedError if a route could make the copy act differently.
+        It raises UnsupportedError if a route there could make the copy act differently.
         """
-        borrowed: dict[str, str] = {}
+        loans = []
         for path, value in self._places.items():
             is_key = self._has_original_as_key(value)
             if (is_key or identity_of(value) in self._originals) and not self._lies_behind_another(path):
                 for name, code, access in self._accesses(path, set()):
                     if is_key or not self._is_harmless(value, code, access):
                         raise different_copy(f"code reaches the model's own objects through '{name}'")
-                    weights = [WEIGHTS] if isinstance(self._end_of(value, access), PARTS) else []
-                    borrowed |= dict.fromkeys([*access.attributes, *weights], name)
-        return borrowed
+                    has_weights = isinstance(self._end_of(value, access), PARTS)
+                    loans.append(Loan(name, self._originals[id(value)], access.attributes, has_weights))
+        return list(dict.fromkeys(loans))
 
     def _is_changing(self, value: Any) -> bool:
-        return id(value) in self._changing and (isinstance(value, _CONTAINERS) or hasattr(value, "__dict__"))
+        return id(value) in self._changing and (isinstance(value, CONTAINERS) or hasattr(value, "__dict__"))
 
     def _has_original_as_key(self, value: Any) -> bool:
-        keys = keys_in([value]) if isinstance(value, _TABLES) else ()
+        keys = keys_in([value]) if isinstance(value, TABLES) else ()
         return not self._originals.keys().isdisjoint(map(identity_of, keys)) and not self._is_cache(value)
 
     def _is_cache(self, table: Any) -> bool:
@@ -120,7 +116,7 @@ class BackReferences:
 
     def _lies_behind_another(self, path: Path) -> bool:
         holders = [self._places.get(path[:end]) for end in range(len(path))]
-        is_inner_table = path[-1:] == ("data",) and isinstance(holders[-1], _TABLES)
+        is_inner_table = path[-1:] == ("data",) and isinstance(holders[-1], TABLES)
         return is_inner_table or any(id(each) in self._originals for each in holders)
 
     def _accesses(self, path: Path, seen: set[int]) -> Iterator[tuple[str, types.CodeType, Access]]:
@@ -155,16 +151,11 @@ class BackReferences:
         return not (isinstance(end, torch.Tensor) and compares_identities(code))
 
     def _end_of(self, value: Any, access: Access) -> Any:
-        """Returns what an access arrives at, or the object whose state may decide that, as for a method's result."""
-        for name in access.attributes:
-            is_computed = is_users_function(getattr(inspect.getattr_static(value, name, None), "fget", None))
-            if isinstance(value, (torch.Tensor, *_CONTAINERS)) or (is_computed and self._is_changing(value)):
-                break
-            try:
-                value = getattr(value, name)
-            except Exception:  # the access is to another object, or fails for the model too
-                return None
-        return value.__self__ if isinstance(value, _METHODS) else value
+        return end_of(value, access.attributes, self._is_computed_from_state)
+
+    def _is_computed_from_state(self, holder: Any, name: str) -> bool:
+        getter = getattr(inspect.getattr_static(holder, name, None), "fget", None)
+        return is_users_function(getter) and self._is_changing(holder)
 
 
 def _are_equal(values: list[Any], others: list[Any]) -> bool:

@@ -96,9 +96,11 @@ def changed_by(code: types.CodeType) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=4096)
 def written_names(code: types.CodeType) -> frozenset[str]:
-    """Returns the attributes that a function assigns, or on which it calls a method such as `append` or `add_`."""
-    names = set()
-    for step, after in itertools.pairwise(_instructions(code)):
+    """Returns the attributes that a function assigns, or changes by a subscript or by a method such as `add_`."""
+    steps = _instructions(code)
+    subscripted = (x for x, store in zip(steps, steps[2:], strict=False) if store.opname == "STORE_SUBSCR")
+    names = {each.argval for each in subscripted if each.opname == "LOAD_ATTR"}
+    for step, after in itertools.pairwise(steps):
         if after.opname in ("STORE_ATTR", "DELETE_ATTR"):
             names.add(after.argval)
         elif step.opname == "LOAD_ATTR" and after.opname in _OF_ATTRIBUTES:
