@@ -5,6 +5,7 @@ import copy
 import torch
 import transformers
 
+import trtcore
 from support import DEVICE
 
 SMALL = {
@@ -33,6 +34,11 @@ def same_tokens(fast, model, inputs, **settings):
         got.tolist()
         == model.to(DEVICE).generate(**{name: x.to(DEVICE) for name, x in inputs.items()}, **settings).tolist()
     )
+
+
+def reloaded(fast, folder):
+    trtcore.save(fast, folder / "generator.trtcore")
+    return trtcore.load(folder / "generator.trtcore")
 
 
 def rope(kind, **settings):

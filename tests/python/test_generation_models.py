@@ -1,6 +1,7 @@
 """Each kind of model that a generator takes, against the model's own `generate`."""
 
 import copy
+import functools
 import lzma
 import wave
 from pathlib import Path
@@ -20,6 +21,7 @@ from generation_support import (
     causal,
     llava,
     pictured,
+    reloaded,
     rope,
     same_logits,
     same_tokens,
@@ -45,11 +47,6 @@ COMPILED = {
     # This one keeps its own attention, since it adds distances to the scores.
     "bloom": {},
 }
-
-
-def reloaded(fast, folder):
-    trtcore.save(fast, folder / "generator.trtcore")
-    return trtcore.load(folder / "generator.trtcore")
 
 
 @pytest.fixture
@@ -178,10 +175,17 @@ def test_text_to_text(tmp_path):
     same_logits(reloaded(fast, tmp_path), other, source, 4)
 
 
-def test_an_encoder_that_does_not_export_runs_in_pytorch(tmp_path):
+def test_an_encoder_that_does_not_export_runs_in_pytorch(tmp_path, monkeypatch):
     """BART's encoder does this in float16, where it looks for infinities."""
     model = t5()
-    model.encoder.final_layer_norm.register_forward_hook(lambda *call: call[2] if call[2].isfinite().all() else 0)
+    forward = (stack := type(model.encoder)).forward
+
+    @functools.wraps(forward)
+    def checking(self, *args, **keywords):
+        result = forward(self, *args, **keywords)
+        return result if self.is_decoder or result[0].isfinite().all() else None
+
+    monkeypatch.setattr(stack, "forward", checking)
     with pytest.warns(UserWarning, match="the encoder runs in PyTorch"):
         fast = trtcore.compile_generator(model, max_length=8, verify=False)
     for each in (fast, reloaded(fast, tmp_path)):

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.capture.selection import Tally
 from trtcore._frontends.pytorch.entry import compile_part
 from trtcore._frontends.pytorch.isolation import private_copy
+from trtcore._frontends.pytorch.state.loans import Agreement, Loan, require_own
 from trtcore._hybrid.generation import front, step
 from trtcore._hybrid.generation.cache import CachePool, Steps
 from trtcore._hybrid.generation.decoding import Decoder
@@ -43,7 +44,7 @@ class Engines:
     def __init__(
         self, outline: Any, layout: Layout, modules: Mapping[str, CompiledModule], weights: Mapping[str, Tensor]
     ) -> None:
-        self.outline, self.layout, self.modules = outline, layout, modules
+        self.outline, self.layout, self.modules, self.agreement = outline, layout, modules, Agreement()
         fast, programs = modules["step"], contents_of(modules["step"]).programs
         kept = {name: weights[name] for name in front.kept_tensors(outline, "encoder" in modules) if name in weights}
         with torch.inference_mode(False):
@@ -57,9 +58,13 @@ class Engines:
         self.report = _joined([each.report for each in modules.values()])
 
     @classmethod
-    def of(cls, model: Any, layout: Layout, modules: Mapping[str, CompiledModule]) -> "Engines":
+    def of(
+        cls, model: Any, layout: Layout, modules: Mapping[str, CompiledModule], loans: Sequence[Loan] = ()
+    ) -> "Engines":
         """Returns the engines of modules that were compiled from this model."""
-        return cls(front.with_weights(model, {}, torch.device("cpu")), layout, modules, front.tensors_of(model))
+        engines = cls(front.with_weights(model, {}, torch.device("cpu")), layout, modules, front.tensors_of(model))
+        engines.agreement = Agreement([each for each in loans if each.has_weights], model)
+        return engines
 
     def unwrapped(self, weights: Any) -> Any:
         """Returns a `state_dict` of a PEFT model with the keys of the model inside it, and any other as it is."""
@@ -69,6 +74,7 @@ class Engines:
 
     def with_weights(self, given: Any, refit: bool) -> "Engines":
         """Returns engines with these weights in place of the old. Recorded steps go on using the old ones."""
+        require_own(self.agreement.loans)
         modules, given = copy.deepcopy(dict(self.modules)), self.unwrapped(given)
         if isinstance(given, Mapping):
             # Each module reads only some of the weights, and accepts the others only as part of a whole checkpoint.
@@ -97,7 +103,7 @@ def compile_engines(
     """Compiles each module whole or not at all, since parts around the cache would be slower than the model."""
     tell("Comparing steps with the model's generate")
     layout, by_operator = tried_layout(model, max_length, max_batch)
-    require_faithful_copies(model, layout)
+    loans = require_faithful_copies(model, layout)
     step.prepare(stepped := private_copy(model), by_operator)
     calls = {"step": (step.step_function(stepped, layout), step.step_inputs(stepped, layout))}
     if layout.source_layers:
@@ -121,7 +127,7 @@ def compile_engines(
             if name != "encoder" or not options.fallback:
                 raise
             warn(f"the encoder runs in PyTorch, since {first_line(error)}")
-    engines = Engines.of(model, layout, modules)
+    engines = Engines.of(model, layout, modules, loans)
     # A CUDA graph has kernels of its own, which verifying the step does not run.
     if options.verify and not (options.lowers or layout.attends_by_operator or agrees(engines.decoder, model)):
         raise AccuracyError("the model's own attention gives other logits in the engines; use the original model")

@@ -5,12 +5,13 @@ A front is a copy of the whole model, in which the weights that engines hold are
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from trtcore._base import torch_internals as internals
 from trtcore._base.errors import UnsupportedError
 from trtcore._frontends.pytorch.isolation import private_copy
 from trtcore._hybrid.generation.layout import embedding_of
@@ -22,6 +23,21 @@ class _ReachedError(UnsupportedError):
     arguments: dict[str, Any]
 
 
+class _InEngines(torch.nn.Parameter):
+    """A parameter of which a front has only the form. A plain one on the meta device turns a product into garbage."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with internals.DisableTorchFunction():
+            if not any(isinstance(x, Tensor) and not x.is_meta for x in internals.tree_leaves((args, kwargs))):
+                result = function(*args, **kwargs or {})
+                if not any(isinstance(each, Tensor) for each in internals.tree_leaves(result)):
+                    return result
+        raise UnsupportedError(
+            "code that runs before the decoder reads a weight that only the engines have. Give that code its own copy."
+        )
+
+
 def _stop(decoder: Any, args: Any, keywords: dict[str, Any]) -> NoReturn:
     reached = _ReachedError("this model's generate calls its decoder by itself, which bypasses the engines")
     reached.arguments = dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False)) | keywords
@@ -29,7 +45,13 @@ def _stop(decoder: Any, args: Any, keywords: dict[str, Any]) -> NoReturn:
 
 
 def stop_at_decoder(model: Any) -> None:
+    """Makes a copy of a model a front, which raises an error where it would use the decoder or a missing weight."""
     model.get_decoder().register_forward_pre_hook(_stop, with_kwargs=True)
+    for own in (module._parameters for module in model.modules()):
+        missing = {name: each for name, each in own.items() if each is not None and each.is_meta}
+        own.update(
+            {name: _InEngines(torch.empty(x.shape, dtype=x.dtype, device="meta"), False) for name, x in missing.items()}
+        )
 
 
 def decoder_arguments(front: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,13 +91,22 @@ def tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
 
 def kept_tensors(model: Any, encoder_is_compiled: bool) -> dict[str, Tensor]:
     """Returns the tensors that a front keeps: those of the embeddings, and all that no engine holds."""
+    return _kept(model, encoder_is_compiled, tensors_of)
+
+
+def kept_layers(model: Any, encoder_is_compiled: bool) -> dict[str, Any]:
+    """Returns the modules that a front may run."""
+    return _kept(model, encoder_is_compiled, lambda module: dict(module.named_modules(remove_duplicate=False)))
+
+
+def _kept(model: Any, encoder_is_compiled: bool, parts_of: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
     compiled, embeddings = [model.get_decoder(), model.get_output_embeddings()], [embedding_of(model)]
     if encoder_is_compiled:
         compiled.append(encoder := model.get_encoder())
         embeddings += [encoder.get_input_embeddings()] if takes_text(model) else []
-    dropped = {id(each) for module in compiled if module is not None for each in tensors_of(module).values()}
-    dropped -= {id(each) for module in embeddings for each in tensors_of(module).values()}
-    return {name: each for name, each in tensors_of(model).items() if id(each) not in dropped}
+    dropped = {id(each) for module in compiled if module is not None for each in parts_of(module).values()}
+    dropped -= {id(each) for module in embeddings for each in parts_of(module).values()}
+    return {name: each for name, each in parts_of(model).items() if id(each) not in dropped}
 
 
 def takes_text(model: Any) -> bool:

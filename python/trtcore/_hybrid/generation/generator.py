@@ -51,8 +51,11 @@ class Generator:
         return self._engines.report
 
     def generate(self, *args: Any, **keywords: Any) -> Any:
-        engines = self._engines
-        return engines.decoder.run(type(engines.outline).generate, vars(self), args, keywords)
+        return self._run(type(self._engines.outline).generate, args, keywords)
+
+    def _run(self, method: Any, args: Any, keywords: Any) -> Any:
+        (engines := self._engines).agreement.require()
+        return engines.decoder.run(method, vars(self), args, keywords)
 
     def forward(self, *args: Any, **keywords: Any) -> NoReturn:
         raise UnsupportedError("this model gives one token at a time, so call its generate(input_ids, ...)")
@@ -125,7 +128,7 @@ def _generator_class(kind: type) -> type:
 
     def running(method: Any) -> Callable[..., Any]:
         def run(self: Generator, *args: Any, **keywords: Any) -> Any:
-            return self._engines.decoder.run(method, vars(self), args, keywords)
+            return self._run(method, args, keywords)
 
         return functools.wraps(method)(run)
 

@@ -16,6 +16,7 @@ from trtcore._files.archive import Reader, Writer
 from trtcore._files.saving import Loader, write_module
 from trtcore._files.tensors import read_tensor, write_tensor
 from trtcore._hybrid.generation import front
+from trtcore._hybrid.generation.alterations import alter, alterations
 from trtcore._hybrid.generation.engines import Engines
 from trtcore._hybrid.generation.layout import Layout
 from trtcore._runtime.encoding.classes import look_up, name_of
@@ -43,8 +44,9 @@ def write_engines(engines: Engines, generation_config: Any, writer: Writer, port
         "uses_sdpa": model.config._attn_implementation == "sdpa",
         "dtype": dtype_name(model.dtype),
     }
+    rebuilt, has_encoder = _outline(entry), "encoder" in engines.modules
     own, tensors, by_slot = _plain_tensors(engines), dict[str, Any](), dict[int, Tensor]()
-    for name, slot in front.kept_tensors(_outline(entry), "encoder" in engines.modules).items():
+    for name, slot in front.kept_tensors(rebuilt, has_encoder).items():
         is_first = id(slot) not in by_slot
         if (
             name not in own
@@ -53,11 +55,13 @@ def write_engines(engines: Engines, generation_config: Any, writer: Writer, port
         ):
             raise UnsupportedError(f"'{name}' runs in PyTorch, and is not the layer that the model's config describes")
         tensors |= {name: write_tensor(writer, own[name].detach())} if is_first else {}
-    return entry | {"tensors": tensors} | write_modules(engines, writer, portable)
+    attributes = encode(alterations(model, front.kept_layers(rebuilt, has_encoder)))
+    return entry | {"tensors": tensors, "attributes": attributes} | write_modules(engines, writer, portable)
 
 
 def read_engines(entry: Mapping[str, Any], reader: Reader, loader: Loader) -> Engines:
     outline, tensors = _outline(entry), {name: read_tensor(reader, each) for name, each in entry["tensors"].items()}
+    alter(outline, decode(entry["attributes"]) if "attributes" in entry else {})
     slots = front.kept_tensors(outline, "encoder" in entry["modules"])
     filled = {id(slots[name]): each for name, each in tensors.items() if name in slots}
     for name in (

@@ -18,6 +18,7 @@ from trtcore._base.progress import log, silenced
 from trtcore._frontends.pytorch.capture.lookalikes import require_copies_alike
 from trtcore._frontends.pytorch.capture.model import ModelCall
 from trtcore._frontends.pytorch.isolation import may_tell_copies_apart, private_copy
+from trtcore._frontends.pytorch.state.loans import Loan
 from trtcore._frontends.pytorch.state.snapshot import Snapshot, global_hooks
 from trtcore._hybrid.generation import step
 from trtcore._hybrid.generation.cache import CachePool, Steps
@@ -64,17 +65,19 @@ def require_plain_cache(model: Any) -> None:
         )
 
 
-def require_faithful_copies(model: Any, layout: Layout) -> None:
-    """Raises UnsupportedError if copies act differently from the model. Every other check compares only copies."""
+def require_faithful_copies(model: Any, layout: Layout) -> list[Loan]:
+    """Raises UnsupportedError if copies act differently from the model. Every other check compares only copies.
+
+    Returns what copies still read from the model.
+    """
     if not may_tell_copies_apart(Snapshot(model, global_hooks())):
-        return
+        return []
     text = sample_tokens(model, min(layout.max_length, _SHORT_TEXT))[None]
     calls = [ModelCall.of(model, None, sample_call(model, input_ids=text) | {"use_cache": False}, private=True)]
     if layout.source_layers and (encoding := encoder_call(private_copy(model), layout)):
         method, inputs = encoding
         calls.append(ModelCall.of(types.MethodType(method.__func__, model), inputs, None, private=True))
-    for call in calls:
-        require_copies_alike(call, call.space.optimal_points()[0], parameters=False)
+    return [x for call in calls for x in require_copies_alike(call, call.space.optimal_points()[0], parameters=False)]
 
 
 def agrees(decoder: Decoder, model: Any) -> bool:
