@@ -65,8 +65,8 @@ def test_engines_only(prefix, builder):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("prefix", RELEASES)
-def test_torchscript(prefix):
-    messages = rebuilds_while(lambda: check(torch.jit.load(SAVED / f"{prefix}.ts", DEVICE)))
+def test_torchscript(prefix, unpacked):
+    messages = rebuilds_while(lambda: check(torch.jit.load(unpacked(".ts", prefix), DEVICE)))
     assert len(messages) == (DEVICE.type == "cuda" and RELEASES[prefix] != _tensorrt.find().name)
 
 
@@ -78,8 +78,8 @@ def test_version_2_with_lanes_and_a_profile_for_one_row():
 
 @pytest.fixture
 def unpacked(tmp_path):
-    def unpack(ending):
-        path = tmp_path / f"v2-rtx1.6.1{ending}"
+    def unpack(ending, prefix="v2-rtx1.6.1"):
+        path = tmp_path / f"{prefix}{ending}"
         path.write_bytes(lzma.decompress((SAVED / f"{path.name}.xz").read_bytes()))
         return path
 
