@@ -194,6 +194,43 @@ def test_torchaos_sums_of_integers_do_not_become_float16():
     assert relative_error(fast(on_device(x.abs())), model(x.abs())) < 0.02
 
 
+@pytest.mark.parametrize("vnni", [False, True])
+@pytest.mark.parametrize("mapping", ["SYMMETRIC", "ASYMMETRIC"])
+def test_torchaos_product_for_each_kind_of_cpu(vnni, mapping, monkeypatch):
+    kernels = pytest.importorskip("torchao.kernel.intmm")
+    monkeypatch.setattr(kernels, "_cpu_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(kernels, "_cpu_is_vnni_supported", lambda: vnni)
+    model = with_torchao(
+        two_layers(), lambda ao: ao.Int8DynamicActivationInt8WeightConfig(act_mapping_type=ao.MappingType[mapping])
+    )
+    fast = trtcore.compile(model, ranged((2, 128), (8, 128), (32, 128)), fallback=False)
+    assert kinds(fast.report) == ["int8 operands"] * 2
+    for x in randn(3, 128), randn(20, 128):
+        assert relative_error(fast(on_device(x)), model(x)) < SAME
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or torch.__version__ < "2.12", reason="there is no product of uint8")
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda product, sums: product - sums * 128,
+        lambda product, sums: product - sums * 127,
+        lambda product, sums: product - sums * 128.0,
+        lambda product, sums: product - sums.flip(1) * 128,
+        lambda product, sums: product + sums * 128,
+        lambda product, sums: sums * 128 - product,
+        lambda product, sums: product.sub(sums * 128, alpha=2),
+        lambda product, sums: (product - sums * 128) * product,
+    ],
+)
+def test_a_product_of_shifted_integers_keeps_its_values(finish):
+    def model(a, b):
+        return finish(torch._int_mm((a.int() + 128).byte(), b), b.sum(0, keepdim=True, dtype=torch.int32))
+
+    a, b = torch.randint(-128, 128, (2, 24, 24), dtype=torch.int8)
+    torch.testing.assert_close(trtcore.compile(model, (a, b), verify=False)(a, b), model(a, b), rtol=0, atol=0)
+
+
 def test_torchaos_weights_can_be_compared_but_not_updated():
     (model, other), x = (with_torchao(two_layers(), TORCHAO["int8 weights"]) for _ in range(2)), randn(8, 128)
     fast = trtcore.compile(model, x)

@@ -29,6 +29,7 @@ from trtcore._frontends.pytorch.capture.multiples import Counters
 from trtcore._frontends.pytorch.capture.narrowing import narrow
 from trtcore._frontends.pytorch.capture.nodes import module_of
 from trtcore._frontends.pytorch.capture.python_numbers import with_symbolic_numbers
+from trtcore._frontends.pytorch.capture.quantized import restore_signed_products
 from trtcore._frontends.pytorch.capture.recurrent import restore_operators
 from trtcore._frontends.pytorch.capture.selection import Selection
 from trtcore._frontends.pytorch.capture.slices import sized_slices
@@ -135,6 +136,7 @@ def capture(call: ModelCall, point: Point, in_torch: Selection) -> Capture:
         message = f"torch.export cannot capture the model: {type(error).__name__}: {cause}"
         raise CaptureError(message, sizes.region()) from error
 
+    restore_signed_products(program.graph)
     restore_operators(program.graph_module)
     inputs, held = _placeholders(program, flat)
     inputs = counters.remove(inputs)

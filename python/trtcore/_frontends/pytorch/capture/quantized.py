@@ -132,6 +132,29 @@ def rules() -> dict[Any, Callable[..., Any]]:
     return found
 
 
+def restore_signed_products(graph: torch.fx.Graph) -> None:
+    """Rewrites `(a + 128) @ b - 128 * b.sum(0)` as the product of int8 matrices that it equals.
+
+    torchao takes that way through uint8 on some CPUs, and no GPU has such a product.
+    """
+    for product in graph.find_nodes(op="call_function", target=aten._int_mm.default):
+        shifted, b = product.args
+        a = _operand(_operand(_operand(shifted, "_to_copy", torch.uint8), "add", 128), "_to_copy", torch.int32)
+        if a is None or a.meta["val"].dtype != torch.int8 or len(product.users) != 1:
+            continue
+        (result,) = product.users
+        excess = result.args[-1]
+        is_undone = _operand(_operand(excess, "mul", 128), "sum", [0], True, torch.int32) is b
+        if is_undone and _operand(result, "sub", excess) is product and result.meta["val"].dtype == torch.int32:
+            result.target, result.args = product.target, (a, b)
+            graph.erase_node(product)
+
+
+def _operand(node: Any, name: str, *others: Any) -> Any:
+    """Returns a node's first argument if it calls this operator with these other arguments, or else None."""
+    return node.args[0] if aten_name(node) == name and (*node.args[1:], *node.kwargs.values()) == others else None
+
+
 def widen_narrow_operands(graph: torch.fx.Graph, inputs: Iterable[Node], in_torch: Container[Node]) -> None:
     """Rewrites float8 tensors and products of int8, which engines lack, in float types that hold the same values.
 
