@@ -1,65 +1,54 @@
-"""The engine that holds all the networks of a placed module, so that their kernels are compiled at once."""
+"""The kernels of a placed module's engines are compiled by other processes, before the engines are loaded."""
 
-import re
+import types
 
 import pytest
 import torch
 from torch import nn
 
 import trtcore
-from placement_support import Block, Mobile, image, placing, tokens
+from placement_support import Block, placing, tokens
 from support import DEVICE, assert_close, compile_unchecked
 from trtcore._compiler import placement, priming
 from trtcore._compiler.settings import Timing
-from trtcore._engines import tensorrt
-from trtcore._engines.building import BuildSettings, build_engine
-from trtcore._engines.joining import side_by_side
-from trtcore._engines.network import deserialize
-from trtcore._engines.plan import Plan
+from trtcore._engines import kernel_workers, tensorrt
 from trtcore._engines.release import TensorRT
-from trtcore._runtime.drivers.interpreter import run_network
+from trtcore._runtime.drivers import kernels
 from trtcore._runtime.module import contents_of
+from trtcore._runtime.profiling import timed_kernels
 
 only_rtx = pytest.mark.skipif(not tensorrt.find().is_rtx, reason="classic TensorRT compiles no kernels when it loads")
+GIB = 1 << 30
 
 
-def networks_of(model, x, *kinds):
-    with placing(*kinds):
-        fast = compile_unchecked(model.eval().half().to(DEVICE), x.half())
-    plans = [Plan.unpack(plan) for plan, _ in contents_of(fast).engines()]
-    return [deserialize(bytes(each.network), bytes(each.weights)) for each in plans]
+def placed_blocks(count):
+    with placing("attention"):
+        return compile_unchecked(nn.Sequential(*(Block() for _ in range(count))).eval().to(DEVICE), tokens())
 
 
-@pytest.fixture(scope="module")
-def networks():
-    return networks_of(Block(), tokens(), "attention") + networks_of(Mobile(), image(), "depthwise")
+def test_like_blocks_are_compiled_once_and_large_engines_stay_at_home(monkeypatch):
+    four, six = placed_blocks(4), placed_blocks(6)
+    assert len(priming._unlike(six)) == len(priming._unlike(four)) < len(four.report.engines) < len(six.report.engines)
+    sizes = sorted(len(each.engine) for each in priming._unlike(four))
+    monkeypatch.setattr(priming, "_MOST_ENGINE_BYTES", sizes[0])
+    assert [len(each.engine) for each in priming._unlike(four)] == sizes[:1]
 
 
-def test_joined_networks_give_the_results_of_each(networks):
-    inputs = [[torch.randn(port.smallest).half() for port in each.inputs] for each in networks]
-    expected = [x for each, given in zip(networks, inputs, strict=True) for x in run_network(each, given)]
-    results = run_network(side_by_side(networks), [x for given in inputs for x in given])
-    assert len(networks) > 3
-    torch.testing.assert_close(results, expected, rtol=0, atol=0)
-
-
-@only_rtx
-def test_the_joined_engine_has_the_kernels_of_each(networks):
-    def kernels(network):
-        engine = build_engine(tensorrt.find(), network, BuildSettings(), torch.device(DEVICE))
-        return set(re.findall(rb"fqn=(\w+)", bytes(engine)))
-
-    expected = set().union(*map(kernels, networks))
-    assert expected and kernels(side_by_side(networks)) == expected
-
-
-def test_like_blocks_are_joined_once():
-    four, six = (networks_of(nn.Sequential(*(Block() for _ in range(n))), tokens(), "attention") for n in (4, 6))
-    assert len(priming._unlike(six)) == len(priming._unlike(four)) < len(four) < len(six)
+@pytest.mark.parametrize(
+    ("free", "weights", "cores", "operators", "expected"),
+    [(80, 1, 16, 9, 4), (12, 1, 16, 9, 2), (24, 7, 16, 9, 0), (80, 1, 1, 9, 1), (80, 1, 16, 3, 3)],
+)
+def test_workers_leave_most_of_the_free_memory_alone(monkeypatch, free, weights, cores, operators, expected):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, 80 * GIB))
+    monkeypatch.setattr(priming.os, "sched_getaffinity", lambda process: range(cores))
+    of = types.SimpleNamespace
+    builder = of(tensorrt=of(is_rtx=True), location=of(executor="tensorrt", device=None))
+    whole = of(report=of(engines=[of(size_bytes=weights * GIB)]))
+    assert priming._worker_count(builder, whole, operators) == expected
 
 
 @pytest.fixture
-def case(monkeypatch):
+def model(monkeypatch):
     """A model whose attention is placed, whatever the times are."""
 
     def promising(heavy, times, call):
@@ -67,13 +56,13 @@ def case(monkeypatch):
 
     monkeypatch.setattr(placement, "_promising", promising)
     monkeypatch.setattr(placement.timing, "LEAST_GAIN", -100)
-    model = nn.Sequential(Block(), Block(activation=nn.SiLU())).eval().half().to(DEVICE).requires_grad_(False)
-    return model, torch.randn(7, 72, 64).half().to(DEVICE)
+    monkeypatch.setattr(priming, "_worker_count", lambda *given: 2)
+    return nn.Sequential(Block(), Block(activation=nn.SiLU())).eval().half().to(DEVICE).requires_grad_(False)
 
 
-@pytest.mark.gpu
-@only_rtx
-def test_placed_engines_find_all_their_kernels_compiled(case, monkeypatch):
+@pytest.fixture
+def compiled_here(monkeypatch):
+    """Lists, for each context that this process creates, whether that compiled kernels."""
     compiled, create = [], TensorRT.create_context
 
     def create_and_look(self, engine, settings, store):
@@ -82,17 +71,27 @@ def test_placed_engines_find_all_their_kernels_compiled(case, monkeypatch):
         return made
 
     monkeypatch.setattr(TensorRT, "create_context", create_and_look)
-    fast = trtcore.compile(*case, cache=False)
-    assert len(fast.report.engines) == 3 and compiled[-4:] == [True, False, False, False]
+    return compiled
 
 
 @pytest.mark.gpu
 @only_rtx
-def test_a_joined_engine_that_fails_costs_only_time(case, monkeypatch):
-    def fail(networks):
-        raise torch.OutOfMemoryError
+def test_placed_engines_find_all_their_kernels_compiled_and_cached(model, compiled_here, tmp_path):
+    fast = trtcore.compile(model, x := torch.randn(7, 72, 64).half().to(DEVICE), cache=tmp_path)
+    assert len(fast.report.engines) == 3 and compiled_here[0] and not any(compiled_here[1:])
+    assert_close(fast(x), model(x))
+    # A later process has only what the cache holds.
+    kernels._compiled.cache_clear()
+    del compiled_here[:]
+    for plan, text in contents_of(fast).engines():
+        timed_kernels(plan, text)
+    assert compiled_here == [False] * 3
 
-    monkeypatch.setattr(priming, "side_by_side", fail)
-    fast = trtcore.compile(*case, cache=False)
-    assert len(fast.report.engines) == 3
-    assert_close(fast(case[1]), case[0](case[1]))
+
+@pytest.mark.gpu
+@only_rtx
+def test_workers_that_fail_cost_only_time(model, compiled_here, monkeypatch, tmp_path):
+    monkeypatch.setattr(kernel_workers, "_PROGRAM", tmp_path / "missing.py")
+    fast = trtcore.compile(model, x := torch.randn(5, 88, 64).half().to(DEVICE), cache=False)
+    assert len(fast.report.engines) == 3 and any(compiled_here[1:])
+    assert_close(fast(x), model(x))

@@ -1,61 +1,65 @@
-"""Has TensorRT-RTX compile the kernels of a family's many small engines at once, before any of them is loaded.
-
-It compiles the products and convolutions of one engine side by side, but takes engines in turn, whichever threads load
-them. So one more engine is built, which holds all their networks, and is loaded only to fill the family's store.
-"""
+"""Has other processes compile the kernels of a placed module's many engines side by side, before any is loaded."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from multiprocessing.pool import ThreadPool
+import os
+from collections.abc import Callable, Iterator
 
 import torch
 
 from trtcore._base import _C
-from trtcore._base.cache import choose_cache
-from trtcore._base.errors import BuildError, LoadError, restoring
-from trtcore._base.progress import log
-from trtcore._compiler.settings import Settings
-from trtcore._engines.joining import side_by_side
-from trtcore._engines.network import Network
-from trtcore._runtime.drivers.tensorrt import TensorRTDriver
-from trtcore._spec.signature import built_with, located
+from trtcore._compiler.plan_builder import PlanBuilder
+from trtcore._engines.kernel_workers import KernelWorkers
+from trtcore._engines.network import deserialize_structure
+from trtcore._engines.plan import Plan
+from trtcore._runtime.drivers.kernels import Kernels
+from trtcore._runtime.module import CompiledModule, contents_of
+
+_MOST_WORKERS = 4
+# A worker needs GPU memory for CUDA itself, and for one engine at a time.
+_WORKER_BYTES, _MOST_ENGINE_BYTES = 1 << 30, 256 << 20
+# Placement holds up to this many copies of the weights. The workers may have a share of what is free beside them.
+_COPIES_OF_WEIGHTS, _SHARE_OF_FREE_MEMORY = 3, 0.25
 
 
 @contextlib.contextmanager
-def priming(settings: Settings, networks: Iterable[Network]) -> Iterator[None]:
-    """Compiles the networks' kernels in the background, if the settings ask for it, while a block builds them."""
-    if not _is_wanted(settings) or len(unlike := _unlike(networks)) < 2:
-        yield
+def priming(builder: PlanBuilder, whole: CompiledModule, operators: int) -> Iterator[Callable[[CompiledModule], None]]:
+    """Starts the workers, and yields a function that has them compile the kernels for a module of `whole`'s family.
+
+    `operators` is the number of unlike operators that might be placed.
+    """
+    tensorrt, device = builder.tensorrt, builder.location.device
+    if (count := _worker_count(builder, whole, operators)) < 2:
+        yield lambda fast: None
         return
-    with contextlib.closing(ThreadPool(1)) as pool:
-        primed = pool.apply_async(_prime, [settings, unlike])
-        try:
-            yield
-        finally:
-            primed.get()
+    gpu = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+    def prime(fast: CompiledModule) -> None:
+        if len(plans := _unlike(fast)) < 2:
+            return
+        with torch.cuda.device(device):
+            kernels = Kernels(tensorrt, plans[0], device, builder.cache)
+            stores = workers.compile(_C.exclusively(kernels.current), [each.engine for each in plans])
+            _C.exclusively(lambda: kernels.add(stores))
+
+    with contextlib.closing(KernelWorkers(count, tensorrt.api.__name__, gpu, tensorrt.empty_plan(device))) as workers:
+        yield prime
 
 
-def _is_wanted(settings: Settings) -> bool:
-    builder = settings.builder
-    has_kernels_to_compile = builder.tensorrt.is_rtx and builder.location.executor == "tensorrt"
-    # With a limit on the size of engines, one that holds them all could take very long to build.
-    return settings.primes and has_kernels_to_compile and settings.options.engine_operators is None
+def _worker_count(builder: PlanBuilder, whole: CompiledModule, operators: int) -> int:
+    if not builder.tensorrt.is_rtx or builder.location.executor != "tensorrt":
+        return 0
+    weights = sum(each.size_bytes or 0 for each in whole.report.engines)
+    spare = torch.cuda.mem_get_info(builder.location.device)[0] - _COPIES_OF_WEIGHTS * weights
+    return min(
+        _MOST_WORKERS, operators, len(os.sched_getaffinity(0)), int(spare * _SHARE_OF_FREE_MEMORY / _WORKER_BYTES)
+    )
 
 
-def _unlike(networks: Iterable[Network]) -> list[Network]:
-    """Returns one network of each structure, of those that have fixed shapes and something to compute."""
-    fixed = (each for each in networks if each.outputs and all(x.smallest == x.largest for x in each.inputs))
-    return list({each.structure(): each for each in fixed}.values())
-
-
-def _prime(settings: Settings, networks: Sequence[Network]) -> None:
-    builder = settings.builder
-    signature = located(built_with(_C.Signature([], []), settings.options), builder.location)
-    try:
-        with restoring(), torch.cuda.device(builder.location.device):
-            plan = builder.uncached().plan(side_by_side(networks))
-            choose_cache(plan.digest, builder.cache)
-            driver = TensorRTDriver.of(plan, signature)
-            driver.create_context(0, _C.use_for(signature, 0), 0)
-    except (BuildError, LoadError, torch.OutOfMemoryError) as error:
-        log.info("Each engine compiles its own kernels: %s", error)
+def _unlike(fast: CompiledModule) -> list[Plan]:
+    """Returns one plan of each structure that a worker may load. The longest come first, so that all end together."""
+    plans = (Plan.unpack(plan) for plan, _ in contents_of(fast).engines())
+    fitting = (each for each in plans if 0 < len(each.engine) <= _MOST_ENGINE_BYTES)
+    networks = ((deserialize_structure(bytes(each.network)), each) for each in fitting)
+    # Kernels for a size that depends on data are compiled when a call has that size.
+    fixed = {x.structure(): plan for x, plan in networks if all(port.smallest == port.largest for port in x.inputs)}
+    return [fixed[each] for each in sorted(fixed, key=len, reverse=True)]

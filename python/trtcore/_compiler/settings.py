@@ -34,8 +34,6 @@ class Settings:
     unquantized: Mapping[Place, str] = dataclasses.field(default_factory=dict)
     # The operators that run outside the engines because they are faster there, by their keys in the C++ core.
     placed: Mapping[str, Timing] = dataclasses.field(default_factory=dict)
-    # Whether the engines are a family's, which has not compiled their kernels yet. See priming.py.
-    primes: bool = False
 
     @classmethod
     def of(cls, options: Options, near: torch.device | None = None) -> "Settings":

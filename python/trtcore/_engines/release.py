@@ -212,15 +212,20 @@ class TensorRT:
         kinds = self.api.CausalMaskKind
         return network.add_attention_v2(query, key, value, softmax, kinds.UPPER_LEFT if causal else kinds.NONE)
 
+    def empty_plan(self, device: torch.device) -> bytes:
+        """The bytes of an engine that does nothing, or none if TensorRT does not build one for the device."""
+        builder = self.create_builder()
+        network, config = self.create_network(builder), builder.create_builder_config()
+        network.mark_output(network.add_identity(network.add_input("x", self.api.float32, [1])).get_output(0))
+        self.configure(config, self.default_target(device))
+        plan = builder.build_serialized_network(network, config)
+        return b"" if plan is None else bytes(plan)
+
     def _empty_engine(self, device: torch.device) -> Any:
         """An engine that does nothing, on the current device, or None if TensorRT does not open one there."""
         if device not in self._empty_engines:
-            builder = self.create_builder()
-            network, config = self.create_network(builder), builder.create_builder_config()
-            network.mark_output(network.add_identity(network.add_input("x", self.api.float32, [1])).get_output(0))
-            self.configure(config, self.default_target(device))
-            plan = builder.build_serialized_network(network, config)
-            self._empty_engines[device] = None if plan is None else self._first_runtime.deserialize_cuda_engine(plan)
+            plan = self.empty_plan(device)
+            self._empty_engines[device] = self._first_runtime.deserialize_cuda_engine(plan) if plan else None
         return self._empty_engines[device]
 
     def runs_on(self, device: torch.device) -> bool:

@@ -14,7 +14,6 @@ from trtcore._base.errors import BuildError, InputError, UnsupportedError, first
 from trtcore._base.progress import Step, log
 from trtcore._compiler.diagnosis import Cuts, Diagnosis
 from trtcore._compiler.precision.treatments import BY_HAND, BY_SEARCH
-from trtcore._compiler.priming import priming
 from trtcore._compiler.settings import Settings
 from trtcore._frontends.pytorch.assembly import Assembly
 from trtcore._frontends.pytorch.capture.coverage import Variant
@@ -212,9 +211,7 @@ class TorchSource:
             assembly = Assembly(graph, settings, self.state)
             parts, engines, before = assembly.engines, [], len(refused)
             step(f"Building {counted(len(parts), 'engine')} ({sum(len(each.network.layers) for each in parts)} layers)")
-            with priming(settings, [each.network for each in parts]):
-                plans = builder.map(functools.partial(built, builder), parts)
-            for part, plan in plans:
+            for part, plan in builder.map(functools.partial(built, builder), parts):
                 if not isinstance(plan, BuildError):
                     engines.append((part, plan.pack(builder.cache), len(plan.engine)))
                     continue

@@ -1,0 +1,94 @@
+"""Shares many engines among processes that compile their kernels, since a process loads one engine at a time."""
+
+import collections
+import contextlib
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any
+
+from trtcore._base.progress import log
+
+_PROGRAM = Path(__file__).with_name("kernel_worker.py")
+# Workers that take longer than this are taken to hang.
+_SECONDS_TO_START, _SECONDS_FOR_ENGINE = 30, 5
+
+
+class _Worker:
+    """One process that runs `kernel_worker.py`, and the connection to it."""
+
+    def __init__(self, module: str, gpu: str, empty_plan: bytes) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        # Unlike the connection, a file takes any amount before the process is there to read it.
+        with theirs, tempfile.TemporaryFile() as setup:
+            pickle.dump((list(map(str, sys.path)), module, empty_plan), setup)
+            setup.seek(0)
+            # With these flags it imports nothing from the working folder, and runs no hooks of installed packages.
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", _PROGRAM, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"CUDA_VISIBLE_DEVICES": gpu},
+                stdin=setup,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+
+    def compile(self, known: bytes, waiting: collections.deque[Any]) -> bytes:
+        """Takes engines from a shared queue until it is empty. Returns its kernels, or no bytes if it has ended."""
+        try:
+            self._connection.send_bytes(known)
+            with contextlib.suppress(IndexError):
+                while True:
+                    self._connection.send_bytes(waiting.popleft())
+                    self._connection.recv_bytes()
+            self._connection.send_bytes(b"")
+            return self._connection.recv_bytes()
+        except (EOFError, OSError):
+            log.info("A process that compiles kernels has ended early")
+            return b""
+
+    def end(self) -> None:
+        self._process.kill()
+        # The driver takes a moment to release a process, which the compile need not wait for.
+        threading.Thread(target=self._process.wait, daemon=True).start()
+
+
+class KernelWorkers:
+    """Processes that compile kernels for TensorRT-RTX's Python `module`, on the GPU with the UUID `gpu`.
+
+    They only save time. Whatever they leave undone is compiled when its engine is loaded.
+    """
+
+    def __init__(self, count: int, module: str, gpu: str, empty_plan: bytes) -> None:
+        self._workers: list[_Worker] = []
+        # Where Python is embedded or frozen, this is the application, which must not be started again.
+        if not Path(sys.executable or "").name.startswith("python"):
+            return
+        try:
+            for _ in range(count):
+                self._workers.append(_Worker(module, gpu, empty_plan))
+        except OSError as error:
+            log.info("Only %d processes could be started to compile kernels: %s", len(self._workers), error)
+
+    def compile(self, known: bytes, engines: Sequence[Any]) -> list[bytes]:
+        """Loads each engine in one of the processes, which start from the `known` kernels. Returns their stores."""
+        if not self._workers:
+            return []
+        waiting = collections.deque(engines)
+        with ThreadPool(len(self._workers)) as pool:
+            stores = pool.map_async(lambda each: each.compile(known, waiting), self._workers, chunksize=1)
+            stores.wait(_SECONDS_TO_START + _SECONDS_FOR_ENGINE * len(engines))
+            if not stores.ready():
+                self.close()
+            return list(filter(None, stores.get()))
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().end()
