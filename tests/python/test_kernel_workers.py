@@ -55,6 +55,14 @@ def start(tmp_path, monkeypatch):
         )
 
 
+def compiled(workers, known, engines):
+    stores = []
+    with workers.compiling(known, stores.extend) as send:
+        for each in engines:
+            send(each)
+    return stores
+
+
 def running():
     def is_worker(process):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -66,7 +74,7 @@ def running():
 def test_each_engine_is_compiled_once_on_top_of_the_known_kernels(start, capfd):
     workers = start(3)
     for known, engines in (b"first", ENGINES), (b"second", ENGINES[:2]):
-        kernels = [each for store in workers.compile(known, engines) for each in store.split()]
+        kernels = [each for store in compiled(workers, known, engines) for each in store.split()]
         assert sorted(kernels) == sorted([*engines, known, known, known])
     assert capfd.readouterr() == ("", "")
 
@@ -75,35 +83,43 @@ def test_a_worker_sees_one_gpu_and_imports_neither_pytorch_nor_the_working_folde
     (folder := tmp_path / "working").mkdir()
     (folder / "pickle.py").write_text("raise SystemExit")
     monkeypatch.chdir(folder)
-    assert start(1).compile(b"", [b"looks"]) == [b"GPU-7,False"]
+    assert compiled(start(1), b"", [b"looks"]) == [b"GPU-7,False"]
 
 
 @pytest.mark.parametrize("fault", [b"crashes", b"fails", b"hangs"])
 def test_the_others_go_on_without_a_worker_that_fails(start, monkeypatch, fault):
     workers = start(2)
-    workers.compile(b"known", [])
+    compiled(workers, b"known", [])
     monkeypatch.setattr(kernel_workers, "_SECONDS_TO_START", 4)
     monkeypatch.setattr(kernel_workers, "_SECONDS_FOR_ENGINE", 0)
-    (store,) = workers.compile(b"", [fault, *ENGINES[:3]])
+    (store,) = compiled(workers, b"", [fault, *ENGINES[:3]])
     assert sorted(store.split()) == ENGINES[:3]
 
 
+def test_a_build_that_raises_waits_for_no_worker(start):
+    stores = []
+    with pytest.raises(KeyboardInterrupt), start(2).compiling(b"", stores.append) as send:
+        send(b"hangs")
+        raise KeyboardInterrupt
+    assert stores == []
+
+
 def test_workers_that_cannot_start_give_nothing(start, monkeypatch, tmp_path):
-    assert start(2, "no_such_module").compile(bytes(1 << 22), ENGINES) == []
+    assert compiled(start(2, "no_such_module"), bytes(1 << 22), ENGINES) == []
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
-    assert start(2).compile(b"", ENGINES) == []
+    assert compiled(start(2), b"", ENGINES) == []
 
 
 def test_an_application_that_embeds_python_is_not_started_again(start, monkeypatch, tmp_path):
     (application := tmp_path / "server").symlink_to(sys.executable)
     monkeypatch.setattr(sys, "executable", str(application))
-    assert start(2).compile(b"", ENGINES) == [] and not running()
+    assert compiled(start(2), b"", ENGINES) == [] and not running()
 
 
 @pytest.mark.parametrize("ending", ["closed", "forgotten"])
 def test_no_worker_outlives_its_use(start, ending):
     workers = start(2)
-    workers.compile(b"", ENGINES)
+    compiled(workers, b"", ENGINES)
     assert len(processes := running()) == 2
     if ending == "forgotten":
         # As when the compiling process is killed.

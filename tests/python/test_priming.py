@@ -1,6 +1,7 @@
 """The kernels of a placed module's engines are compiled by other processes, before the engines are loaded."""
 
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -9,9 +10,12 @@ from torch import nn
 import trtcore
 from placement_support import Block, placing, tokens
 from support import DEVICE, assert_close, compile_unchecked
+from trtcore._base.cache import Cache
 from trtcore._compiler import placement, priming
+from trtcore._compiler.plan_builder import PlanBuilder
 from trtcore._compiler.settings import Timing
 from trtcore._engines import kernel_workers, tensorrt
+from trtcore._engines.plan import Plan
 from trtcore._engines.release import TensorRT
 from trtcore._runtime.drivers import kernels
 from trtcore._runtime.module import contents_of
@@ -21,17 +25,23 @@ only_rtx = pytest.mark.skipif(not tensorrt.find().is_rtx, reason="classic Tensor
 GIB = 1 << 30
 
 
-def placed_blocks(count):
-    with placing("attention"):
-        return compile_unchecked(nn.Sequential(*(Block() for _ in range(count))).eval().to(DEVICE), tokens())
+def sent_for(blocks):
+    """Returns the sizes of the engines that workers would get for so many blocks, and the number of all engines."""
+    sent, model = [], nn.Sequential(*(Block() for _ in range(blocks))).eval().to(DEVICE)
+    listener, build = priming._sending_unlike(sent.append), PlanBuilder.plan
+    with (
+        placing("attention"),
+        mock.patch.object(PlanBuilder, "plan", lambda self, network: build(self.telling(listener), network)),
+    ):
+        engines = compile_unchecked(model, tokens()).report.engines
+    return sorted(map(len, sent)), len(engines)
 
 
 def test_like_blocks_are_compiled_once_and_large_engines_stay_at_home(monkeypatch):
-    four, six = placed_blocks(4), placed_blocks(6)
-    assert len(priming._unlike(six)) == len(priming._unlike(four)) < len(four.report.engines) < len(six.report.engines)
-    sizes = sorted(len(each.engine) for each in priming._unlike(four))
-    monkeypatch.setattr(priming, "_MOST_ENGINE_BYTES", sizes[0])
-    assert [len(each.engine) for each in priming._unlike(four)] == sizes[:1]
+    (four, engines), (six, more) = sent_for(4), sent_for(6)
+    assert 1 < len(six) == len(four) < engines < more
+    monkeypatch.setattr(priming, "_MOST_ENGINE_BYTES", (four[0] + four[1]) // 2)
+    assert len(sent_for(4)[0]) == 1
 
 
 @pytest.mark.parametrize(
@@ -45,6 +55,29 @@ def test_workers_leave_most_of_the_free_memory_alone(monkeypatch, free, weights,
     builder = of(tensorrt=of(is_rtx=True), location=of(executor="tensorrt", device=None))
     whole = of(report=of(engines=[of(size_bytes=weights * GIB)]))
     assert priming._worker_count(builder, whole, operators) == expected
+
+
+def test_the_workers_kernels_go_into_a_new_store_and_the_cache_unless_tensorrt_declines_some(monkeypatch, tmp_path):
+    class Store(list):
+        def deserialize(self, more):
+            self.append(more)
+            return more != b"foreign"
+
+        def serialize(self):
+            return b"".join(self)
+
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+    release = mock.Mock(create_kernel_store=lambda device: Store())
+    release.name = "a release"
+    own = kernels.Kernels(release, Plan.of(b"{}", b"engine", b"", b""), DEVICE, Cache.of(tmp_path))
+    (in_use := own.store).append(b"a")
+    own.note("a context")
+    own.add([b"ab", b"foreign"])
+    assert own.current() == b"a" and own.store is in_use
+    own.add([b"ab", b"ac"])
+    assert in_use == [b"a"] and own.store == [b"ab", b"ac"]
+    (entry,) = tmp_path.glob("*.kernels")
+    assert Cache.of(tmp_path).read(entry.name) == b"abac"
 
 
 @pytest.fixture

@@ -206,6 +206,8 @@ def test_torchaos_product_for_each_kind_of_cpu(vnni, mapping, monkeypatch):
     fast = trtcore.compile(model, ranged((2, 128), (8, 128), (32, 128)), fallback=False)
     assert kinds(fast.report) == ["int8 operands"] * 2
     for x in randn(3, 128), randn(20, 128):
+        # A negative peak is scaled to exactly -127.5, and a CPU and a GPU round that tie differently.
+        x[:, 0] = x.abs().amax(1) * 1.1
         assert relative_error(fast(on_device(x)), model(x)) < SAME
 
 

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -16,7 +16,7 @@ from trtcore._base.version import __version__
 from trtcore._compiler import timing
 from trtcore._compiler.operator_times import Heavy, KnownTimes, operator_times, rehearsing, times_alone
 from trtcore._compiler.plan_builder import PlanBuilder
-from trtcore._compiler.priming import priming
+from trtcore._compiler.priming import Build, priming
 from trtcore._compiler.settings import Settings, Timing
 from trtcore._compiler.source import Source
 from trtcore._runtime.module import CompiledModule
@@ -90,10 +90,10 @@ class Placer:
             rehearsals.enter_context(rehearsing(heavy, times, builder.location.device))
             whole = self.source.build(placer.settings, self.step)
             unlike = len({each.candidate.key for each in heavy})
-            with unless_untimed(_STAYING), priming(builder, whole, unlike) as prime:
+            with unless_untimed(_STAYING), priming(self.source, builder, whole, unlike) as build:
                 whole.warmup()
                 rehearsals.close()
-                fast, choice = placer._confirmed(whole, heavy, times, prime)
+                fast, choice = placer._confirmed(whole, heavy, times, build)
                 builder.cache.write(entry, json.dumps(choice).encode())
                 return fast, placer._with(choice)
         return whole, settings
@@ -118,7 +118,7 @@ class Placer:
         return dataclasses.replace(self.settings, placed=choice)
 
     def _confirmed(
-        self, whole: CompiledModule, heavy: Sequence[Heavy], known: KnownTimes, prime: Callable[[CompiledModule], None]
+        self, whole: CompiledModule, heavy: Sequence[Heavy], known: KnownTimes, build: Build
     ) -> tuple[CompiledModule, Choice]:
         """Returns the fastest of the module with nothing placed and those that the operators' times suggest."""
         self.step("Timing the heavy operators")
@@ -128,7 +128,7 @@ class Placer:
         best: tuple[CompiledModule, Choice] = whole, {}
         for choice in _promising(heavy, times, call)[: None if tunes else _MOST_TRIED]:
             self.step(f"Trying {sum(each.candidate.key in choice for each in heavy)} operators outside TensorRT")
-            prime(fast := self.source.build(self._with(choice), log.debug))
+            fast = build(self._with(choice))
             before, after = timing.milliseconds(dict(enumerate((best[0], fast))), space).values()
             log.info("A call takes %.3f ms with them outside, against %.3f ms", after, before)
             if after < before * (1 - timing.LEAST_GAIN):

@@ -24,6 +24,7 @@ from trtcore._spec.report import Report
 _MOST_BUILDS_AT_ONCE = 8
 Part = TypeVar("Part")
 Built = TypeVar("Built")
+Listener = Callable[[Network | OnnxNetwork, Plan], None]
 
 
 class PlanBuilder:
@@ -56,6 +57,7 @@ class PlanBuilder:
         self._verifies = options.verify
         self._makes_probes = True
         self._facts: dict[str, Any] = {}
+        self._listener: Listener | None = None
 
     def lacking(self, dtype: str) -> tuple[str, int] | None:
         """Returns the name and compute capability of a target or GPU that cannot compute with this type, if any."""
@@ -97,6 +99,12 @@ class PlanBuilder:
         builder._facts = {"family": name}
         return builder
 
+    def telling(self, listener: Listener) -> "PlanBuilder":
+        """Returns a builder that passes each network and its plan to a function, in the thread that has built it."""
+        builder = copy.copy(self)
+        builder._listener = listener
+        return builder
+
     def updating(self, update: Update) -> "PlanBuilder":
         """Returns an uncached builder that refits the update's old engines where it can."""
         builder = self.uncached()
@@ -125,7 +133,10 @@ class PlanBuilder:
             plan = refits.plan(self.tensorrt, network, self.settings, self.location.device, **facts)
             if plan is not None:
                 return plan
-        return make_plan(self.tensorrt, network, self.settings, self.location.device, self.cache, facts)
+        plan = make_plan(self.tensorrt, network, self.settings, self.location.device, self.cache, facts)
+        if self._listener:
+            self._listener(network, plan)
+        return plan
 
     def _check_for(self, network: Network | OnnxNetwork) -> dict[str, Any]:
         """Returns the plan's facts about its check at first use.

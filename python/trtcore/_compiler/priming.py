@@ -1,15 +1,21 @@
-"""Has other processes compile the kernels of a placed module's many engines side by side, before any is loaded."""
+"""Has other processes compile the kernels of a placed module's many engines side by side, while they are built."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from trtcore._base import _C
-from trtcore._compiler.plan_builder import PlanBuilder
+from trtcore._base.progress import log
+from trtcore._compiler.plan_builder import Listener, PlanBuilder
+from trtcore._compiler.settings import Settings
+from trtcore._compiler.source import Source
 from trtcore._engines.kernel_workers import KernelWorkers
-from trtcore._engines.network import deserialize_structure
+from trtcore._engines.network import Network, OnnxNetwork
 from trtcore._engines.plan import Plan
 from trtcore._runtime.drivers.kernels import Kernels
 from trtcore._runtime.module import CompiledModule, contents_of
@@ -19,30 +25,34 @@ _MOST_WORKERS = 4
 _WORKER_BYTES, _MOST_ENGINE_BYTES = 1 << 30, 256 << 20
 # Placement holds up to this many copies of the weights. The workers may have a share of what is free beside them.
 _COPIES_OF_WEIGHTS, _SHARE_OF_FREE_MEMORY = 3, 0.25
+# Builds a module of the family.
+Build = Callable[[Settings], CompiledModule]
 
 
 @contextlib.contextmanager
-def priming(builder: PlanBuilder, whole: CompiledModule, operators: int) -> Iterator[Callable[[CompiledModule], None]]:
-    """Starts the workers, and yields a function that has them compile the kernels for a module of `whole`'s family.
+def priming(source: Source, builder: PlanBuilder, whole: CompiledModule, operators: int) -> Iterator[Build]:
+    """Starts the workers, and yields a function that builds a module of `whole`'s family and compiles its kernels.
 
     `operators` is the number of unlike operators that might be placed.
     """
     tensorrt, device = builder.tensorrt, builder.location.device
     if (count := _worker_count(builder, whole, operators)) < 2:
-        yield lambda fast: None
+        yield lambda settings: source.build(settings, log.debug)
         return
-    gpu = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    kernels = Kernels(tensorrt, Plan.unpack(contents_of(whole).engines()[0][0]), device, builder.cache)
 
-    def prime(fast: CompiledModule) -> None:
-        if len(plans := _unlike(fast)) < 2:
-            return
+    def with_tensorrt(function: Callable[..., Any], *arguments: Any) -> Any:
         with torch.cuda.device(device):
-            kernels = Kernels(tensorrt, plans[0], device, builder.cache)
-            stores = workers.compile(_C.exclusively(kernels.current), [each.engine for each in plans])
-            _C.exclusively(lambda: kernels.add(stores))
+            return _C.exclusively(lambda: function(*arguments))
 
+    def build(settings: Settings) -> CompiledModule:
+        with workers.compiling(with_tensorrt(kernels.current), functools.partial(with_tensorrt, kernels.add)) as send:
+            telling = settings.builder.telling(_sending_unlike(send))
+            return source.build(dataclasses.replace(settings, builder=telling), log.debug)
+
+    gpu = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
     with contextlib.closing(KernelWorkers(count, tensorrt.api.__name__, gpu, tensorrt.empty_plan(device))) as workers:
-        yield prime
+        yield build
 
 
 def _worker_count(builder: PlanBuilder, whole: CompiledModule, operators: int) -> int:
@@ -50,16 +60,18 @@ def _worker_count(builder: PlanBuilder, whole: CompiledModule, operators: int) -
         return 0
     weights = sum(each.size_bytes or 0 for each in whole.report.engines)
     spare = torch.cuda.mem_get_info(builder.location.device)[0] - _COPIES_OF_WEIGHTS * weights
-    return min(
-        _MOST_WORKERS, operators, len(os.sched_getaffinity(0)), int(spare * _SHARE_OF_FREE_MEMORY / _WORKER_BYTES)
-    )
+    fitting = int(spare * _SHARE_OF_FREE_MEMORY / _WORKER_BYTES)
+    return min(_MOST_WORKERS, operators, len(os.sched_getaffinity(0)), fitting)
 
 
-def _unlike(fast: CompiledModule) -> list[Plan]:
-    """Returns one plan of each structure that a worker may load. The longest come first, so that all end together."""
-    plans = (Plan.unpack(plan) for plan, _ in contents_of(fast).engines())
-    fitting = (each for each in plans if 0 < len(each.engine) <= _MOST_ENGINE_BYTES)
-    networks = ((deserialize_structure(bytes(each.network)), each) for each in fitting)
-    # Kernels for a size that depends on data are compiled when a call has that size.
-    fixed = {x.structure(): plan for x, plan in networks if all(port.smallest == port.largest for port in x.inputs)}
-    return [fixed[each] for each in sorted(fixed, key=len, reverse=True)]
+def _sending_unlike(send: Callable[[Any], None]) -> Listener:
+    """Returns a listener that sends on one engine of each structure, of those that a worker may load."""
+    first: dict[bytes, Plan] = {}
+
+    def listen(network: Network | OnnxNetwork, plan: Plan) -> None:
+        # Kernels for a size that depends on data are compiled when a call has that size.
+        fits = 0 < len(plan.engine) <= _MOST_ENGINE_BYTES and all(x.smallest == x.largest for x in network.inputs)
+        if fits and first.setdefault(network.structure(), plan) is plan:
+            send(plan.engine)
+
+    return listen

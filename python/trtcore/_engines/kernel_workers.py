@@ -1,15 +1,15 @@
 """Shares many engines among processes that compile their kernels, since a process loads one engine at a time."""
 
-import collections
 import contextlib
 import multiprocessing
 import os
 import pickle
+import queue
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -40,14 +40,13 @@ class _Worker:
                 stderr=subprocess.DEVNULL,
             )
 
-    def compile(self, known: bytes, waiting: collections.deque[Any]) -> bytes:
-        """Takes engines from a shared queue until it is empty. Returns its kernels, or no bytes if it has ended."""
+    def compile(self, known: bytes, waiting: queue.SimpleQueue[Any]) -> bytes:
+        """Takes engines from a shared queue until it meets None. Returns its kernels, or no bytes if it has ended."""
         try:
             self._connection.send_bytes(known)
-            with contextlib.suppress(IndexError):
-                while True:
-                    self._connection.send_bytes(waiting.popleft())
-                    self._connection.recv_bytes()
+            while (engine := waiting.get()) is not None:
+                self._connection.send_bytes(engine)
+                self._connection.recv_bytes()
             self._connection.send_bytes(b"")
             return self._connection.recv_bytes()
         except (EOFError, OSError):
@@ -77,17 +76,24 @@ class KernelWorkers:
         except OSError as error:
             log.info("Only %d processes could be started to compile kernels: %s", len(self._workers), error)
 
-    def compile(self, known: bytes, engines: Sequence[Any]) -> list[bytes]:
-        """Loads each engine in one of the processes, which start from the `known` kernels. Returns their stores."""
-        if not self._workers:
-            return []
-        waiting = collections.deque(engines)
-        with ThreadPool(len(self._workers)) as pool:
-            stores = pool.map_async(lambda each: each.compile(known, waiting), self._workers, chunksize=1)
-            stores.wait(_SECONDS_TO_START + _SECONDS_FOR_ENGINE * len(engines))
+    @contextlib.contextmanager
+    def compiling(self, known: bytes, receive: Callable[[list[bytes]], None]) -> Iterator[Callable[[Any], None]]:
+        """Yields a function that passes an engine to the next free process, which starts from the `known` kernels.
+
+        The end of the block waits for the processes, and gives their stores to `receive`.
+        """
+        waiting, workers = queue.SimpleQueue[Any](), list(self._workers)
+        with ThreadPool(len(workers) or 1) as pool:
+            stores = pool.map_async(lambda each: each.compile(known, waiting), workers, chunksize=1)
+            try:
+                yield waiting.put
+            finally:
+                for _ in workers:
+                    waiting.put(None)
+            stores.wait(_SECONDS_TO_START + _SECONDS_FOR_ENGINE * waiting.qsize())
             if not stores.ready():
                 self.close()
-            return list(filter(None, stores.get()))
+            receive(list(filter(None, stores.get())))
 
     def close(self) -> None:
         while self._workers:
