@@ -74,8 +74,9 @@ def running():
 def test_each_engine_is_compiled_once_on_top_of_the_known_kernels(start, capfd):
     workers = start(3)
     for known, engines in (b"first", ENGINES), (b"second", ENGINES[:2]):
-        kernels = [each for store in compiled(workers, known, engines) for each in store.split()]
-        assert sorted(kernels) == sorted([*engines, known, known, known])
+        stores = [each.split() for each in compiled(workers, known, engines)]
+        assert all(known in each and len(each) > 1 for each in stores)
+        assert sorted(each for store in stores for each in store if each != known) == sorted(engines)
     assert capfd.readouterr() == ("", "")
 
 

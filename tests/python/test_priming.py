@@ -1,5 +1,6 @@
 """The kernels of a placed module's engines are compiled by other processes, before the engines are loaded."""
 
+import contextlib
 import types
 from unittest import mock
 
@@ -13,7 +14,7 @@ from support import DEVICE, assert_close, compile_unchecked
 from trtcore._base.cache import Cache
 from trtcore._compiler import placement, priming
 from trtcore._compiler.plan_builder import PlanBuilder
-from trtcore._compiler.settings import Timing
+from trtcore._compiler.settings import Settings, Timing
 from trtcore._engines import kernel_workers, tensorrt
 from trtcore._engines.plan import Plan
 from trtcore._engines.release import TensorRT
@@ -57,7 +58,8 @@ def test_workers_leave_most_of_the_free_memory_alone(monkeypatch, free, weights,
     assert priming._worker_count(builder, whole, operators) == expected
 
 
-def test_the_workers_kernels_go_into_a_new_store_and_the_cache_unless_tensorrt_declines_some(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("stores", "is_merged"), [([b"ab", b"ac"], True), ([b"ab", b"foreign"], False), ([], False)])
+def test_the_workers_kernels_go_into_a_new_store_unless_tensorrt_declines_some(monkeypatch, stores, is_merged):
     class Store(list):
         def deserialize(self, more):
             self.append(more)
@@ -66,18 +68,24 @@ def test_the_workers_kernels_go_into_a_new_store_and_the_cache_unless_tensorrt_d
         def serialize(self):
             return b"".join(self)
 
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
-    release = mock.Mock(create_kernel_store=lambda device: Store())
-    release.name = "a release"
-    own = kernels.Kernels(release, Plan.of(b"{}", b"engine", b"", b""), DEVICE, Cache.of(tmp_path))
+    @contextlib.contextmanager
+    def compiling(known, receive):
+        assert known == b"a"
+        yield None
+        receive(iter(stores))
+
+    whole = compile_unchecked(nn.Linear(4, 4), torch.ones(4))
+    builder = mock.Mock(cache=Cache.of(False), location=mock.Mock(device=DEVICE))
+    builder.tensorrt.configure_mock(name="a release", create_kernel_store=lambda device: Store(), api=torch)
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock(get_device_name=lambda device: "a GPU"))
+    monkeypatch.setattr(priming, "_worker_count", lambda *given: 2)
+    monkeypatch.setattr(priming, "KernelWorkers", lambda *given: mock.Mock(compiling=compiling))
+    own = kernels.Kernels(builder.tensorrt, Plan.unpack(contents_of(whole).engines()[0][0]), DEVICE, builder.cache)
     (in_use := own.store).append(b"a")
     own.note("a context")
-    own.add([b"ab", b"foreign"])
-    assert own.current() == b"a" and own.store is in_use
-    own.add([b"ab", b"ac"])
-    assert in_use == [b"a"] and own.store == [b"ab", b"ac"]
-    (entry,) = tmp_path.glob("*.kernels")
-    assert Cache.of(tmp_path).read(entry.name) == b"abac"
+    with priming.priming(mock.Mock(), builder, whole, 2) as build:
+        build(Settings(None, builder))
+    assert in_use == [b"a"] and own.store == (stores if is_merged else in_use)
 
 
 @pytest.fixture

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -45,8 +44,14 @@ def priming(source: Source, builder: PlanBuilder, whole: CompiledModule, operato
         with torch.cuda.device(device):
             return _C.exclusively(lambda: function(*arguments))
 
+    def merge(stores: Iterable[bytes]) -> None:
+        # The store that `whole` is using stays as it is.
+        merged = with_tensorrt(tensorrt.create_kernel_store, device)
+        if (accepted := [with_tensorrt(merged.deserialize, each) for each in stores]) and all(accepted):
+            with_tensorrt(kernels.change_to, merged)
+
     def build(settings: Settings) -> CompiledModule:
-        with workers.compiling(with_tensorrt(kernels.current), functools.partial(with_tensorrt, kernels.add)) as send:
+        with workers.compiling(with_tensorrt(kernels.current), merge) as send:
             telling = settings.builder.telling(_sending_unlike(send))
             return source.build(dataclasses.replace(settings, builder=telling), log.debug)
 

@@ -9,15 +9,15 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from multiprocessing.pool import ThreadPool
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.pool import IMapIterator, ThreadPool
 from pathlib import Path
 from typing import Any
 
 from trtcore._base.progress import log
 
 _PROGRAM = Path(__file__).with_name("kernel_worker.py")
-# Workers that take longer than this are taken to hang.
+# If no worker finishes in so long, the rest are taken to hang.
 _SECONDS_TO_START, _SECONDS_FOR_ENGINE = 30, 5
 
 
@@ -41,14 +41,17 @@ class _Worker:
             )
 
     def compile(self, known: bytes, waiting: queue.SimpleQueue[Any]) -> bytes:
-        """Takes engines from a shared queue until it meets None. Returns its kernels, or no bytes if it has ended."""
+        """Takes engines from a shared queue until it meets None. Returns its store, unless it got none or has ended."""
+        had_work = False
         try:
             self._connection.send_bytes(known)
             while (engine := waiting.get()) is not None:
                 self._connection.send_bytes(engine)
                 self._connection.recv_bytes()
+                had_work = True
             self._connection.send_bytes(b"")
-            return self._connection.recv_bytes()
+            store = self._connection.recv_bytes()
+            return store if had_work else b""
         except (EOFError, OSError):
             log.info("A process that compiles kernels has ended early")
             return b""
@@ -77,23 +80,28 @@ class KernelWorkers:
             log.info("Only %d processes could be started to compile kernels: %s", len(self._workers), error)
 
     @contextlib.contextmanager
-    def compiling(self, known: bytes, receive: Callable[[list[bytes]], None]) -> Iterator[Callable[[Any], None]]:
+    def compiling(self, known: bytes, receive: Callable[[Iterable[bytes]], None]) -> Iterator[Callable[[Any], None]]:
         """Yields a function that passes an engine to the next free process, which starts from the `known` kernels.
 
-        The end of the block waits for the processes, and gives their stores to `receive`.
+        At the end of the block, `receive` gets an iterator that gives each process's store as soon as it is ready.
         """
         waiting, workers = queue.SimpleQueue[Any](), list(self._workers)
         with ThreadPool(len(workers) or 1) as pool:
-            stores = pool.map_async(lambda each: each.compile(known, waiting), workers, chunksize=1)
+            stores = pool.imap_unordered(lambda each: each.compile(known, waiting), workers)
             try:
                 yield waiting.put
             finally:
                 for _ in workers:
                     waiting.put(None)
-            stores.wait(_SECONDS_TO_START + _SECONDS_FOR_ENGINE * waiting.qsize())
-            if not stores.ready():
-                self.close()
-            receive(list(filter(None, stores.get())))
+            receive(self._in_time(stores, _SECONDS_TO_START + _SECONDS_FOR_ENGINE * waiting.qsize()))
+
+    def _in_time(self, stores: IMapIterator, seconds: float) -> Iterator[bytes]:
+        try:
+            for _ in self._workers:
+                if store := stores.next(seconds):
+                    yield store
+        except multiprocessing.TimeoutError:
+            self.close()
 
     def close(self) -> None:
         while self._workers:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -35,12 +35,6 @@ class _Compiled:
         if store is None or not self.serialized or not store.deserialize(self.serialized):
             self.serialized = b""
         return store
-
-    def add(self, stores: Sequence[bytes]) -> None:
-        """Changes to a new store with the kernels of all these. The old one is in use, and so is left as it is."""
-        merged = self._create_store()
-        if merged is not None and all(map(merged.deserialize, stores)) and (both := merged.serialize()) is not None:
-            self.store, self.serialized = merged, bytes(both)
 
     @property
     def is_open(self) -> bool:
@@ -95,11 +89,9 @@ class Kernels:
         self.keep(is_last=True)
         return self.serialized
 
-    def add(self, stores: Sequence[bytes]) -> None:
-        """Takes over the kernels that other processes have compiled, each of which started from `current`."""
-        if stores:
-            self._compiled.add(stores)
-            self.keep()
+    def change_to(self, store: Any) -> None:
+        """Gives later contexts another runtime cache, which holds all the kernels of `current` and more."""
+        self._compiled.store = store
 
     def note(self, occasion: Hashable) -> None:
         """Records that a step may have compiled kernels. Repeating a step with the same `occasion` compiles none."""
