@@ -29,6 +29,10 @@ inline constexpr std::string_view kSplitHeads = "trtcore.split_heads";
 // Gives an attention's queries, keys and values one product and one such node. TensorRT then moves them in one kernel.
 void merge_projections(Graph& graph);
 
+// Where a stack of products uses the same constant matrices again and again, gives each of them one product with all
+// its rows. TensorRT would copy the matrices for each use, in every call.
+void stack_shared_products(Graph& graph);
+
 // Nodes with the argument self, an image. The first reads an engine's input, and the second gives an output, whose
 // channels are last in memory although its shape does not say so.
 inline constexpr std::string_view kFromChannelsLast = "trtcore.from_channels_last";
