@@ -70,8 +70,8 @@ def test_torchscript(prefix, unpacked):
     assert len(messages) == (DEVICE.type == "cuda" and RELEASES[prefix] != _tensorrt.find().name)
 
 
-def test_version_2_with_lanes_and_a_profile_for_one_row():
-    fast = trtcore.load(SAVED / "v2-rtx1.6.1-portable.trtcore")
+def test_version_2_with_lanes_and_a_profile_for_one_row(unpacked):
+    fast = trtcore.load(unpacked("-portable.trtcore"))
     assert all("\nlane " in text and "\nsingle 0 " in text for _, text in fast._contents.programs[0].engines())
     check(fast)
 

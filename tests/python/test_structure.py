@@ -1,5 +1,6 @@
 """Rules for the package itself, beside the contracts on its layers that `make lint` checks."""
 
+import lzma
 import re
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def test_a_private_name_that_is_gone_is_named(monkeypatch):
         torch_internals.moved()
 
 
-def test_running_a_saved_module_needs_no_front_end_and_none_of_the_tracers_names():
+def test_running_a_saved_module_needs_no_front_end_and_none_of_the_tracers_names(tmp_path):
     code = """
         import sys, torch, trtcore
         from trtcore._base import torch_internals
@@ -41,7 +42,9 @@ def test_running_a_saved_module_needs_no_front_end_and_none_of_the_tracers_names
         assert not [name for name in sys.modules if name.startswith(("trtcore._frontends", "trtcore._hybrid"))]
         assert not {"FakeTensor", "decomposition_table", "export_trace", "fx_config"} & vars(torch_internals).keys()
     """
-    finish(start_python(code, SAVED / "v2-rtx1.6.1-portable.trtcore"))
+    saved = tmp_path / "portable.trtcore"
+    saved.write_bytes(lzma.decompress((SAVED / "v2-rtx1.6.1-portable.trtcore.xz").read_bytes()))
+    finish(start_python(code, saved))
 
 
 def test_a_warning_from_any_layer_points_at_the_users_line():
