@@ -1,5 +1,7 @@
 import logging
+import lzma
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -74,3 +76,15 @@ def shortcut_answers(monkeypatch):
     monkeypatch.setattr(compiling, "milliseconds", lambda *given: (1, 2))
     monkeypatch.setattr(Shortcut, "answer", lambda *given: answers.append(answer(*given)) or answers[-1])
     return answers
+
+
+@pytest.fixture
+def unpacked(tmp_path):
+    """Gives the path of a released file that is kept packed."""
+
+    def unpack(ending, prefix="v2-rtx1.6.1"):
+        path = tmp_path / f"{prefix}{ending}"
+        path.write_bytes(lzma.decompress((Path(__file__).parent / "saved" / f"{path.name}.xz").read_bytes()))
+        return path
+
+    return unpack

@@ -1,6 +1,5 @@
 """Files that every later release must open. All were compiled with no GPU; each name says by which TensorRT-RTX."""
 
-import lzma
 import pickle
 import warnings
 from pathlib import Path
@@ -74,16 +73,6 @@ def test_version_2_with_lanes_and_a_profile_for_one_row(unpacked):
     fast = trtcore.load(unpacked("-portable.trtcore"))
     assert all("\nlane " in text and "\nsingle 0 " in text for _, text in fast._contents.programs[0].engines())
     check(fast)
-
-
-@pytest.fixture
-def unpacked(tmp_path):
-    def unpack(ending, prefix="v2-rtx1.6.1"):
-        path = tmp_path / f"{prefix}{ending}"
-        path.write_bytes(lzma.decompress((SAVED / f"{path.name}.xz").read_bytes()))
-        return path
-
-    return unpack
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -1,6 +1,5 @@
 """Rules for the package itself, beside the contracts on its layers that `make lint` checks."""
 
-import lzma
 import re
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from shipping import finish, start_python
 from trtcore._base import torch_internals
 
 PACKAGE = Path(trtcore.__file__).parent
-SAVED = Path(__file__).parent / "saved"
 
 
 def test_private_names_of_pytorch_go_through_one_file():
@@ -33,7 +31,7 @@ def test_a_private_name_that_is_gone_is_named(monkeypatch):
         torch_internals.moved()
 
 
-def test_running_a_saved_module_needs_no_front_end_and_none_of_the_tracers_names(tmp_path):
+def test_running_a_saved_module_needs_no_front_end_and_none_of_the_tracers_names(unpacked):
     code = """
         import sys, torch, trtcore
         from trtcore._base import torch_internals
@@ -42,9 +40,7 @@ def test_running_a_saved_module_needs_no_front_end_and_none_of_the_tracers_names
         assert not [name for name in sys.modules if name.startswith(("trtcore._frontends", "trtcore._hybrid"))]
         assert not {"FakeTensor", "decomposition_table", "export_trace", "fx_config"} & vars(torch_internals).keys()
     """
-    saved = tmp_path / "portable.trtcore"
-    saved.write_bytes(lzma.decompress((SAVED / "v2-rtx1.6.1-portable.trtcore.xz").read_bytes()))
-    finish(start_python(code, saved))
+    finish(start_python(code, unpacked("-portable.trtcore")))
 
 
 def test_a_warning_from_any_layer_points_at_the_users_line():
