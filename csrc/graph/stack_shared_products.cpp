@@ -112,8 +112,7 @@ class Stacker {
       const Shape from = shape(source);
       const Shape to = shape(id);
       const bool copies = node->op == "aten.repeat" || node->op == "aten.expand";
-      const bool reshapes = node->op == "aten.view" || node->op == "aten._unsafe_view" || node->op == "aten.clone";
-      const bool keeps = reshapes || (copies && tiles(stack_of(from), stack_of(to)));
+      const bool keeps = is_reshape(*node) || (copies && tiles(stack_of(from), stack_of(to)));
       if (swaps_last_axes(*node)) {
         is_transposed = !is_transposed;
       } else if (!keeps || !std::equal(from.end() - 2, from.end(), to.end() - 2)) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "graph/patterns.h"
 #include "placement/arguments.h"
 #include "placement/view.h"
 
