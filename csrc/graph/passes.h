@@ -33,6 +33,10 @@ void merge_projections(Graph& graph);
 // its rows. TensorRT would copy the matrices for each use, in every call.
 void stack_shared_products(Graph& graph);
 
+// Where a gather expands constant indices, makes it a lookup along one flattened axis, whose table also does a
+// transposition that follows. TensorRT's gather of elements is three times slower.
+void flatten_shared_lookups(Graph& graph);
+
 // Nodes with the argument self, an image. The first reads an engine's input, and the second gives an output, whose
 // channels are last in memory although its shape does not say so.
 inline constexpr std::string_view kFromChannelsLast = "trtcore.from_channels_last";

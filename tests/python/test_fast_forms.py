@@ -304,3 +304,33 @@ def test_attention_to_constants_keeps_its_heads():
 
     shapes = Layers(attend, randn(48, 5, 64).half()).operand_shapes("MatrixMultiply")
     assert [rows[:-1] for rows, _ in shapes] == [(48, 5)] * 2
+
+
+def gathering(axis, index_shape, result_shape, order=None):
+    """Returns a gather by constant indices below 5, which are expanded to the result's shape."""
+    index = torch.randint(5, index_shape)
+    return lambda x: x.gather(axis, index.to(x.device).expand(result_shape)).permute(order or (0, 1, 2, 3))
+
+
+# The shape of the source, the arguments of `gathering`, and the shapes that TensorRT's one lookup should read.
+# Smaller expansions would be folded.
+LOOKUPS = {
+    "in each row": ((16, 12, 32, 64), (-1, (32, 48), (16, 12, 32, 48)), [(16, 12, 2048), (1536,)]),
+    "transposed": ((16, 12, 32, 64), (3, (1, 32, 48), (16, 12, 32, 48), (0, 1, -1, 2)), [(16, 12, 2048), (1536,)]),
+    "heads moved": ((16, 12, 32, 64), (3, (32, 48), (16, 12, 32, 48), (0, 2, 1, 3)), [(16, 12, 2048), (1536,)]),
+    "in each column": ((16, 12, 7, 64), (2, (32, 64), (16, 12, 32, 64)), [(16, 12, 448), (2048,)]),
+    "three axes": ((16, 12, 7, 64), (2, (12, 32, 64), (16, 12, 32, 64), (0, 3, 1, 2)), [(16, 5376), (24576,)]),
+    "whole rows": ((16, 12, 7, 64), (2, (12, 32, 1), (16, 12, 32, 64)), [(16, 84, 64), (384,)]),
+    "one axis": ((16, 12, 32, 64), (1, (20, 1, 1), (16, 20, 32, 64)), [(16, 12, 32, 64), (20,)]),
+    "shared between": ((16, 12, 32, 64), (3, (16, 1, 32, 48), (16, 12, 32, 48)), None),
+    "a corner": ((17, 12, 33, 64), (3, (32, 48), (16, 12, 32, 48)), None),
+}
+
+
+@pytest.mark.parametrize(("shape", "arguments", "read"), LOOKUPS.values(), ids=LOOKUPS)
+def test_a_gather_that_expands_constant_indices_is_one_flat_lookup(shape, arguments, read):
+    model = gathering(*arguments)
+    fast = agree(model, randn(shape))
+    assert len(layers(fast, "gather_elements")) == (read is None)
+    if read:
+        assert Layers(model, randn(shape)).operand_shapes("Gather") == [read]
