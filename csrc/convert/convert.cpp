@@ -193,7 +193,6 @@ graph::Graph optimized(graph::Graph graph, const net::Limits& limits) {
   graph::drop_needless_masks(graph);
   graph::merge_projections(graph);
   graph::apply_treatments(graph);
-  graph::stack_shared_products(graph);
   graph::flatten_shared_lookups(graph);
   graph::merge_quantized_weights(graph);
   return graph;

@@ -29,10 +29,6 @@ inline constexpr std::string_view kSplitHeads = "trtcore.split_heads";
 // Gives an attention's queries, keys and values one product and one such node. TensorRT then moves them in one kernel.
 void merge_projections(Graph& graph);
 
-// Where a stack of products uses the same constant matrices again and again, gives each of them one product with all
-// its rows. TensorRT would copy the matrices for each use, in every call.
-void stack_shared_products(Graph& graph);
-
 // Where a gather expands constant indices, makes it a lookup along one flattened axis, whose table also does a
 // transposition that follows. TensorRT's gather of elements is three times slower.
 void flatten_shared_lookups(Graph& graph);

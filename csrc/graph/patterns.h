@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "graph/graph.h"
 
@@ -28,14 +27,6 @@ class Producers {
  private:
   std::map<int, const Node*> nodes_;
 };
-
-// Whether the node gives its operand's elements in their order, perhaps in another shape.
-inline bool is_reshape(const Node& node) {
-  static const std::set<std::string_view> operators{"aten.alias",   "aten.clone",        "aten.detach",
-                                                    "aten.view",    "aten._unsafe_view", "aten.unsqueeze",
-                                                    "aten.squeeze", "aten.squeeze.dim",  "aten.squeeze.dims"};
-  return operators.contains(node.op);
-}
 
 inline bool is_integer(const Argument& argument, std::int64_t expected) {
   const auto* size = std::get_if<Size>(&argument.value);

@@ -86,7 +86,7 @@ class Survey {
   }
 
   void take_sum(Option& option) {
-    const auto steps = next_steps(option.node, graph::is_reshape);
+    const auto steps = next_steps(option.node, is_reshape);
     if (steps.empty() || steps.back()->op != "aten.add.Tensor" || !is_number(*steps.back(), "alpha", 1)) return;
     const Node& sum = *steps.back();
     const graph::Value& result = graph_.values[sum.outputs.front()];

@@ -6,7 +6,6 @@
 #include <set>
 
 #include "graph/passes.h"
-#include "graph/patterns.h"
 #include "placement/arguments.h"
 
 namespace trtcore::placement {
@@ -175,6 +174,13 @@ Ints permuted(const Ints& values, const Order& order) {
   Ints moved;
   for (const int axis : order) moved.push_back(values[axis]);
   return moved;
+}
+
+bool is_reshape(const graph::Node& node) {
+  static const std::set<std::string_view> operators{"aten.alias",   "aten.clone",        "aten.detach",
+                                                    "aten.view",    "aten._unsafe_view", "aten.unsqueeze",
+                                                    "aten.squeeze", "aten.squeeze.dim",  "aten.squeeze.dims"};
+  return operators.contains(node.op);
 }
 
 bool is_rearrangement(const graph::Node& node) {

@@ -45,6 +45,8 @@ Order row_major(std::size_t rank);
 Order inverse(const Order& order);
 Ints permuted(const Ints& values, const Order& order);
 
+// Whether the node gives its operand's elements in their order, perhaps in another shape.
+bool is_reshape(const graph::Node& node);
 // Whether the node computes nothing, and only picks or rearranges its operand's elements.
 bool is_rearrangement(const graph::Node& node);
 // The view of each result of such a node, given that of its operand. Empty if strides cannot describe them.

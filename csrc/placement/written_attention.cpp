@@ -4,7 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include "graph/patterns.h"
 #include "placement/arguments.h"
 #include "placement/view.h"
 

@@ -272,40 +272,6 @@ def test_a_long_reduction_over_a_range(least):
     agree_over(lambda x: (x.mean((1, 2)), (x > 4).any()), spec, calls)
 
 
-TABLE = randn(4, 128, 64)
-# Each has the shape of its rows, and the stack and the rows that TensorRT should multiply.
-SHARED = {
-    "repeated": (lambda x, w: x.bmm(w.repeat(12, 1, 1).mT), (48, 5, 64), (4, 60)),
-    "broadcast": (lambda x, w: x @ w[None], (2, 3, 4, 5, 128), (4, 30)),
-    "expanded": (lambda x, w: x.bmm(w.expand(12, -1, -1, -1).flatten(0, 1)), (48, 5, 128), (4, 60)),
-    "one matrix": (lambda x, w: x.bmm(w[0].expand(48, -1, -1)), (48, 5, 128), (1, 240)),
-    "square": (lambda x, w: x.bmm(w.view(8, 64, 64).repeat(12, 1, 1).mT), (96, 5, 64), (8, 60)),
-    "each in turn": (lambda x, w: x.bmm(w[:, None].repeat(1, 12, 1, 1).flatten(0, 1)), (48, 5, 128), (48, 5)),
-    "along an inner axis": (lambda x, w: x @ w[:, None], (4, 3, 5, 128), (4, 3, 5)),
-    "longer matrices": (lambda x, w: x.bmm(w.repeat(6, 2, 1)), (24, 5, 256), (24, 5)),
-    "shared rows": (lambda x, w: x @ w, (3, 1, 5, 128), (3, 1, 5)),
-}
-
-
-@pytest.mark.parametrize(("multiply", "shape", "stacked"), SHARED.values(), ids=SHARED)
-def test_rows_that_share_constant_matrices_are_one_product(multiply, shape, stacked):
-    def product(x):
-        return multiply(x, TABLE.to(x))
-
-    agree(product, randn(shape) / 8)
-    ((rows, _),) = Layers(product, randn(shape)).operand_shapes("MatrixMultiply")
-    assert rows[:-1] == stacked
-
-
-def test_attention_to_constants_keeps_its_heads():
-    def attend(x):
-        keys = TABLE.to(x).repeat(12, 1, 1)
-        return (x.bmm(keys.mT) / 8).softmax(-1).bmm(keys)
-
-    shapes = Layers(attend, randn(48, 5, 64).half()).operand_shapes("MatrixMultiply")
-    assert [rows[:-1] for rows, _ in shapes] == [(48, 5)] * 2
-
-
 def gathering(axis, index_shape, result_shape, order=None):
     """Returns a gather by constant indices below 5, which are expanded to the result's shape."""
     index = torch.randint(5, index_shape)

@@ -111,9 +111,3 @@ def test_the_vectors_of_a_modulated_norm_are_not_all_cut_in_its_kernel():
 
     kernels = Layers(model, randn(1, 256, 256).half(), randn(1, 128).half()).kernels()
     assert max(each.count("slice") for each in holding("normalization", kernels)) <= 2
-
-
-def test_repeated_constant_matrices_are_not_copied_for_a_product():
-    table = randn(12, 512, 64).half()
-    kernels = Layers(lambda x: x.bmm(table.repeat(8, 1, 1).mT), randn(96, 16, 64).half()).kernels()
-    assert len(holding("matmul", kernels)) == 1 and not holding("slice", kernels)

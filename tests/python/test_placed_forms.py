@@ -445,13 +445,3 @@ def test_new_weights_keep_the_placement(shipped):
         each.mul_(0.5)
     assert_close(fast.update_weights(model.state_dict())(on_device(x)), model(x))
     assert fast.report.placements == shipped[2].report.placements
-
-
-def test_a_product_with_shared_matrices_between_placed_layers():
-    first, second, table = nn.Linear(64, 64), nn.Linear(64, 64), torch.randn(4, 16, 16) / 4
-
-    def model(x):
-        heads = first(x).unflatten(-1, (4, 16)).transpose(1, 2)
-        return second((heads @ table.to(x)).transpose(1, 2).flatten(2))
-
-    assert len(placed(model, tokens()).report.placements) == 2
