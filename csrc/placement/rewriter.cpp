@@ -182,16 +182,26 @@ int Rewriter::output(int id) {
   return result;
 }
 
+// The nodes by which an engine makes a view. Transpositions that undo one another are left out.
+std::vector<graph::Node> Rewriter::makers_of(int id) {
+  const auto& [own, original] = views_.at(id);
+  if (!is_whole(own) || original.outputs.size() != 1) return {original};
+  if (!images_.contains(own.base)) return {node("aten.view", {{"self", ref(own.base)}}, id)};
+  // TensorRT cancels the model's own steps after its convolutions. For an input they would be two slow copies.
+  if (!from_torch_.contains(own.base) || !has_channels_last(view(own.base))) return {original};
+  const int rows = add(value(id).dtype, placement::permuted(shape(own.base), channels_last()));
+  return {node("aten.permute", {{"self", ref(own.base)}, {"dims", list(channels_last())}}, rows),
+          node("aten.view", {{"self", ref(rows)}}, id)};
+}
+
 void Rewriter::supply(int id, graph::Graph& stage, std::set<int>& present) {
   if (value(id).constant || present.contains(id)) return;
-  if (const auto found = views_.find(id); found != views_.end()) {
-    const auto& [own, original] = found->second;
-    const bool is_reshape = is_whole(own) && !images_.contains(own.base) && original.outputs.size() == 1;
-    // Transpositions that undo one another are left out.
-    const graph::Node maker = is_reshape ? node("aten.view", {{"self", ref(own.base)}}, id) : original;
-    supply(maker.operand("self"), stage, present);
-    present.insert(maker.outputs.begin(), maker.outputs.end());
-    return stage.nodes.push_back(maker);
+  if (views_.contains(id)) {
+    const std::vector<graph::Node> makers = makers_of(id);
+    supply(makers.front().operand("self"), stage, present);
+    present.insert(makers.back().outputs.begin(), makers.back().outputs.end());
+    stage.nodes.insert(stage.nodes.end(), makers.begin(), makers.end());
+    return;
   }
   present.insert(id);
   stage.inputs.push_back(port(id));

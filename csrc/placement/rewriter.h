@@ -79,6 +79,7 @@ class Rewriter {
   int port(int base);
   int output(int id);
   graph::Graph engine_stage(const std::vector<int>& tasks, const std::set<int>& crossing);
+  std::vector<graph::Node> makers_of(int id);
   void supply(int id, graph::Graph& stage, std::set<int>& present);
 
   graph::Graph graph_;

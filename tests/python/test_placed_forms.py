@@ -339,6 +339,21 @@ def test_half_images_cross_with_their_channels_last():
     assert "permute" not in first + second
 
 
+TOKENS = {
+    "pixels": (lambda x: x.flatten(2).mT, ["permute", "reshape"]),
+    "all pixels": (lambda x: x.movedim(1, -1).flatten(0, 2), ["permute", "reshape"]),
+    "channels": (lambda x: x.flatten(2), ["reshape"]),
+    "columns first": (lambda x: x.mT.flatten(2).mT, ["permute", "reshape", "permute"]),
+}
+
+
+@pytest.mark.parametrize(("as_tokens", "moves"), TOKENS.values(), ids=TOKENS)
+def test_a_placed_image_is_transposed_before_it_is_flattened(as_tokens, moves):
+    depthwise = nn.Conv2d(32, 32, 3, padding=1, groups=32).half().requires_grad_(False)
+    fast = placed(lambda x: as_tokens(depthwise(x)).sin(), image(dtype=torch.half), kinds=["depthwise"])
+    assert [kind for kind in layers(fast)[-1] if kind in ("permute", "reshape")] == moves
+
+
 @pytest.mark.parametrize(
     "layer",
     [
