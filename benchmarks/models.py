@@ -130,6 +130,7 @@ OTHER_FAMILIES: Models = {
     ),
     "shufflenet-b32": lambda: _vision("shufflenet_v2_x1_0", 32),
     "bart-8x256": lambda: _text(_bart(), 8, 256, use_cache=False),
+    "deberta-8x256": lambda: _padded_text(_deberta(), 8, 256),
 }
 # No optimisation is tried on these, so that they show what to expect of a model that trtcore has not met.
 HELD_OUT: Models = {
@@ -137,11 +138,12 @@ HELD_OUT: Models = {
     "whisper-b4": lambda: _noise(_whisper_encoder(), (4, 80, 3000)),
     "regnet-b8": lambda: _vision("regnet_y_1_6gf", 8),
     "depth-518": lambda: _noise(FirstOutput(_depth_estimator()), (2, 3, 518, 518)),
-    "deberta-8x256": lambda: _padded_text(_deberta(), 8, 256),
     "vgg-b16": lambda: _vision("vgg16", 16),
     "mobilevit-b16": lambda: _with_statistics(
         _transformer("mobilevit", "AutoModelForImageClassification", num_labels=1000), 16, 3, 256, 256
     ),
+    "densenet-b16": lambda: _vision("densenet121", 16),
+    "mpnet-16x128": lambda: _padded_text(_transformer("mpnet"), 16, 128),
 }
 MODELS: Models = {"mlp": _mlp, **CLASSICS, **OTHER_FAMILIES, **HELD_OUT}
 
