@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import trtcore
+from placement_support import placing
 from support import DEVICE, assert_close, compile_unchecked, ranged
 from trtcore._base import _C
 from trtcore._runtime import recordable
 from trtcore._runtime.operators import execute
+from trtcore._runtime.program import Program
 from trtcore._spec.signature import parsed
 
 ENOUGH = _C.CALLS_BEFORE_GRAPH + 3
@@ -66,6 +68,31 @@ def test_only_programs_that_just_launch_kernels_are_recorded(model, options, exp
     for node in graph.graph.find_nodes(op="call_function", target=execute):
         node.update_arg(1, parsed(node.args[1]).located("cuda:0", "tensorrt").text())
     assert recordable.can_record(graph) == expected
+
+
+def without_engines(**options):
+    model, x = nn.Linear(64, 64).half().to(DEVICE), torch.randn(64, 64, device=DEVICE).half()
+    with placing("product"):
+        fast = compile_unchecked(model, x, **options)
+    assert not fast.report.engines
+    return model, x, fast
+
+
+@pytest.mark.parametrize(
+    ("cuda_graphs", "driver", "expected"),
+    [(True, "tensorrt", True), (False, "tensorrt", False), (True, "reference", False)],
+)
+def test_a_module_with_every_operator_placed_is_recorded_like_one_with_engines(cuda_graphs, driver, expected):
+    (program,) = without_engines(cuda_graphs=cuda_graphs)[2]._contents.programs
+    assert Program(program.graph, program.signature.located("cuda:0", driver), program.result).recordable == expected
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_module_with_every_operator_placed_replays_one_graph():
+    model, x, fast = without_engines()
+    assert_close([fast(each) for each in (x, -x, x * 2)], [model(each) for each in (x, -x, x * 2)])
+    assert graphs(fast) == 1
 
 
 def test_the_engines_of_a_module_name_one_lane_of_their_own():

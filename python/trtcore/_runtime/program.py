@@ -12,7 +12,13 @@ from trtcore._base.dtypes import dtype_name, torch_dtype
 from trtcore._base.errors import InputError, restoring
 from trtcore._runtime.casting import cast_input
 from trtcore._runtime.operators import execute
-from trtcore._runtime.recordable import can_record, is_harmless_on_zeros, may_use_cublas
+from trtcore._runtime.recordable import (
+    can_record,
+    has_heavy_operator,
+    is_harmless_on_zeros,
+    may_use_cublas,
+    wants_graphs,
+)
 from trtcore._runtime.recorder import Recorder
 from trtcore._runtime.refusals import as_input_error
 from trtcore._runtime.resumption import ENGINE_CALLS, prepare, resume
@@ -50,7 +56,9 @@ class Program(torch.nn.Module):
         self.may_grow = True
         for node in (each for each in engines if each.target is resume):
             prepare(getattr(graph, node.args[-1].target), node.args[1], self.outgrown)
-        self.recordable = self.device.type == "cuda" and bool(engines) and can_record(graph)
+        # Placement may leave no engine at all.
+        has_work = bool(engines) or (wants_graphs(signature) and has_heavy_operator(graph))
+        self.recordable = self.device.type == "cuda" and has_work and can_record(graph)
         self.multiplies = may_use_cublas(graph)
         self._is_static = not signature.symbols
         self._inputs = [(each.name, torch_dtype(each.dtype)) for each in signature.inputs]

@@ -31,6 +31,15 @@ def can_record(program: GraphModule, vouched_for: Container[object] = ()) -> boo
     return all(node.target in vouched_for or _is_recordable(node, converted) for node in calls)
 
 
+def wants_graphs(call: _C.Signature) -> bool:
+    return call.cuda_graphs and call.driver == "tensorrt"
+
+
+def has_heavy_operator(program: GraphModule) -> bool:
+    """Whether the program runs more outside its engines than views and pointwise operators."""
+    return not all(each in _PLUMBING or _is_simple(each) for each in _operators(program))
+
+
 def may_use_cublas(program: GraphModule) -> bool:
     """Whether the program has a PyTorch operator that may call cuBLAS."""
     without = {*_PLUMBING, *KERNELS} - PRODUCTS.keys()
@@ -55,8 +64,7 @@ def _is_simple(operator: internals.OpOverload) -> bool:
 def _is_recordable(node: Node, converted: set[str]) -> bool:
     target = node.target
     if target is execute:
-        call = parsed(str(node.args[1]))
-        return call.cuda_graphs and call.driver == "tensorrt"
+        return wants_graphs(parsed(str(node.args[1])))
     if target is aten.copy_.default:
         return node.all_input_nodes[0].op == "get_attr"  # the module's state, and not an input
     if not isinstance(target, internals.OperatorBase):

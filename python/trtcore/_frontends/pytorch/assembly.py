@@ -68,7 +68,9 @@ class Assembly:
 
     def _enter(self) -> _C.Signature:
         written = [at for at, node in enumerate(self._capture.inputs) if node in self._capture.mutated]
-        call = self._core_graph.variant.signature.replace(cast_inputs=self._options.cast_inputs, written=written)
+        call = self._core_graph.variant.signature.replace(
+            cast_inputs=self._options.cast_inputs, cuda_graphs=self._options.cuda_graphs, written=written
+        )
         admitted = self._writer.enter(call)
         self._operators.symbols = solve(call, [Sizes(argument) for argument in self._arguments])
         self._nodes |= zip((self._core_graph.values[node] for node in self._capture.inputs), admitted, strict=True)
