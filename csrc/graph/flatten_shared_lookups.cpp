@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <ranges>
+#include <set>
 
 #include "graph/passes.h"
 #include "graph/patterns.h"
@@ -103,16 +105,24 @@ std::vector<Node> flattened(Graph& graph, const Lookup& lookup, const Node& last
 void flatten_shared_lookups(Graph& graph) {
   const Producers producers(graph);
   const std::vector<int> uses = graph.use_counts();
+  std::set<const Node*> replaced;
   std::vector<Node> nodes;
-  for (const Node& node : graph.nodes) {
+  // Backwards, so that a transposition takes its gather before that gets a table of its own.
+  for (const Node& node : graph.nodes | std::views::reverse) {
+    if (replaced.contains(&node)) continue;
     const bool transposes = node.op == "aten.permute" && uses[node.operand("self")] == 1;
-    const auto lookup = shared_lookup(graph, producers, transposes ? producers.of(node.operand("self")) : &node);
+    const Node* gather = transposes ? producers.of(node.operand("self")) : &node;
+    const auto lookup = shared_lookup(graph, producers, gather);
     const std::vector<Node> replacement = lookup ? flattened(graph, *lookup, node) : std::vector<Node>{};
-    if (replacement.empty()) nodes.push_back(node);
-    nodes.insert(nodes.end(), replacement.begin(), replacement.end());
+    if (replacement.empty()) {
+      nodes.push_back(node);
+    } else {
+      replaced.insert(gather);
+      nodes.insert(nodes.end(), replacement.rbegin(), replacement.rend());
+    }
   }
-  if (nodes.size() == graph.nodes.size()) return;
-  graph.nodes = std::move(nodes);
+  if (replaced.empty()) return;
+  graph.nodes.assign(nodes.rbegin(), nodes.rend());
   drop_unused_nodes(graph);
 }
 
