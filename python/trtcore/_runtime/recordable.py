@@ -37,13 +37,12 @@ def wants_graphs(call: _C.Signature) -> bool:
 
 def has_heavy_operator(program: GraphModule) -> bool:
     """Whether the program runs more outside its engines than views and pointwise operators."""
-    return not all(each in _PLUMBING or _is_simple(each) for each in _operators(program))
+    return _computes_besides(program, _PLUMBING)
 
 
 def may_use_cublas(program: GraphModule) -> bool:
     """Whether the program has a PyTorch operator that may call cuBLAS."""
-    without = {*_PLUMBING, *KERNELS} - PRODUCTS.keys()
-    return not all(each in without or _is_simple(each) for each in _operators(program))
+    return _computes_besides(program, {*_PLUMBING, *KERNELS} - PRODUCTS.keys())
 
 
 def is_harmless_on_zeros(program: GraphModule) -> bool:
@@ -55,6 +54,10 @@ def is_harmless_on_zeros(program: GraphModule) -> bool:
 
 def _operators(program: GraphModule) -> set[internals.OpOverload]:
     return {node.target for node in program.graph.nodes if isinstance(node.target, internals.OpOverload)}
+
+
+def _computes_besides(program: GraphModule, ignored: Container[object]) -> bool:
+    return not all(each in ignored or _is_simple(each) for each in _operators(program))
 
 
 def _is_simple(operator: internals.OpOverload) -> bool:
